@@ -1,0 +1,3 @@
+"""Self-supervised learning on point clouds."""
+
+__version__ = "0.1.0"
