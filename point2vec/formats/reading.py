@@ -7,18 +7,26 @@ from pathlib import Path
 import numpy as np
 
 from point2vec.errors import UserError, require, warn
-from point2vec.formats import hdf5, npy, text
+from point2vec.formats import glb, hdf5, las, npy, obj, off, pcd, ply, stl, text
 from point2vec.formats.cloud import Cloud, Geometry
 from point2vec.formats.surface import sample_surface
 
 # A reader's UserError continues a sentence that starts with the file's path.
 READERS: dict[str, Callable[[Path], Geometry]] = {
     ".csv": text.read,
+    ".glb": glb.read,
     ".h5": hdf5.read,
     ".hdf5": hdf5.read,
+    ".las": las.read,
+    ".laz": las.read,
     ".npy": npy.read,
     ".npz": npy.read_archive,
+    ".obj": obj.read,
+    ".off": off.read,
+    ".pcd": pcd.read,
+    ".ply": ply.read,
     ".pts": text.read,
+    ".stl": stl.read,
     ".tsv": text.read,
     ".txt": text.read,
     ".xyz": text.read,

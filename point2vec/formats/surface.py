@@ -9,10 +9,6 @@ MESH_SAMPLES = 8192  # as many as a ShapeNet55 cloud has
 
 def sample_surface(vertices: np.ndarray, triangles: np.ndarray) -> np.ndarray:
     """Draw (MESH_SAMPLES, 3) points uniformly by area, and the same ones every time."""
-    require(
-        triangles.min() >= 0 and triangles.max() < len(vertices),
-        f"is damaged: a face uses a vertex other than its {len(vertices)}",
-    )
     triangles = triangles[np.isfinite(vertices).all(axis=1)[triangles].all(axis=1)]
     origins = vertices[triangles[:, 0]]  # (T, 3)
     edges = vertices[triangles[:, 1:]] - origins[:, None]  # (T, 2, 3)

@@ -1,6 +1,5 @@
 """XYZ, PTS, TXT and CSV: one point a row, below any titles, comments and header."""
 
-import codecs
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +13,7 @@ from point2vec.formats import text_columns as columns
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.arrays import check_one_point_a_row
 from point2vec.formats.cloud import Geometry
+from point2vec.formats.encoding import open_text
 
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
@@ -32,7 +32,7 @@ class _Layout:
         """One row of the wanted columns for each line, or a ValueError."""
         # Unlike `usecols`, a field for every column makes NumPy refuse ragged rows.
         fields = [(str(i), "f8" if i in self.wanted else "U1") for i in range(self.width)]
-        converters = dict.fromkeys(self.wanted, dialect.parse_decimal_comma)
+        converters: dict = dict.fromkeys(self.wanted, dialect.parse_decimal_comma)
         table = np.loadtxt(
             lines,
             np.dtype(fields),
@@ -48,7 +48,7 @@ class _Layout:
 
 def read(path: Path, label_column: int | str | None = None) -> Geometry:
     _check_size(path)
-    with path.open(encoding=_find_encoding(path), errors="replace") as file:
+    with open_text(path) as file:
         preamble, first_row = _read_preamble(file)
         counts = [count for count in map(dialect.point_count, preamble) if count is not None]
         limits.check_count(sum(counts))
@@ -85,18 +85,6 @@ def _check_size(path: Path) -> None:
         while chunk := file.read(1 << 24):
             lines += chunk.count(b"\n")
             limits.check_count(lines, "lines or more")
-
-
-def _find_encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    if 0 in start[:2]:  # an ASCII character in two bytes
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"  # other 8-bit encodings spell numbers alike
 
 
 def _read_preamble(file: TextIO) -> tuple[list[str], str]:
