@@ -36,6 +36,8 @@ class Backend:
 BACKENDS = {
     backend.library: backend
     for backend in [
+        Backend("triton", default_on=("cuda",), checked_on_first_use=True),
+        Backend("pytorch3d", default_on=("cuda",), optional=True, checked_on_first_use=True),
         Backend("numba", default_on=("cpu",)),
         Backend("torch"),
     ]

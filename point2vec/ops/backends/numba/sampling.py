@@ -4,8 +4,9 @@ Nearby points share a bucket. A new choice cannot bring any point of a bucket cl
 set if the bucket's bounding box is farther away than its farthest point already is. Rounding is
 monotonic, so this holds in float32 too.
 
-Non-negative floats sort as their bits do, so distances are compared as int32: the compiler
-vectorises a maximum over integers, but not over floats.
+Each point has a key: the bits of its squared distance to the chosen set, which sort as the distance
+does, above its reversed index. The largest key is then the next choice, ties included, and the
+compiler vectorises a maximum over integers, which it does not over floats.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ import numpy as np
 from point2vec.ops.backends.numba.compiling import kernel, subroutine
 
 BUCKET = 128  # points in a bucket
-TAKEN = -1  # the distance of a chosen point: below its duplicates, so it is never chosen again
-UNREACHED = 2**31 - 1  # above every distance, and every index
+INDEX_BITS = 32
+INDEX_MASK = 2**INDEX_BITS - 1
+UNREACHED = 2**63 - 1  # the key of point 0 before any choice: above every distance
+TAKEN = -1  # the key of a chosen point: below its duplicates, so it is never chosen again
 
 
 @kernel
@@ -31,51 +34,54 @@ def sample_clouds(
 @subroutine
 def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
     slots = _morton_ranks(points)
-    xyz, indices, to_chosen = _fill_buckets(points, slots)
+    xyz, keys = _fill_buckets(points, slots)
     low, high = _bounding_boxes(xyz)
-    buckets = len(indices)
-    to_box = np.empty(buckets, np.int32)
-    farthest = np.full((2, buckets), UNREACHED, np.int32)  # each bucket's distance and index
+    buckets = len(keys)
+    largest = np.full(buckets, UNREACHED, np.int64)  # each bucket's largest key
+    in_reach = np.empty(buckets, np.bool_)
+    to_update = np.empty(buckets, np.uint32)
 
+    # The loops index whole arrays: a slice here can cost an atomic reference count each time.
     for step in range(len(chosen)):
         chosen[step] = latest
-        to_chosen[slots[latest] // BUCKET, slots[latest] % BUCKET] = TAKEN
+        keys[slots[latest] // BUCKET, slots[latest] % BUCKET] = TAKEN
         x, y, z = points[latest, 0], points[latest, 1], points[latest, 2]
+
         for b in range(buckets):
-            to_box[b] = _squared_length(
+            to_box = _distance_key(
                 _gap(x, low[0, b], high[0, b]),
                 _gap(y, low[1, b], high[1, b]),
                 _gap(z, low[2, b], high[2, b]),
             )
+            in_reach[b] = to_box <= largest[b]  # always true for the bucket of the latest choice
+
+        updates = 0
+        for b in range(buckets):  # without a branch, which the processor could not predict
+            to_update[updates] = b
+            updates += in_reach[b]
+
+        for update in range(updates):
+            b, bucket_largest = to_update[update], TAKEN
+            for i in range(keys.shape[1]):
+                to_latest = _distance_key(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
+                key = min(keys[b, i], to_latest | keys[b, i] & INDEX_MASK)
+                keys[b, i], bucket_largest = key, max(bucket_largest, key)
+            largest[b] = bucket_largest
+
+        winner = TAKEN
         for b in range(buckets):
-            if to_box[b] <= farthest[0, b]:  # always true for the bucket of the latest choice
-                for i in range(to_chosen.shape[1]):
-                    distance = _squared_length(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
-                    to_chosen[b, i] = min(to_chosen[b, i], distance)
-                farthest[0, b], farthest[1, b] = _largest(to_chosen[b], indices[b])
-        _, latest = _largest(farthest[0], farthest[1])
+            winner = max(winner, largest[b])
+        latest = INDEX_MASK - (winner & INDEX_MASK)
 
 
 @subroutine
-def _squared_length(x: np.float32, y: np.float32, z: np.float32) -> np.int32:
-    return np.float32(x * x + y * y + z * z).view(np.int32)
+def _distance_key(x: np.float32, y: np.float32, z: np.float32) -> np.int64:
+    return np.int64(np.float32(x * x + y * y + z * z).view(np.int32)) << INDEX_BITS
 
 
 @subroutine
 def _gap(value: np.float32, low: np.float32, high: np.float32) -> np.float32:
     return value - min(max(value, low), high)
-
-
-@subroutine
-def _largest(distances: np.ndarray, indices: np.ndarray) -> tuple[np.int32, np.int32]:
-    """The largest distance, and the lowest index that has it."""
-    largest, lowest = np.int32(TAKEN), np.int32(UNREACHED)
-    for i in range(len(distances)):
-        largest = max(largest, distances[i])
-    for i in range(len(distances)):
-        index = indices[i]
-        lowest = min(lowest, index if distances[i] == largest else np.int32(UNREACHED))
-    return largest, lowest
 
 
 @subroutine
@@ -115,21 +121,20 @@ def _counting_ranks(values: np.ndarray, limit: int) -> np.ndarray:
 
 
 @subroutine
-def _fill_buckets(points: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Coordinates (buckets, 3, BUCKET), and indices and first distances (buckets, BUCKET)."""
+def _fill_buckets(points: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Coordinates (buckets, 3, BUCKET), and first keys (buckets, BUCKET)."""
     buckets = (len(points) + BUCKET - 1) // BUCKET
     xyz = np.empty((buckets, 3, BUCKET), np.float32)
-    indices = np.zeros((buckets, BUCKET), np.int32)
-    to_chosen = np.full((buckets, BUCKET), TAKEN, np.int32)
+    keys = np.full((buckets, BUCKET), TAKEN, np.int64)
     for index, slot in enumerate(slots):
         b, i = slot // BUCKET, slot % BUCKET
-        indices[b, i], to_chosen[b, i] = index, UNREACHED
+        keys[b, i] = UNREACHED - index
         for axis in range(3):
             xyz[b, axis, i] = points[index, axis]
     for i in range(len(points) - (buckets - 1) * BUCKET, BUCKET):  # pad without growing the box
         for axis in range(3):
             xyz[-1, axis, i] = xyz[-1, axis, 0]
-    return xyz, indices, to_chosen
+    return xyz, keys
 
 
 @subroutine
