@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from point2vec.errors import UserError
 
 
-def damage_message(format_name: str, error: Exception) -> str:
+def damage_message(format_name: str, error: BaseException) -> str:
     cause = f"{type(error).__name__}: {error}"
     return f"is truncated, damaged or not {format_name} ({cause:.200})"
 
@@ -16,7 +16,7 @@ def parsing(format_name: str) -> Iterator[None]:
     """Blame the file for any failure: parsers raise errors of every type on damaged input."""
     try:
         yield
-    except UserError:
+    except (UserError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:
+    except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
         raise UserError(damage_message(format_name, error)) from error

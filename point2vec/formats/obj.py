@@ -10,12 +10,13 @@ from point2vec.errors import require
 from point2vec.formats.cloud import Geometry
 from point2vec.formats.damage import parsing
 from point2vec.formats.encoding import open_text
-from point2vec.formats.limits import check_count
+from point2vec.formats.limits import check_line_count
 from point2vec.formats.polygons import triangulate
 from point2vec.formats.records import content_lines
 
 
 def read(path: Path) -> Geometry:
+    check_line_count(path)
     values, corners, sizes = array("d"), array("q"), array("q")
     with open_text(path) as file, parsing("OBJ"):
         for keyword, *words in _statements(content_lines(file)):
@@ -30,7 +31,6 @@ def read(path: Path) -> Geometry:
                 corners.append(index - 1 if index >= 0 else len(values) // 3 + index)
             sizes.append(len(words))
     vertices = np.array(values).reshape(-1, 3)
-    check_count(len(vertices))
     return Geometry(vertices, triangulate(vertices, corners, sizes))
 
 

@@ -23,7 +23,7 @@ def read(path: Path) -> Geometry:
         vertex_count, face_count = map(int, (first[1] or next(lines, "")).split()[:2])
         check_count(vertex_count)
         check_count(face_count, "faces")
-        vertices = records.text_points(lines, vertex_count, [0, 1, 2])
+        vertices = records.text_table(lines, vertex_count)[:, [0, 1, 2]]
         faces = records.text_faces(lines, face_count)
         records.check_no_more_lines(lines)
         return Geometry(vertices, triangulate(vertices, *faces))

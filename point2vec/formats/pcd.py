@@ -22,6 +22,7 @@ class _Header:
     count: int
     record: np.dtype  # has only the fields x, y and z, at their offsets in a whole record
     columns: list[int]  # where x, y and z stand in a line of text
+    width: int  # the values in a line of text
 
 
 def read(path: Path) -> Geometry:
@@ -77,13 +78,14 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
     check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
     require(counts[0], "holds no points")
-    return _Header(entries["data"][0], counts[0], record, [int(repeats[:i].sum()) for i in axes])
+    columns = [int(repeats[:i].sum()) for i in axes]
+    return _Header(entries["data"][0], counts[0], record, columns, int(repeats.sum()))
 
 
 def _read_ascii(file: BinaryIO, header: _Header) -> np.ndarray:
     with io.TextIOWrapper(file, "latin-1") as text:
         lines = records.content_lines(text)
-        points = records.text_points(lines, header.count, header.columns)
+        points = records.text_table(lines, header.count, header.width)[:, header.columns]
         records.check_no_more_lines(lines)
     return points
 

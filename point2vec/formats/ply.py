@@ -104,8 +104,8 @@ def _read_ascii(file: BinaryIO, elements: list[_Element]) -> Geometry:
         lines = records.content_lines(text)
         for element in elements:
             if element.name == "vertex":
-                columns = [element.index(axis) for axis in AXES]
-                vertices = records.text_points(lines, element.count, columns)
+                table = records.text_table(lines, element.count, len(element.properties))
+                vertices = table[:, [element.index(axis) for axis in AXES]]
             elif element.name == "face":
                 start = element.corners_index()
                 require(

@@ -9,6 +9,7 @@ import numpy as np
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import glb, hdf5, las, npy, obj, off, pcd, ply, stl, text
 from point2vec.formats.cloud import Cloud, Geometry
+from point2vec.formats.limits import check_count
 from point2vec.formats.surface import sample_surface
 
 # A reader's UserError continues a sentence that starts with the file's path.
@@ -51,6 +52,7 @@ def read_cloud(path: str | os.PathLike[str], label_column: int | str | None = No
         # Damaged bytes can be any number, and the checks below deal with that.
         with np.errstate(all="ignore"):
             geometry = _read_geometry(Path(path), label_column)
+            check_count(len(geometry.vertices))
             finite = _finite_rows(geometry.vertices)
             if geometry.triangles is not None and len(geometry.triangles):
                 cloud = Cloud(sample_surface(geometry.vertices, geometry.triangles), "mesh")

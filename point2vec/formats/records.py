@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
 from typing import BinaryIO
 
 import numpy as np
 
-from point2vec.errors import require
+from point2vec.errors import UserError, require
 from point2vec.formats.arrays import coordinates
 
 _BLOCK_BYTES = 1 << 22
@@ -20,17 +19,17 @@ def content_lines(lines: Iterable[str]) -> Iterator[str]:
 
 def take(lines: Iterator[str], count: int, what: str) -> Iterator[str]:
     for found in range(count):
-        line = next(lines, "")
-        require(line, f"is truncated: it ends after {found} of {count} {what}")
+        if (line := next(lines, None)) is None:
+            raise UserError(f"is truncated: it ends after {found} of {count} {what}")
         yield line
 
 
-def text_points(lines: Iterator[str], count: int, columns: list[int]) -> np.ndarray:
-    """Three columns as float64 (count, 3), keeping every digit whatever type is declared."""
-    first = list(islice(lines, min(count, 1)))  # NumPy warns about input without rows
-    rows = chain(first, islice(lines, count - len(first)))
-    table = np.loadtxt(rows, ndmin=2)[:, columns] if first else np.empty((0, 3))
-    require(len(table) == count, f"is truncated: it ends after {len(table)} of {count} points")
+def text_table(lines: Iterator[str], count: int, width: int | None = None) -> np.ndarray:
+    """Rows of numbers as float64, which keeps every digit whatever type is declared."""
+    require(count, "holds no points")
+    table = np.loadtxt(take(lines, count, "points"), ndmin=2)
+    found = table.shape[1]
+    require(width in (None, found), f"is damaged: its points have {found} values, not {width}")
     return table
 
 
@@ -41,7 +40,8 @@ def text_faces(lines: Iterator[str], count: int, start: int = 0) -> tuple[list[i
     for line in take(lines, count, "faces"):
         size, *words = line.split()[start:]
         sizes.append(int(size))
-        require(0 <= sizes[-1] <= len(words), f"is truncated or damaged in the face {line!r:.60}")
+        if not 0 <= sizes[-1] <= len(words):
+            raise UserError(f"is truncated or damaged in the face {line!r:.60}")
         corners.extend(map(int, words[: sizes[-1]]))
     return corners, sizes
 

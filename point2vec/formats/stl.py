@@ -1,6 +1,6 @@
-"""STL, through trimesh."""
+"""STL. trimesh reads the binary form; in text it skips a last solid that is cut off."""
 
-import io
+from array import array
 from pathlib import Path
 
 import numpy as np
@@ -9,36 +9,45 @@ from point2vec.errors import require
 from point2vec.formats.cloud import Geometry
 from point2vec.formats.damage import parsing
 from point2vec.formats.encoding import open_text
-from point2vec.formats.limits import check_count
+from point2vec.formats.limits import check_count, check_line_count
+from point2vec.formats.records import content_lines
 
 _HEADER_BYTES = 84
 _FACE_BYTES = 50
 
 
 def read(path: Path) -> Geometry:
-    from trimesh.exchange.stl import load_stl_ascii, load_stl_binary
-
-    with path.open("rb") as file, parsing("STL"):
-        # Binary files may start with "solid" too, so only the size tells the two forms apart.
+    with path.open("rb") as file:
         faces = int.from_bytes(file.read(_HEADER_BYTES)[80:], "little")
-        if path.stat().st_size == _HEADER_BYTES + faces * _FACE_BYTES:
-            check_count(faces, "faces")
-            file.seek(0)
-            loaded = load_stl_binary(file)
-        else:
-            loaded = load_stl_ascii(io.StringIO(_complete_text(path)))
-        solids = loaded["geometry"].values() if "geometry" in loaded else [loaded]
-        require(solids, "holds no faces")
-        vertices = np.concatenate([solid["vertices"] for solid in solids], dtype=np.float64)
-    return Geometry(vertices, np.arange(len(vertices)).reshape(-1, 3))
+    # Binary files may start with "solid" too, so only the size tells the two forms apart.
+    is_binary = path.stat().st_size == _HEADER_BYTES + faces * _FACE_BYTES
+    corners = _read_binary(path, faces) if is_binary else _read_ascii(path)  # (3 * faces, 3)
+    return Geometry(corners, np.arange(len(corners)).reshape(-1, 3))
 
 
-def _complete_text(path: Path) -> str:
-    """trimesh would skip a last solid that does not end."""
-    problem = "is truncated or not STL: it neither has its announced size nor ends with endsolid"
-    with open_text(path) as file:
-        start = file.read(1024)
-        require(start.lstrip().lower().startswith("solid"), problem)
-        text = (start + file.read()).rstrip()
-    require(text.rpartition("\n")[2].lstrip().lower().startswith("endsolid"), problem)
-    return text
+def _read_binary(path: Path, faces: int) -> np.ndarray:
+    from trimesh.exchange.stl import load_stl_binary
+
+    check_count(3 * faces, "corners")
+    require(faces, "holds no faces")
+    with path.open("rb") as file, parsing("STL"):
+        return load_stl_binary(file)["vertices"].astype(np.float64)
+
+
+def _read_ascii(path: Path) -> np.ndarray:
+    check_line_count(path)
+    values, faces, keyword = array("d"), 0, ""
+    with open_text(path) as file, parsing("STL"):
+        for line in content_lines(file):
+            keyword, *words = line.lower().split()
+            if keyword == "vertex":
+                x, y, z = map(float, words)
+                values.extend((x, y, z))
+            elif keyword == "endloop":
+                faces += 1
+                require(len(values) == 9 * faces, "is damaged: a face is not a triangle")
+    require(
+        keyword.startswith("endsolid") and len(values) == 9 * faces,
+        "is truncated or not STL: it has neither the size in its header nor endsolid at its end",
+    )
+    return np.array(values).reshape(-1, 3)

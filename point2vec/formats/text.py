@@ -8,12 +8,12 @@ from typing import TextIO
 import numpy as np
 
 from point2vec.errors import UserError, require
-from point2vec.formats import limits
 from point2vec.formats import text_columns as columns
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.arrays import check_one_point_a_row
 from point2vec.formats.cloud import Geometry
 from point2vec.formats.encoding import open_text
+from point2vec.formats.limits import check_count, check_line_count
 
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
@@ -47,11 +47,11 @@ class _Layout:
 
 
 def read(path: Path, label_column: int | str | None = None) -> Geometry:
-    _check_size(path)
+    check_line_count(path)
     with open_text(path) as file:
         preamble, first_row = _read_preamble(file)
         counts = [count for count in map(dialect.point_count, preamble) if count is not None]
-        limits.check_count(sum(counts))
+        check_count(sum(counts))
         sample = [first_row, *islice(file, _SAMPLE_LINES - 1)]
         layout = _find_layout(preamble, sample, label_column)
 
@@ -61,7 +61,6 @@ def read(path: Path, label_column: int | str | None = None) -> Geometry:
             line_number += len(block)
     table = np.concatenate(blocks)  # (N, 3), or (N, 4) with labels
 
-    limits.check_count(len(table))
     require(
         not counts or sum(counts) == len(table),
         f"announces {sum(counts)} points but has {len(table)}. Is it truncated?",
@@ -76,17 +75,6 @@ def read(path: Path, label_column: int | str | None = None) -> Geometry:
     return Geometry(table[:, :3], labels=None if label_column is None else table[:, 3])
 
 
-def _check_size(path: Path) -> None:
-    """Counting lines is far quicker than parsing them."""
-    if path.stat().st_size < len("0 0 0\n") * limits.MAX_POINTS:
-        return
-    lines = 0
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
-            lines += chunk.count(b"\n")
-            limits.check_count(lines, "lines or more")
-
-
 def _read_preamble(file: TextIO) -> tuple[list[str], str]:
     """The lines above the first row, and that row."""
     preamble: list[str] = []
@@ -94,6 +82,7 @@ def _read_preamble(file: TextIO) -> tuple[list[str], str]:
         if dialect.is_row(line):
             return preamble, line
         preamble.append(line)
+        dialect.check_no_error_cell(line, len(preamble))
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
 
 
@@ -142,6 +131,7 @@ def _parse_block(lines: list[str], start: int, layout: _Layout, counts: list[int
 
     rows = {}
     for number, line in enumerate(lines, start):
+        dialect.check_no_error_cell(line, number)
         if counts and (count := dialect.point_count(line)) is not None:
             counts.append(count)  # a PTS file may hold several scans
         elif not dialect.is_filler(line):
@@ -160,11 +150,10 @@ def _first_problem(rows: dict[int, str], layout: _Layout) -> str:
             layout.parse([line])
         except ValueError:
             width = len(dialect.split(line, layout.delimiter))
-            mark = "commas" if layout.decimal_commas else "points"
             cause = (
                 f"has {width} values, but the first row has {layout.width}. Is it cut off?"
                 if width != layout.width
-                else f"has a value that is missing or no number. Use decimal {mark} throughout, "
+                else "has a value that is missing or no number. Use one decimal mark throughout, "
                 "no thousands separators, and nan for a missing value."
             )
             return f"line {number} ({line.strip()!r:.80}) {cause}"

@@ -2,25 +2,26 @@
 
 import re
 
-from point2vec.errors import require
+from point2vec.errors import UserError, require
 
 Delimiter = str | None  # None is any run of spaces and tabs, as in `str.split`
 
 DELIMITERS = (";", ",", None, "\t")
 COMMENT_MARKS = ("#", "//", "%")
 _NUMBER = re.compile(r"[+-]?((\d+([.,]\d+)*\.?|[.,]\d+)(e[+-]?\d+)?|nan?|inf(inity)?)", re.I)
+_QUOTATION = re.compile(r'"([^"]*)"')
+_ERROR_CELL = re.compile(r"\s*#(N/A|NV|[A-Z/0]+[!?])[,;\t]")
 _THOUSANDS = re.compile(r"[+-]?(0|[1-9]\d{0,2}(,\d{3})*)")
 _HALF_A_DECIMAL = re.compile(r"-0|0\d+")
 
 
 def split(line: str, delimiter: Delimiter) -> list[str]:
     """The cells of a line without their quotes, up to a comment at its end."""
-    separator = delimiter or r"\s+"
-    # Hide the separators within quotes, split, and bring them back.
-    hidden: list[str] = re.findall(r'"([^"]*)"', line)
-    line = re.sub(r'"[^"]*"', '"', line).partition("#")[0]
-    cells = re.split(separator, line if delimiter else line.strip())
-    quoted = iter(hidden)
+    if '"' not in line:
+        return [cell.strip() for cell in line.partition("#")[0].split(delimiter)]
+    # Shrink each quotation to one mark, split, and put the quotations back.
+    quoted = iter(_QUOTATION.findall(line))
+    cells = _QUOTATION.sub('"', line).partition("#")[0].split(delimiter)
     return [re.sub('"', lambda _: next(quoted, '"'), cell).strip() for cell in cells]
 
 
@@ -28,6 +29,12 @@ def is_filler(line: str) -> bool:
     """Whether a line is a comment or blank. Spreadsheets keep the delimiters of a blank row."""
     content = line.strip(' \t\n,;"\xa0')
     return not content or content.startswith(COMMENT_MARKS)
+
+
+def check_no_error_cell(line: str, number: int) -> None:
+    """A row that starts with a spreadsheet's #N/A or #DIV/0! must not pass for a comment."""
+    if _ERROR_CELL.match(line):
+        raise UserError(f"line {number} ({line.strip()!r:.80}) starts with a spreadsheet error")
 
 
 def point_count(line: str) -> int | None:
@@ -50,8 +57,13 @@ def is_row(line: str) -> bool:
     """Whether a line is data. A row with one bad value counts, lest it pass for a title."""
     if is_filler(line):
         return False
-    cells = split(line, find_delimiter(line))
-    return _count_numbers(cells) >= (3 if len(cells) > 3 else 2)
+    delimiter = find_delimiter(line)
+    cells = split(line, delimiter)
+    numbers = _count_numbers(cells)
+    if len(cells) <= 3 or _NUMBER.fullmatch(cells[0]):
+        return numbers >= 2
+    is_sentence = delimiter is None and numbers < len(cells) / 2
+    return numbers >= 3 and not is_sentence
 
 
 def has_decimal_commas(values: list[str]) -> bool:

@@ -1,0 +1,114 @@
+"""What is special to PLY, PCD, LAS and LAZ."""
+
+import struct
+
+import lzf
+import numpy as np
+import pytest
+
+from point2vec.errors import Point2VecWarning
+from point2vec.formats import las, read_points, records
+from tests.formats.forms import as_text, random_points, refusal, write_example
+
+POINTS = random_points()
+
+
+def patch(path, offset, layout, value):
+    data = bytearray(path.read_bytes())
+    struct.pack_into(layout, data, offset, value)
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("name", ["binary_big_endian.ply", "binary.pcd", "plain.las", "plain.laz"])
+def test_blocks_join_in_order(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(records, "_BLOCK_BYTES", 250)
+    monkeypatch.setattr(las, "_BLOCK_BYTES", 250)
+    np.testing.assert_array_equal(read_points(write_example(tmp_path, name)), POINTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "cause"),
+    [
+        ("ascii.ply", b"vertex 30", b"vertex 29", "more lines"),
+        ("binary_big_endian.ply", b"vertex 30", b"vertex 29", "more data"),
+        ("ascii.ply", b"double z", b"double w", "property z"),
+        ("ascii.ply", b"property uchar red\n", b"", "4 values"),
+        ("ascii.ply", b"uchar red", b"list uchar uchar red", "list for each vertex"),
+        ("ascii.ply", b"face 0", b"tristrips 1", "triangle strips"),
+        ("ascii.pcd", b"WIDTH 30", b"WIDTH 29", "WIDTH times HEIGHT"),
+        ("ascii.pcd", b" 30\n", b" 29\n", "more lines"),
+        ("binary.pcd", b"SIZE 2 ", b"SIZE ", "do not fit"),
+        ("binary_compressed.pcd", b" 30\n", b" 29\n", "sizes disagree"),
+    ],
+)
+def test_a_header_that_does_not_fit_is_refused(tmp_path, name, old, new, cause):
+    path = write_example(tmp_path, name)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    assert cause in refusal(path)
+
+
+@pytest.mark.parametrize("name", ["ascii.ply", "ascii.pcd"])
+def test_text_forms_survive_a_windows_editor(tmp_path, name):
+    path = write_example(tmp_path, name)
+    path.write_text(path.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    np.testing.assert_array_equal(read_points(path), POINTS)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "VERSION .5\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 30\nHEIGHT 1\nPOINTS 30\n",
+        "# .PCD v.4\nCOLUMNS x y z\nPOINTS 30\n",
+    ],
+)
+def test_old_pcd_headers(tmp_path, header):
+    points = POINTS + 5_648_000  # more digits than the declared float32 holds
+    (tmp_path / "a.pcd").write_text(f"{header}DATA ascii\n{as_text(points)}")
+    np.testing.assert_array_equal(read_points(tmp_path / "a.pcd"), points)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary", "binary_compressed"])
+def test_organised_pcd_with_repeated_and_padding_fields(tmp_path, encoding):
+    fields = [np.ones((30, 2)), POINTS[:, :1], POINTS[:, 1:2], np.ones((30, 1)), POINTS[:, 2:]]
+    by_field = b"".join(field.astype("<f4").tobytes() for field in fields)
+    packed = lzf.compress(by_field)
+    body = {
+        "ascii": as_text(np.hstack(fields)).encode(),
+        "binary": np.hstack(fields).astype("<f4").tobytes() + bytes(99),  # PCL pads its files
+        "binary_compressed": struct.pack("<II", len(packed), len(by_field)) + packed,
+    }[encoding]
+    header = (
+        "FIELDS _ x y _ z\nSIZE 4 4 4 4 4\nTYPE F F F F F\nCOUNT 2 1 1 1 1\n"
+        f"WIDTH 6\nHEIGHT 5\nDATA {encoding}\n"
+    )
+    (tmp_path / "a.pcd").write_bytes(header.encode() + body)
+    np.testing.assert_array_equal(read_points(tmp_path / "a.pcd"), POINTS)
+
+
+@pytest.mark.parametrize(("offset", "cause"), [(100, "too many records"), (107, "the limit")])
+def test_las_counts_in_the_billions_are_refused(tmp_path, offset, cause):
+    path = write_example(tmp_path, "plain.las")
+    patch(path, offset, "<I", 4_000_000_000)
+    assert cause in refusal(path)
+
+
+def test_a_laz_chunk_count_in_the_billions_is_refused(tmp_path):
+    path = write_example(tmp_path, "plain.laz")
+    (data_start,) = struct.unpack_from("<I", path.read_bytes(), 96)
+    (table_start,) = struct.unpack_from("<q", path.read_bytes(), data_start)
+    patch(path, table_start + 4, "<I", 4_000_000_000)
+    assert "too many chunks" in refusal(path)
+
+
+def test_a_panic_of_the_laz_decoder_becomes_our_error(tmp_path):
+    path = write_example(tmp_path, "layered.laz")
+    (data_start,) = struct.unpack_from("<I", path.read_bytes(), 96)
+    patch(path, data_start - 8, "<H", 0)  # how many items a compressed point has
+    assert "damaged" in refusal(path)
+
+
+def test_las_points_outside_the_declared_bounds_warn(tmp_path):
+    path = write_example(tmp_path, "plain.las")
+    patch(path, 179, "<d", 0.0)  # the largest x
+    with pytest.warns(Point2VecWarning, match=r"plain\.las: has points outside"):
+        read_points(path)
