@@ -27,7 +27,7 @@ def as_geometry(**clouds: Tensor) -> list[Tensor]:
 
 
 def as_start(start: Tensor | None, points: Tensor) -> Tensor:
-    """The first index for each cloud, as contiguous int64 that is certain to be in range."""
+    """The first index for each cloud, as contiguous int64. Off the CPU it is clamped to range."""
     batch, size, _ = points.shape
     if start is None:
         return points.new_zeros(batch, dtype=torch.int64)

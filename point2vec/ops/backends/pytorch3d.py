@@ -1,4 +1,4 @@
-"""pytorch3d's compiled ops, adapted to this package's rules for starts, repeats and padding."""
+"""pytorch3d's compiled ops, adapted to this package's rules for starts, ties and padding."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:
 
 
 def knn(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    return ops.knn_points(queries, points, K=k).idx.contiguous()
+    # pytorch3d's own sort is unstable. Sort by index, then stably by distance.
+    found = ops.knn_points(queries, points, K=k, return_sorted=False)
+    indices, by_index = found.idx.sort(dim=2)
+    by_distance = found.dists.gather(2, by_index).sort(dim=2, stable=True).indices
+    return indices.gather(2, by_distance)
 
 
 def ball_query(queries: Tensor, points: Tensor, k: int, radius: float) -> Tensor:

@@ -41,7 +41,6 @@ def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
     in_reach = np.empty(buckets, np.bool_)
     to_update = np.empty(buckets, np.uint32)
 
-    # The loops index whole arrays: a slice here can cost an atomic reference count each time.
     for step in range(len(chosen)):
         chosen[step] = latest
         keys[slots[latest] // BUCKET, slots[latest] % BUCKET] = TAKEN

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 
@@ -35,7 +36,10 @@ def run_in_parts(
         for first, stop in ranges:
             kernel(*arguments, first, stop)
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(threads, parts) - 1)]
+    helpers = []
+    with suppress(RuntimeError):  # the pool closes when the main thread ends; others may go on
+        for _ in range(min(threads, parts) - 1):
+            helpers.append(_pool(os.getpid()).submit(work))
     work()
     for helper in helpers:
         if not helper.cancel():  # one that has not started has nothing left to do

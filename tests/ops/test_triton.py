@@ -1,0 +1,25 @@
+"""Triton without a GPU. Its mode is fixed when it is imported, so each test has its own process."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from tests.ops.processes import run_python
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(find_spec("triton") is None, reason="needs triton"),
+]
+
+
+def test_interpreted():
+    arguments = "-m", "pytest", "-q", "--noconftest", "tests/ops/triton_interpreted.py"
+    run_python(*arguments, TRITON_INTERPRET=1)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_compiles_ahead_of_time(capability, tmp_path):
+    arguments = "-m", "tests.ops.triton_compiled", str(capability)
+    compiled = run_python(*arguments, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
+    kernels = {"sample_in_registers", "sample_in_memory", "find_nearest", "find_in_ball"}
+    assert set(compiled.split()) == kernels
