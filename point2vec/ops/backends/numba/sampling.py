@@ -4,9 +4,8 @@ Nearby points share a bucket. A new choice cannot bring any point of a bucket cl
 set if the bucket's bounding box is farther away than its farthest point already is. Rounding is
 monotonic, so this holds in float32 too.
 
-Each point has a key: the bits of its squared distance to the chosen set, which sort as the distance
-does, above its reversed index. The largest key is then the next choice, ties included, and the
-compiler vectorises a maximum over integers, which it does not over floats.
+Squared distances are kept as int32 bits, which sort as the floats do: the compiler vectorises a
+maximum over integers, but not over floats. Ties go to the highest priority, the reversed index.
 """
 
 from __future__ import annotations
@@ -16,10 +15,8 @@ import numpy as np
 from point2vec.ops.backends.numba.compiling import kernel, subroutine
 
 BUCKET = 128  # points in a bucket
-INDEX_BITS = 32
-INDEX_MASK = 2**INDEX_BITS - 1
-UNREACHED = 2**63 - 1  # the key of point 0 before any choice: above every distance
-TAKEN = -1  # the key of a chosen point: below its duplicates, so it is never chosen again
+INT32_MAX = 2**31 - 1  # above every distance and every index
+TAKEN = -1  # the distance of a chosen point: below its duplicates, so it is never chosen again
 
 
 @kernel
@@ -34,25 +31,26 @@ def sample_clouds(
 @subroutine
 def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
     slots = _morton_ranks(points)
-    xyz, keys = _fill_buckets(points, slots)
+    xyz, priorities, to_chosen = _fill_buckets(points, slots)
     low, high = _bounding_boxes(xyz)
-    buckets = len(keys)
-    largest = np.full(buckets, UNREACHED, np.int64)  # each bucket's largest key
+    buckets, bucket_size = to_chosen.shape
+    farthest = np.full(buckets, INT32_MAX, np.int32)  # each bucket's largest distance
+    bids = np.empty(buckets, np.int64)  # that distance in the high half, its priority in the low
     in_reach = np.empty(buckets, np.bool_)
     to_update = np.empty(buckets, np.uint32)
 
     for step in range(len(chosen)):
         chosen[step] = latest
-        keys[slots[latest] // BUCKET, slots[latest] % BUCKET] = TAKEN
+        to_chosen[slots[latest] // BUCKET, slots[latest] % BUCKET] = TAKEN
         x, y, z = points[latest, 0], points[latest, 1], points[latest, 2]
 
         for b in range(buckets):
-            to_box = _distance_key(
+            to_box = _distance_bits(
                 _gap(x, low[0, b], high[0, b]),
                 _gap(y, low[1, b], high[1, b]),
                 _gap(z, low[2, b], high[2, b]),
             )
-            in_reach[b] = to_box <= largest[b]  # always true for the bucket of the latest choice
+            in_reach[b] = to_box <= farthest[b]  # always true for the latest choice's bucket
 
         updates = 0
         for b in range(buckets):  # without a branch, which the processor could not predict
@@ -60,22 +58,24 @@ def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
             updates += in_reach[b]
 
         for update in range(updates):
-            b, bucket_largest = to_update[update], TAKEN
-            for i in range(keys.shape[1]):
-                to_latest = _distance_key(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
-                key = min(keys[b, i], to_latest | keys[b, i] & INDEX_MASK)
-                keys[b, i], bucket_largest = key, max(bucket_largest, key)
-            largest[b] = bucket_largest
+            b, largest, priority = to_update[update], np.int32(TAKEN), np.int32(0)
+            for i in range(bucket_size):
+                to_latest = _distance_bits(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
+                to_chosen[b, i] = min(to_chosen[b, i], to_latest)
+                largest = max(largest, to_chosen[b, i])
+            for i in range(bucket_size):
+                priority = max(priority, np.int32(priorities[b, i] * (to_chosen[b, i] == largest)))
+            farthest[b], bids[b] = largest, np.int64(largest) << 32 | priority
 
-        winner = TAKEN
+        best_bid = 0
         for b in range(buckets):
-            winner = max(winner, largest[b])
-        latest = INDEX_MASK - (winner & INDEX_MASK)
+            best_bid = max(best_bid, bids[b])
+        latest = INT32_MAX - (best_bid & INT32_MAX)
 
 
 @subroutine
-def _distance_key(x: np.float32, y: np.float32, z: np.float32) -> np.int64:
-    return np.int64(np.float32(x * x + y * y + z * z).view(np.int32)) << INDEX_BITS
+def _distance_bits(x: np.float32, y: np.float32, z: np.float32) -> np.int32:
+    return np.float32(x * x + y * y + z * z).view(np.int32)
 
 
 @subroutine
@@ -120,20 +120,21 @@ def _counting_ranks(values: np.ndarray, limit: int) -> np.ndarray:
 
 
 @subroutine
-def _fill_buckets(points: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Coordinates (buckets, 3, BUCKET), and first keys (buckets, BUCKET)."""
+def _fill_buckets(points: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Coordinates (buckets, 3, BUCKET), then priorities and first distances (buckets, BUCKET)."""
     buckets = (len(points) + BUCKET - 1) // BUCKET
     xyz = np.empty((buckets, 3, BUCKET), np.float32)
-    keys = np.full((buckets, BUCKET), TAKEN, np.int64)
+    priorities = np.zeros((buckets, BUCKET), np.int32)
+    to_chosen = np.full((buckets, BUCKET), TAKEN, np.int32)
     for index, slot in enumerate(slots):
         b, i = slot // BUCKET, slot % BUCKET
-        keys[b, i] = UNREACHED - index
+        priorities[b, i], to_chosen[b, i] = INT32_MAX - index, INT32_MAX
         for axis in range(3):
             xyz[b, axis, i] = points[index, axis]
     for i in range(len(points) - (buckets - 1) * BUCKET, BUCKET):  # pad without growing the box
         for axis in range(3):
             xyz[-1, axis, i] = xyz[-1, axis, 0]
-    return xyz, keys
+    return xyz, priorities, to_chosen
 
 
 @subroutine
