@@ -12,6 +12,7 @@ from matplotlib.image import imread
 from matplotlib.text import Text
 
 from point2vec.errors import UserError
+from point2vec.evaluation.confusion import save_confusion_matrix
 from point2vec.inference.pictures import (
     CLOUD_SUFFIXES,
     MAP_SUFFIXES,
@@ -21,7 +22,6 @@ from point2vec.inference.pictures import (
     save_clouds,
     save_map,
 )
-from point2vec.inference.pictures.confusion import save_confusion_matrix
 from point2vec.inference.pictures.embedding_map import lay_out
 
 AWKWARD_NAMES = ["</script><script>", "<b>a</b> &amp;", "%{x}", r"$\unknown$", "_hidden"]

@@ -1,0 +1,11 @@
+# Overlay on any config: the small encoder of pretrain_cpu.yaml.
+model:
+  num_points: 512
+  encoder:
+    num_patches: 32
+    patch_size: 16
+    pointnet_widths: [32, 64, 128]
+    position_width: 64
+    dim: 96
+    depth: 4
+    heads: 4

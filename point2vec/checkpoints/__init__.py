@@ -1,0 +1,1 @@
+"""Our checkpoint format, and the published ones. Internal."""

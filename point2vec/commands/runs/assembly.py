@@ -1,0 +1,126 @@
+"""Builds a run's task, data and trainer from its parsed settings."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import seed_everything
+from pytorch_lightning.plugins.environments import SLURMEnvironment
+
+from point2vec.atomic import write_text
+from point2vec.checkpoints.stored import Stored
+from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.datasets.corpus import Corpus
+from point2vec.datasets.datamodule import DataModule
+from point2vec.errors import require
+from point2vec.nn.encoder import ARCHITECTURE
+from point2vec.tasks.task import Task
+from point2vec.training import ranks
+from point2vec.training.csv_log import CsvLog
+from point2vec.training.progress_bar import RunProgress
+from point2vec.training.run_folder import new_run_folder
+from point2vec.training.saving import AtomicCheckpointIO, Saver
+from point2vec.training.signals import StopOnSignal
+from point2vec.training.trainer import Trainer
+
+
+def open_data(cli: RunCLI) -> Corpus:
+    stored = cli.layers.checkpoint or cli.layers.pretrained
+    corpus = cli.data_config.open(stored and stored.manifest.preprocessing)
+    ranks.say(f"{cli.data_config.data_dir} is {corpus.summary()}")
+    return corpus
+
+
+def build_task(cli: RunCLI, corpus: Corpus, seed: int) -> tuple[Task, DataModule]:
+    seed_everything(seed, verbose=False)
+    task = cli.task_class(cli.model_config, corpus, seed)
+    if cli.layers.checkpoint is not None:
+        _require_same_model(task, cli.layers.checkpoint)
+    return task, DataModule(cli.data_config, corpus, cli.model_config.num_points)
+
+
+def require_same_architecture(cli: RunCLI, stored: Stored) -> None:
+    for name in ARCHITECTURE:
+        asked, found = (getattr(c.encoder, name) for c in (cli.model_config, stored.manifest))
+        require(
+            asked == found,
+            f"{stored.path}: has another architecture: its model.encoder.{name} is {found}, not "
+            f"{asked}. Leave that setting out, and the checkpoint's is used.",
+        )
+
+
+def _require_same_model(task: Task, stored: Stored) -> None:
+    ours, theirs = task.manifest, stored.manifest
+    heads = [asdict(head) if head else {} for head in (ours.head, theirs.head)]
+    for name in heads[0].keys() - {"dropout"}:
+        require(
+            heads[0][name] == heads[1][name],
+            f"{stored.path}: its model.head.{name} is {heads[1][name]}, not {heads[0][name]}.",
+        )
+    # A published classifier stores no class names, so only their number can be compared.
+    by_count = stored.origin.startswith("published") and ours.task == "classify"
+    require(
+        len(ours.class_names) == len(theirs.class_names)
+        and (by_count or (ours.class_names, ours.parts) == (theirs.class_names, theirs.parts)),
+        f"{stored.path}: was trained on other classes or parts than this data has. Its "
+        f"{len(theirs.class_names)} classes: {', '.join(theirs.class_names)}. The data's "
+        f"{len(ours.class_names)}: {', '.join(ours.class_names)}.",
+    )
+
+
+@contextmanager
+def run_folder(cli: RunCLI, name: str, tag: str = "") -> Iterator[Path]:
+    """The folder that the run writes to. One that stays empty is removed again."""
+    root = Path(cli.config.trainer.default_root_dir or "runs")
+    if cli.layers.requeued and cli.layers.checkpoint is not None:
+        yield cli.layers.checkpoint.path.parent.parent
+    elif ranks.is_main_process():
+        folder = new_run_folder(root, name, tag)
+        try:
+            yield folder
+        finally:
+            with suppress(OSError):
+                folder.rmdir()
+    else:
+        yield root / "unused"
+
+
+def build_trainer(cli: RunCLI, folder: Path, saves: bool, **overrides: Any) -> Trainer:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        ranks.die_with_parent()
+    os.environ.setdefault("WANDB_DIR", str(folder))
+    arguments = cli.trainer_arguments() | overrides
+    saver = Saver(folder / "checkpoints")
+    saves = saves and arguments["enable_checkpointing"] is not False
+    callbacks = [StopOnSignal(saver if saves else None), *([saver] if saves else [])]
+    if arguments["enable_progress_bar"] is not False:
+        callbacks.append(RunProgress())
+    plugins: list[Any] = [AtomicCheckpointIO()]
+    if SLURMEnvironment.detect() and "TORCHELASTIC_RUN_ID" not in os.environ:
+        plugins.append(SLURMEnvironment(auto_requeue=False))  # StopOnSignal requeues
+    arguments.update(
+        # Not the shared root, from which Lightning would resume any other SLURM job's file.
+        default_root_dir=folder,
+        enable_checkpointing=saves,
+        callbacks=[*callbacks, *_as_list(arguments["callbacks"])],
+        plugins=[*plugins, *_as_list(arguments["plugins"])],
+        logger=arguments["logger"] is not False
+        and [CsvLog(folder), *_as_list(arguments["logger"])],
+    )
+    return Trainer(**arguments)
+
+
+def save_config(cli: RunCLI, folder: Path) -> None:
+    if ranks.is_main_process():
+        config = cli.config.clone()
+        config.ckpt_path = None  # so that `fit -c config.yaml` repeats the run from its start
+        write_text(folder / "config.yaml", cli.parser.dump(config, skip_none=False))
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

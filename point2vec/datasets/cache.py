@@ -1,0 +1,144 @@
+"""Clouds packed once into memory-mapped files, which ranks, workers and later runs share."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from point2vec.datasets.catalog import Catalog, Entry, Sample
+from point2vec.datasets.cloud_set import CloudSet, Storage
+from point2vec.datasets.preparation import Axis, fitting_rows, prepare
+from point2vec.errors import UserError, require
+from point2vec.progress import progress
+
+_VERSION = 1  # raise it when the same files would be packed differently
+
+
+class Packed(NamedTuple):
+    clouds: CloudSet
+    parts_seen: dict[int, list[int]]  # by class
+    problems: list[str]  # one for each file that was left out
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("POINT2VEC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "point2vec"
+
+
+def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Packed:
+    """Open the split's cache, building it first if the files have changed."""
+    source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
+    home = cache_root() / f"{split}-{_digest([_VERSION, *source, up_axis, scale])}"
+    # A file that was left out for want of an extra becomes readable once that is installed.
+    readers = [find_spec(name) is not None for name in ("laspy", "lazrs", "lzf")]
+    files = [_fingerprint(entry) for entry in catalog.splits[split]]
+    folder = home / _digest([catalog.class_names, readers, files])
+    try:
+        if not _is_whole(folder):
+            home.mkdir(parents=True, exist_ok=True)
+            with FileLock(home / "lock"):
+                if not _is_whole(folder):  # another rank may have built it meanwhile
+                    for outdated in filter(Path.is_dir, list(home.iterdir())):
+                        shutil.rmtree(outdated)
+                    _build(catalog, split, up_axis, scale, home / "draft")
+                    (home / "draft").rename(folder)
+        return _open(folder)
+    except OSError as error:
+        raise UserError(
+            f"{home}: the data cache cannot be written ({error.strerror or error}). "
+            "Set POINT2VEC_CACHE to a writable folder with enough space."
+        ) from error
+
+
+def _digest(description: list[object]) -> str:
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+
+
+def _fingerprint(entry: Entry) -> list[object]:
+    if not entry.path.exists():  # generated, or a broken link that reading will report
+        return [entry.path.name, entry.label]
+    status = entry.path.stat()
+    return [entry.path.name, entry.label, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "contents.json").read_text())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, folder: Path) -> None:
+    entries = catalog.splits[split]
+    print(f"Packing the {split} split of {catalog.root} into {cache_root()}", file=sys.stderr)
+    folder.mkdir()
+    rows: list[tuple[int, int, int]] = []  # first, end, label
+    seen: dict[int, set[int]] = defaultdict(set)
+    problems = []
+    with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
+        for entry in progress(entries, "Packing"):
+            try:
+                for sample in _prepared(catalog, entry, up_axis, scale):
+                    first = rows[-1][1] if rows else 0
+                    rows.append((first, first + len(sample.points), sample.label))
+                    points.write(sample.points.tobytes())
+                    if sample.parts is not None:
+                        parts.write(sample.parts.astype(np.int32).tobytes())
+                        seen[sample.label].update(np.unique(sample.parts).tolist())
+            except UserError as error:
+                problems.append(str(error))
+    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 3))
+    contents = {
+        "sizes": {path.name: path.stat().st_size for path in folder.iterdir()},
+        "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
+        "problems": problems,
+    }
+    (folder / "contents.json").write_text(json.dumps(contents))
+
+
+def _prepared(
+    catalog: Catalog, entry: Entry, up_axis: Axis, scale: float | None
+) -> Iterator[Sample]:
+    for index, (raw, label, parts) in enumerate(catalog.read(entry)):
+        name = f"{entry.path}, cloud {index}" if index else entry.path
+        classes = len(catalog.class_names)
+        require(
+            not classes or 0 <= label < classes,
+            f"{name}: label {label} is out of range; there are {classes} classes.",
+        )
+        points = prepare(raw, up_axis, scale, name)
+        if parts is None:  # with parts, every point is kept, because every point is scored
+            points = points[fitting_rows(points, least=0)]
+        else:
+            require(
+                parts.min() >= 0 and parts.max() < 2**31,
+                f"{name}: part labels must lie between 0 and 2**31 - 1.",
+            )
+        yield Sample(points, label, parts)
+
+
+def _open(folder: Path) -> Packed:
+    index = np.load(folder / "index.npy")
+    contents = json.loads((folder / "contents.json").read_text())
+    clouds = CloudSet(partial(_map, folder), index[:, :2], index[:, 2].copy())
+    return Packed(clouds, dict(contents["parts_seen"]), contents["problems"])
+
+
+def _map(folder: Path) -> Storage:
+    has_parts = (folder / "parts").stat().st_size > 0
+    return Storage(
+        np.memmap(folder / "points", np.float32, mode="r").reshape(-1, 3),
+        np.memmap(folder / "parts", np.int32, mode="r") if has_parts else None,
+    )

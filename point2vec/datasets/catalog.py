@@ -1,0 +1,69 @@
+"""What a layout finds in a folder, before any cloud is read."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from point2vec.errors import UserError, require
+
+UNLABELLED = -1
+Parts = tuple[tuple[int, ...], ...]  # each class's part labels
+
+
+class Request(NamedTuple):
+    """The data options that decide what a layout lists."""
+
+    variant: str | None = None
+    label_column: int | str | None = None
+
+
+class Entry(NamedTuple):
+    path: Path
+    label: int = UNLABELLED
+
+
+class Sample(NamedTuple):
+    points: np.ndarray  # (N, 3)
+    label: int
+    parts: np.ndarray | None = None  # (N,)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    layout: str
+    root: Path
+    splits: dict[str, list[Entry]]  # "train", and any of "val" and "test"
+    read: Callable[[Entry], Iterable[Sample]]
+    class_names: tuple[str, ...] = ()
+    parts: Parts | None = None  # where the layout fixes them
+    variant: str | None = None
+    is_benchmark: bool = True  # y up, and never to be used with files left out
+    version: str = ""  # anything else that the clouds depend on
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"{path}: this part of the data set cannot be read ({error}).") from error
+    return [line.strip() for line in lines if line.strip()]
+
+
+def require_files(entries: list[Entry], listing: Path) -> list[Entry]:
+    missing = [entry.path for entry in entries if not entry.path.is_file()]
+    require(entries, f"{listing}: lists no files.")
+    require(
+        not missing,
+        f"{listing} lists {len(missing)} file(s) that are missing, so the data set is incomplete: "
+        + ", ".join(map(str, missing[:5])),
+    )
+    return entries
+
+
+def pick_variant(request: Request, known: Iterable[str], default: str, layout: str) -> str:
+    variant, known = request.variant or default, list(known)
+    require(variant in known, f"data.variant is {variant!r}; {layout} has {', '.join(known)}.")
+    return variant

@@ -1,0 +1,88 @@
+"""A folder of point cloud files: flat, <class>/, <class>/{train,val,test}/ or
+{train,val,test}/<class>/. Or a benchmark's folder as it unpacks.
+"""
+
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+from point2vec.datasets.catalog import UNLABELLED, Catalog, Entry, Request, Sample
+from point2vec.datasets.splitting import split_entries
+from point2vec.errors import require
+from point2vec.formats import SUFFIXES, read_cloud
+
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_NOTES = ("readme", "license", "licence", "notes", "source", "changelog", "citation")
+_BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
+
+
+def cloud_files(folder: Path) -> list[Path]:
+    """Every point cloud file below `folder`, sorted. Hidden files and notes are passed over."""
+    files = []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.is_dir():
+            if not folder.resolve().is_relative_to(path.resolve()):  # a link that loops
+                files += cloud_files(path)
+        elif path.suffix.lower() in SUFFIXES and not _is_note(path):
+            files.append(path)
+    return files
+
+
+def class_folder(path: Path) -> str:
+    """The nearest folder above a file that does not name a split."""
+    names = [folder.name for folder in path.absolute().parents]
+    return next(name for name in names if name.lower() not in _SPLITS)
+
+
+def _is_note(path: Path) -> bool:
+    return path.suffix.lower() == ".txt" and path.stem.lower() in _NOTES
+
+
+def find(root: Path, request: Request) -> Catalog | None:
+    for mark in (path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")):
+        require(False, f"{root} holds a benchmark. Point --data.data_dir at {mark.parent}.")
+    places = {path: _place(path.relative_to(root)) for path in cloud_files(root)}
+    if not places:
+        return None
+    kinds = {(split is None, name is None): path for path, (split, name) in places.items()}
+    require(
+        len(kinds) == 1,
+        f"{root} mixes layouts, as in {' and '.join(map(str, kinds.values()))}. Either every "
+        "file or none must be in a class folder, and likewise in a train, val or test folder.",
+    )
+    names = sorted({name for _, name in places.values() if name is not None})
+    label_of = {name: label for label, name in enumerate(names)}
+    splits = defaultdict(list)
+    for path, (split, name) in places.items():
+        splits[split or "train"].append(Entry(path, label_of.get(name or "", UNLABELLED)))
+    require("train" in splits, f"{root}: has {' and '.join(splits)} files, but no train folder.")
+    return Catalog(
+        "folder",
+        root,
+        split_entries(splits["train"]) if len(splits) == 1 else dict(splits),
+        partial(_read, request.label_column),
+        tuple(names),
+        is_benchmark=False,
+        version=repr(request.label_column),
+    )
+
+
+def _place(relative: Path) -> tuple[str | None, str | None]:
+    """The split and the class that a file's first two folders name."""
+    folders = relative.parts[:-1][:2]
+    splits = [_SPLITS[name.lower()] for name in folders if name.lower() in _SPLITS]
+    classes = [name for name in folders if name.lower() not in _SPLITS]
+    if len(splits) == 2:  # a class called "train"
+        return splits[0], folders[1]
+    return next(iter(splits), None), next(iter(classes), None)
+
+
+def _read(label_column: int | str | None, entry: Entry) -> list[Sample]:
+    cloud = read_cloud(entry.path, label_column)
+    return [Sample(cloud.points, entry.label, cloud.labels)]

@@ -1,0 +1,38 @@
+"""Ways of reading a benchmark's files that several layouts share."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from point2vec.datasets.catalog import Entry, Sample
+from point2vec.errors import require
+from point2vec.formats import Cloud, read_cloud
+from point2vec.formats.hdf5 import open_hdf5
+
+_CLOUDS_AT_ONCE = 512
+
+
+def read_whole(entry: Entry) -> list[Sample]:
+    """A file with one cloud."""
+    return [Sample(read_intact(entry.path).points, entry.label)]
+
+
+def read_intact(path: Path, label_column: int | None = None) -> Cloud:
+    """Dropping points would quietly change a benchmark, so here it is an error."""
+    cloud = read_cloud(path, label_column)
+    require(cloud.finite is None, f"{path}: has NaN or infinite coordinates.")
+    return cloud
+
+
+def read_shard(entry: Entry) -> Iterator[Sample]:
+    """An HDF5 file with `data` (n, N, 3) and `label` (n,) or (n, 1)."""
+    with open_hdf5(entry.path) as file:
+        require("data" in file and "label" in file, f"{entry.path}: lacks `data` or `label`.")
+        data, labels = file["data"], file["label"][:].ravel()
+        require(
+            data.ndim == 3 and len(data) == len(labels) > 0 and (labels % 1 == 0).all(),
+            f"{entry.path}: expected `data` (n, points, 3) and n whole labels, "
+            f"found {data.shape} and {len(labels)} labels of type {labels.dtype}.",
+        )
+        for first in range(0, len(labels), _CLOUDS_AT_ONCE):
+            rows = slice(first, first + _CLOUDS_AT_ONCE)
+            yield from map(Sample, data[rows], map(int, labels[rows]))

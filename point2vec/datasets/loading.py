@@ -1,0 +1,53 @@
+"""Data loaders whose workers leave stopping to the training process."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+
+from torch.utils.data import DataLoader
+
+from point2vec.datasets.cloud_set import Batch, Batches, CloudSet
+
+
+def make_loader(
+    clouds: CloudSet,
+    num_points: int,
+    sampler: Iterable[list[int]],
+    workers: int = 0,
+    pinned: bool = False,
+) -> DataLoader[Batch]:
+    return DataLoader(
+        Batches(clouds, num_points),
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        worker_init_fn=_obey_parent_only,
+        pin_memory=pinned,
+    )
+
+
+def _unchanged(batch: Batch) -> Batch:
+    return batch
+
+
+def _obey_parent_only(_worker: int) -> None:
+    """Schedulers and Ctrl-C signal every process, but training needs its workers until it saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "linux":
+        return
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    parent = os.getppid()
+
+    def exit_when_parent_asks() -> None:
+        while os.getppid() == parent:
+            received = signal.sigtimedwait([signal.SIGTERM], 0.5)
+            if received is not None and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    threading.Thread(target=exit_when_parent_asks, daemon=True).start()

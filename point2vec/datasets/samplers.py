@@ -1,0 +1,50 @@
+"""Which clouds each rank sees. Both samplers yield lists of indices."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class TrainingSampler:
+    """Cuts each shuffled epoch into global batches, and those into the ranks' shares.
+
+    The order follows from the seed and the optimizer step alone. So a resumed run continues
+    where it stopped, and every step sees the same clouds on any number of devices.
+    """
+
+    length: int
+    batch_size: int
+    accumulation: int
+    steps_per_epoch: int
+    rank: int
+    world_size: int
+    seed: int | None  # None keeps the data set's order
+    current_step: Callable[[], int]
+
+    def __len__(self) -> int:
+        return (
+            self.length
+            // (self.batch_size * self.world_size * self.accumulation)
+            * (self.accumulation)
+        )
+
+    def __iter__(self) -> Iterator[list[int]]:
+        epoch, step = divmod(self.current_step(), self.steps_per_epoch)
+        order = np.arange(self.length)
+        if self.seed is not None:
+            np.random.default_rng([self.seed, epoch]).shuffle(order)
+        for batch in range(step * self.accumulation, len(self)):
+            first = (batch * self.world_size + self.rank) * self.batch_size
+            yield order[first : first + self.batch_size].tolist()
+
+
+def evaluation_batches(length: int, batch_size: int, rank: int, world_size: int) -> list[list[int]]:
+    """Deal out the same batches whatever the number of ranks, so that each cloud counts once.
+
+    A rank that comes up short gets an empty batch, and so stays in step with the others.
+    """
+    batches = [list(range(i, min(i + batch_size, length))) for i in range(0, length, batch_size)]
+    batches += [[] for _ in range(-len(batches) % world_size)]
+    return batches[rank::world_size]

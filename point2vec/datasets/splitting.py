@@ -1,0 +1,35 @@
+"""Splits that are stratified, and the same on every machine and in every run."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from point2vec.datasets.catalog import Entry
+
+TEST_FRACTION = 0.2
+
+
+def held_out(keys: Sequence[str], labels: Iterable[int], fraction: float) -> set[int]:
+    """Indices of about `fraction` of each class: at least one of two, and never all.
+
+    They are chosen by a hash of their key, so a new file moves at most one other file across.
+    """
+    members = defaultdict(list)
+    for index, label in enumerate(labels):
+        members[label].append(index)
+    chosen = set()
+    for indices in members.values():
+        indices.sort(key=lambda i: hashlib.sha256(keys[i].encode(errors="replace")).digest())
+        count = min(max(round(fraction * len(indices)), 1), len(indices) - 1)
+        chosen.update(indices[:count])
+    return chosen
+
+
+def split_entries(entries: list[Entry]) -> dict[str, list[Entry]]:
+    names, labels = [entry.path.name for entry in entries], [entry.label for entry in entries]
+    test = held_out(names, labels, TEST_FRACTION)
+    splits = {
+        "train": [entry for index, entry in enumerate(entries) if index not in test],
+        "test": [entry for index, entry in enumerate(entries) if index in test],
+    }
+    return {name: members for name, members in splits.items() if members}

@@ -1,0 +1,81 @@
+"""A model without its training state: safetensors for `load`, and ONNX for other runtimes."""
+
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from point2vec.atomic import replacing
+from point2vec.checkpoints.manifest import MANIFEST_KEY
+from point2vec.errors import UserError, import_extra
+from point2vec.inference.model import Model
+from point2vec.transforms import farthest_first
+
+TOLERANCE = 1e-4
+
+
+def export_safetensors(model: Model, path: Path) -> None:
+    weights = {name: weight.contiguous() for name, weight in model.state_dict().items()}
+    with replacing(path) as draft:
+        draft.write_bytes(save(weights, {MANIFEST_KEY: model.manifest.to_json()}))
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
+        return self.model(farthest_first(points), categories)
+
+
+def export_onnx(model: Model, path: Path) -> float:
+    """Write the graph, and return how far onnxruntime is from PyTorch on fresh clouds."""
+    for module in ("onnx", "onnxscript"):
+        import_extra(module, "onnx", "Exporting to ONNX")
+    runtime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")
+    from point2vec.inference.onnx_ops import TRANSLATIONS  # needs the extra
+
+    graph, example = _Graph(model).eval(), _inputs(model, batch=2)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists absent torchvision ops
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of torch
+        warnings.filterwarnings("ignore", ".*axis name.*will not be used")  # both inputs share it
+        batch = torch.export.Dim("batch")
+        program = torch.onnx.export(
+            graph,
+            tuple(example.values()),
+            input_names=list(example),
+            output_names=["embedding" if model.head is None else "logits"],
+            dynamic_shapes=[{0: batch}] * len(example),
+            custom_translation_table=TRANSLATIONS,
+            verbose=False,
+        )
+        assert program is not None
+        fresh = _inputs(model, batch=3)
+        expected = graph(*fresh.values()).numpy()
+    program.model.metadata_props[MANIFEST_KEY] = model.manifest.to_json()
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # stack traces, with this computer's paths
+    session = runtime.InferenceSession(proto.SerializeToString())
+    found = session.run(None, {name: value.numpy() for name, value in fresh.items()})[0]
+    difference = float(abs(found - expected).max())
+    if not difference <= TOLERANCE * max(1.0, abs(expected).max()):
+        raise UserError(f"{path}: not written, as onnxruntime is {difference:.2g} off PyTorch.")
+    with replacing(path) as draft:
+        draft.write_bytes(proto.SerializeToString())
+    return difference
+
+
+def _inputs(model: Model, batch: int) -> dict[str, Tensor]:
+    count = model.manifest.preprocessing.num_points
+    clouds = torch.randn(batch, count, 3, generator=torch.Generator().manual_seed(batch))
+    clouds *= (model.manifest.preprocessing.scale or 1) / 4
+    inputs = {"points": torch.from_numpy(model.preprocess(clouds))}
+    if model.task == "segment" and len(model.class_names) > 1:
+        inputs["categories"] = torch.arange(batch) % len(model.class_names)
+    return inputs

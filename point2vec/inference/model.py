@@ -1,0 +1,194 @@
+"""The model that users hold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from point2vec.checkpoints.manifest import Manifest
+from point2vec.checkpoints.stored import Stored, read_stored
+from point2vec.datasets.preparation import Axis, fitting_rows, stack
+from point2vec.errors import UserError, require
+from point2vec.inference.clouds import Cloud, Clouds, as_list, prepared
+from point2vec.nn.classifier import Classifier
+from point2vec.nn.encoder import Encoder
+from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, interpolate
+from point2vec.transforms import Frame, sample_for_evaluation
+
+
+def load(
+    path: str | PathLike[str], device: str | torch.device = "cpu", *, up_axis: Axis | None = None
+) -> "Model":
+    """Open a checkpoint, a safetensors export or a published file, in evaluation mode.
+
+    `up_axis` is that of the clouds that you will pass, if it is not that of the training data.
+    """
+    return Model.from_stored(read_stored(path), up_axis).to(usable_device(device))
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(
+            f"The device {name} cannot be used: {str(error).splitlines()[0]}"
+        ) from error
+
+
+class Model(nn.Module):
+    """An encoder, its head if it has one, and the preprocessing that they were trained with.
+
+    A cloud is an (N, 3) array or tensor in any position and unit, or a file's path. `clouds` is
+    one cloud, a (B, N, 3) array, or a list of clouds of any sizes.
+    """
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__()
+        self.manifest = manifest
+        self.encoder = Encoder(manifest.encoder)
+        self.head = manifest.build_head()
+
+    @classmethod
+    def from_stored(cls, stored: Stored, up_axis: Axis | None = None) -> "Model":
+        manifest = stored.manifest
+        if up_axis is not None:
+            preprocessing = replace(manifest.preprocessing, up_axis=up_axis)
+            manifest = replace(manifest, preprocessing=preprocessing)
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
+            model = cls(manifest)
+        stored.load_into(model.encoder, "encoder")
+        if model.head is not None:
+            stored.load_into(model.head, "head")
+        return model.eval()
+
+    @property
+    def task(self) -> str:
+        """`pretrain`, `classify` or `segment`."""
+        return self.manifest.task
+
+    @property
+    def class_names(self) -> list[str]:
+        """A classifier's classes, or a segmenter's categories."""
+        return list(self.manifest.class_names)
+
+    def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
+        """Preprocessed points (B, N, 3) -> embeddings, class logits, or each point's part logits."""
+        if self.head is None:
+            return self.encoder.embed(points)
+        if isinstance(self.head, Classifier):
+            return self.head(self.encoder, points)
+        if categories is None:
+            categories = points.new_full(points.shape[:1], self._category(None), dtype=torch.int64)
+        return self.head(self.encoder, points, categories)
+
+    def preprocess(self, clouds: Clouds) -> np.ndarray:
+        """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3)."""
+        return self._for_each(clouds, lambda points: points, batch_size=32)
+
+    def embed(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
+        """One vector for each cloud: float32 (B, D)."""
+        return self._for_each(clouds, self.encoder.embed, batch_size)
+
+    def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
+        """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
+        self._require_task("classify", "logits")
+        return self._for_each(clouds, self, batch_size)
+
+    @torch.no_grad()
+    def embed_patches(self, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
+        """Each patch's feature, float32 (P, C), and the row of the cloud at its centre, (P,)."""
+        queries, points = self._one(cloud)
+        patches = self.encoder.group(points)
+        rows = [(queries - centre).square().sum(1).argmin() for centre in patches.centres[0]]
+        return _array(self.encoder(patches).final[0]), torch.stack(rows).cpu().numpy()
+
+    @torch.no_grad()
+    def embed_points(self, cloud: Cloud) -> np.ndarray:
+        """A feature for each input point, from its three nearest patches: float32 (N, C)."""
+        queries, points = self._one(cloud)
+        patches = self.encoder.group(points)
+        return interpolate_all(patches.centres[0], self.encoder(patches).final[0], queries)
+
+    @torch.no_grad()
+    def segment(self, cloud: Cloud, category: str | int | None = None) -> np.ndarray:
+        """A segmenter's part label for each input point: int64 (N,).
+
+        `category` is one of `class_names`, or its index. A model with one category needs none.
+        """
+        self._require_task("segment", "segment")
+        assert isinstance(self.head, Segmenter)
+        index = self._category(category)
+        queries, points = self._one(cloud)
+        shape = self.head.describe(
+            self.encoder, points, torch.tensor([index], device=points.device)
+        )
+        labels = [
+            self.head.best_labels(self.head.classify(shape, piece[None])[0], index)
+            for piece in queries.split(QUERIES_AT_ONCE)
+        ]
+        return torch.cat(labels).cpu().numpy()
+
+    @torch.no_grad()
+    def _for_each(self, clouds: Clouds, compute: Any, batch_size: int) -> np.ndarray:
+        require(batch_size > 0, "batch_size must be positive.")
+        fitted, results = self._fitted(as_list(clouds)), []
+        while batch := list(islice(fitted, batch_size)):
+            results.append(_array(compute(self._sample(batch)[0])))
+        return np.concatenate(results)
+
+    def _fitted(self, clouds: Sequence[Cloud]) -> Iterator[np.ndarray]:
+        settings = self.manifest.preprocessing
+        for index, cloud in enumerate(clouds):
+            points = prepared(cloud, settings, f"cloud {index}")
+            yield points[fitting_rows(points, settings.num_points)]
+
+    def _one(self, cloud: Cloud) -> tuple[Tensor, Tensor]:
+        """All points (N, 3) and the encoder's sample of them (1, n, 3), in the same frame."""
+        settings = self.manifest.preprocessing
+        everything = prepared(cloud, settings, "cloud")
+        points, frame = self._sample([everything[fitting_rows(everything, settings.num_points)]])
+        return frame.apply(torch.from_numpy(everything).to(points.device))[0], points
+
+    def _sample(self, clouds: list[np.ndarray]) -> tuple[Tensor, Frame]:
+        require(not self.training, "The model is in training mode: call model.eval() first.")
+        settings, device = self.manifest.preprocessing, next(self.parameters()).device
+        points = torch.from_numpy(stack(clouds)).to(device)
+        return sample_for_evaluation(points, settings.num_points, settings.unit_sphere)
+
+    def _require_task(self, task: str, method: str) -> None:
+        require(
+            self.task == task,
+            f"`{method}` needs a model fine-tuned to {task}, and this one's task is {self.task}.",
+        )
+
+    def _category(self, category: str | int | None) -> int:
+        names = self.class_names
+        if category is None and len(names) == 1:
+            return 0
+        if isinstance(category, int | np.integer) and 0 <= category < len(names):
+            return int(category)
+        for spell in (str, str.lower):
+            if spell(str(category)) in (spelt := list(map(spell, names))):
+                return spelt.index(spell(str(category)))
+        problem = "needs a category" if category is None else f"has no category {category!r}"
+        raise UserError(f"This segmenter {problem}. Choose one of: {', '.join(names)}.")
+
+
+def interpolate_all(centres: Tensor, features: Tensor, queries: Tensor) -> np.ndarray:
+    """Spread one cloud's patch features (P, C) to any number of points (Q, 3), piece by piece."""
+    result = np.empty((len(queries), features.shape[-1]), np.float32)
+    for first in range(0, len(queries), QUERIES_AT_ONCE):
+        rows = slice(first, first + QUERIES_AT_ONCE)
+        result[rows] = _array(interpolate(centres[None], features[None], queries[None, rows])[0])
+    return result
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.float().cpu().numpy()

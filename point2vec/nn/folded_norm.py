@@ -1,0 +1,47 @@
+"""BatchNorm from known moments, as a scale and a shift that fold into the layer before it."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed._functional_collectives import all_reduce
+
+
+def batch_affine(
+    norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor, rows: int
+) -> tuple[Tensor, Tensor]:
+    """What `norm` does in training to `rows` rows with these moments, running statistics too."""
+    if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
+        # Training gives every rank the same number of rows, so plain averages are right.
+        local_mean, mean = mean, _average_over_ranks(mean)
+        variance = _average_over_ranks(variance + (local_mean - mean).square())
+        rows *= dist.get_world_size()
+    with torch.no_grad():
+        norm.get_buffer("running_mean").lerp_(mean, norm.momentum or 0.0)
+        unbiased = variance * (rows / max(rows - 1, 1))
+        norm.get_buffer("running_var").lerp_(unbiased, norm.momentum or 0.0)
+        norm.get_buffer("num_batches_tracked").add_(1)
+    return _affine(norm, mean, variance)
+
+
+def running_affine(norm: nn.BatchNorm1d) -> tuple[Tensor, Tensor]:
+    """What `norm` does in evaluation."""
+    return _affine(norm, norm.get_buffer("running_mean"), norm.get_buffer("running_var"))
+
+
+def _affine(norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    scale = norm.weight * torch.rsqrt(variance + norm.eps)
+    return scale, norm.bias - mean * scale
+
+
+def _average_over_ranks(x: Tensor) -> Tensor:
+    return _SumOverRanks.apply(x) / dist.get_world_size()
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, x: Tensor) -> Tensor:
+        return all_reduce(x, "sum", dist.group.WORLD).clone()  # using the result waits for it
+
+    @staticmethod
+    def backward(ctx: object, grad: Tensor) -> Tensor:
+        return all_reduce(grad.contiguous(), "sum", dist.group.WORLD).clone()

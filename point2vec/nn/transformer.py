@@ -1,0 +1,132 @@
+"""A pre-norm transformer whose layer outputs are return values."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from point2vec.nn.linear import Linear, linear
+from point2vec.transforms import take
+
+
+class Attention(nn.Module):
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.qkv = Linear(dim, 3 * dim)
+        self.proj = Linear(dim, dim)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other."""
+        if context is None:
+            parts = self.qkv(x).chunk(3, dim=-1)
+        else:
+            sizes = [x.shape[-1], 2 * x.shape[-1]]
+            weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
+            keys_and_values = linear(context, weights[1], biases[1]).chunk(2, dim=-1)
+            parts = (linear(x, weights[0], biases[0]), *keys_and_values)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+        return self.proj(mixed.transpose(1, 2).flatten(2))
+
+
+class Mlp(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.fc1 = Linear(inputs, hidden)
+        self.fc2 = Linear(hidden, outputs)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.dropout(F.gelu(self.fc1(x))))
+
+
+class Block(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        mlp_ratio: float,
+        dropout: float,
+        attention_dropout: float,
+        drop_path: float,
+    ) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(dim)
+        self.attn = Attention(dim, heads, attention_dropout)
+        self.norm2 = nn.LayerNorm(dim)
+        self.mlp = Mlp(dim, int(dim * mlp_ratio), dim, dropout)
+        self.dropout = nn.Dropout(dropout)
+        self.drop_path = drop_path
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the block's output and its MLP's."""
+        attended = self.attn(self.norm1(x), None if context is None else self.norm1(context))
+        x = self._add(x, self.dropout(attended))
+        mlp = self.dropout(self.mlp(self.norm2(x)))
+        return self._add(x, mlp), mlp
+
+    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
+        if not self.training or self.drop_path == 0:
+            return x + branch
+        kept = torch.rand(len(x), 1, 1, device=x.device) >= self.drop_path
+        return torch.addcmul(x, branch, kept / (1 - self.drop_path))
+
+
+class Layers(NamedTuple):
+    final: Tensor  # (B, T, dim): the last block's output under the final norm
+    blocks: list[Tensor]  # each block's output
+    mlps: list[Tensor]  # each block's MLP output
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        depth: int,
+        heads: int,
+        mlp_ratio: float,
+        dropout: float,
+        attention_dropout: float,
+        drop_path: float,
+        position_every_block: bool,
+    ) -> None:
+        super().__init__()
+        rates = [drop_path * index / max(depth - 1, 1) for index in range(depth)]
+        self.blocks = nn.ModuleList(
+            Block(dim, heads, mlp_ratio, dropout, attention_dropout, rate) for rate in rates
+        )
+        self.norm = nn.LayerNorm(dim)
+        self.position_every_block = position_every_block
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        *,
+        context: Tensor | None = None,
+        wanted: Tensor | None = None,
+    ) -> Layers:
+        """Run tokens (B, T, dim), with positions of the same shape, through the blocks.
+
+        With `context` (B, S, dim), the tokens attend to it and not to each other. Otherwise, with
+        `wanted` (B, W), the last block computes the outputs at those indices only.
+        """
+        blocks, mlps = [], []
+        for index, block in enumerate(self.blocks):
+            if index == 0 or self.position_every_block:
+                x = x + positions
+            if wanted is not None and index == len(self.blocks) - 1:
+                x, context = take(x, wanted), x
+            x, mlp = block(x, context)
+            blocks.append(x)
+            mlps.append(mlp)
+        return Layers(self.norm(x), blocks, mlps)
+
+
+def token(dim: int) -> nn.Parameter:
+    """A learned token, such as the one that stands for a hidden patch."""
+    return nn.Parameter(nn.init.trunc_normal_(torch.empty(dim), std=0.02, a=-0.02, b=0.02))

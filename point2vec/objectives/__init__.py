@@ -1,0 +1,11 @@
+"""The pretraining objectives, by the name that `model.objective.name` takes. Internal."""
+
+from point2vec.objectives import byol, data2vec, point2vec, point_mae
+from point2vec.objectives.objective import Objective
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "point2vec": point2vec.Point2Vec,
+    "data2vec": data2vec.Data2Vec,
+    "point_mae": point_mae.PointMae,
+    "byol": byol.Byol,
+}

@@ -1,0 +1,56 @@
+"""data2vec-pc, the point2vec paper's baseline: no decoder, and mask tokens in the student."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from point2vec.nn.encoder import Encoder, Patches
+from point2vec.nn.transformer import Mlp, token
+from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
+from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.targets import TargetConfig, Targets
+from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.transforms import take
+
+
+@dataclass(frozen=True)
+class Data2VecConfig(ObjectiveConfig):
+    """The data2vec-pc objective."""
+
+    mask: MaskConfig = field(default_factory=MaskConfig)
+    target: TargetConfig = field(default_factory=TargetConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+
+
+class Data2Vec(Objective):
+    Config = Data2VecConfig
+    config: Data2VecConfig
+
+    def __init__(self, config: Data2VecConfig, encoder: Encoder) -> None:
+        super().__init__(config, encoder)
+        dim = encoder.config.dim
+        config.mask.hidden_count(encoder.config.num_patches)
+        self.mask_token = token(dim)
+        self.regressor = Mlp(dim, dim, dim)
+        self.teacher = Teacher(encoder.transformer)
+        self.targets = Targets(config.target, encoder.config.depth)
+
+    def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
+        patches = encoder.group(views[0].points)
+        return self.solve(encoder, patches, draw_mask(patches.centres, self.config.mask))
+
+    def solve(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
+        pending = encoder.pointnet.begin(patches.offsets)
+        visible, positions = pending.tokens(mask.visible), encoder.position(patches.centres)
+        with torch.no_grad():
+            taught = self.teacher(mask.merge(visible, pending.tokens(mask.hidden)), positions)
+            targets = take(self.targets(taught), mask.hidden)  # (B, H, dim)
+
+        masked = mask.merge(visible, self.mask_token.expand_as(targets))
+        encoded = encoder.transformer(masked, positions, wanted=mask.hidden)
+        predictions = self.regressor(encoded.final)
+        return Outcome(self.targets.loss(predictions, targets), predictions, targets)
+
+    def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
+        return [(self.teacher, encoder.transformer)]

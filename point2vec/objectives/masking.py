@@ -1,0 +1,56 @@
+"""Which patches to hide, drawn for each cloud."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from point2vec.errors import require
+from point2vec.transforms import take
+
+
+@dataclass(frozen=True)
+class MaskConfig:
+    """Which patches are hidden."""
+
+    ratio: float = 0.65
+    """Share of the patches to hide, rounded down."""
+    kind: Literal["random", "block", "inverse_block"] = "random"
+    """Hide any patches, those around one centre, or all but those around a few centres."""
+    blocks: int = 2
+    """Number of centres around which inverse_block keeps patches."""
+
+    def hidden_count(self, patches: int) -> int:
+        count = int(self.ratio * patches)
+        require(
+            0 < count < patches,
+            f"model.objective.mask.ratio {self.ratio} hides {count} of {patches} patches; "
+            "it must hide some and leave some.",
+        )
+        require(self.blocks > 0, "model.objective.mask.blocks must be positive.")
+        return count
+
+
+class Mask(NamedTuple):
+    """Indices, not flags, so that every shape is known in advance."""
+
+    visible: Tensor  # (B, V)
+    hidden: Tensor  # (B, P - V)
+
+    def merge(self, of_visible: Tensor, of_hidden: Tensor) -> Tensor:
+        """Put (B, V, C) and (B, P - V, C) back in patch order."""
+        order = torch.cat([self.visible, self.hidden], dim=1).argsort(1)
+        return take(torch.cat([of_visible, of_hidden], dim=1), order)
+
+
+def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
+    """One mask for each row of patch centres (B, P, 3)."""
+    batch, patches = centres.shape[:2]
+    order = torch.rand(batch, patches, device=centres.device).argsort(1)
+    if config.kind != "random":
+        seeds = take(centres, order[:, : 1 if config.kind == "block" else config.blocks])
+        distance = (centres[:, :, None] - seeds[:, None]).square().sum(-1).amin(-1)
+        order = distance.argsort(1, descending=config.kind == "block")
+    shown = patches - config.hidden_count(patches)
+    return Mask(order[:, :shown], order[:, shown:])

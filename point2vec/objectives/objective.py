@@ -1,0 +1,45 @@
+"""What the pretraining task expects of an objective."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from point2vec.nn.encoder import Encoder
+from point2vec.objectives.teacher import Teacher
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    name: str = "point2vec"
+    """point2vec, data2vec, point_mae or byol. Each has its own further settings."""
+
+
+class View(NamedTuple):
+    points: Tensor  # (B, N, 3), sampled and augmented
+    source: Tensor  # (B, N, 3), the same points before augmenting
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    predictions: Tensor | None = None  # (B, patches, C), watched for collapse
+    targets: Tensor | None = None
+
+
+class Objective(nn.Module):
+    """Owns whatever pretraining needs beside the encoder: decoders, heads and teachers."""
+
+    Config: ClassVar[type[ObjectiveConfig]]
+    views: ClassVar[int] = 1
+    compares_clouds = False  # True where BatchNorm runs over whole clouds, and so needs two
+
+    def __init__(self, config: Any, encoder: Encoder) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
+        raise NotImplementedError
+
+    def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
+        """Each teacher, with the student that it follows after every optimizer step."""
+        return []

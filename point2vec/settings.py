@@ -1,0 +1,46 @@
+"""Between nested dictionaries, dotted keys and config dataclasses. Internal."""
+
+from collections.abc import Mapping
+from dataclasses import is_dataclass
+from typing import Any, TypeVar, get_type_hints
+
+T = TypeVar("T")
+
+
+def from_dict(config_class: type[T], values: Mapping[str, Any], **classes: type) -> T:
+    """Build a config and its groups. `classes` narrows a group's declared type."""
+    types = get_type_hints(config_class) | classes
+    arguments = {
+        name: from_dict(types[name], value) if is_dataclass(types.get(name)) else frozen(value)
+        for name, value in values.items()
+    }
+    return config_class(**arguments)
+
+
+def frozen(value: Any) -> Any:
+    """JSON and YAML have only lists, and configs hold tuples."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} -> {"a.b": 1}. A class with its arguments stays in one piece."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and "class_path" not in value:
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split(".")
+        place = nested
+        for group in groups:
+            if not isinstance(place.get(group), dict):
+                place[group] = {}
+            place = place[group]
+        place[name] = value
+    return nested

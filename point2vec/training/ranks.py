@@ -1,0 +1,90 @@
+"""Small agreements between ranks. They go over the CPU, so that they never wait for a GPU."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def is_main_process() -> bool:
+    """Whether this will be global rank 0, known before any process group exists."""
+    if "RANK" in os.environ:  # torchrun
+        return os.environ["RANK"] == "0"
+    names = "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
+    return all(os.environ.get(name, "0") == "0" for name in names)
+
+
+def say(message: str) -> None:
+    if is_main_process():
+        print(message, flush=True)
+
+
+@cache
+def _cpu_group(world: Any) -> Any:
+    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
+    return values
+
+
+def gather_in_order(by_index: dict[int, T]) -> list[T]:
+    """Join the ranks' results for single clouds, in the data set's order."""
+    joined = {index: value for some in gather(by_index) for index, value in some.items()}
+    return [joined[index] for index in sorted(joined)]
+
+
+def largest(*values: int) -> list[int]:
+    """Each value's maximum over the ranks."""
+    if not dist.is_initialized():
+        return list(values)
+    tensor = torch.tensor(values)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_cpu_group(dist.group.WORLD))
+    return tensor.tolist()
+
+
+def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
+    """Run long work on rank 0. All ranks keep meeting meanwhile, so that none times out."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    is_main = not dist.is_initialized() or dist.get_rank() == 0
+    if is_main:
+        threading.Thread(target=run, daemon=True).start()
+    while not largest(outcome.done())[0]:
+        heartbeat()
+        if is_main:
+            wait([outcome], timeout=0.2)
+    result: Any = outcome.result() if is_main else None
+    return gather(result)[0]
+
+
+def die_with_parent() -> None:
+    """For a rank that rank 0 started: nothing else would end it if rank 0 were killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,93 @@
+"""Lightning's Trainer, with defaults that follow the hardware."""
+
+import logging
+import warnings
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.accelerators import CUDAAccelerator
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+
+from point2vec.errors import UserError, require
+
+DEFAULTS = {
+    "default_root_dir": "runs",
+    "num_sanity_val_steps": 0,  # the data has been checked in full by then
+    "log_every_n_steps": 10,
+    "enable_model_summary": False,
+    "use_distributed_sampler": False,
+}
+_PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
+# Lightning's warnings that do not apply here, each with the reason.
+_IRRELEVANT = {
+    r".*does not have many workers": "a batch is one copy from a memory map",
+    r".*is smaller than the logging interval": "log rows count steps across epochs",
+    r".*module\(s\) in eval mode at the start": "the teacher is meant to be",
+    r".*resuming from a checkpoint that ended before the epoch": "the sampler does resume",
+    r".*`isinstance\(treespec, LeafSpec\)` is deprecated": "Lightning's own use of torch",
+    r".*it is recommended to use `Trainer\(devices=1": "our evaluation counts each cloud once",
+}
+
+
+class Trainer(pl.Trainer):
+    def __init__(
+        self,
+        *,
+        precision: str | int | None = None,
+        sync_batchnorm: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Lightning's trainer.
+
+        Args:
+            precision: 32-true, bf16-mixed or 16-mixed. By default bf16-mixed on a GPU that has
+                it, 16-mixed on an older one, and 32-true elsewhere.
+            sync_batchnorm: Share BatchNorm statistics between devices. By default on with GPUs.
+        """
+        _quieten_lightning()
+        on_cuda = _will_use_cuda(kwargs.get("accelerator", "auto"))
+        require(on_cuda or not sync_batchnorm, "trainer.sync_batchnorm needs GPUs; leave it unset.")
+        require(
+            not kwargs.pop("use_distributed_sampler", False),
+            "trainer.use_distributed_sampler must be false: the data is already divided.",
+        )
+        chosen: Any = precision or _best_precision(on_cuda)
+        require(
+            str(chosen) in _PRECISIONS,
+            f"trainer.precision is {precision}; use 32-true, bf16-mixed or 16-mixed.",
+        )
+        if on_cuda and not str(chosen).startswith("32"):
+            torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves in float32
+        try:
+            super().__init__(
+                precision=chosen,
+                sync_batchnorm=on_cuda if sync_batchnorm is None else sync_batchnorm,
+                use_distributed_sampler=False,
+                **kwargs,
+            )
+        except (pl.utilities.exceptions.MisconfigurationException, ValueError, TypeError) as error:
+            raise UserError(f"The trainer settings cannot be used: {error}") from error
+        forks = any(word in str(kwargs.get("strategy")) for word in ("spawn", "fork", "notebook"))
+        require(
+            isinstance(self.strategy, SingleDeviceStrategy | DDPStrategy) and not forks,
+            "trainer.strategy must be auto or ddp.",
+        )
+
+
+def _will_use_cuda(accelerator: object) -> bool:
+    may = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
+    return may and CUDAAccelerator.is_available()
+
+
+def _best_precision(on_cuda: bool) -> str:
+    if not on_cuda:
+        return "32-true"
+    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+
+def _quieten_lightning() -> None:
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)  # banners and advertisements
+    for pattern in _IRRELEVANT:
+        warnings.filterwarnings("ignore", pattern)
