@@ -50,9 +50,8 @@ def _folder(data_dir: str, request: Request) -> None:
     if sets:
         sizes = np.concatenate([np.diff(clouds.spans).ravel() for clouds in sets.values()])
         more = " or more" if sizes.max() == MOST_POINTS else ""
-        print(
-            f"points a cloud: {sizes.min():,} to {sizes.max():,}{more}, median {np.median(sizes):,.0f}"
-        )
+        print(f"points a cloud: {sizes.min():,} to {sizes.max():,}{more}", end=", ")
+        print(f"median {np.median(sizes):,.0f}")
         seen = {
             part for split in packed.values() for own in split.parts_seen.values() for part in own
         }

@@ -74,7 +74,7 @@ def _parts(model: Model, path: Path, points: np.ndarray, category: str | None) -
 
 
 def _features(model: Model, clouds: dict[Path, np.ndarray]) -> list[pictures.Panel]:
-    """Colour the patches, and spread the colours: a feature for each point could fill the memory."""
+    """Colour the patches and spread that: a feature for each point could fill the memory."""
     patches = [model.embed_patches(points) for points in clouds.values()]
     colours = pictures.feature_colours([features for features, _ in patches])
     up_axis, panels = model.manifest.preprocessing.up_axis, []

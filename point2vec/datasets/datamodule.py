@@ -44,7 +44,7 @@ class DataModule(LightningDataModule):
             task.plan.steps_per_epoch,
             trainer.global_rank,
             trainer.world_size,
-            seed=None if trainer.overfit_batches else task.seed,
+            seed=task.seed,
             current_step=lambda: trainer.global_step,
         )
         on_gpu, workers = trainer.strategy.root_device.type == "cuda", self.config.num_workers

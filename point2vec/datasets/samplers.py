@@ -20,21 +20,16 @@ class TrainingSampler:
     steps_per_epoch: int
     rank: int
     world_size: int
-    seed: int | None  # None keeps the data set's order
+    seed: int
     current_step: Callable[[], int]
 
     def __len__(self) -> int:
-        return (
-            self.length
-            // (self.batch_size * self.world_size * self.accumulation)
-            * (self.accumulation)
-        )
+        global_batch_size = self.batch_size * self.world_size * self.accumulation
+        return self.length // global_batch_size * self.accumulation
 
     def __iter__(self) -> Iterator[list[int]]:
         epoch, step = divmod(self.current_step(), self.steps_per_epoch)
-        order = np.arange(self.length)
-        if self.seed is not None:
-            np.random.default_rng([self.seed, epoch]).shuffle(order)
+        order = np.random.default_rng([self.seed, epoch]).permutation(self.length)
         for batch in range(step * self.accumulation, len(self)):
             first = (batch * self.world_size + self.rank) * self.batch_size
             yield order[first : first + self.batch_size].tolist()

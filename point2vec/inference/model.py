@@ -79,7 +79,7 @@ class Model(nn.Module):
         return list(self.manifest.class_names)
 
     def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
-        """Preprocessed points (B, N, 3) -> embeddings, class logits, or each point's part logits."""
+        """Preprocessed points (B, N, 3) -> embeddings, or class or part logits."""
         if self.head is None:
             return self.encoder.embed(points)
         if isinstance(self.head, Classifier):

@@ -35,8 +35,8 @@ class StopOnSignal(Callback):
     def on_test_start(self, trainer: Trainer, task: LightningModule) -> None:
         self._listen()
 
-    def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
-        if trainer.global_step != self.seen_step:
+    def on_train_batch_start(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
+        if trainer.global_step != self.seen_step:  # not while gradients accumulate
             self.seen_step = trainer.global_step
             self.check(trainer)
 

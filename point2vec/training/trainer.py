@@ -52,6 +52,10 @@ class Trainer(pl.Trainer):
             not kwargs.pop("use_distributed_sampler", False),
             "trainer.use_distributed_sampler must be false: the data is already divided.",
         )
+        require(
+            not kwargs.get("overfit_batches"),
+            "trainer.overfit_batches is not supported. Point --data.data_dir at a few files.",
+        )
         chosen: Any = precision or _best_precision(on_cuda)
         require(
             str(chosen) in _PRECISIONS,
@@ -61,7 +65,7 @@ class Trainer(pl.Trainer):
             torch.set_float32_matmul_precision("high")  # TF32 for what autocast leaves in float32
         try:
             super().__init__(
-                precision=chosen,
+                precision=None if chosen == "32-true" else chosen,  # leaves room for a plugin
                 sync_batchnorm=on_cuda if sync_batchnorm is None else sync_batchnorm,
                 use_distributed_sampler=False,
                 **kwargs,

@@ -117,7 +117,7 @@ def save_config(cli: RunCLI, folder: Path) -> None:
     if ranks.is_main_process():
         config = cli.config.clone()
         config.ckpt_path = None  # so that `fit -c config.yaml` repeats the run from its start
-        write_text(folder / "config.yaml", cli.parser.dump(config, skip_none=False))
+        write_text(folder / "config.yaml", cli.parser.dump(config))
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -27,7 +27,7 @@ _OBJECTIVE, _PRETRAINED = "model.objective.name", "model.pretrained_ckpt_path"
 # What a checkpoint remembers of the trainer. The hardware is chosen anew, and no class is named.
 _RECIPE_OF_TRAINER = (
     *("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches"),
-    *("gradient_clip_val", "gradient_clip_algorithm", "overfit_batches"),
+    *("gradient_clip_val", "gradient_clip_algorithm"),
     *("check_val_every_n_epoch", "val_check_interval", "limit_val_batches", "log_every_n_steps"),
 )
 

@@ -17,6 +17,11 @@ from point2vec.tasks import TASKS
 from point2vec.training.trainer import DEFAULTS, Trainer
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+_LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "val_check_interval")
+
+
+def _count_or_share(value: object) -> int | float:
+    return int(str(value)) if str(value).isdecimal() else float(str(value))
 
 
 class _Parser(LightningArgumentParser):
@@ -67,7 +72,15 @@ class RunCLI(LightningCLI):
         for name, config_class in self.groups.items():
             parser.add_class_arguments(config_class, f"model.{name}")
         parser.add_class_arguments(DataConfig, "data")
-        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.add_class_arguments(
+            Trainer, "trainer", skip=set(_LIMITS), instantiate=False, fail_untyped=False
+        )
+        for name in _LIMITS:  # Lightning's own type can read 1 as 1.0, which means all
+            parser.add_argument(
+                f"--trainer.{name}",
+                type=_count_or_share,
+                help="A number of batches, or with a decimal point a share of the epoch.",
+            )
         parser.set_defaults({f"trainer.{name}": value for name, value in DEFAULTS.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -97,8 +110,8 @@ class RunCLI(LightningCLI):
 
     def settings(self) -> Flat:
         """Every setting by its dotted key, in JSON's types."""
-        return flatten(json.loads(self.parser.dump(self.config, format="json", skip_none=False)))
+        return flatten(json.loads(self.parser.dump(self.config, format="json")))
 
     def trainer_arguments(self) -> dict[str, Any]:
         """With the user's own loggers, callbacks and plugins built."""
-        return dict(vars(self.parser.instantiate_classes(self.config).trainer))
+        return dict(vars(self.parser.instantiate(self.config).trainer))

@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.published import write_published
+from tests.support.runs import fit
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    os.environ["POINT2VEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("wandb"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_isolated():
+    torch.manual_seed(0)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("pretrain"), "pretrain").last
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("classify"), "finetune").last
+
+
+@pytest.fixture(scope="session")
+def segmenter(tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("segment"), "segment_shapenetpart").last
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """Maps a layout's name to a full-size file in that layout."""
+    folder = tmp_path_factory.mktemp("published")
+
+    def path_of(layout):
+        path = folder / f"{layout}.ckpt"
+        return path if path.exists() else write_published(layout, path)
+
+    yield path_of
+    for path in folder.iterdir():
+        path.unlink()
+
+
+@pytest.fixture
+def eval_data():
+    if "POINT2VEC_EVAL_DATA" not in os.environ:
+        pytest.skip("POINT2VEC_EVAL_DATA is not set")
+    return Path(os.environ["POINT2VEC_EVAL_DATA"]).resolve()

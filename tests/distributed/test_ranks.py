@@ -1,0 +1,160 @@
+"""Real processes, over gloo on the loopback interface."""
+
+import copy
+import json
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from point2vec.nn.pointnet import PointNet
+from tests.support import folders
+from tests.support.plain import plain_pointnet
+from tests.support.runs import (
+    PATIENCE,
+    Run,
+    assert_same_weights,
+    cli,
+    fit,
+    fit_on,
+    launch,
+    spy,
+    started,
+    tiny,
+)
+from tests.support.tasks import TASKS
+
+pytestmark = pytest.mark.slow
+# Further flags for each task, and the steps that they give, counted by hand.
+VARIATIONS = {
+    "point2vec": (["--trainer.accumulate_grad_batches", 2], 8),
+    "point2vec_cpu": (["--trainer.max_steps", 11, "--trainer.max_epochs", -1], 11),
+    "data2vec": (["--trainer.limit_train_batches", 0.6], 4),
+    "point_mae": (["--trainer.limit_train_batches", 3, "--trainer.accumulate_grad_batches", 2], 4),
+    "byol": (["--data.batch_size", 5], 6),
+    "classify": (["--model.frozen_epochs", 1, "--trainer.accumulate_grad_batches", 2], 8),
+    "segment": (["--model.frozen_epochs", 1], 8),
+}
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_every_task_trains_in_step_on_two_processes(tmp_path, name):
+    flags, steps = VARIATIONS.get(name, ([], 8))
+    run = fit_on(2, tmp_path / "runs", *TASKS[name], *flags, *spy("Witness", folder=tmp_path))
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    assert_same_weights(first["weights"], second["weights"])
+    assert_same_weights(first["weights"], run.weights)
+    key = "encoder.transformer.blocks.0.attn.qkv.weight"
+    assert not first["first"][key].equal(first["weights"][key])
+    assert first["steps"] == first["planned"] == steps
+    assert not set(first["draws"]) & set(second["draws"])
+    assert not set(first["clouds"][0]) & set(second["clouds"][0])
+    assert first["collectives_in_setup"] == second["collectives_in_setup"] == []
+    assert first["collectives_in_a_barrier"] == ["barrier"]  # so the line above can fail
+
+
+def test_two_processes_equal_one(tmp_path):
+    flags = "--model.augment.scale", "[1, 1]", "--model.augment.rotate", "false"
+    one, two = (
+        fit_on(
+            n, tmp_path / n, "pretrain", *flags, *spy("SameGradients", path=tmp_path / f"{n}.pt")
+        )
+        for n in "12"
+    )
+    assert_close(torch.load(tmp_path / "2.pt"), torch.load(tmp_path / "1.pt"), rtol=1e-4, atol=1e-7)
+    for name in ("lr", "ema_decay"):
+        assert one.column(name) == two.column(name)
+    assert one.column("train_loss") == pytest.approx(two.column("train_loss"), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("configs", "test_clouds"),
+    [
+        ("finetune", 7),
+        ("finetune", 2),
+        ("segment", 7),
+        ("segment", 2),
+        ("pretrain", 7),
+        ("pretrain", 2),
+    ],
+)
+def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds):
+    data = tmp_path / "data"
+    for index in range(12 + test_clouds):
+        points = folders.cloud(index, index)
+        path = data / ("train" if index < 12 else "test") / str(index % 3) / f"{index}.txt"
+        folders.write_cloud(
+            path, torch.cat([torch.tensor(points), torch.tensor(points[:, :1] > 0)], 1)
+        )
+    flags = ["--data.data_dir", data, "--data.eval_batch_size", 1]
+    flags += ["--data.probes", f"[{data}]"] if configs == "pretrain" else []
+    last = fit(tmp_path / "fit", configs, *flags).last
+    cli("validate", "--ckpt_path", last, "--trainer.default_root_dir", tmp_path / "1")
+    expected = Run.only(tmp_path / "1").results
+    assert configs != "pretrain" or "probe_data_svm" in expected
+    for devices in "23" if test_clouds == 7 else "3":
+        flags = "--trainer.default_root_dir", tmp_path / devices, "--trainer.devices", devices
+        launch(tmp_path / devices, ["validate", "--ckpt_path", last, *flags])
+        assert Run.only(tmp_path / devices).results == pytest.approx(expected, rel=1e-6)
+
+
+def test_no_rank_times_out_while_a_probe_is_fitted(tmp_path):
+    flags = "--data.probes", "[generated:3]", *spy("SlowProbe", seconds=12)  # twice the time limit
+    assert len(fit_on(2, tmp_path / "runs", "pretrain", *flags).column("probe_generated_svm")) == 1
+
+
+def test_two_nodes_share_one_cache_and_one_run_folder(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    flags = ["--trainer.num_nodes", 2, "--trainer.devices", 1, *spy("Witness", folder=tmp_path)]
+    flags += ["--data.data_dir", folders.shapenet55(tmp_path / "data")]
+
+    def node(rank):
+        torchrun = f"-m torch.distributed.run --nnodes 2 --node-rank {rank} --local-addr 127.0.0.1"
+        torchrun += f" --master-addr 127.0.0.1 --master-port {port}"
+        arguments, log = tiny(tmp_path / "runs", "pretrain", *flags), tmp_path / f"{rank}.log"
+        return started(arguments, log, torchrun.split(), POINT2VEC_CACHE=str(tmp_path / "cache"))
+
+    with node(0) as first, node(1) as second:
+        codes = first.wait(PATIENCE), second.wait(PATIENCE)
+    printed = "".join((tmp_path / f"{rank}.log").read_text() for rank in (0, 1))
+    assert codes == (0, 0), printed
+    assert printed.count("Packing the train split") == 1
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert_same_weights(torch.load(tmp_path / "1.pt")["weights"], Run(folder).weights)
+
+
+def test_100_epochs_keep_memory_and_open_files_flat(tmp_path):
+    flags = ["--trainer.max_epochs", 100, "--data.num_workers", 1, "--data.global_batch_size", 18]
+    run = fit_on(2, tmp_path / "runs", "finetune", *flags, *spy("Resources", folder=tmp_path))
+    assert len(run.column("val_acc")) == 100
+    for rank in (0, 1):
+        rows = torch.tensor(json.loads((tmp_path / f"{rank}.json").read_text()))
+        memory, files = rows[-20:].median(0).values - rows[10:30].median(0).values
+        assert memory < 25e6
+        assert files <= 4
+
+
+def synchronised_pointnet(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    whole, offsets = PointNet((4, 6, 8), 5).double(), torch.randn(4, 3, 7, 3).double()
+    offsets[2:] = 3 * offsets[2:] + 1
+    shared = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+    own = slice(2 * rank, 2 * rank + 2)
+    expected, found = plain_pointnet(whole, offsets), shared(offsets[own])
+    assert_close(found, expected[own])
+    assert_close(shared.state_dict(), whole.state_dict())
+    expected.square().sum().backward()
+    found.square().sum().backward()
+    for ours, theirs in zip(shared.parameters(), whole.parameters(), strict=True):
+        dist.all_reduce(ours.grad)
+        assert_close(ours.grad, theirs.grad)
+    dist.destroy_process_group()
+
+
+def test_the_folded_batchnorm_is_right_when_synchronised(tmp_path):
+    torch.multiprocessing.spawn(synchronised_pointnet, (tmp_path / "store",), nprocs=2)

@@ -1,0 +1,115 @@
+"""Signals and resuming, on real processes."""
+
+import os
+import random
+import signal
+import time
+
+import psutil
+import pytest
+
+import point2vec
+from tests.support.runs import (
+    PATIENCE,
+    Run,
+    assert_same_weights,
+    fit_on,
+    launch,
+    spy,
+    started,
+    tiny,
+    wait_until,
+)
+
+pytestmark = pytest.mark.slow
+SETTINGS = "pretrain", "--trainer.check_val_every_n_epoch", 1, "--data.probes", "[generated:3]"
+
+
+def survivors(group):
+    def is_member(process):
+        try:
+            return os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE
+        except (ProcessLookupError, psutil.NoSuchProcess):
+            return False
+
+    return list(filter(is_member, psutil.process_iter()))
+
+
+def disturbed(root, *flags, **signal):
+    """Run on two processes until a signal, and wait for every process to be gone."""
+    arguments = tiny(root, *SETTINGS, "--trainer.devices", 2, *flags, *spy("Signal", **signal))
+    log = root.with_suffix(".log")
+    with started(arguments, log) as process:
+        assert process.wait(PATIENCE) != 0, log.read_text()
+        wait_until(lambda: not survivors(process.pid))
+    return log.read_text()
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return fit_on(2, tmp_path_factory.mktemp("whole") / "runs", *SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("workers", "signal"),
+    [
+        (0, {"step": 2, "rank": 1}),
+        (0, {"step": 4, "rank": 1, "validating": True}),
+        (1, {"step": 4, "rank": 0}),
+        (1, {"step": 6, "group": True}),
+        (1, {"step": 3, "group": True, "name": "SIGINT"}),
+    ],
+    ids=["rank 1", "validating", "rank 0 at an epoch's end", "everyone", "Ctrl-C"],
+)
+def test_a_signal_saves_and_stops_everyone_and_the_run_resumes_exactly(
+    tmp_path, whole, workers, signal
+):
+    printed = disturbed(tmp_path / "stopped", "--data.num_workers", workers, **signal)
+    assert "Continue with" in printed
+    assert "Traceback" not in printed, printed
+    stopped = Run.only(tmp_path / "stopped")
+    assert stopped.checkpoint["global_step"] == signal["step"]
+    resumed = fit_on(2, tmp_path / "resumed", *SETTINGS, "--ckpt_path", stopped.last)
+    assert_same_weights(resumed.weights, whole.weights)
+
+
+def test_resuming_on_another_device_count_keeps_the_batch_and_the_schedule(tmp_path, whole):
+    disturbed(tmp_path / "stopped", "--data.batch_size", 4, step=3)
+    flags = (
+        "--ckpt_path",
+        Run.only(tmp_path / "stopped").last,
+        "--trainer.accumulate_grad_batches",
+        2,
+    )
+    printed = launch(tmp_path / "one", tiny(tmp_path / "one", *SETTINGS, *flags))
+    assert "8 steps (4 an epoch) of 8 clouds, on 1 x cpu" in printed
+    for name in ("lr", "ema_decay"):
+        assert Run.only(tmp_path / "one").column(name) == whole.column(name)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_dies_takes_the_job_down(tmp_path, rank):
+    disturbed(tmp_path / "runs", "--data.num_workers", 1, step=6, rank=rank, name="SIGKILL")
+    assert Run.only(tmp_path / "runs").checkpoint["global_step"] == 4
+
+
+def test_the_checkpoint_loads_wherever_the_process_is_frozen_or_killed(tmp_path):
+    """A stopped process leaves the disk as a killed one would, and can be stopped many times."""
+    root, chance = tmp_path / "runs", random.Random(0)
+    flags = "--trainer.max_epochs", 10**5, "--trainer.limit_train_batches", 1
+    with started(tiny(root, "pretrain", *flags), tmp_path / "log") as process:
+        wait_until(lambda: list(root.glob("*/checkpoints/last.ckpt")))
+        last, caught_saving = Run.only(root).last, []
+
+        def freeze_and_load():
+            process.send_signal(signal.SIGCONT)
+            time.sleep(chance.uniform(0, 0.03))
+            process.send_signal(signal.SIGSTOP)
+            os.waitpid(process.pid, os.WUNTRACED)
+            point2vec.load(last)
+            caught_saving.extend(last.parent.glob(".*part*"))
+            return len(caught_saving) >= 5
+
+        wait_until(freeze_and_load)
+        process.kill()
+    assert point2vec.load(last).task == "pretrain"

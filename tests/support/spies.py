@@ -1,0 +1,147 @@
+"""Callbacks that watch or disturb a run from outside, through `--trainer.callbacks`."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Callback
+
+from point2vec.evaluation import probes
+
+COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "reduce")
+COLLECTIVES += ("broadcast_object_list", "gather", "scatter", "new_group")
+
+
+class Witness(Callback):
+    """Saves each rank's view of the run as <folder>/<rank>.pt."""
+
+    def __init__(self, folder: str):
+        self.folder = Path(folder)
+        self.seen = {"clouds": [], "draws": [], "collectives_in_setup": []}
+
+    def setup(self, trainer, task, stage):
+        self.seen["collectives_in_setup"] += collectives_in(trainer.datamodule.setup, stage)
+        for callback in trainer.callbacks:
+            if callback is not self:
+                self.seen["collectives_in_setup"] += collectives_in(
+                    callback.setup, trainer, task, stage
+                )
+        self.seen["collectives_in_setup"] += collectives_in(task.setup, stage)
+        self.seen["collectives_in_a_barrier"] = collectives_in(trainer.strategy.barrier)
+        self.seen["first"] = {name: value.clone() for name, value in task.state_dict().items()}
+
+    def on_train_batch_end(self, trainer, task, outputs, batch, index):
+        self.seen["clouds"].append(batch.indices)
+        self.seen["draws"].append(torch.rand(()).item())
+
+    def on_fit_end(self, trainer, task):
+        self.seen.update(
+            weights=task.state_dict(), steps=trainer.global_step, planned=task.plan.total_steps
+        )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        torch.save(self.seen, self.folder / f"{trainer.global_rank}.pt")
+
+
+def collectives_in(hook, *arguments):
+    called = []
+
+    def watched(name, real):
+        return lambda *args, **kwargs: called.append(name) or real(*args, **kwargs)
+
+    with mock.patch.multiple(dist, **{n: watched(n, getattr(dist, n)) for n in COLLECTIVES}):
+        hook(*arguments)
+    return called
+
+
+class Signal(Callback):
+    """One rank signals itself, or its whole process group, after a step or while validating."""
+
+    def __init__(
+        self,
+        step: int,
+        rank: int = 0,
+        name: str = "SIGTERM",
+        group: bool = False,
+        validating: bool = False,
+    ):
+        self.step, self.rank, self.number = step, rank, signal.Signals[name]
+        self.group, self.validating = group, validating
+
+    def on_train_batch_start(self, trainer, *_):
+        if not self.validating and trainer.global_step == self.step - 1:
+            self._send(trainer)
+
+    def on_validation_batch_start(self, trainer, *_, **__):
+        if self.validating and trainer.global_step == self.step:
+            self._send(trainer)
+
+    def _send(self, trainer):
+        if trainer.global_rank == self.rank and self.number:
+            (os.killpg if self.group else os.kill)(0 if self.group else os.getpid(), self.number)
+            self.number = 0
+
+
+class Resources(Callback):
+    def __init__(self, folder: str):
+        self.folder, self.rows = Path(folder), []
+
+    def on_train_epoch_end(self, trainer, task):
+        family = [psutil.Process(), *psutil.Process().children()]
+        self.rows.append(
+            [sum(p.memory_info().rss for p in family), sum(p.num_fds() for p in family)]
+        )
+        (self.folder / f"{trainer.global_rank}.json").write_text(json.dumps(self.rows))
+
+
+class SameGradients(Callback):
+    """Removes all that depends on the rank: draws, and BatchNorm's batch statistics."""
+
+    def __init__(self, path: str):
+        self.path = Path(path)
+
+    def on_train_start(self, trainer, task):
+        from point2vec.objectives import point2vec
+        from point2vec.objectives.masking import Mask
+
+        def fixed_mask(centres, config):
+            order = centres[:, :, 0].argsort(1)
+            return Mask(order[:, :3], order[:, 3:])
+
+        point2vec.draw_mask = fixed_mask
+        task.sample = lambda batch: torch.arange(64).expand(len(batch.points), -1)
+        task.eval()
+
+    def on_before_optimizer_step(self, trainer, task, optimizer):
+        if trainer.global_step == 0 and trainer.is_global_zero:
+            gradients = {n: p.grad for n, p in task.named_parameters() if p.requires_grad}
+            torch.save(gradients, self.path)
+
+
+class SlowProbe(Callback):
+    def __init__(self, seconds: float):
+        self.seconds = seconds
+
+    def on_validation_start(self, trainer, task):
+        from datetime import timedelta
+
+        score = probes.score
+        probes.score = lambda name, *sets: (
+            time.sleep(self.seconds * (name == "svm")) or score(name, *sets)
+        )
+        dist.barrier()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=self.seconds / 2))
+
+
+class Poison(Callback):
+    def __init__(self, step: int):
+        self.step = step
+
+    def on_train_batch_start(self, trainer, task, *_):
+        if trainer.global_step == self.step:
+            task.encoder.position.fc2.bias.data.fill_(torch.nan)

@@ -1,0 +1,27 @@
+"""Tiny tasks, built without the command line."""
+
+from point2vec.commands.runs import assembly
+from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.datasets.cloud_set import Batches
+from tests.support.runs import tiny
+
+OBJECTIVES = {
+    "point2vec": ("pretrain",),
+    "point2vec_cpu": ("pretrain_cpu",),
+    "data2vec": ("pretrain data2vec",),
+    "point_mae": ("pretrain point_mae",),
+    "byol": ("pretrain byol",),
+    "pixpro": ("pretrain byol", "--model.objective.global_weight", "0"),
+}
+TASKS = {
+    **OBJECTIVES,
+    "classify": ("finetune", "--model.head.pooling", "token+max+mean"),
+    "segment": ("segment_shapenetpart", "--model.head.layers", "[0, 1]"),
+}
+
+
+def task_and_batch(configs, *flags):
+    cli = RunCLI("fit", None, [str(part) for part in tiny("unused", configs, *flags)[1:]])
+    corpus = cli.data_config.open()
+    task, _ = assembly.build_task(cli, corpus, seed=0)
+    return task, Batches(corpus.train, task.config.num_points)[[0, 5, 10, 15]]

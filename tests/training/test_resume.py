@@ -1,0 +1,98 @@
+import shutil
+
+import pytest
+
+from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
+
+
+def stopped(root, configs, *flags, **signal):
+    with pytest.raises(SystemExit) as exit:
+        cli(*tiny(root, configs, *flags, *spy("Signal", **signal)))
+    assert exit.value.code == 143
+    assert Run.only(root).checkpoint["global_step"] == signal["step"]
+    return Run.only(root).last
+
+
+def resume(root, checkpoint, *flags):
+    cli("fit", "--ckpt_path", checkpoint, "--trainer.default_root_dir", root, *flags)
+    return Run.only(root)
+
+
+@pytest.mark.parametrize(
+    "stop", [{"step": 2}, {"step": 4}, {"step": 4, "validating": True}, {"step": 7}], ids=str
+)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--model.frozen_epochs", 1],
+        ["--trainer.accumulate_grad_batches", 2, "--trainer.max_steps", 10],
+        ["--data.num_workers", 2, "--trainer.val_check_interval", 2],
+    ],
+    ids=["frozen", "accumulating", "workers"],
+)
+def test_a_resumed_run_ends_with_the_same_bits(tmp_path, flags, stop):
+    flags = [*flags, "--trainer.max_epochs", 3]
+    whole = fit(tmp_path / "whole", "finetune", *flags)
+    resumed = resume(
+        tmp_path / "resumed", stopped(tmp_path / "stopped", "finetune", *flags, **stop)
+    )
+    assert_same_weights(resumed.weights, whole.weights)
+    assert resumed.column("lr") == whole.column("lr")
+    assert resumed.results["last"] == whole.results["last"]
+
+
+def test_a_fine_tune_resumes_after_its_pretrained_file_has_moved(tmp_path, pretrained):
+    flags = "--model.pretrained_ckpt_path", shutil.copy(pretrained, tmp_path)
+    whole = fit(tmp_path / "whole", "finetune", *flags)
+    last = stopped(tmp_path / "stopped", "finetune", *flags, step=3)
+    (tmp_path / pretrained.name).unlink()
+    resumed = fit(tmp_path / "resumed", "finetune", *flags, "--ckpt_path", last)
+    assert_same_weights(resumed.weights, whole.weights)
+
+
+def test_flags_and_changed_configs_are_obeyed_and_the_rest_is_remembered(tmp_path, capsys):
+    last = stopped(tmp_path / "stopped", "pretrain", "--model.optimizer.min_lr", 0.5, step=3)
+    (tmp_path / "longer.yaml").write_text("trainer: {max_epochs: 3}")
+    flags = ["-c", tmp_path / "longer.yaml", "--ckpt_path", last, "--model.optimizer.lr", 0.002]
+    run = fit(tmp_path / "resumed", "pretrain", *flags, "--model.optimizer.weight_decay", 0.5)
+    assert "model.optimizer.lr 0.001 -> 0.002" in capsys.readouterr().out
+    assert run.column("lr") == [0.001] * 3 + [0.002] * 9
+    assert run.checkpoint["optimizer_states"][0]["param_groups"][0]["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model.encoder.dim", 32], "model.encoder.dim is 16"),
+        (["--model.objective.decoder.depth", 1], "objective.decoder.transformer.blocks.1"),
+        (["--model.objective.name", "byol"], "model.objective.name"),
+        (["--model.pretrained_ckpt_path", "other.ckpt"], "pretrained_ckpt_path"),
+        (["--data.batch_size", 4], "global_batch_size 8"),
+        (["--data.data_dir", "generated:4"], "training_clouds 36"),
+        (["--trainer.limit_train_batches", 2], "steps_per_epoch 4"),
+        (["--task", "classify"], "its task is pretrain"),
+    ],
+)
+def test_other_changes_are_refused(workdir, capsys, pretrained, flags, cause):
+    assert cause in refused(capsys, "fit", "--ckpt_path", pretrained, *flags)
+
+
+def test_a_finished_run_says_so_and_can_be_extended(workdir, capsys, pretrained):
+    cli("fit", "--ckpt_path", pretrained)
+    assert "finished" in capsys.readouterr().out
+    assert (
+        resume(workdir / "runs", pretrained, "--trainer.max_epochs", 3).checkpoint["global_step"]
+        == 12
+    )
+
+
+def test_an_export_cannot_be_resumed(workdir, capsys, pretrained):
+    cli("export", pretrained, "-o", "model.safetensors")
+    flags = "--ckpt_path", "model.safetensors"
+    assert "no training state" in refused(capsys, *tiny("runs", "pretrain", *flags))
+
+
+def test_a_saved_config_repeats_its_run(tmp_path, pretrained):
+    earlier = Run(pretrained.parents[1])
+    cli("fit", "-c", earlier.folder / "config.yaml", "--trainer.default_root_dir", tmp_path)
+    assert_same_weights(Run.only(tmp_path).weights, earlier.weights)

@@ -1,0 +1,102 @@
+import errno
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from point2vec import UserError
+from point2vec.training import run_folder, saving
+from tests.support.runs import Run, cli, fit, refused, spy, tiny
+
+
+def checkpoint(size):
+    return {"state_dict": {"weight": torch.ones(size)}, "global_step": size}
+
+
+def test_a_full_disk_is_an_error_and_the_earlier_file_survives(tmp_path):
+    path, writer = tmp_path / "last.ckpt", saving.AtomicCheckpointIO()
+    writer.save_checkpoint(checkpoint(1), path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # writes now fail part-way
+    try:
+        with pytest.raises(UserError, match=r"last\.ckpt: cannot be written"):
+            writer.save_checkpoint(checkpoint(100_000), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert list(tmp_path.iterdir()) == [path]
+    assert writer.load_checkpoint(path)["global_step"] == 1
+
+
+def test_a_folder_that_turns_read_only_stops_the_run(tmp_path, capsys, monkeypatch):
+    really_open = Path.open
+
+    def open_unless_saved_before(path, *arguments, **options):  # permissions do not bind root
+        if path.suffix == ".ckpt" and path.with_name("last.ckpt").exists():
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return really_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_saved_before)
+    assert "last.ckpt: cannot be written (Permission" in refused(
+        capsys, *tiny(tmp_path, "pretrain")
+    )
+    assert Run.only(tmp_path).checkpoint["global_step"] == 4
+
+
+def test_an_unusable_root_is_an_error(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert "default_root_dir" in refused(capsys, *tiny(tmp_path / "file", "pretrain"))
+
+
+@pytest.mark.parametrize(("seconds", "steps"), [(1e9, [4, 8]), (-1, list(range(1, 9)))])
+def test_it_saves_each_epoch_and_when_time_is_up(tmp_path, monkeypatch, seconds, steps):
+    assert saving.SECONDS_BETWEEN_SAVES < 30 * 60
+    saved = []
+    monkeypatch.setattr(saving, "SECONDS_BETWEEN_SAVES", seconds)
+    monkeypatch.setattr(
+        saving.AtomicCheckpointIO,
+        "save_checkpoint",
+        lambda _, c, *a, **k: saved.append(c["global_step"]),
+    )
+    fit(tmp_path, "pretrain")
+    assert saved == steps
+
+
+def test_a_users_own_checkpoint_callback_works_beside_ours(tmp_path):
+    flags = "--trainer.callbacks+", "ModelCheckpoint", "--trainer.callbacks.monitor", "val_acc"
+    names = [path.name for path in fit(tmp_path, "finetune", *flags).last.parent.iterdir()]
+    assert sorted(name[:5] for name in names) == ["best.", "epoch", "last."]
+
+
+def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder.time, "strftime", lambda _: "now")
+    assert len({run_folder.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3
+
+
+def test_a_requeued_job_continues_its_own_run_and_no_other(tmp_path, monkeypatch, classifier):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    slurm = {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "test", "JOB_ID": 7}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    root = tmp_path / "runs"
+    root.mkdir()
+    (root / "hpc_ckpt_1.ckpt").write_bytes(classifier.read_bytes())  # Lightning would take this
+    arguments = tiny(root, "pretrain", *spy("Signal", step=3, name="SIGUSR1"))
+
+    with pytest.raises(SystemExit):
+        cli(*arguments)
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    cli(*arguments)
+    assert Run.only(root).column("lr") == fit(tmp_path / "whole", "pretrain").column("lr")
+
+    monkeypatch.setenv("SLURM_JOB_ID", "8")
+    with pytest.raises(SystemExit):  # it starts at step 0, and so meets the signal at step 3
+        cli(*arguments)
+    assert len(list(root.glob("*-job8-*/checkpoints/last.ckpt"))) == 1
