@@ -6,6 +6,7 @@ model:
     patch_size: 16
     pointnet_widths: [32, 64, 128]
     position_width: 64
-    dim: 96
-    depth: 4
+    dim: 192
+    depth: 3
     heads: 4
+    mlp_ratio: 2.0

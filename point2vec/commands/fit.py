@@ -1,6 +1,5 @@
 """Pretrain or fine-tune."""
 
-import re
 from pathlib import Path
 
 from point2vec.commands.arguments import write_json
@@ -8,12 +7,8 @@ from point2vec.commands.runs import assembly
 from point2vec.commands.runs.layers import recipe
 from point2vec.commands.runs.lightning_cli import RunCLI
 from point2vec.commands.runs.resuming import check_resumption
-from point2vec.datasets import layouts
-from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
-from point2vec.errors import require, warn
-from point2vec.evaluation.probes import probe_splits
-from point2vec.tasks.pretrain import Pretrain
+from point2vec.errors import require
 from point2vec.tasks.task import Task, describe
 from point2vec.training import ranks
 from point2vec.training.csv_log import CsvLog
@@ -30,7 +25,7 @@ def run(arguments: list[str]) -> None:
     task, data = assembly.build_task(cli, corpus, cli.config.seed_everything)
     if pretrained is not None:
         task.start_from(pretrained)
-    _add_probes(task, cli.data_config)
+    assembly.add_probes(task, cli.data_config)
 
     with assembly.run_folder(cli, task.name, job_tag(arguments)) as folder:
         validates = corpus.held_out("val") is not None
@@ -66,26 +61,11 @@ def run(arguments: list[str]) -> None:
             f"{trainer.strategy.root_device.type} in {trainer.precision}. Writing to {folder}"
         )
         assembly.save_config(cli, folder)
-        path = resumed and resumed.path
+        path = resumed.path if resumed else None
         del cli, resumed, pretrained, stored  # their weights would stay in memory all run long
         trainer.fit(task, datamodule=data, ckpt_path=path)
         if trainer.is_global_zero:
             _report(task, corpus, folder)
-
-
-def _add_probes(task: Task, data: DataConfig) -> None:
-    if not isinstance(task, Pretrain):
-        require(not data.probes, "data.probes is for pretraining only.")
-        return
-    for data_dir in data.probes:
-        if not layouts.exists(data_dir):
-            warn(f"The probe on {data_dir} is skipped: there is no such folder.")
-            continue
-        is_own = data_dir == data.data_dir
-        config = data if is_own else DataConfig(data_dir, skip_bad_files=data.skip_bad_files)
-        name = re.sub(r"\W+", "_", Path(data_dir).resolve().name.partition(":")[0].lower())
-        require(name not in task.probe_sets, f"data.probes has two folders called {name}.")
-        task.probe_sets[name] = probe_splits(config.open(task.preprocessing), data_dir, "val")
 
 
 def _report(task: Task, corpus: Corpus, folder: Path) -> None:

@@ -10,11 +10,12 @@ from point2vec.commands.arguments import Parser, column
 from point2vec.datasets import layouts
 from point2vec.datasets.catalog import Request
 from point2vec.datasets.corpus import bad_files, pack_all
+from point2vec.datasets.episodes import holds_published_episodes
 from point2vec.datasets.preparation import MOST_POINTS
 from point2vec.errors import require
 from point2vec.evaluation.tables import aligned
 from point2vec.formats import read_cloud
-from point2vec.inference.model import Model
+from point2vec.inference.model import build
 
 
 def parser() -> Parser:
@@ -28,7 +29,17 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     path = Path(options.path)
-    if layouts.exists(options.path):
+    if holds_published_episodes(path):
+        print(f"{path}: episodes for `point2vec fewshot`")
+        print(
+            aligned(
+                [
+                    (p.name, f"{len(list(p.glob('*.pkl')))} folds")
+                    for p in sorted(path.glob("*way_*shot"))
+                ]
+            )
+        )
+    elif layouts.exists(options.path):
         _folder(options.path, Request(options.variant, options.label_column))
     elif path.suffix.lower() in stored.SUFFIXES:
         _checkpoint(path)
@@ -59,7 +70,7 @@ def _folder(data_dir: str, request: Request) -> None:
             print(f"part labels: {', '.join(map(str, sorted(seen)))}")
     listing = bad_files(catalog, packed)
     require(not listing, listing)
-    print("no problems found")
+    print("every file can be used")
 
 
 def _file(path: Path, label_column: int | str | None) -> None:
@@ -77,7 +88,7 @@ def _file(path: Path, label_column: int | str | None) -> None:
 
 def _checkpoint(path: Path) -> None:
     file = stored.read_stored(path)
-    model, manifest = Model.from_stored(file), file.manifest
+    model, manifest = build(file), file.manifest
     facts: list[tuple[str, object]] = [("kind", file.origin), ("task", manifest.task)]
     if file.run is not None:
         facts.append(("step", f"{file.step} of {file.run.get('total_steps')}"))

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +19,7 @@ from filelock import FileLock
 from point2vec.datasets.catalog import Catalog, Entry, Sample
 from point2vec.datasets.cloud_set import CloudSet, Storage
 from point2vec.datasets.preparation import Axis, fitting_rows, prepare
-from point2vec.errors import UserError, require
+from point2vec.errors import Point2VecWarning, UserError, require
 from point2vec.progress import progress
 
 _VERSION = 1  # raise it when the same files would be packed differently
@@ -28,6 +29,7 @@ class Packed(NamedTuple):
     clouds: CloudSet
     parts_seen: dict[int, list[int]]  # by class
     problems: list[str]  # one for each file that was left out
+    warnings: list[str]  # from reading, kept so that later runs show them too
 
 
 def cache_root() -> Path:
@@ -87,7 +89,11 @@ def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, fol
     rows: list[tuple[int, int, int]] = []  # first, end, label
     seen: dict[int, set[int]] = defaultdict(set)
     problems = []
-    with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
+    with (
+        (folder / "points").open("wb") as points,
+        (folder / "parts").open("wb") as parts,
+        warnings.catch_warnings(record=True, action="always", category=Point2VecWarning) as caught,
+    ):
         for entry in progress(entries, "Packing"):
             try:
                 for sample in _prepared(catalog, entry, up_axis, scale):
@@ -104,6 +110,7 @@ def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, fol
         "sizes": {path.name: path.stat().st_size for path in folder.iterdir()},
         "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
         "problems": problems,
+        "warnings": [str(warning.message) for warning in caught],
     }
     (folder / "contents.json").write_text(json.dumps(contents))
 
@@ -133,7 +140,7 @@ def _open(folder: Path) -> Packed:
     index = np.load(folder / "index.npy")
     contents = json.loads((folder / "contents.json").read_text())
     clouds = CloudSet(partial(_map, folder), index[:, :2], index[:, 2].copy())
-    return Packed(clouds, dict(contents["parts_seen"]), contents["problems"])
+    return Packed(clouds, dict(contents["parts_seen"]), contents["problems"], contents["warnings"])
 
 
 def _map(folder: Path) -> Storage:

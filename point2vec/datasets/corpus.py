@@ -49,7 +49,11 @@ class Corpus:
 
 
 def pack_all(catalog: Catalog, up_axis: Axis, scale: float | None) -> dict[str, Packed]:
-    return {split: pack(catalog, split, up_axis, scale) for split in catalog.splits}
+    packed = {split: pack(catalog, split, up_axis, scale) for split in catalog.splits}
+    if notes := [note for split in packed.values() for note in split.warnings]:
+        more = [f"and {len(notes) - 10} more warnings"] if len(notes) > 10 else []
+        warn("\n  ".join(notes[:10] + more))
+    return packed
 
 
 def bad_files(catalog: Catalog, packed: dict[str, Packed]) -> str:

@@ -1,6 +1,7 @@
 """The one DataModule, for every layout and task."""
 
 import os
+from typing import Any
 
 from pytorch_lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
@@ -36,7 +37,8 @@ class DataModule(LightningDataModule):
         return size
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        trainer, task = self.trainer, self.trainer.lightning_module
+        trainer = self.trainer
+        task: Any = trainer.lightning_module
         sampler = TrainingSampler(
             len(self.corpus.train),
             self.batch_size(trainer.world_size, trainer.accumulate_grad_batches),

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -30,7 +31,7 @@ def make_loader(
     )
 
 
-def _unchanged(batch: Batch) -> Batch:
+def _unchanged(batch: Any) -> Batch:
     return batch
 
 

@@ -28,7 +28,19 @@ def load(
 
     `up_axis` is that of the clouds that you will pass, if it is not that of the training data.
     """
-    return Model.from_stored(read_stored(path), up_axis).to(usable_device(device))
+    return build(read_stored(path), up_axis).to(usable_device(device))
+
+
+def build(stored: Stored, up_axis: Axis | None = None) -> "Model":
+    manifest = stored.manifest
+    if up_axis is not None:
+        manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, up_axis=up_axis))
+    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
+        model = Model(manifest)
+    stored.load_into(model.encoder, "encoder")
+    if model.head is not None:
+        stored.load_into(model.head, "head")
+    return model.eval()
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -54,19 +66,6 @@ class Model(nn.Module):
         self.manifest = manifest
         self.encoder = Encoder(manifest.encoder)
         self.head = manifest.build_head()
-
-    @classmethod
-    def from_stored(cls, stored: Stored, up_axis: Axis | None = None) -> "Model":
-        manifest = stored.manifest
-        if up_axis is not None:
-            preprocessing = replace(manifest.preprocessing, up_axis=up_axis)
-            manifest = replace(manifest, preprocessing=preprocessing)
-        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
-            model = cls(manifest)
-        stored.load_into(model.encoder, "encoder")
-        if model.head is not None:
-            stored.load_into(model.head, "head")
-        return model.eval()
 
     @property
     def task(self) -> str:

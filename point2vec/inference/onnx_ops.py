@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from onnx import TensorProto
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
+op: Any = opset18  # its annotations do not admit the Python constants that it accepts
 Value = Any  # a node of the graph that is being built
 
 

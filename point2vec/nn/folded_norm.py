@@ -3,7 +3,6 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import all_reduce
 
 
 def batch_affine(
@@ -40,8 +39,14 @@ def _average_over_ranks(x: Tensor) -> Tensor:
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, x: Tensor) -> Tensor:
-        return all_reduce(x, "sum", dist.group.WORLD).clone()  # using the result waits for it
+        return _sum_over_ranks(x)
 
     @staticmethod
     def backward(ctx: object, grad: Tensor) -> Tensor:
-        return all_reduce(grad.contiguous(), "sum", dist.group.WORLD).clone()
+        return _sum_over_ranks(grad)
+
+
+def _sum_over_ranks(x: Tensor) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total

@@ -154,13 +154,11 @@ class Task(LightningModule):
         self.window.add(figures, len(batch.points))
         return figures["train_loss"]
 
-    def logs_step(self, step: int) -> bool:
-        return step == self.plan.total_steps or step % max(self.trainer.log_every_n_steps, 1) == 0
-
     def on_train_batch_end(self, *_: Any) -> None:
-        trainer, step = self.trainer, self.global_step
+        trainer: Any = self.trainer
+        step = self.global_step
         is_last = step == self.plan.total_steps or trainer.should_stop
-        if step != self.logged_step and (is_last or self.logs_step(step)):
+        if step != self.logged_step and (is_last or step % max(trainer.log_every_n_steps, 1) == 0):
             self.logged_step = step
             rate = trainer.optimizers[0].param_groups[0]["lr"]
             self.log_training({**self.window.close(step), "lr": rate})

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -26,12 +26,12 @@ class RunProgress(ProgressBar):
     def print(self, *args: Any, **kwargs: Any) -> None:
         print(*args, **kwargs)
 
-    def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
         self.row = self.bar.add_task("", total=task.plan.total_steps, completed=trainer.global_step)
         if self.enabled and self.bar.console.is_terminal:
             self.bar.start()
 
-    def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
         figures, text = trainer.callback_metrics, f"epoch {trainer.current_epoch}"
         if "train_loss" in figures:
             text += f", loss {figures['train_loss']:.4f}"

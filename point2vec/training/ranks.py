@@ -78,9 +78,11 @@ def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
     return gather(result)[0]
 
 
-def die_with_parent() -> None:
-    """For a rank that rank 0 started: nothing else would end it if rank 0 were killed."""
-    parent = os.getppid()
+def die_with_launcher() -> None:
+    """Nothing else would end the ranks that Lightning starts, if their launcher were killed."""
+    parent = int(os.environ.setdefault("_POINT2VEC_LAUNCHER", str(os.getpid())))
+    if parent == os.getpid() or is_main_process():
+        return
 
     def watch() -> None:
         while os.getppid() == parent:

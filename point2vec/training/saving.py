@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import TorchCheckpointIO
 
@@ -46,10 +46,10 @@ class Saver(Checkpoint):
         self.saved_step = self.seen_step = 0
         self.saved_at = time.monotonic()
 
-    def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
         self.saved_step = self.seen_step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
         if trainer.global_step == self.seen_step:  # still accumulating
             return
         self.seen_step = trainer.global_step
@@ -57,15 +57,15 @@ class Saver(Checkpoint):
         if overdue or trainer.global_step % task.plan.steps_per_epoch == 0:
             self.save(trainer)
 
-    def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, task: Any) -> None:
         self.save(trainer)
 
-    def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, task: Any) -> None:
         if task.best.get("step") == trainer.global_step and not trainer.sanity_checking:
             trainer.save_checkpoint(self.best)
             trainer.save_checkpoint(self.last)  # again, for it to know of the new best
 
-    def on_train_end(self, trainer: Trainer, task: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, task: Any) -> None:
         self.save(trainer)
 
     def save(self, trainer: Trainer) -> None:

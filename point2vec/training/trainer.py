@@ -11,7 +11,7 @@ from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from point2vec.errors import UserError, require
 
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "default_root_dir": "runs",
     "num_sanity_val_steps": 0,  # the data has been checked in full by then
     "log_every_n_steps": 10,
@@ -45,7 +45,6 @@ class Trainer(pl.Trainer):
                 it, 16-mixed on an older one, and 32-true elsewhere.
             sync_batchnorm: Share BatchNorm statistics between devices. By default on with GPUs.
         """
-        _quieten_lightning()
         on_cuda = _will_use_cuda(kwargs.get("accelerator", "auto"))
         require(on_cuda or not sync_batchnorm, "trainer.sync_batchnorm needs GPUs; leave it unset.")
         require(
@@ -90,7 +89,7 @@ def _best_precision(on_cuda: bool) -> str:
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
-def _quieten_lightning() -> None:
+def quieten_lightning() -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)  # banners and advertisements
     for pattern in _IRRELEVANT:

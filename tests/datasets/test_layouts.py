@@ -156,6 +156,16 @@ def test_the_split_is_stratified_and_survives_a_move(tmp_path):
     assert all(np.array_equal(first.cloud(i)[0], second.cloud(i)[0]) for i in range(6))
 
 
+def test_a_list_beside_the_class_folders_and_dropped_points_are_reported_each_time(tmp_path):
+    (folders.own_folder(tmp_path) / "classes.txt").write_text("airplane\nchair\nmug\n")
+    append("nan 0 0\n")(tmp_path / "mug" / "1.xyz")
+    for _ in range(2):
+        with pytest.warns(Point2VecWarning) as caught:
+            assert len(opened(tmp_path).train) == 12
+        assert "classes.txt: passed over" in str(caught[0].message)
+        assert "mug/1.xyz" in str(caught[1].message)
+
+
 def test_mixed_layouts_are_refused(tmp_path):
     folders.write_cloud(folders.own_folder(tmp_path) / "loose.xyz", folders.cloud(0, 0))
     with pytest.raises(UserError, match=r"mixes layouts.*loose\.xyz"):

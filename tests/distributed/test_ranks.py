@@ -97,7 +97,7 @@ def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds):
     for devices in "23" if test_clouds == 7 else "3":
         flags = "--trainer.default_root_dir", tmp_path / devices, "--trainer.devices", devices
         launch(tmp_path / devices, ["validate", "--ckpt_path", last, *flags])
-        assert Run.only(tmp_path / devices).results == pytest.approx(expected, rel=1e-6)
+        assert Run.only(tmp_path / devices).results == pytest.approx(expected, abs=1e-6)
 
 
 def test_no_rank_times_out_while_a_probe_is_fitted(tmp_path):

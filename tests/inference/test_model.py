@@ -65,7 +65,7 @@ def test_bad_clouds_are_refused(pretrained, clouds, cause):
 def test_wrong_requests_are_refused(pretrained, segmenter):
     with pytest.raises(UserError, match="task is pretrain"):
         point2vec.load(pretrained).logits(np.eye(3))
-    with pytest.raises(UserError, match="needs a category. Choose one of: airplane"):
+    with pytest.raises(UserError, match=r"needs a category\. Choose one of: airplane"):
         point2vec.load(segmenter).segment(np.eye(3))
     with pytest.raises(UserError, match="device cuda:99"):
         point2vec.load(pretrained, device="cuda:99")

@@ -3,7 +3,10 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +16,8 @@ import torch.distributed as dist
 from pytorch_lightning import Callback
 
 from point2vec.evaluation import probes
+from point2vec.objectives import point2vec
+from point2vec.objectives.masking import Mask
 
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "reduce")
 COLLECTIVES += ("broadcast_object_list", "gather", "scatter", "new_group")
@@ -83,7 +88,11 @@ class Signal(Callback):
 
     def _send(self, trainer):
         if trainer.global_rank == self.rank and self.number:
-            (os.killpg if self.group else os.kill)(0 if self.group else os.getpid(), self.number)
+            if self.group:  # from outside, as a scheduler or a terminal does it
+                code = f"import os; os.killpg({os.getpgrp()}, {self.number.value})"
+                subprocess.run([sys.executable, "-c", code], start_new_session=True, check=True)
+            else:
+                os.kill(os.getpid(), self.number)
             self.number = 0
 
 
@@ -106,9 +115,6 @@ class SameGradients(Callback):
         self.path = Path(path)
 
     def on_train_start(self, trainer, task):
-        from point2vec.objectives import point2vec
-        from point2vec.objectives.masking import Mask
-
         def fixed_mask(centres, config):
             order = centres[:, :, 0].argsort(1)
             return Mask(order[:, :3], order[:, 3:])
@@ -128,8 +134,6 @@ class SlowProbe(Callback):
         self.seconds = seconds
 
     def on_validation_start(self, trainer, task):
-        from datetime import timedelta
-
         score = probes.score
         probes.score = lambda name, *sets: (
             time.sleep(self.seconds * (name == "svm")) or score(name, *sets)

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from point2vec.commands.runs.lightning_cli import RunCLI
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
 
 
@@ -90,6 +91,15 @@ def test_an_export_cannot_be_resumed(workdir, capsys, pretrained):
     cli("export", pretrained, "-o", "model.safetensors")
     flags = "--ckpt_path", "model.safetensors"
     assert "no training state" in refused(capsys, *tiny("runs", "pretrain", *flags))
+
+
+def test_settings_that_are_null_or_whole_stay_so(tmp_path):
+    flags = "--model.objective.teacher.ramp_epochs", "null", "--trainer.limit_train_batches", 1
+    run = fit(tmp_path, "pretrain", *flags)
+    for arguments in (["-c", run.folder / "config.yaml"], ["--ckpt_path", run.last]):
+        parsed = RunCLI("fit", None, [str(argument) for argument in arguments])
+        assert parsed.model_config.objective.teacher.ramp_epochs is None
+        assert repr(parsed.config.trainer.limit_train_batches) == "1"
 
 
 def test_a_saved_config_repeats_its_run(tmp_path, pretrained):

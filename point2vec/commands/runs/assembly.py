@@ -1,6 +1,7 @@
 """Builds a run's task, data and trainer from its parsed settings."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -13,10 +14,14 @@ from pytorch_lightning.plugins.environments import SLURMEnvironment
 from point2vec.atomic import write_text
 from point2vec.checkpoints.stored import Stored
 from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.datasets import layouts
+from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.datamodule import DataModule
-from point2vec.errors import require
+from point2vec.errors import require, warn
+from point2vec.evaluation.probes import probe_splits
 from point2vec.nn.encoder import ARCHITECTURE
+from point2vec.tasks.pretrain import Pretrain
 from point2vec.tasks.task import Task
 from point2vec.training import ranks
 from point2vec.training.csv_log import CsvLog
@@ -29,7 +34,7 @@ from point2vec.training.trainer import Trainer
 
 def open_data(cli: RunCLI) -> Corpus:
     stored = cli.layers.checkpoint or cli.layers.pretrained
-    corpus = cli.data_config.open(stored and stored.manifest.preprocessing)
+    corpus = cli.data_config.open(stored.manifest.preprocessing if stored else None)
     ranks.say(f"{cli.data_config.data_dir} is {corpus.summary()}")
     return corpus
 
@@ -40,6 +45,21 @@ def build_task(cli: RunCLI, corpus: Corpus, seed: int) -> tuple[Task, DataModule
     if cli.layers.checkpoint is not None:
         _require_same_model(task, cli.layers.checkpoint)
     return task, DataModule(cli.data_config, corpus, cli.model_config.num_points)
+
+
+def add_probes(task: Task, data: DataConfig) -> None:
+    if not isinstance(task, Pretrain):
+        require(not data.probes, "data.probes is for pretraining only.")
+        return
+    for data_dir in data.probes:
+        if not layouts.exists(data_dir):
+            warn(f"The probe on {data_dir} is skipped: there is no such folder.")
+            continue
+        is_own = data_dir == data.data_dir
+        config = data if is_own else DataConfig(data_dir, skip_bad_files=data.skip_bad_files)
+        name = re.sub(r"\W+", "_", Path(data_dir).resolve().name.partition(":")[0].lower())
+        require(name not in task.probe_sets, f"data.probes has two folders called {name}.")
+        task.probe_sets[name] = probe_splits(config.open(task.preprocessing), data_dir, "val")
 
 
 def require_same_architecture(cli: RunCLI, stored: Stored) -> None:
@@ -89,8 +109,7 @@ def run_folder(cli: RunCLI, name: str, tag: str = "") -> Iterator[Path]:
 
 
 def build_trainer(cli: RunCLI, folder: Path, saves: bool, **overrides: Any) -> Trainer:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        ranks.die_with_parent()
+    ranks.die_with_launcher()
     os.environ.setdefault("WANDB_DIR", str(folder))
     arguments = cli.trainer_arguments() | overrides
     saver = Saver(folder / "checkpoints")
@@ -117,7 +136,7 @@ def save_config(cli: RunCLI, folder: Path) -> None:
     if ranks.is_main_process():
         config = cli.config.clone()
         config.ckpt_path = None  # so that `fit -c config.yaml` repeats the run from its start
-        write_text(folder / "config.yaml", cli.parser.dump(config))
+        write_text(folder / "config.yaml", cli.parser.dump(config, skip_unset=False))
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -21,6 +21,7 @@ def evaluate(
     task, data = assembly.build_task(cli, corpus, cli.config.seed_everything)
     for part, module in task.named_children():
         stored.load_into(module, part)
+    assembly.add_probes(task, cli.data_config)
     clouds = data.held_out("val" if command == "validate" else "test")
     with assembly.run_folder(cli, command) as folder:
         trainer = assembly.build_trainer(cli, folder, saves=False)

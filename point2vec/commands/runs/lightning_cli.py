@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -10,18 +11,25 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from point2vec.commands.arguments import did_you_mean
 from point2vec.commands.runs.layers import Flat, gather_layers
 from point2vec.datasets.config import DataConfig
-from point2vec.errors import UserError, require
+from point2vec.errors import Point2VecWarning, UserError, require
 from point2vec.objectives import OBJECTIVES
 from point2vec.settings import flatten, from_dict, nest
 from point2vec.tasks import TASKS
-from point2vec.training.trainer import DEFAULTS, Trainer
+from point2vec.training import ranks
+from point2vec.training.trainer import DEFAULTS, Trainer, quieten_lightning
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "val_check_interval")
 
 
-def _count_or_share(value: object) -> int | float:
-    return int(str(value)) if str(value).isdecimal() else float(str(value))
+class _CountOrShare:
+    """Lightning's own type for these options can read 1 as 1.0, which means the whole epoch."""
+
+    def __call__(self, value: object) -> int | float:
+        return int(str(value)) if str(value).isdecimal() else float(str(value))
+
+    def __repr__(self) -> str:
+        return "int | float"
 
 
 class _Parser(LightningArgumentParser):
@@ -34,6 +42,9 @@ class RunCLI(LightningCLI):
     """Parses a run's settings. The commands build the run from them, step by step."""
 
     def __init__(self, command: str, description: str | None, arguments: list[str]) -> None:
+        quieten_lightning()
+        if not ranks.is_main_process():  # rank 0 gives the same warnings
+            warnings.simplefilter("ignore", Point2VecWarning)
         self.layers = gather_layers(command, arguments)
         self.task_class = TASKS[self.layers.task]
         # The objective's settings are those of the objective that was named.
@@ -75,10 +86,10 @@ class RunCLI(LightningCLI):
         parser.add_class_arguments(
             Trainer, "trainer", skip=set(_LIMITS), instantiate=False, fail_untyped=False
         )
-        for name in _LIMITS:  # Lightning's own type can read 1 as 1.0, which means all
-            parser.add_argument(
+        for name in _LIMITS:
+            parser.groups["trainer"].add_argument(
                 f"--trainer.{name}",
-                type=_count_or_share,
+                type=_CountOrShare(),
                 help="A number of batches, or with a decimal point a share of the epoch.",
             )
         parser.set_defaults({f"trainer.{name}": value for name, value in DEFAULTS.items()})
@@ -110,7 +121,7 @@ class RunCLI(LightningCLI):
 
     def settings(self) -> Flat:
         """Every setting by its dotted key, in JSON's types."""
-        return flatten(json.loads(self.parser.dump(self.config, format="json")))
+        return flatten(json.loads(self.parser.dump(self.config, format="json", skip_unset=False)))
 
     def trainer_arguments(self) -> dict[str, Any]:
         """With the user's own loggers, callbacks and plugins built."""

@@ -2,13 +2,14 @@
 {train,val,test}/<class>/. Or a benchmark's folder as it unpacks.
 """
 
+import re
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 from point2vec.datasets.catalog import UNLABELLED, Catalog, Entry, Request, Sample
 from point2vec.datasets.splitting import split_entries
-from point2vec.errors import require
+from point2vec.errors import UserError, require, warn
 from point2vec.formats import SUFFIXES, read_cloud
 
 _SPLITS = {
@@ -16,7 +17,9 @@ _SPLITS = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_NOTES = ("readme", "license", "licence", "notes", "source", "changelog", "citation")
+_NOTE = re.compile(
+    r"((read_?me|licen[cs]e).*|notes?|source|changelog|citation)\.txt", re.IGNORECASE
+)
 _BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
 
 
@@ -29,7 +32,7 @@ def cloud_files(folder: Path) -> list[Path]:
         if path.is_dir():
             if not folder.resolve().is_relative_to(path.resolve()):  # a link that loops
                 files += cloud_files(path)
-        elif path.suffix.lower() in SUFFIXES and not _is_note(path):
+        elif path.suffix.lower() in SUFFIXES and not _NOTE.fullmatch(path.name):
             files.append(path)
     return files
 
@@ -40,14 +43,13 @@ def class_folder(path: Path) -> str:
     return next(name for name in names if name.lower() not in _SPLITS)
 
 
-def _is_note(path: Path) -> bool:
-    return path.suffix.lower() == ".txt" and path.stem.lower() in _NOTES
-
-
 def find(root: Path, request: Request) -> Catalog | None:
-    for mark in (path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")):
-        require(False, f"{root} holds a benchmark. Point --data.data_dir at {mark.parent}.")
-    places = {path: _place(path.relative_to(root)) for path in cloud_files(root)}
+    if marks := [path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")]:
+        raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {marks[0].parent}.")
+    files = cloud_files(root)
+    if any(path.parent != root for path in files):
+        files = [path for path in files if path.parent != root or not _is_stray(path)]
+    places = {path: _place(path.relative_to(root)) for path in files}
     if not places:
         return None
     kinds = {(split is None, name is None): path for path, (split, name) in places.items()}
@@ -71,6 +73,18 @@ def find(root: Path, request: Request) -> Catalog | None:
         is_benchmark=False,
         version=repr(request.label_column),
     )
+
+
+def _is_stray(path: Path) -> bool:
+    """Beside class folders, a list such as classes.txt or labels.csv is not data."""
+    if path.suffix.lower() not in (".txt", ".csv", ".tsv"):
+        return False
+    try:
+        read_cloud(path)
+    except UserError:
+        warn(f"{path}: passed over, since it lies beside the data's folders and is no point cloud.")
+        return True
+    return False
 
 
 def _place(relative: Path) -> tuple[str | None, str | None]:

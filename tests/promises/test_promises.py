@@ -1,0 +1,100 @@
+"""What earlier releases offered and stored must keep working."""
+
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import point2vec
+from point2vec.cli import COMMANDS
+from point2vec.commands.runs.layers import shipped_configs
+from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.objectives import OBJECTIVES
+from tests.support.runs import Run, cli
+
+HERE = Path(__file__).parent
+FORMAT_1 = HERE / "format_1"
+
+
+def parsers():
+    for name in COMMANDS:
+        if hasattr(module := import_module(f"point2vec.commands.{name}"), "parser"):
+            yield name, module.parser()
+    for name in OBJECTIVES:
+        yield f"fit {name}", RunCLI("fit", None, ["--model.objective.name", name]).parser
+    for name in ("classify", "segment"):
+        yield f"fit {name}", RunCLI("fit", None, ["--task", name]).parser
+
+
+def offered():
+    """One line for each command, config, Python name and flag. A config key is a flag of fit."""
+    lines = [f"command {name}" for name in COMMANDS] + [f"config {n}" for n in shipped_configs()]
+    for command, parser in parsers():
+        for action in parser._actions:
+            hint = str(getattr(action, "_typehint", ""))
+            choices = re.findall(r"'([^']+)'", hint) if "Literal" in hint else action.choices or []
+            for flag in action.option_strings or [action.dest]:
+                if not flag.startswith(("--trainer.", "--print_shtab")) and not flag.endswith(
+                    (".help", "+")
+                ):
+                    lines += [f"{command} {flag}", *(f"{command} {flag}={c}" for c in choices)]
+    names = {f"point2vec.{name}": getattr(point2vec, name) for name in point2vec.__all__}
+    names |= {f"ops.{name}": getattr(point2vec.ops, name) for name in point2vec.ops.__all__}
+    names |= {f"Model.{k}": v for k, v in vars(point2vec.Model).items() if not k.startswith("_")}
+    for name, value in names.items():
+        lines.append(f"python {name}")
+        if inspect.isfunction(value):
+            for place, parameter in enumerate(inspect.signature(value).parameters):
+                lines.append(f"python {name} {place}:{parameter}")
+    return set(lines)
+
+
+def test_the_interface_is_the_promised_one():
+    promised, found = set((HERE / "interface.txt").read_text().splitlines()), offered()
+    assert sorted(promised - found) == [], "users' programs depend on these"
+    assert sorted(found - promised) == [], (
+        "add these to interface.txt if they are meant as promises"
+    )
+
+
+def test_every_option_has_help():
+    for command, parser in parsers():
+        # jsonargparse puts a marker in place of missing help.
+        bare = [a.dest for a in parser._actions if not a.help or "EMPTY_HELP" in a.help]
+        assert bare == [], command
+
+
+@pytest.mark.parametrize(
+    "name", ["pretrain.ckpt", "classify.ckpt", "classify.safetensors", "segment.safetensors"]
+)
+def test_format_1_gives_its_outputs(name):
+    expected, model = np.load(FORMAT_1 / "expected.npz"), point2vec.load(FORMAT_1 / name)
+    outputs = {
+        "pretrain": model.embed,
+        "classify": model.logits,
+        "segment": lambda x: model.segment(x, "mug"),
+    }
+    np.testing.assert_allclose(
+        outputs[model.task](expected["cloud"]), expected[model.task], atol=1e-5
+    )
+
+
+def test_format_1_onnx_gives_its_outputs():
+    expected = np.load(FORMAT_1 / "expected.npz")
+    points = point2vec.load(FORMAT_1 / "classify.safetensors").preprocess(expected["cloud"])
+    (logits,) = onnxruntime.InferenceSession(FORMAT_1 / "classify.onnx").run(
+        None, {"points": points}
+    )
+    np.testing.assert_allclose(logits, expected["classify"], atol=1e-4)
+
+
+@pytest.mark.parametrize("task", ["pretrain", "classify"])
+def test_format_1_resumes_and_its_config_runs(workdir, task):
+    cli("fit", "--ckpt_path", FORMAT_1 / f"{task}.ckpt", "--trainer.max_epochs", 3)
+    assert len(Run.only("runs").column("train_loss")) == 4
+    cli("fit", "-c", FORMAT_1 / f"{task}.yaml", "--trainer.default_root_dir", "again")
+    assert Run.only("again").checkpoint["global_step"] == 8
