@@ -26,5 +26,5 @@ data:
   global_batch_size: 32
   probes: [generated]
 trainer:
-  max_steps: 2250
+  max_steps: 1500
   check_val_every_n_epoch: 10

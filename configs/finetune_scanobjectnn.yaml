@@ -9,6 +9,7 @@ model:
   frozen_epochs: 100
 data:
   data_dir: data/ScanObjectNN
+  scale: null  # the unit sphere, whatever the checkpoint was trained with
   global_batch_size: 32
 trainer:
   max_epochs: 150

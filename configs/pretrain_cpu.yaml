@@ -1,5 +1,5 @@
 # A small model that is worth having within 30 minutes on 2 cores, for any --data.data_dir.
-# The length is in steps, so the time does not depend on the data set's size.
+# The length is in steps, so the time hardly depends on the data set's size.
 task: pretrain
 model:
   num_points: 512

@@ -7,6 +7,7 @@ model:
   optimizer: {lr: 2.0e-4, warmup_epochs: 10}
 data:
   data_dir: data/shapenetcore_partanno_segmentation_benchmark_v0_normal
+  scale: null  # the unit sphere, whatever the checkpoint was trained with
   global_batch_size: 16
 trainer:
   max_epochs: 300

@@ -14,5 +14,5 @@
 set -euo pipefail
 
 source .venv/bin/activate
-srun python -m point2vec fit "$@" \
+srun --kill-on-bad-exit=1 python -m point2vec fit "$@" \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"

@@ -26,6 +26,13 @@ from point2vec.inference.model import usable_device
 from point2vec.nn.encoder import Encoder
 
 Scores = dict[str, float]
+_DECIDED_HERE = (
+    "--ckpt_path",
+    "--model.pretrained_ckpt_path",
+    "--data.data_dir",
+    "--seed_everything",
+    "--task",
+)
 
 
 def parser() -> Parser:
@@ -55,14 +62,23 @@ def parser() -> Parser:
 def run(arguments: list[str]) -> None:
     options, overrides = parser().parse_known_args(arguments)
     require(options.way > 1 and options.seed >= 0, "--way must be 2 or more, and --seed 0 or more.")
+    for flag in overrides:
+        require(
+            flag.partition("=")[0] not in _DECIDED_HERE,
+            f"{flag} does not apply to fewshot, which takes CHECKPOINT, DATA_DIR and --seed.",
+        )
     fixed = ["--model.pretrained_ckpt_path", str(options.checkpoint)]
     cli = RunCLI(
         "fewshot",
         __doc__,
         ["-c", "fewshot", *overrides, *fixed, "--data.data_dir", options.data_dir],
     )
-    assert cli.layers.pretrained is not None
-    assembly.require_same_architecture(cli, cli.layers.pretrained)
+    if cli.layers.pretrained is None or cli.layers.task != "classify":
+        raise UserError("A config for fewshot must have task classify, and no ckpt_path.")
+    require(
+        not (cli.data_config.val_fraction or cli.config.trainer.logger),
+        "fewshot has no use for data.val_fraction or trainer.logger.",
+    )
     episode = _episodes(cli, options)
 
     settings = _settings(cli, options, episode(0))

@@ -37,9 +37,10 @@ def run(arguments: list[str]) -> None:
         options.data_dir,
         options.variant,
         up_axis=options.up_axis,
+        scale=settings.scale,
         val_fraction=options.val_fraction,
         skip_bad_files=options.skip_bad_files,
-    ).open(settings)
+    ).open(settings.up_axis)
     print(corpus.summary())
     split = "val" if options.val_fraction or corpus.test is None else "test"
     sets = probes.probe_splits(corpus, options.data_dir, split)

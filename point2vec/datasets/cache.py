@@ -5,9 +5,11 @@ import json
 import os
 import shutil
 import sys
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +25,7 @@ from point2vec.errors import Point2VecWarning, UserError, require
 from point2vec.progress import progress
 
 _VERSION = 1  # raise it when the same files would be packed differently
+_KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last opened
 
 
 class Packed(NamedTuple):
@@ -51,16 +54,24 @@ def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Pa
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / "lock"):
                 if not _is_whole(folder):  # another rank may have built it meanwhile
-                    for outdated in filter(Path.is_dir, list(home.iterdir())):
-                        shutil.rmtree(outdated)
+                    _clear_away(home, folder)
                     _build(catalog, split, up_axis, scale, home / "draft")
                     (home / "draft").rename(folder)
+        with suppress(OSError):  # a shared cache may be read-only
+            os.utime(folder)
         return _open(folder)
     except OSError as error:
         raise UserError(
             f"{home}: the data cache cannot be written ({error.strerror or error}). "
             "Set POINT2VEC_CACHE to a writable folder with enough space."
         ) from error
+
+
+def _clear_away(home: Path, damaged: Path) -> None:
+    """Remove wrecks, and outdated caches once no run can still be reading them."""
+    for folder in filter(Path.is_dir, list(home.iterdir())):
+        if folder in (damaged, home / "draft") or time.time() - folder.stat().st_mtime > _KEEP_FOR:
+            shutil.rmtree(folder)
 
 
 def _digest(description: list[object]) -> str:
@@ -70,8 +81,8 @@ def _digest(description: list[object]) -> str:
 def _fingerprint(entry: Entry) -> list[object]:
     if not entry.path.exists():  # generated, or a broken link that reading will report
         return [entry.path.name, entry.label]
-    status = entry.path.stat()
-    return [entry.path.name, entry.label, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    status, readable = entry.path.stat(), os.access(entry.path, os.R_OK)
+    return [entry.path.name, entry.label, status.st_size, status.st_mtime_ns, readable]
 
 
 def _is_whole(folder: Path) -> bool:

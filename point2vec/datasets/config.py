@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from point2vec.datasets.catalog import Request
 from point2vec.datasets.corpus import Corpus, open_corpus
 from point2vec.datasets.layouts import recognise
-from point2vec.datasets.preparation import Axis, Preprocessing
+from point2vec.datasets.preparation import Axis
 from point2vec.errors import require
 
 
@@ -45,11 +45,10 @@ class DataConfig:
         require((self.num_workers or 0) >= 0, "data.num_workers must not be negative.")
         require(0 <= self.val_fraction < 1, "data.val_fraction must be in [0, 1).")
 
-    def open(self, inherited: Preprocessing | None = None) -> Corpus:
-        """Recognise and pack the data. A checkpoint's preprocessing fills in what is not set."""
+    def open(self, usual_up_axis: Axis = "y") -> Corpus:
+        """Recognise and pack the data. A user's folder has `usual_up_axis` unless one is set."""
         require(self.data_dir, "No data: give --data.data_dir, or try `point2vec fit -c demo`.")
-        inherited = inherited or Preprocessing()
         catalog = recognise(str(self.data_dir), Request(self.variant, self.label_column))
-        up_axis = self.up_axis or ("y" if catalog.is_benchmark else inherited.up_axis)
-        corpus = open_corpus(catalog, up_axis, self.scale or inherited.scale, self.skip_bad_files)
+        up_axis = self.up_axis or ("y" if catalog.is_benchmark else usual_up_axis)
+        corpus = open_corpus(catalog, up_axis, self.scale, self.skip_bad_files)
         return corpus.with_validation(self.val_fraction) if self.val_fraction else corpus

@@ -40,7 +40,8 @@ def export_onnx(model: Model, path: Path) -> float:
     from point2vec.inference.onnx_ops import TRANSLATIONS  # needs the extra
 
     graph, example = _Graph(model).eval(), _inputs(model, batch=2)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists absent torchvision ops
+    for name in ("torch.onnx", "onnxscript"):  # notes on torchvision and on constant folding
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of torch
         warnings.filterwarnings("ignore", ".*axis name.*will not be used")  # both inputs share it

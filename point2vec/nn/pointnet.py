@@ -44,8 +44,8 @@ class PointNet(nn.Module):
     def begin(self, offsets: Tensor) -> "PendingTokens":
         """Do the narrow part, which BatchNorm needs from every patch."""
         hidden = self._first_layer(offsets)  # (B, P, K, hidden)
-        pieces = _chunks(hidden.flatten(0, 1), self.linear2.out_features)
-        peak = torch.cat([_max_over_points(linear(x, self.linear2.weight)) for x in pieces])
+        pieces = _chunks(self.linear2.out_features, hidden.flatten(0, 1))
+        peak = torch.cat([_max_over_points(linear(x, self.linear2.weight)) for (x,) in pieces])
         with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             on_peak, on_features = self.linear3.weight.chunk(2, dim=1)
             per_point = on_features @ self.linear2.weight  # (wide, hidden)
@@ -96,16 +96,13 @@ class PendingTokens:
         hidden, per_patch = self.hidden, self.per_patch
         if index is not None:
             hidden, per_patch = take(hidden, index), take(per_patch, index)
-        pieces = _chunks(hidden.flatten(0, 1), len(self.per_point))
-        shifts = per_patch.flatten(0, 1).split(len(pieces[0]))
-        tokens = [
-            _max_over_points(linear(self._wide(piece, shift), self.last.weight))
-            for piece, shift in zip(pieces, shifts, strict=True)
-        ]
+        pieces = _chunks(len(self.per_point), hidden.flatten(0, 1), per_patch.flatten(0, 1))
+        tokens = [_max_over_points(linear(self._wide(*x), self.last.weight)) for x in pieces]
         return (torch.cat(tokens) + self.last.bias).unflatten(0, hidden.shape[:2])
 
     def _wide(self, hidden: Tensor, shift: Tensor) -> Tensor:
-        return (linear(hidden, self.per_point) + shift[:, None]).relu_()
+        wide = linear(hidden, self.per_point)
+        return (wide + shift[:, None].to(wide.dtype)).relu_()  # stays half under autocast
 
 
 def _output_variance(centred: Tensor, weight: Tensor) -> Tensor:
@@ -127,10 +124,12 @@ class _Gram(torch.autograd.Function):
         return linear(ctx.saved_tensors[0], grad + grad.T)
 
 
-def _chunks(patches: Tensor, width: int) -> tuple[Tensor, ...]:
+def _chunks(width: int, patches: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
+    """Cut (patches, K, C), and `others` alike, for a layer with `width` outputs."""
     if not is_eager_cpu(patches):
-        return (patches,)
-    return patches.split(max(1, _CHUNK_VALUES // (patches.shape[1] * width)))
+        return [(patches, *others)]
+    size = max(1, _CHUNK_VALUES // (patches.shape[1] * width))
+    return list(zip(*(x.split(size) for x in (patches, *others)), strict=True))
 
 
 def _max_over_points(x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from point2vec.datasets.preparation import MOST_POINTS, Preprocessing
 from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.training import ranks
+from point2vec.training.compiling import compiled
 from point2vec.training.lightning_private import rewrite_progress
 from point2vec.training.monitor import Window, record
 from point2vec.training.optimizer import OptimizerConfig, make_optimizer, set_learning_rates
@@ -77,7 +78,7 @@ class Task(LightningModule):
         # The unbound method, so that a deep copy runs on its own weights.
         self.training_forward = type(self).forward
         if config.compile:
-            self.training_forward = torch.compile(type(self).forward, fullgraph=True, dynamic=False)
+            self.training_forward = compiled(type(self).forward)
 
     def train_on(self, batch: Batch) -> dict[str, Tensor]:
         """`train_loss`, and any other figures to log."""
@@ -222,7 +223,6 @@ class Task(LightningModule):
         checkpoint[RUN_KEY] = json.dumps({**self.provenance, "best": self.best})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.best = json.loads(checkpoint[RUN_KEY])["best"]
         rewrite_progress(checkpoint, self.trainer, self.plan)
 
 

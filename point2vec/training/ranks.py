@@ -12,13 +12,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from point2vec.errors import UserError
+
 T = TypeVar("T")
 
 
 def is_main_process() -> bool:
     """Whether this will be global rank 0, known before any process group exists."""
     if "RANK" in os.environ:  # torchrun
-        return os.environ["RANK"] == "0"
+        return os.environ["RANK"] == os.environ.get("LOCAL_RANK", "0") == "0"
     names = "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
     return all(os.environ.get(name, "0") == "0" for name in names)
 
@@ -30,7 +32,13 @@ def say(message: str) -> None:
 
 @cache
 def _cpu_group(world: Any) -> Any:
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    try:
+        return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        raise UserError(
+            f"The ranks cannot reach each other over gloo ({error}). Set GLOO_SOCKET_IFNAME to "
+            "the network interface that connects the machines."
+        ) from error
 
 
 def gather(value: T) -> list[T]:

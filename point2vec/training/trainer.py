@@ -8,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from point2vec.errors import UserError, require
 
@@ -16,7 +17,6 @@ DEFAULTS: dict[str, Any] = {
     "num_sanity_val_steps": 0,  # the data has been checked in full by then
     "log_every_n_steps": 10,
     "enable_model_summary": False,
-    "use_distributed_sampler": False,
 }
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 # Lightning's warnings that do not apply here, each with the reason.
@@ -36,6 +36,7 @@ class Trainer(pl.Trainer):
         *,
         precision: str | int | None = None,
         sync_batchnorm: bool | None = None,
+        use_distributed_sampler: bool = False,
         **kwargs: Any,
     ) -> None:
         """Lightning's trainer.
@@ -44,17 +45,22 @@ class Trainer(pl.Trainer):
             precision: 32-true, bf16-mixed or 16-mixed. By default bf16-mixed on a GPU that has
                 it, 16-mixed on an older one, and 32-true elsewhere.
             sync_batchnorm: Share BatchNorm statistics between devices. By default on with GPUs.
+            use_distributed_sampler: Must stay false: the data is already divided between ranks.
         """
         on_cuda = _will_use_cuda(kwargs.get("accelerator", "auto"))
         require(on_cuda or not sync_batchnorm, "trainer.sync_batchnorm needs GPUs; leave it unset.")
         require(
-            not kwargs.pop("use_distributed_sampler", False),
+            not use_distributed_sampler,
             "trainer.use_distributed_sampler must be false: the data is already divided.",
         )
         require(
             not kwargs.get("overfit_batches"),
             "trainer.overfit_batches is not supported. Point --data.data_dir at a few files.",
         )
+        for name in ("accumulate_grad_batches", "check_val_every_n_epoch", "val_check_interval"):
+            require(
+                kwargs.get(name) is None or kwargs[name] > 0, f"trainer.{name} must be positive."
+            )
         chosen: Any = precision or _best_precision(on_cuda)
         require(
             str(chosen) in _PRECISIONS,
@@ -69,8 +75,18 @@ class Trainer(pl.Trainer):
                 use_distributed_sampler=False,
                 **kwargs,
             )
-        except (pl.utilities.exceptions.MisconfigurationException, ValueError, TypeError) as error:
+            if isinstance(self.strategy, DDPStrategy) and self.strategy.cluster_environment:
+                self.strategy.cluster_environment.validate_settings(
+                    self.num_devices, self.num_nodes
+                )
+        except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"The trainer settings cannot be used: {error}") from error
+        require(
+            self.world_size == self.num_devices * self.num_nodes,
+            f"The launcher started {self.world_size} process(es) for {self.num_nodes} node(s) of "
+            f"{self.num_devices} device(s). Under SLURM, --ntasks-per-node must equal "
+            "--trainer.devices.",
+        )
         forks = any(word in str(kwargs.get("strategy")) for word in ("spawn", "fork", "notebook"))
         require(
             isinstance(self.strategy, SingleDeviceStrategy | DDPStrategy) and not forks,

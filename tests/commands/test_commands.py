@@ -34,6 +34,8 @@ def test_help_needs_no_torch():
         ("fit -c demo --model.encoder.heads 5", "multiple of"),
         ("fit -c demo --model.objective.name dino", "must be one of point2vec"),
         ("fit -c pretrain", "point2vec fit -c demo"),
+        ("fit -c demo --model typo.yaml", "model is a group"),
+        ("fewshot model.ckpt data --seed_everything 3", "does not apply"),
         ("test -c finetune", "needs --ckpt_path"),
         ("probe model.ckpt data --jsno out", "Did you mean --json?"),
         ("export model.ckpt -o model.txt", "must end in .onnx or .safetensors"),
@@ -49,7 +51,17 @@ def test_mistakes_get_a_short_message(workdir, capsys, arguments, remedy):
 
 
 @pytest.mark.parametrize(
-    "flags", ["sync_batchnorm true", "precision bf16-true", "strategy ddp_spawn", "accelerator x"]
+    "flags",
+    [
+        "sync_batchnorm true",
+        "precision bf16-true",
+        "strategy ddp_spawn",
+        "accelerator x",
+        "val_check_interval 99",
+        "limit_val_batches 0.1",
+        "accumulate_grad_batches 0",
+        "check_val_every_n_epoch 0",
+    ],
 )
 def test_trainer_settings_that_cannot_work_are_refused(tmp_path, capsys, flags):
     message = refused(capsys, *tiny(tmp_path, "pretrain", *f"--trainer.{flags}".split()))

@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import numpy as np
@@ -25,11 +26,16 @@ def test_the_cache_is_built_once_and_again_when_a_file_changes(data, tmp_path, c
         return capsys.readouterr().err.count("Packing")
 
     assert (splits_packed(), splits_packed()) == (2, 0)
+    in_use = data.open()
     folders.write_cloud(tmp_path / "data/train/mug/0.xyz", folders.cloud(2, 9, count=30))
     assert (splits_packed(), splits_packed()) == (1, 0)
-    assert len(list((tmp_path / "cache").rglob("points"))) == 2  # the outdated one is gone
-    next((tmp_path / "cache").rglob("points")).write_bytes(b"cut")
-    assert splits_packed() == 1
+    assert in_use.train.cloud(0)[0].any()
+    assert in_use.test.cloud(0)[0].any()
+    for points in list((tmp_path / "cache").rglob("points")):
+        points.write_bytes(b"cut")
+        os.utime(points.parent, (0, 0))
+    assert splits_packed() == 2
+    assert len(list((tmp_path / "cache").rglob("points"))) == 2  # the long unused one is gone
     assert sorted((tmp_path / "data").rglob("*")) == files  # so the data may be read-only
 
 

@@ -166,6 +166,22 @@ def test_a_list_beside_the_class_folders_and_dropped_points_are_reported_each_ti
         assert "mug/1.xyz" in str(caught[1].message)
 
 
+@pytest.mark.parametrize("pattern", ["{name}/{split}/{index}.xyz", "{split}/{name}/{index}.xyz"])
+def test_a_class_may_be_called_train(tmp_path, pattern):
+    for folder in list(folders.own_folder(tmp_path, pattern).rglob("mug")):
+        folder.rename(folder.with_name("train"))
+    corpus = opened(tmp_path)
+    assert corpus.class_names == ("airplane", "chair", "train")
+    assert corpus.test.labels.tolist() == [0, 1, 2]
+
+
+def test_a_further_folder_beside_the_splits_is_refused(tmp_path):
+    folders.own_folder(tmp_path, "{split}/{name}/{index}.xyz")
+    folders.write_cloud(tmp_path / "old" / "mug" / "0.xyz", folders.cloud(0, 0))
+    with pytest.raises(UserError, match="beside train and test"):
+        opened(tmp_path)
+
+
 def test_mixed_layouts_are_refused(tmp_path):
     folders.write_cloud(folders.own_folder(tmp_path) / "loose.xyz", folders.cloud(0, 0))
     with pytest.raises(UserError, match=r"mixes layouts.*loose\.xyz"):

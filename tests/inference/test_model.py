@@ -41,6 +41,10 @@ def test_the_up_axis_and_scale_are_stored_inherited_and_applied(tmp_path):
     assert_allclose(
         model.logits(cloud), point2vec.load(path, up_axis="y").logits(upright), atol=1e-5
     )
+    flags = "--model.pretrained_ckpt_path", first, "--data.scale", "null"
+    assert point2vec.load(
+        fit(tmp_path / "c", "finetune", *data, *flags).last
+    ).manifest.preprocessing.unit_sphere
     assert abs(model.embed(cloud) - model.embed(upright)).max() > 0.01
     assert_allclose(model.preprocess(3 * cloud), 3 * model.preprocess(cloud), atol=1e-5)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
@@ -38,8 +39,13 @@ def offered():
             hint = str(getattr(action, "_typehint", ""))
             choices = re.findall(r"'([^']+)'", hint) if "Literal" in hint else action.choices or []
             for flag in action.option_strings or [action.dest]:
-                if not flag.startswith(("--trainer.", "--print_shtab")) and not flag.endswith(
-                    (".help", "+")
+                is_group = any(
+                    other.startswith(f"{flag}.") for other in parser._option_string_actions
+                )
+                if (
+                    not is_group
+                    and not flag.startswith(("--trainer.", "--print_shtab"))
+                    and not flag.endswith((".help", "+"))
                 ):
                     lines += [f"{command} {flag}", *(f"{command} {flag}={c}" for c in choices)]
     names = {f"point2vec.{name}": getattr(point2vec, name) for name in point2vec.__all__}
@@ -81,6 +87,15 @@ def test_format_1_gives_its_outputs(name):
     np.testing.assert_allclose(
         outputs[model.task](expected["cloud"]), expected[model.task], atol=1e-5
     )
+
+
+def test_format_1_gives_its_part_logits():
+    expected, model = (
+        np.load(FORMAT_1 / "expected.npz"),
+        point2vec.load(FORMAT_1 / "segment.safetensors"),
+    )
+    logits = model(torch.from_numpy(model.preprocess(expected["cloud"])), torch.tensor([6]))
+    np.testing.assert_allclose(logits[0, :8].detach(), expected["part_logits"], atol=1e-5)
 
 
 def test_format_1_onnx_gives_its_outputs():

@@ -79,6 +79,11 @@ def test_what_trains(tmp_path, flags, moved):
     assert {key.split(".")[1] for key in changed} == {*moved, "layers"}
 
 
+def test_freezing_an_untrained_transformer_is_warned_of(tmp_path):
+    with pytest.warns(point2vec.Point2VecWarning, match="-c from_scratch"):
+        fit(tmp_path, "finetune_modelnet40", "--trainer.max_steps", 1)
+
+
 def test_the_architecture_is_the_checkpoints_and_the_patches_are_the_runs(tmp_path, pretrained):
     flags = ["--data.data_dir", folders.scanobjectnn(tmp_path / "data"), "--trainer.max_steps", 1]
     flags += ["--model.pretrained_ckpt_path", pretrained, "--data.batch_size", 2]

@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 from point2vec.commands.runs.lightning_cli import RunCLI
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
@@ -85,6 +86,15 @@ def test_a_finished_run_says_so_and_can_be_extended(workdir, capsys, pretrained)
         resume(workdir / "runs", pretrained, "--trainer.max_epochs", 3).checkpoint["global_step"]
         == 12
     )
+
+
+def test_a_stop_in_the_final_validation_loses_no_results(tmp_path):
+    whole = fit(tmp_path / "whole", "finetune")
+    last = stopped(tmp_path / "stopped", "finetune", step=8, validating=True)
+    resumed = resume(tmp_path / "resumed", last)
+    assert resumed.results["last"]["val_loss"] == whole.results["last"]["val_loss"]
+    best = resumed.results["best_on_test"]
+    assert torch.load(resumed.last.with_name("best.ckpt"))["global_step"] == best["step"]
 
 
 def test_an_export_cannot_be_resumed(workdir, capsys, pretrained):

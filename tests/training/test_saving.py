@@ -76,6 +76,19 @@ def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
     assert len({run_folder.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3
 
 
+@pytest.mark.parametrize("name", ["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"])
+def test_slurm_tasks_must_match_the_devices(tmp_path, monkeypatch, capsys, name):
+    for variable, value in {
+        "SLURM_NTASKS": "1",
+        "SLURM_PROCID": "0",
+        "SLURM_LOCALID": "0",
+        "SLURM_NODEID": "0",
+        name: "1",
+    }.items():
+        monkeypatch.setenv(variable, value)
+    assert "ntasks-per-node" in refused(capsys, *tiny(tmp_path, "pretrain", "--trainer.devices", 2))
+
+
 def test_a_requeued_job_continues_its_own_run_and_no_other(tmp_path, monkeypatch, classifier):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')

@@ -7,7 +7,7 @@ from tests.support.runs import Run, launch, tiny
 
 @pytest.mark.parametrize(
     ("cuda", "bf16", "expected"),
-    [(False, False, "32-true"), (True, True, "bf16-mixed"), (True, False, "16-mixed")],
+    [(False, False, None), (True, True, "bf16-mixed"), (True, False, "16-mixed")],
 )
 def test_precision_and_batchnorm_follow_the_hardware(monkeypatch, cuda, bf16, expected):
     passed = {}
@@ -35,6 +35,7 @@ def test_wandb_logs_beside_the_csv_inside_the_run_folder(workdir):
     run = Run.only(workdir / "runs")
     (log,) = run.folder.glob("wandb/offline-run-*/*.wandb")
     assert b"train_loss" in log.read_bytes()
+    assert b"model.optimizer.lr" in log.read_bytes()
     assert len(run.column("train_loss")) == 8
     assert run.last.exists()
     assert not (workdir / "wandb").exists()

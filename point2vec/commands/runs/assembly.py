@@ -13,14 +13,15 @@ from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 from point2vec.atomic import write_text
 from point2vec.checkpoints.stored import Stored
+from point2vec.commands.runs.layers import recipe
 from point2vec.commands.runs.lightning_cli import RunCLI
 from point2vec.datasets import layouts
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.datamodule import DataModule
+from point2vec.datasets.samplers import evaluation_batches
 from point2vec.errors import require, warn
 from point2vec.evaluation.probes import probe_splits
-from point2vec.nn.encoder import ARCHITECTURE
 from point2vec.tasks.pretrain import Pretrain
 from point2vec.tasks.task import Task
 from point2vec.training import ranks
@@ -28,13 +29,14 @@ from point2vec.training.csv_log import CsvLog
 from point2vec.training.progress_bar import RunProgress
 from point2vec.training.run_folder import new_run_folder
 from point2vec.training.saving import AtomicCheckpointIO, Saver
+from point2vec.training.schedule import Plan
 from point2vec.training.signals import StopOnSignal
 from point2vec.training.trainer import Trainer
 
 
 def open_data(cli: RunCLI) -> Corpus:
     stored = cli.layers.checkpoint or cli.layers.pretrained
-    corpus = cli.data_config.open(stored.manifest.preprocessing if stored else None)
+    corpus = cli.data_config.open(stored.manifest.preprocessing.up_axis if stored else "y")
     ranks.say(f"{cli.data_config.data_dir} is {corpus.summary()}")
     return corpus
 
@@ -56,20 +58,11 @@ def add_probes(task: Task, data: DataConfig) -> None:
             warn(f"The probe on {data_dir} is skipped: there is no such folder.")
             continue
         is_own = data_dir == data.data_dir
-        config = data if is_own else DataConfig(data_dir, skip_bad_files=data.skip_bad_files)
+        other = DataConfig(data_dir, scale=data.scale, skip_bad_files=data.skip_bad_files)
         name = re.sub(r"\W+", "_", Path(data_dir).resolve().name.partition(":")[0].lower())
         require(name not in task.probe_sets, f"data.probes has two folders called {name}.")
-        task.probe_sets[name] = probe_splits(config.open(task.preprocessing), data_dir, "val")
-
-
-def require_same_architecture(cli: RunCLI, stored: Stored) -> None:
-    for name in ARCHITECTURE:
-        asked, found = (getattr(c.encoder, name) for c in (cli.model_config, stored.manifest))
-        require(
-            asked == found,
-            f"{stored.path}: has another architecture: its model.encoder.{name} is {found}, not "
-            f"{asked}. Leave that setting out, and the checkpoint's is used.",
-        )
+        corpus = (data if is_own else other).open(task.preprocessing.up_axis)
+        task.probe_sets[name] = probe_splits(corpus, data_dir, "val")
 
 
 def _require_same_model(task: Task, stored: Stored) -> None:
@@ -132,8 +125,31 @@ def build_trainer(cli: RunCLI, folder: Path, saves: bool, **overrides: Any) -> T
     return Trainer(**arguments)
 
 
-def save_config(cli: RunCLI, folder: Path) -> None:
+def require_enough_batches(
+    trainer: Trainer, data: DataModule, stage: str, plan: Plan | None
+) -> None:
+    """Lightning would find these out later, and with a traceback."""
+    limit = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
+    if not limit:
+        return
+    size = data.config.eval_batch_size
+    batches = len(evaluation_batches(len(data.held_out(stage)), size, 0, trainer.world_size))
+    require(
+        limit * batches >= 1,
+        f"trainer.limit_{stage}_batches {limit} leaves none of the {batches} batch(es).",
+    )
+    if plan is not None and trainer.check_val_every_n_epoch is not None:
+        require(
+            trainer.val_check_interval <= plan.batches_per_epoch,
+            f"trainer.val_check_interval exceeds an epoch's {plan.batches_per_epoch} batches. "
+            "To count across epochs, add --trainer.check_val_every_n_epoch null.",
+        )
+
+
+def save_config(cli: RunCLI, trainer: Trainer, folder: Path) -> None:
     if ranks.is_main_process():
+        for logger in trainer.loggers:
+            logger.log_hyperparams(recipe(cli.settings()))
         config = cli.config.clone()
         config.ckpt_path = None  # so that `fit -c config.yaml` repeats the run from its start
         write_text(folder / "config.yaml", cli.parser.dump(config, skip_unset=False))

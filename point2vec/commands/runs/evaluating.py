@@ -16,16 +16,17 @@ def evaluate(
     stored = cli.layers.checkpoint
     if stored is None:
         raise UserError(f"`point2vec {command}` needs --ckpt_path, the model to evaluate.")
-    assembly.require_same_architecture(cli, stored)
     corpus = assembly.open_data(cli)
     task, data = assembly.build_task(cli, corpus, cli.config.seed_everything)
     for part, module in task.named_children():
         stored.load_into(module, part)
     assembly.add_probes(task, cli.data_config)
-    clouds = data.held_out("val" if command == "validate" else "test")
+    stage = "val" if command == "validate" else "test"
+    clouds = data.held_out(stage)
     with assembly.run_folder(cli, command) as folder:
         trainer = assembly.build_trainer(cli, folder, saves=False)
-        assembly.save_config(cli, folder)
+        assembly.require_enough_batches(trainer, data, stage, plan=None)
+        assembly.save_config(cli, trainer, folder)
         getattr(trainer, command)(task, datamodule=data, verbose=False)
         if trainer.is_global_zero and task.latest:
             split = "val" if clouds is corpus.val else "test"

@@ -113,13 +113,14 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
     manifest = stored.manifest
     encoder = {k: v for k, v in asdict(manifest.encoder).items() if k not in DROPOUTS}
     model = {"encoder": encoder, "num_points": manifest.preprocessing.num_points}
+    data = {"scale": manifest.preprocessing.scale}
     if not with_head:
-        return flatten({"model": model})
+        return flatten({"model": model, "data": data})
     if manifest.head is not None:
         model["head"] = asdict(manifest.head)
     elif stored.origin.endswith("data2vec-pc"):
         model["objective"] = {"name": "data2vec"}
-    return flatten({"task": manifest.task, "model": model})
+    return flatten({"task": manifest.task, "model": model, "data": data})
 
 
 def _continue(settings: Flat, files: Flat, run: Flat, command: str) -> Flat:

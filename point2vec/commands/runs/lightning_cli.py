@@ -1,5 +1,6 @@
 """LightningCLI, told beforehand which task and objective the options are for."""
 
+import argparse
 import json
 import re
 import warnings
@@ -8,10 +9,12 @@ from typing import Any, NoReturn
 import jsonargparse
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
+from point2vec.checkpoints.stored import Stored
 from point2vec.commands.arguments import did_you_mean
 from point2vec.commands.runs.layers import Flat, gather_layers
 from point2vec.datasets.config import DataConfig
 from point2vec.errors import Point2VecWarning, UserError, require
+from point2vec.nn.encoder import ARCHITECTURE
 from point2vec.objectives import OBJECTIVES
 from point2vec.settings import flatten, from_dict, nest
 from point2vec.tasks import TASKS
@@ -92,6 +95,9 @@ class RunCLI(LightningCLI):
                 type=_CountOrShare(),
                 help="A number of batches, or with a decimal point a share of the epoch.",
             )
+        for action in parser._actions:
+            if action.help == "Path to a configuration file.":  # the groups' own flags
+                action.help = argparse.SUPPRESS
         parser.set_defaults({f"trainer.{name}": value for name, value in DEFAULTS.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -105,6 +111,10 @@ class RunCLI(LightningCLI):
         require(0 <= self.config.seed_everything < 2**32, "seed_everything must be in [0, 2**32).")
 
     def _require_known(self, key: str) -> None:
+        # A whole group at once would hide a checkpoint or an objective from `gather_layers`.
+        members = [name for name in self.options if name.startswith(f"{key}.")]
+        if members and not key.startswith("trainer."):
+            raise UserError(f"{key} is a group. Set its members, such as {members[0]}, or use -c.")
         is_trainers_own = (
             key.startswith("trainer.") and ".".join(key.split(".")[:2]) in self.options
         )
@@ -118,6 +128,17 @@ class RunCLI(LightningCLI):
         values = self.config.as_dict()
         self.model_config = from_dict(self.task_class.Config, values["model"], **self.groups)
         self.data_config = from_dict(DataConfig, values["data"])
+        if stored := self.layers.checkpoint or self.layers.pretrained:
+            self._require_same_architecture(stored)
+
+    def _require_same_architecture(self, stored: Stored) -> None:
+        for name in ARCHITECTURE:
+            asked, found = (getattr(c.encoder, name) for c in (self.model_config, stored.manifest))
+            require(
+                asked == found,
+                f"{stored.path}: has another architecture: its model.encoder.{name} is {found}, "
+                f"not {asked}. Leave that setting out, and the checkpoint's is used.",
+            )
 
     def settings(self) -> Flat:
         """Every setting by its dotted key, in JSON's types."""

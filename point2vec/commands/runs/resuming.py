@@ -1,10 +1,19 @@
 """What may change when a run is resumed. A change is obeyed and shown, or refused."""
 
-from point2vec.checkpoints.stored import Stored
-from point2vec.commands.runs.layers import Flat
+import shutil
+from pathlib import Path
+
+from point2vec.atomic import replacing
+from point2vec.checkpoints.stored import Stored, read_stored
+from point2vec.commands.runs.layers import Flat, recipe
+from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.datasets.corpus import Corpus
 from point2vec.errors import require
 from point2vec.tasks.task import Task
 from point2vec.training import ranks
+from point2vec.training.csv_log import CsvLog
+from point2vec.training.schedule import Plan
+from point2vec.training.trainer import Trainer
 
 # Each of these decides which clouds a step sees.
 _FIXED = {
@@ -15,7 +24,38 @@ _FIXED = {
 _ABOUT_BATCHES = ("data.batch_size", "data.global_batch_size")
 
 
-def check_resumption(stored: Stored, task: Task) -> None:
+def provenance(cli: RunCLI, plan: Plan, corpus: Corpus) -> Flat:
+    """What a checkpoint remembers of its run."""
+    earlier = cli.layers.checkpoint and cli.layers.checkpoint.run
+    return {
+        "settings": recipe(cli.settings()),
+        "from_files": (earlier["from_files"] if earlier else {}) | recipe(cli.layers.from_files),
+        "training_clouds": len(corpus.train),
+        "global_batch_size": plan.global_batch_size,
+        "steps_per_epoch": plan.steps_per_epoch,
+        "total_steps": plan.total_steps,
+    }
+
+
+def was_reported(stored: Stored) -> bool:
+    """False for a run that was stopped during its final validation."""
+    return (stored.path.parent.parent / "results.json").exists()
+
+
+def carry_over(stored: Stored, task: Task, trainer: Trainer, folder: Path) -> None:
+    """Begin the new folder with the run's log and best checkpoint so far."""
+    task.best = (stored.run or {})["best"]
+    if not trainer.is_global_zero:
+        return
+    if isinstance(trainer.logger, CsvLog):
+        trainer.logger.continue_from(stored.path.parent.parent / "metrics.csv", stored.step or 0)
+    best, copy = stored.path.with_name("best.ckpt"), folder / "checkpoints" / "best.ckpt"
+    if best.exists() and not copy.exists() and read_stored(best).step == task.best.get("step"):
+        with replacing(copy) as draft:
+            shutil.copyfile(best, draft)
+
+
+def check(stored: Stored, task: Task) -> None:
     run: Flat = stored.run or {}
     require(
         stored.resumable,

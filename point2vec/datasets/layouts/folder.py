@@ -4,6 +4,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def find(root: Path, request: Request) -> Catalog | None:
     files = cloud_files(root)
     if any(path.parent != root for path in files):
         files = [path for path in files if path.parent != root or not _is_stray(path)]
-    places = {path: _place(path.relative_to(root)) for path in files}
+    places = dict(zip(files, _places([path.relative_to(root) for path in files]), strict=True))
     if not places:
         return None
     kinds = {(split is None, name is None): path for path, (split, name) in places.items()}
@@ -57,6 +58,10 @@ def find(root: Path, request: Request) -> Catalog | None:
         len(kinds) == 1,
         f"{root} mixes layouts, as in {' and '.join(map(str, kinds.values()))}. Either every "
         "file or none must be in a class folder, and likewise in a train, val or test folder.",
+    )
+    require(
+        not {"train", "test"} <= {str(name).lower() for _, name in places.values()},
+        f"{root}: has other folders with clouds beside train and test. Move them away.",
     )
     names = sorted({name for _, name in places.values() if name is not None})
     label_of = {name: label for label, name in enumerate(names)}
@@ -87,14 +92,16 @@ def _is_stray(path: Path) -> bool:
     return False
 
 
-def _place(relative: Path) -> tuple[str | None, str | None]:
-    """The split and the class that a file's first two folders name."""
-    folders = relative.parts[:-1][:2]
-    splits = [_SPLITS[name.lower()] for name in folders if name.lower() in _SPLITS]
-    classes = [name for name in folders if name.lower() not in _SPLITS]
-    if len(splits) == 2:  # a class called "train"
-        return splits[0], folders[1]
-    return next(iter(splits), None), next(iter(classes), None)
+def _places(files: list[Path]) -> Iterator[tuple[str | None, str | None]]:
+    """The split and the class that each file's first two folders name.
+
+    The level of the splits is decided for all files at once, since a class may be called train.
+    """
+    folders = [[*path.parts[:-1], None, None][:2] for path in files]
+    splits_first = all(first is None or first.lower() in _SPLITS for first, _ in folders)
+    for first, second in folders:
+        split, name = (first, second) if splits_first else (second, first)
+        yield _SPLITS.get((split or "").lower()), name
 
 
 def _read(label_column: int | str | None, entry: Entry) -> list[Sample]:

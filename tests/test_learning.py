@@ -1,0 +1,16 @@
+"""A falling loss proves nothing: pretraining must beat the same encoder untrained."""
+
+import json
+
+import pytest
+
+from tests.support.runs import Run, cli
+
+
+@pytest.mark.slow
+def test_pretraining_beats_the_untrained_encoder(workdir):
+    flags = "--data.data_dir", "generated:60", "--data.probes", "[]", "--trainer.max_steps", 500
+    cli("fit", "-c", "demo", *flags, "--trainer.accelerator", "cpu", "--trainer.devices", 1)
+    cli("probe", Run.only("runs").last, "generated:60", "--json", "probe.json", "--device", "cpu")
+    results = json.loads((workdir / "probe.json").read_text())
+    assert results["trained"]["svm_standardised"] >= results["untrained"]["svm_standardised"] + 0.08
