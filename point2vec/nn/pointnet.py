@@ -134,7 +134,21 @@ def _chunks(width: int, patches: Tensor, *others: Tensor) -> list[tuple[Tensor, 
 
 def _max_over_points(x: Tensor) -> Tensor:
     """(patches, K, C) -> (patches, C)"""
-    if not (x.requires_grad and is_eager_cpu(x)):
-        return x.amax(1)
-    # Pooling remembers where the maxima were, so its gradient is one scatter.
-    return F.max_pool2d(x[:, None].permute(0, 3, 1, 2), (1, x.shape[1])).flatten(1)
+    return _MaxOverPoints.apply(x) if x.requires_grad and is_eager_cpu(x) else x.amax(1)
+
+
+class _MaxOverPoints(torch.autograd.Function):
+    """Keeps only where the maxima were, and not its large input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = x.shape
+        # Pooling finds the places many times faster than `max` does.
+        image = x[:, None].permute(0, 3, 1, 2)
+        maxima, places = F.max_pool2d(image, (1, x.shape[1]), return_indices=True)
+        ctx.save_for_backward(places.flatten(1))
+        return maxima.flatten(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.new_zeros(ctx.shape).scatter_(1, ctx.saved_tensors[0][:, None], grad[:, None])

@@ -63,8 +63,8 @@ class Point2Vec(Objective):
     def solve(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
         tokens = self._tokens(encoder, patches, mask)  # (B, P, dim)
         positions = encoder.position(patches.centres)
-        taught = self.teacher(tokens, positions)
-        targets = take(self._each(self.targets(taught)), mask.hidden)  # (M * B, H, dim)
+        targets, whole = self._teach(tokens, positions)
+        targets = take(self._each(targets), mask.hidden)  # (M * B, H, dim)
 
         tokens, positions = self._each(tokens), self._each(positions)
         encoded = encoder.transformer(take(tokens, mask.visible), take(positions, mask.visible))
@@ -72,7 +72,7 @@ class Point2Vec(Objective):
 
         loss = self.targets.loss(predictions, targets)
         if self.bootstrap is not None:
-            agreement = self.bootstrap(pool(encoded.final), pool(taught.final))
+            agreement = self.bootstrap(pool(encoded.final), whole)
             loss = loss + self.config.global_weight * agreement
         return Outcome(loss, predictions, targets)
 
@@ -89,6 +89,11 @@ class Point2Vec(Objective):
         with torch.no_grad():  # only the teacher reads these
             hidden = pending.tokens(mask.hidden)
         return mask.merge(pending.tokens(mask.visible), hidden)
+
+    def _teach(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The teacher's target for each patch, and its embedding of the whole cloud."""
+        layers = self.teacher(tokens, positions)
+        return self.targets(layers), pool(layers.final)
 
     def _each(self, x: Tensor) -> Tensor:
         """(B, ...) -> (M * B, ...), once for each mask."""

@@ -147,6 +147,8 @@ class Task(LightningModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Draws follow from the position in the run, so no random state needs saving."""
         in_step = batch_idx % self.trainer.accumulate_grad_batches
+        if in_step == 0:
+            self.zero_grad()  # Lightning would keep the old gradients through the forward pass
         position = [self.seed, self.global_rank, self.global_step, in_step]
         torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
 

@@ -18,7 +18,8 @@ from tests.ops.processes import ROOT, run_python
 
 
 @pytest.fixture(autouse=True)
-def three_threads():
+def three_threads(monkeypatch):
+    monkeypatch.setattr(threads, "DISTANCES_WORTH_A_PART", 2**16)  # so that small work is shared
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield

@@ -89,8 +89,9 @@ class RunCLI(LightningCLI):
         parser.add_class_arguments(
             Trainer, "trainer", skip=set(_LIMITS), instantiate=False, fail_untyped=False
         )
+        groups: Any = parser.groups
         for name in _LIMITS:
-            parser.groups["trainer"].add_argument(
+            groups["trainer"].add_argument(
                 f"--trainer.{name}",
                 type=_CountOrShare(),
                 help="A number of batches, or with a decimal point a share of the epoch.",

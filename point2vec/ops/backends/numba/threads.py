@@ -15,7 +15,8 @@ from itertools import pairwise
 
 import torch
 
-DISTANCES_WORTH_A_PART = 2**18  # less work takes no longer than waking a thread
+# A millisecond or two. Less is not worth sharing, as torch's threads may still be spinning.
+DISTANCES_WORTH_A_PART = 2**21
 PARTS_PER_THREAD = 4  # so that the others make up for a thread that starts late
 
 
