@@ -1,16 +1,19 @@
 """Progress bars, on stderr so that results on stdout can be piped. Internal."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from rich.console import Console
-from rich.markup import escape
-from rich.progress import track
+from rich.progress import Progress
 
 T = TypeVar("T")
 
 
-def progress(items: Sequence[T], description: str) -> Iterable[T]:
+def progress(items: Sequence[T], description: str) -> Iterator[T]:
     console = Console(stderr=True)
-    hidden = len(items) < 2 or not console.is_terminal
-    return track(items, escape(description), console=console, transient=True, disable=hidden)
+    if len(items) < 2 or not console.is_terminal:
+        yield from items
+        return
+    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        yield from bar.track(items, description=description)
