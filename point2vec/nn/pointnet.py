@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from point2vec.nn.folded_norm import batch_affine, running_affine
 from point2vec.nn.linear import is_eager_cpu, linear
+from point2vec.nn.maximum import max_of_linear
 from point2vec.transforms import take
 
 _CHUNK_VALUES = 2**20  # on a CPU, wide activations are made in pieces that stay in the cache
@@ -45,7 +46,7 @@ class PointNet(nn.Module):
         """Do the narrow part, which BatchNorm needs from every patch."""
         hidden = self._first_layer(offsets)  # (B, P, K, hidden)
         pieces = _chunks(self.linear2.out_features, hidden.flatten(0, 1))
-        peak = torch.cat([_max_over_points(linear(x, self.linear2.weight)) for (x,) in pieces])
+        peak = torch.cat([max_of_linear(x, self.linear2.weight) for (x,) in pieces])
         with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             on_peak, on_features = self.linear3.weight.chunk(2, dim=1)
             per_point = on_features @ self.linear2.weight  # (wide, hidden)
@@ -75,7 +76,8 @@ class PointNet(nn.Module):
             return running_affine(self.norm2)
         # The total variance is the variance within patches plus that between their means.
         hidden_means = hidden.mean(1, dtype=per_point.dtype)
-        within = _output_variance((hidden - hidden_means[:, None]).flatten(0, 1), per_point)
+        centred = hidden - hidden_means.detach()[:, None]  # a variance is flat in its own mean
+        within = _output_variance(centred.flatten(0, 1), per_point)
         patch_means = linear(hidden_means, per_point) + per_patch
         mean = patch_means.mean(0)
         between = (patch_means - mean).square().mean(0)
@@ -97,7 +99,7 @@ class PendingTokens:
         if index is not None:
             hidden, per_patch = take(hidden, index), take(per_patch, index)
         pieces = _chunks(len(self.per_point), hidden.flatten(0, 1), per_patch.flatten(0, 1))
-        tokens = [_max_over_points(linear(self._wide(*x), self.last.weight)) for x in pieces]
+        tokens = [max_of_linear(self._wide(*x), self.last.weight) for x in pieces]
         return (torch.cat(tokens) + self.last.bias).unflatten(0, hidden.shape[:2])
 
     def _wide(self, hidden: Tensor, shift: Tensor) -> Tensor:
@@ -130,25 +132,3 @@ def _chunks(width: int, patches: Tensor, *others: Tensor) -> list[tuple[Tensor, 
         return [(patches, *others)]
     size = max(1, _CHUNK_VALUES // (patches.shape[1] * width))
     return list(zip(*(x.split(size) for x in (patches, *others)), strict=True))
-
-
-def _max_over_points(x: Tensor) -> Tensor:
-    """(patches, K, C) -> (patches, C)"""
-    return _MaxOverPoints.apply(x) if x.requires_grad and is_eager_cpu(x) else x.amax(1)
-
-
-class _MaxOverPoints(torch.autograd.Function):
-    """Keeps only where the maxima were, and not its large input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.shape = x.shape
-        # Pooling finds the places many times faster than `max` does.
-        image = x[:, None].permute(0, 3, 1, 2)
-        maxima, places = F.max_pool2d(image, (1, x.shape[1]), return_indices=True)
-        ctx.save_for_backward(places.flatten(1))
-        return maxima.flatten(1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad.new_zeros(ctx.shape).scatter_(1, ctx.saved_tensors[0][:, None], grad[:, None])

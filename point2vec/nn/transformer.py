@@ -1,12 +1,13 @@
 """A pre-norm transformer whose layer outputs are return values."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.nn.linear import Linear, linear
+from point2vec.nn.linear import Linear, is_eager_cpu, linear
 from point2vec.transforms import take
 
 
@@ -44,6 +45,24 @@ class Mlp(nn.Module):
         return self.fc2(self.dropout(F.gelu(self.fc1(x))))
 
 
+class DropPath(nn.Module):
+    """In training, a residual branch gives zero for a random share of the samples."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, branch: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
+        if not self.training or self.rate == 0:
+            return branch(x, *others)
+        kept = torch.rand(len(x), device=x.device) >= self.rate
+        if not is_eager_cpu(x) or not kept.any():  # a GPU and a compiler want fixed shapes
+            return branch(x, *others) * (kept / (1 - self.rate))[:, None, None]
+        index = kept.nonzero()[:, 0]
+        output = branch(*(y if y is None else y.index_select(0, index) for y in (x, *others)))
+        return output.new_zeros(x.shape).index_add_(0, index, output, alpha=1 / (1 - self.rate))
+
+
 class Block(nn.Module):
     def __init__(
         self,
@@ -60,20 +79,20 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(dim)
         self.mlp = Mlp(dim, int(dim * mlp_ratio), dim, dropout)
         self.dropout = nn.Dropout(dropout)
-        self.drop_path = drop_path
+        self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the block's output and its MLP's."""
-        attended = self.attn(self.norm1(x), None if context is None else self.norm1(context))
-        x = self._add(x, self.dropout(attended))
-        mlp = self.dropout(self.mlp(self.norm2(x)))
-        return self._add(x, mlp), mlp
+        x = x + self.drop_path(self._attend, x, context)
+        mlp = self.drop_path(self._mix, x)
+        return x + mlp, mlp
 
-    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
-        if not self.training or self.drop_path == 0:
-            return x + branch
-        kept = torch.rand(len(x), 1, 1, device=x.device) >= self.drop_path
-        return torch.addcmul(x, branch, kept / (1 - self.drop_path))
+    def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
+        context = None if context is None else self.norm1(context)
+        return self.dropout(self.attn(self.norm1(x), context))
+
+    def _mix(self, x: Tensor) -> Tensor:
+        return self.dropout(self.mlp(self.norm2(x)))
 
 
 class Layers(NamedTuple):

@@ -27,8 +27,8 @@ def test_positions_can_be_added_once_only():
 
 def test_drop_path_rises_over_the_blocks_and_drops_whole_samples():
     blocks = Encoder(EncoderConfig(**SMALL, drop_path=0.5)).transformer.blocks
-    assert [block.drop_path for block in blocks] == [0, 0.25, 0.5]
-    added = blocks[2]._add(torch.zeros(400, 2, 3), torch.ones(400, 2, 3)).flatten(1)
+    assert [block.drop_path.rate for block in blocks] == [0, 0.25, 0.5]
+    added = blocks[2].drop_path(torch.ones_like, torch.zeros(400, 2, 3)).flatten(1)
     assert set(map(tuple, added.tolist())) == {(0.0,) * 6, (2.0,) * 6}
     assert added.mean().item() == pytest.approx(1, abs=0.15)
 

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from point2vec.nn import linear, pointnet
+from point2vec.nn import linear, pointnet, transformer
 from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.maximum import max_of_linear
 from point2vec.transforms import take
 from tests.support.plain import plain_pointnet
 
@@ -32,6 +33,32 @@ def test_the_pointnet_equals_its_plain_form(training, chunk, monkeypatch):
     assert_close(fast.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize(("points", "channels"), [(1, 5), (9, 2), (3, 40)])
+def test_the_sparse_gradient_of_a_maximum_equals_the_dense_one(points, channels):
+    x = torch.randn(4, points, 6, requires_grad=True)
+    weight = torch.randn(channels, 6, requires_grad=True)
+    found, expected = max_of_linear(x, weight), (x @ weight.T).amax(1)
+    assert "MaxOfLinear" in found.grad_fn.name()
+    grad = torch.randn_like(found)
+    assert_close(*[(y, *torch.autograd.grad(y, (x, weight), grad)) for y in (found, expected)])
+
+
+@pytest.mark.parametrize("rate", [0.4, 0.9999])  # the second drops every sample
+@pytest.mark.parametrize("context", [None, torch.linspace(-1, 1, 8 * 3 * 12).view(8, 3, 12).sin()])
+def test_skipping_dropped_samples_equals_zeroing_them(rate, context, monkeypatch):
+    fast, x = transformer.Block(12, 2, 2.0, 0.0, 0.0, rate), torch.randn(8, 5, 12)
+    plain = copy.deepcopy(fast)
+    torch.manual_seed(1)
+    found, _ = fast(x, context)
+    monkeypatch.setattr(transformer, "is_eager_cpu", lambda _: False)
+    torch.manual_seed(1)
+    expected, _ = plain(x, context)
+    assert_close(found, expected)
+    found_gradients = gradients(fast, found)
+    assert None not in found_gradients.values()  # DDP waits for every one
+    assert_close(found_gradients, gradients(plain, expected))
+
+
 def test_some_tokens_equal_those_among_all():
     pending = pointnet.PointNet((8, 12, 20), 6).begin(torch.randn(2, 5, 7, 3))
     index = torch.tensor([[4, 0], [1, 2]])
@@ -55,7 +82,7 @@ def test_the_onednn_layer_equals_the_plain_one(inputs, outputs, monkeypatch):
 
 
 def test_the_last_block_can_compute_some_outputs_only():
-    transformer = Encoder(EncoderConfig(dim=12, depth=2, heads=2)).transformer
+    blocks = Encoder(EncoderConfig(dim=12, depth=2, heads=2)).transformer
     x, positions, wanted = torch.randn(2, 6, 12), torch.randn(2, 6, 12), torch.tensor([[5], [2]])
-    expected = take(transformer(x, positions).final, wanted)
-    assert_close(transformer(x, positions, wanted=wanted).final, expected)
+    expected = take(blocks(x, positions).final, wanted)
+    assert_close(blocks(x, positions, wanted=wanted).final, expected)

@@ -11,6 +11,7 @@ import numpy as np
 from point2vec.ops.backends.numba.compiling import kernel, subroutine
 
 BLOCK = 32  # keys that share one stored minimum
+TOGETHER = 4  # queries whose tournaments take turns, since each round waits for the one before
 INDEX_BITS = 32
 INDEX_MASK = 2**INDEX_BITS - 1
 TAKEN = 2**63 - 1  # above every key
@@ -23,24 +24,27 @@ def find_nearest(
     """Fill the rows of `groups` (B, Q, k) from `first` up to `stop`, by a two-level tournament."""
     _, query_count, k = groups.shape
     blocks = (points.shape[1] + BLOCK - 1) // BLOCK
-    keys = np.full(blocks * BLOCK, TAKEN, np.int64)
-    block_keys = keys.reshape(blocks, BLOCK)
-    block_minima = np.empty(blocks, np.int64)
+    keys = np.full((TOGETHER, blocks * BLOCK), TAKEN, np.int64)
+    block_keys = keys.reshape(TOGETHER, blocks, BLOCK)
+    block_minima = np.empty((TOGETHER, blocks), np.int64)
 
     for cloud in range(first // query_count, (stop - 1) // query_count + 1):
         xyz = _by_axis(points[cloud])
-        for q in _queries_among_rows(cloud, query_count, first, stop):
-            x, y, z = queries[cloud, q, 0], queries[cloud, q, 1], queries[cloud, q, 2]
-            for i in range(xyz.shape[1]):
-                distance = _squared_length(x - xyz[0, i], y - xyz[1, i], z - xyz[2, i])
-                keys[i] = np.int64(np.float32(distance).view(np.int32)) << INDEX_BITS | i
-            for block in range(blocks):
-                block_minima[block] = _minimum(block_keys[block])
+        own = _queries_among_rows(cloud, query_count, first, stop)
+        for q in range(own.start, own.stop, TOGETHER):
+            together = min(TOGETHER, own.stop - q)
+            for t in range(together):
+                _fill_keys(keys[t], queries[cloud, q + t], xyz)
+                for block in range(blocks):
+                    block_minima[t, block] = _minimum(block_keys[t, block])
             for rank in range(k):
-                winner = _minimum(block_minima) & INDEX_MASK
-                groups[cloud, q, rank] = winner
-                keys[winner] = TAKEN
-                block_minima[winner // BLOCK] = _minimum(block_keys[winner // BLOCK])
+                for t in range(together):
+                    winner = _minimum(block_minima[t]) & INDEX_MASK
+                    groups[cloud, q + t, rank] = winner
+                    keys[t, winner] = TAKEN
+                for t in range(together):
+                    block = groups[cloud, q + t, rank] // BLOCK
+                    block_minima[t, block] = _minimum(block_keys[t, block])
 
 
 @kernel
@@ -86,6 +90,14 @@ def _by_axis(points: np.ndarray) -> np.ndarray:
         for axis in range(3):
             xyz[axis, i] = points[i, axis]
     return xyz
+
+
+@subroutine
+def _fill_keys(keys: np.ndarray, query: np.ndarray, xyz: np.ndarray) -> None:
+    x, y, z = query[0], query[1], query[2]
+    for i in range(xyz.shape[1]):
+        distance = _squared_length(x - xyz[0, i], y - xyz[1, i], z - xyz[2, i])
+        keys[i] = np.int64(np.float32(distance).view(np.int32)) << INDEX_BITS | i
 
 
 @subroutine
