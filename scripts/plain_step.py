@@ -35,15 +35,13 @@ def _tokens(encoder: Encoder, offsets: Tensor) -> Tensor:
 
 def _blocks(transformer: nn.Module, x: Tensor, positions: Tensor) -> list[Tensor]:
     outputs, training = [], transformer.training
-    for block in transformer.get_submodule("blocks").modules():
-        if not hasattr(block, "drop_path"):
-            continue
+    for block in transformer.get_submodule("blocks").children():
         layers: dict = dict(block.named_modules())
         x = x + positions
         qkv = _linear(layers["attn.qkv"], layers["norm1"](x)).unflatten(-1, (3, 6, -1))
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         weights = F.dropout((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1), 0.05, training)
-        kept = F.dropout(x.new_ones(2, len(x), 1, 1), vars(block)["drop_path"], training)
+        kept = F.dropout(x.new_ones(2, len(x), 1, 1), layers["drop_path"].rate, training)
         x = x + kept[0] * _linear(layers["attn.proj"], (weights @ v).transpose(1, 2).flatten(2))
         x = x + kept[1] * _mlp(layers["mlp"], layers["norm2"](x))
         outputs.append(x)
