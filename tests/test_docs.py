@@ -1,10 +1,10 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
 import doctest
+import importlib.util
 import re
 import shutil
 import sys
-import types
 
 import pytest
 
@@ -17,11 +17,14 @@ from tests.support.runs import REPOSITORY, fit
 PAGES = [*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
-def run_examples(page, monkeypatch):
-    module = types.ModuleType("example")
+def run_examples(page, folder, monkeypatch):
+    """As a module with a file, since the command line reads a config's help from its source."""
+    file = folder / "example.py"
+    file.write_text("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    spec = importlib.util.spec_from_file_location("example", file)
+    module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "example", module)
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(code, vars(module))
+    spec.loader.exec_module(module)
     return module
 
 
@@ -35,14 +38,15 @@ def test_python_examples(page, workdir, monkeypatch, segmenter):
         )
     shutil.copy(segmenter, "segmenter.ckpt")
     folders.write_cloud(workdir / "chair.xyz", folders.cloud(1, 0, 500))
-    assert len(vars(run_examples(page, monkeypatch))) > len(vars(types.ModuleType("empty"))) + 1
+    assert any(name[0] != "_" for name in vars(run_examples(page, workdir, monkeypatch)))
 
 
 def test_the_example_objective_trains(tmp_path, monkeypatch):
-    example = run_examples(REPOSITORY / "docs/objectives.md", monkeypatch)
+    example = run_examples(REPOSITORY / "docs/objectives.md", tmp_path, monkeypatch)
     monkeypatch.setitem(OBJECTIVES, "extent", example.Extent)
     flags = "--model.objective.name", "extent", "--model.objective.power", 1
-    losses = fit(tmp_path, "pretrain", *flags, "--model.optimizer.lr", 0.01).column("train_loss")
+    run = fit(tmp_path / "runs", "pretrain", *flags, "--model.optimizer.lr", 0.01)
+    losses = run.column("train_loss")
     assert losses[-1] < losses[0]
 
 

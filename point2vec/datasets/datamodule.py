@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from point2vec.datasets.cloud_set import Batch, CloudSet
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
-from point2vec.datasets.loading import make_loader
+from point2vec.datasets.loading import make_loader, stop_workers
 from point2vec.datasets.samplers import TrainingSampler, evaluation_batches
 from point2vec.errors import UserError, require
 
@@ -22,6 +22,7 @@ class DataModule(LightningDataModule):
         self.config = config
         self.corpus = corpus
         self.num_points = num_points
+        self.training_loaders: list[DataLoader[Batch]] = []
 
     def batch_size(self, world_size: int, accumulation: int) -> int:
         """Clouds a training batch on each device."""
@@ -52,7 +53,16 @@ class DataModule(LightningDataModule):
         on_gpu, workers = trainer.strategy.root_device.type == "cuda", self.config.num_workers
         if workers is None:
             workers = min(4, (os.cpu_count() or 1) // trainer.num_devices) if on_gpu else 0
-        return make_loader(self.corpus.train, self.num_points, sampler, workers, pinned=on_gpu)
+        loader = make_loader(self.corpus.train, self.num_points, sampler, workers, pinned=on_gpu)
+        self.training_loaders.append(loader)
+        return loader
+
+    def teardown(self, stage: str) -> None:
+        while self.training_loaders:
+            stop_workers(self.training_loaders.pop())
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.evaluation_loader(self.held_out("val"))

@@ -31,6 +31,13 @@ def make_loader(
     )
 
 
+def stop_workers(loader: DataLoader[Batch]) -> None:
+    """Left to the garbage collector, persistent workers linger, and then take 5 seconds each."""
+    if shut_down := getattr(loader._iterator, "_shutdown_workers", None):
+        shut_down()
+    loader._iterator = None
+
+
 def _unchanged(batch: Any) -> Batch:
     return batch
 

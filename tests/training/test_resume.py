@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 
 import pytest
@@ -41,6 +42,13 @@ def test_a_resumed_run_ends_with_the_same_bits(tmp_path, flags, stop):
     assert_same_weights(resumed.weights, whole.weights)
     assert resumed.column("lr") == whole.column("lr")
     assert resumed.results["last"] == whole.results["last"]
+
+
+def test_workers_end_with_their_run(tmp_path):
+    fit(tmp_path / "whole", "pretrain", "--data.num_workers", 2)
+    assert multiprocessing.active_children() == []
+    stopped(tmp_path / "stopped", "pretrain", "--data.num_workers", 2, step=2)
+    assert multiprocessing.active_children() == []
 
 
 def test_a_fine_tune_resumes_after_its_pretrained_file_has_moved(tmp_path, pretrained):
