@@ -95,7 +95,8 @@ def _is_whole(folder: Path) -> bool:
 
 def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, folder: Path) -> None:
     entries = catalog.splits[split]
-    print(f"Packing the {split} split of {catalog.root} into {cache_root()}", file=sys.stderr)
+    source = catalog.root if catalog.root.exists() else "the generated shapes"
+    print(f"Packing the {split} split of {source} into {cache_root()}", file=sys.stderr)
     folder.mkdir()
     rows: list[tuple[int, int, int]] = []  # first, end, label
     seen: dict[int, set[int]] = defaultdict(set)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from point2vec.errors import UserError
 
 T = TypeVar("T")
+_LAUNCHER = "_POINT2VEC_LAUNCHER"
 
 
 def is_main_process() -> bool:
@@ -88,9 +89,12 @@ def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
 
 def die_with_launcher() -> None:
     """Nothing else would end the ranks that Lightning starts, if their launcher were killed."""
-    parent = int(os.environ.setdefault("_POINT2VEC_LAUNCHER", str(os.getpid())))
-    if parent == os.getpid() or is_main_process():
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # any value it inherited is another run's
+        os.environ[_LAUNCHER] = str(os.getpid())
         return
+    if _LAUNCHER not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+        return
+    parent = int(os.environ[_LAUNCHER])
 
     def watch() -> None:
         while os.getppid() == parent:
