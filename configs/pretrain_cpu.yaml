@@ -25,6 +25,6 @@ model:
 data:
   global_batch_size: 32
 trainer:
-  max_steps: 12000
+  max_steps: 8000
   check_val_every_n_epoch: 1000  # and at the end
   log_every_n_steps: 50

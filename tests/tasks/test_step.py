@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from point2vec.datasets.cloud_set import Batch
+from point2vec.nn import transformer
 from tests.support.runs import fit
 from tests.support.tasks import TASKS, task_and_batch
 
@@ -68,7 +69,9 @@ def test_mixed_precision_stays_close(settings, dtype):
 
 @pytest.mark.slow
 @every_task
-def test_the_step_compiles_to_one_graph_with_static_shapes(settings):
+def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch):
+    # Skipping dropped samples would draw other dropout masks than the compiled step does.
+    monkeypatch.setattr(transformer, "is_eager_cpu", lambda _: False)
     task, batch = task_and_batch(*settings)
     expected, graphs = loss_of(task, batch), []
     torch.compiler.reset()

@@ -25,6 +25,7 @@ from point2vec.evaluation.probes import probe_splits
 from point2vec.tasks.pretrain import Pretrain
 from point2vec.tasks.task import Task
 from point2vec.training import ranks
+from point2vec.training.allocator import keep_freed_memory
 from point2vec.training.csv_log import CsvLog
 from point2vec.training.progress_bar import RunProgress
 from point2vec.training.run_folder import new_run_folder
@@ -103,6 +104,7 @@ def run_folder(cli: RunCLI, name: str, tag: str = "") -> Iterator[Path]:
 
 def build_trainer(cli: RunCLI, folder: Path, saves: bool, **overrides: Any) -> Trainer:
     ranks.die_with_launcher()
+    keep_freed_memory()
     os.environ.setdefault("WANDB_DIR", str(folder))
     arguments = cli.trainer_arguments() | overrides
     saver = Saver(folder / "checkpoints")
