@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from point2vec.training import trainer
-from tests.support.runs import Run, launch, tiny
+from tests.support.runs import Run, fit, launch, tiny
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,7 @@ def test_precision_and_batchnorm_follow_the_hardware(monkeypatch, cuda, bf16, ex
 
 @pytest.mark.slow
 def test_wandb_logs_beside_the_csv_inside_the_run_folder(workdir):
+    fit(workdir / "earlier", "pretrain")  # must leave nothing behind in the environment
     launch(workdir / "runs", tiny(workdir / "runs", "pretrain wandb"))
     run = Run.only(workdir / "runs")
     (log,) = run.folder.glob("wandb/offline-run-*/*.wandb")

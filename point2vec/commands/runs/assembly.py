@@ -89,23 +89,26 @@ def _require_same_model(task: Task, stored: Stored) -> None:
 def run_folder(cli: RunCLI, name: str, tag: str = "") -> Iterator[Path]:
     """The folder that the run writes to. One that stays empty is removed again."""
     root = Path(cli.config.trainer.default_root_dir or "runs")
-    if cli.layers.requeued and cli.layers.checkpoint is not None:
-        yield cli.layers.checkpoint.path.parent.parent
-    elif ranks.is_main_process():
-        folder = new_run_folder(root, name, tag)
-        try:
-            yield folder
-        finally:
-            with suppress(OSError):
-                folder.rmdir()
-    else:
+    if not ranks.is_main_process() and not cli.layers.requeued:
         yield root / "unused"
+        return
+    if cli.layers.requeued and cli.layers.checkpoint is not None:
+        folder = cli.layers.checkpoint.path.parent.parent
+    else:
+        folder = new_run_folder(root, name, tag)
+    os.environ.setdefault("WANDB_DIR", str(folder))
+    try:
+        yield folder
+    finally:
+        if os.environ.get("WANDB_DIR") == str(folder):  # or a later run would log into this one
+            del os.environ["WANDB_DIR"]
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def build_trainer(cli: RunCLI, folder: Path, saves: bool, **overrides: Any) -> Trainer:
     ranks.die_with_launcher()
     keep_freed_memory()
-    os.environ.setdefault("WANDB_DIR", str(folder))
     arguments = cli.trainer_arguments() | overrides
     saver = Saver(folder / "checkpoints")
     saves = saves and arguments["enable_checkpointing"] is not False
