@@ -21,6 +21,7 @@ def resume(root, checkpoint, *flags):
     return Run.only(root)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stop", [{"step": 2}, {"step": 4}, {"step": 4, "validating": True}, {"step": 7}], ids=str
 )
@@ -44,6 +45,7 @@ def test_a_resumed_run_ends_with_the_same_bits(tmp_path, flags, stop):
     assert resumed.results["last"] == whole.results["last"]
 
 
+@pytest.mark.slow
 def test_workers_end_with_their_run(tmp_path):
     fit(tmp_path / "whole", "pretrain", "--data.num_workers", 2)
     assert multiprocessing.active_children() == []
