@@ -81,8 +81,8 @@ def _file(path: Path, label_column: int | str | None) -> None:
         facts.append(("not finite", f"{(~cloud.finite).sum():,}"))
     for name, values in (("min", low), ("max", high), ("size", high - low)):
         facts.append((name, " ".join(f"{value:.10g}" for value in values)))
-    if cloud.labels is not None:
-        facts.append(("part labels", ", ".join(map(str, np.unique(cloud.labels)))))
+    if cloud.parts is not None:
+        facts.append(("part labels", ", ".join(map(str, np.unique(cloud.parts)))))
     print(aligned(facts))
 
 

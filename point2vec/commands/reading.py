@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from point2vec.cloud import Cloud
 from point2vec.errors import UserError, require, warn
-from point2vec.formats import Cloud, read_cloud
+from point2vec.formats import read_cloud
 from point2vec.progress import progress
 
 _POINTS_AT_ONCE = 2_000_000

@@ -18,7 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from point2vec.datasets.catalog import Catalog, Entry, Sample
+from point2vec.cloud import Cloud
+from point2vec.datasets.catalog import Catalog, Entry
 from point2vec.datasets.cloud_set import CloudSet, Storage
 from point2vec.datasets.preparation import Axis, fitting_rows, prepare
 from point2vec.errors import Point2VecWarning, UserError, require
@@ -129,8 +130,9 @@ def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, fol
 
 def _prepared(
     catalog: Catalog, entry: Entry, up_axis: Axis, scale: float | None
-) -> Iterator[Sample]:
-    for index, (raw, label, parts) in enumerate(catalog.read(entry)):
+) -> Iterator[Cloud]:
+    for index, cloud in enumerate(catalog.read(entry)):
+        raw, label, parts = cloud.points, cloud.label, cloud.parts
         name = f"{entry.path}, cloud {index}" if index else entry.path
         classes = len(catalog.class_names)
         require(
@@ -145,7 +147,7 @@ def _prepared(
                 parts.min() >= 0 and parts.max() < 2**31,
                 f"{name}: part labels must lie between 0 and 2**31 - 1.",
             )
-        yield Sample(points, label, parts)
+        yield Cloud(points, label, parts)
 
 
 def _open(folder: Path) -> Packed:

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.errors import UserError, require
 
-UNLABELLED = -1
 Parts = tuple[tuple[int, ...], ...]  # each class's part labels
 
 
@@ -25,18 +23,12 @@ class Entry(NamedTuple):
     label: int = UNLABELLED
 
 
-class Sample(NamedTuple):
-    points: np.ndarray  # (N, 3)
-    label: int
-    parts: np.ndarray | None = None  # (N,)
-
-
 @dataclass(frozen=True)
 class Catalog:
     layout: str
     root: Path
     splits: dict[str, list[Entry]]  # "train", and any of "val" and "test"
-    read: Callable[[Entry], Iterable[Sample]]
+    read: Callable[[Entry], Iterable[Cloud]]
     class_names: tuple[str, ...] = ()
     parts: Parts | None = None  # where the layout fixes them
     variant: str | None = None

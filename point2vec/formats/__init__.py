@@ -1,7 +1,6 @@
 """From a file to its points."""
 
-from point2vec.formats.cloud import Cloud
 from point2vec.formats.limits import MAX_POINTS
 from point2vec.formats.reading import SUFFIXES, read_cloud, read_points
 
-__all__ = ["MAX_POINTS", "SUFFIXES", "Cloud", "read_cloud", "read_points"]
+__all__ = ["MAX_POINTS", "SUFFIXES", "read_cloud", "read_points"]

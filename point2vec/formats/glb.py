@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from point2vec.errors import require
-from point2vec.formats.cloud import Geometry
 from point2vec.formats.damage import parsing
+from point2vec.formats.geometry import Geometry
 from point2vec.formats.limits import check_count
 from point2vec.formats.polygons import check_corners
 from point2vec.formats.records import check_bytes_left

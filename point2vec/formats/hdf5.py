@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from point2vec.errors import UserError, require
 from point2vec.formats.arrays import check_array, choose_array, coordinates
-from point2vec.formats.cloud import Geometry
 from point2vec.formats.damage import damage_message, parsing
+from point2vec.formats.geometry import Geometry
 
 if TYPE_CHECKING:
     import h5py

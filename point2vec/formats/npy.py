@@ -7,8 +7,8 @@ from typing import IO
 import numpy as np
 
 from point2vec.formats.arrays import check_array, choose_array, coordinates
-from point2vec.formats.cloud import Geometry
 from point2vec.formats.damage import parsing
+from point2vec.formats.geometry import Geometry
 
 
 def read(path: Path) -> Geometry:

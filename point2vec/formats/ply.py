@@ -12,8 +12,8 @@ import numpy as np
 from point2vec.errors import UserError, require
 from point2vec.formats import records
 from point2vec.formats.arrays import AXES
-from point2vec.formats.cloud import Geometry
 from point2vec.formats.damage import parsing
+from point2vec.formats.geometry import Geometry
 from point2vec.formats.limits import check_count
 from point2vec.formats.polygons import triangulate
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from point2vec.cloud import Cloud
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import glb, hdf5, las, npy, obj, off, pcd, ply, stl, text
-from point2vec.formats.cloud import Cloud, Geometry
+from point2vec.formats.geometry import Geometry
 from point2vec.formats.limits import check_count
 from point2vec.formats.surface import sample_surface
 
@@ -55,7 +56,7 @@ def read_cloud(path: str | os.PathLike[str], label_column: int | str | None = No
             check_count(len(geometry.vertices))
             finite = _finite_rows(geometry.vertices)
             if geometry.triangles is not None and len(geometry.triangles):
-                cloud = Cloud(sample_surface(geometry.vertices, geometry.triangles), "mesh")
+                cloud = Cloud(sample_surface(geometry.vertices, geometry.triangles), kind="mesh")
                 dropped = "vertices and their faces"
             else:
                 cloud = _point_cloud(geometry, finite)
@@ -99,7 +100,7 @@ def _point_cloud(geometry: Geometry, finite: np.ndarray | None) -> Cloud:
     points = np.ascontiguousarray(geometry.vertices[kept])
     require((points != points[0]).any(), "is degenerate: it has only one distinct point")
     labels = None if geometry.labels is None else _whole_numbers(geometry.labels[kept])
-    return Cloud(points, "points", labels, finite)
+    return Cloud(points, parts=labels, finite=finite)
 
 
 def _whole_numbers(values: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ def test_points_read_back_exactly(tmp_path, name, count, seed):
     POINT_FORMS[name](tmp_path / name, points)
     cloud = read_cloud(tmp_path / name)
     np.testing.assert_array_equal(cloud.points, points, strict=True)
-    assert (cloud.kind, cloud.labels, cloud.finite) == ("points", None, None)
+    assert (cloud.kind, cloud.parts, cloud.finite) == ("points", None, None)
     assert cloud.points.flags.c_contiguous
     assert cloud.points.flags.writeable
 

@@ -74,7 +74,7 @@ def test_any_mix_of_habits(
     content = (top + rows.replace("\n", "\n" + filler, 2)).replace("\n", newline)
     cloud = read_cloud(saved(content, encoding), "Part" if order else -1)
     np.testing.assert_array_equal(cloud.points, points)
-    np.testing.assert_array_equal(cloud.labels, labels, strict=True)
+    np.testing.assert_array_equal(cloud.parts, labels, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_blocks_keep_the_order_and_the_line_numbers(saved, monkeypatch):
 def test_labels_stay_aligned_with_the_points(saved, column):
     path = saved("x,y,z,Label,\n1,2,3,3.000000,\nnan,0,0,nan,\n4,5,6,-1,\n")
     with pytest.warns(Point2VecWarning):
-        assert read_cloud(path, column).labels.tolist() == [3, -1]
+        assert read_cloud(path, column).parts.tolist() == [3, -1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from point2vec.datasets.catalog import UNLABELLED, Catalog, Entry, Request, Sample
+from point2vec.cloud import UNLABELLED, Cloud
+from point2vec.datasets.catalog import Catalog, Entry, Request
 from point2vec.datasets.splitting import split_entries
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import SUFFIXES, read_cloud
@@ -104,6 +105,6 @@ def _places(files: list[Path]) -> Iterator[tuple[str | None, str | None]]:
         yield _SPLITS.get((split or "").lower()), name
 
 
-def _read(label_column: int | str | None, entry: Entry) -> list[Sample]:
+def _read(label_column: int | str | None, entry: Entry) -> list[Cloud]:
     cloud = read_cloud(entry.path, label_column)
-    return [Sample(cloud.points, entry.label, cloud.labels)]
+    return [Cloud(cloud.points, entry.label, cloud.parts)]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from point2vec.cloud import Cloud
 from point2vec.datasets import shapes
-from point2vec.datasets.catalog import Catalog, Entry, Sample
+from point2vec.datasets.catalog import Catalog, Entry
 from point2vec.errors import require
 
 _POINTS = 1024
@@ -38,9 +39,9 @@ def find(data_dir: str) -> Catalog | None:
     return Catalog("generated", Path("/generated"), splits, read, _NAMES, parts, version=count)
 
 
-def _generate(count: int, entry: Entry) -> Iterator[Sample]:
+def _generate(count: int, entry: Entry) -> Iterator[Cloud]:
     is_test = entry.path.name == "test"
     for index in range(count // 2 if is_test else count):
         random = np.random.default_rng([int(is_test), entry.label, index])
         points, parts = shapes.generate(_NAMES[entry.label], _POINTS, random)
-        yield Sample(points, entry.label, parts + _FIRST_PARTS[entry.label])
+        yield Cloud(points, entry.label, parts + _FIRST_PARTS[entry.label])

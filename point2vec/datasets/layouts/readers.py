@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from point2vec.datasets.catalog import Entry, Sample
+from point2vec.cloud import Cloud
+from point2vec.datasets.catalog import Entry
 from point2vec.errors import require
-from point2vec.formats import Cloud, read_cloud
+from point2vec.formats import read_cloud
 from point2vec.formats.hdf5 import open_hdf5
 
 _CLOUDS_AT_ONCE = 512
 
 
-def read_whole(entry: Entry) -> list[Sample]:
+def read_whole(entry: Entry) -> list[Cloud]:
     """A file with one cloud."""
-    return [Sample(read_intact(entry.path).points, entry.label)]
+    return [Cloud(read_intact(entry.path).points, entry.label)]
 
 
 def read_intact(path: Path, label_column: int | None = None) -> Cloud:
@@ -23,7 +24,7 @@ def read_intact(path: Path, label_column: int | None = None) -> Cloud:
     return cloud
 
 
-def read_shard(entry: Entry) -> Iterator[Sample]:
+def read_shard(entry: Entry) -> Iterator[Cloud]:
     """An HDF5 file with `data` (n, N, 3) and `label` (n,) or (n, 1)."""
     with open_hdf5(entry.path) as file:
         require("data" in file and "label" in file, f"{entry.path}: lacks `data` or `label`.")
@@ -35,4 +36,4 @@ def read_shard(entry: Entry) -> Iterator[Sample]:
         )
         for first in range(0, len(labels), _CLOUDS_AT_ONCE):
             rows = slice(first, first + _CLOUDS_AT_ONCE)
-            yield from map(Sample, data[rows], map(int, labels[rows]))
+            yield from map(Cloud, data[rows], map(int, labels[rows]))

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
+from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import (
     Catalog,
     Entry,
     Request,
-    Sample,
     pick_variant,
     read_lines,
     require_files,
@@ -71,11 +71,11 @@ def _from_archives(root: Path) -> Catalog:
     return Catalog("ShapeNet55", root, splits, _read_archive, tuple(map(str, range(classes))))
 
 
-def _read_archive(entry: Entry) -> Iterator[Sample]:
+def _read_archive(entry: Entry) -> Iterator[Cloud]:
     clouds, labels = _member(entry.path, "data"), _member(entry.path, "labels").ravel()
     require(len(clouds) == len(labels), f"{entry.path}: `data` and `labels` differ in length.")
     for points, label in zip(clouds, labels, strict=True):
-        yield Sample(points, int(label))
+        yield Cloud(points, int(label))
 
 
 def _member(path: Path, name: str) -> np.ndarray:

@@ -7,12 +7,12 @@ import json
 from functools import partial
 from pathlib import Path
 
+from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import (
     Catalog,
     Entry,
     Parts,
     Request,
-    Sample,
     read_lines,
     require_files,
 )
@@ -69,12 +69,12 @@ def _listed(root: Path, split: str, synsets: list[str]) -> list[Entry]:
     return require_files(entries, listing)
 
 
-def _read(parts: Parts, entry: Entry) -> list[Sample]:
+def _read(parts: Parts, entry: Entry) -> list[Cloud]:
     cloud, own = read_intact(entry.path, label_column=6), parts[entry.label]
-    assert cloud.labels is not None
-    strange = sorted(set(cloud.labels.tolist()) - set(own))
+    assert cloud.parts is not None
+    strange = sorted(set(cloud.parts.tolist()) - set(own))
     require(
         not strange,
         f"{entry.path}: part label(s) {strange} are out of range; its category has {list(own)}.",
     )
-    return [Sample(cloud.points, entry.label, cloud.labels)]
+    return [Cloud(cloud.points, entry.label, cloud.parts)]
