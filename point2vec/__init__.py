@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from point2vec.threads import configure_threads as _configure_threads
+
 if TYPE_CHECKING:
     from point2vec import ops
     from point2vec.errors import Point2VecWarning, UserError
@@ -24,6 +26,8 @@ _HOMES = {
     "Point2VecWarning": "errors",
     "UserError": "errors",
 }
+
+_configure_threads()  # before anything imports torch
 
 
 def __getattr__(name: str) -> Any:
