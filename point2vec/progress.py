@@ -1,6 +1,7 @@
 """Progress bars, on stderr so that results on stdout can be piped. Internal."""
 
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -12,7 +13,8 @@ T = TypeVar("T")
 
 def progress(items: Sequence[T], description: str) -> Iterator[T]:
     console = Console(stderr=True)
-    if len(items) < 2 or not console.is_terminal:
+    in_background = threading.current_thread() is not threading.main_thread()  # under another bar
+    if len(items) < 2 or in_background or not console.is_terminal:
         yield from items
         return
     with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:

@@ -1,30 +1,24 @@
 """How well a frozen encoder's embeddings separate classes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import SVC
 
 from point2vec.datasets.cloud_set import Batch, Batches, CloudSet
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.datasets.samplers import evaluation_batches
-from point2vec.errors import UserError
+from point2vec.errors import UserError, require
+from point2vec.evaluation import svm
 from point2vec.nn.encoder import Encoder
 from point2vec.progress import progress
 from point2vec.transforms import sample_for_evaluation
 
 SVM_C = 0.012
-PROBES: dict[str, Callable[[], Any]] = {
-    "svm": lambda: SVC(kernel="linear", C=SVM_C),
-    "svm_standardised": lambda: make_pipeline(StandardScaler(), SVC(kernel="linear", C=SVM_C)),
-    "knn": lambda: KNeighborsClassifier(1, metric="cosine"),
-}
 
 
 class Embedded(NamedTuple):
@@ -56,5 +50,32 @@ def embed_set(
     return Embedded(np.concatenate(rows), clouds.labels)
 
 
+def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:
+    return svm.predict(*train, test, SVM_C)
+
+
+def _standardised_svm(train: Embedded, test: np.ndarray) -> np.ndarray:
+    scale = StandardScaler().fit(train.embeddings).transform
+    return _svm(Embedded(scale(train.embeddings), train.labels), scale(test))
+
+
+def _nearest_neighbour(train: Embedded, test: np.ndarray) -> np.ndarray:
+    return KNeighborsClassifier(1, metric="cosine").fit(*train).predict(test)
+
+
+# Each gives a class for every test embedding.
+PROBES: dict[str, Callable[[Embedded, np.ndarray], np.ndarray]] = {
+    "svm": _svm,
+    "svm_standardised": _standardised_svm,
+    "knn": _nearest_neighbour,
+}
+
+
 def score(probe: str, train: Embedded, test: Embedded) -> float:
-    return float(PROBES[probe]().fit(*train).score(*test))
+    """The accuracy on `test` of a probe that is fitted on `train`."""
+    require(
+        np.isfinite(train.embeddings).all() and np.isfinite(test.embeddings).all(),
+        "The embeddings hold NaN or infinite values, so the encoder has diverged. "
+        "Train with a lower learning rate, or in bf16 or float32 and not in fp16.",
+    )
+    return float(np.mean(PROBES[probe](train, test.embeddings) == test.labels))
