@@ -8,7 +8,7 @@ import numpy as np
 
 from point2vec.errors import require
 from point2vec.formats.damage import parsing
-from point2vec.formats.encoding import open_text
+from point2vec.formats.decoding import open_text
 from point2vec.formats.geometry import Geometry
 from point2vec.formats.limits import check_line_count
 from point2vec.formats.polygons import triangulate

@@ -6,7 +6,7 @@ from pathlib import Path
 from point2vec.errors import UserError
 from point2vec.formats import records
 from point2vec.formats.damage import parsing
-from point2vec.formats.encoding import open_text
+from point2vec.formats.decoding import open_text
 from point2vec.formats.geometry import Geometry
 from point2vec.formats.limits import check_count
 from point2vec.formats.polygons import triangulate

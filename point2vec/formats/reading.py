@@ -1,7 +1,7 @@
 """Picks the reader for a file, and checks what it returns."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,19 +36,28 @@ READERS: dict[str, Callable[[Path], Geometry]] = {
 SUFFIXES = frozenset(READERS)
 
 
-def read_points(path: str | os.PathLike[str]) -> np.ndarray:
+def read_points(
+    path: str | os.PathLike[str], *, columns: str | Sequence[str | int] | None = None
+) -> np.ndarray:
     """Read a file as float64 (N, 3) in its own frame. A mesh is sampled on its surface.
 
     Non-finite points are dropped with a warning. Any other problem is a `UserError`.
     """
-    return read_cloud(path).points
+    return read_cloud(path, columns=columns, attributes=False).points
 
 
-def read_cloud(path: str | os.PathLike[str], label_column: int | str | None = None) -> Cloud:
+def read_cloud(
+    path: str | os.PathLike[str],
+    label_column: int | str | None = None,
+    *,
+    columns: str | Sequence[str | int] | None = None,
+    attributes: bool = True,
+) -> Cloud:
     """Like `read_points`, but also tell the file's kind, its dropped rows and its labels.
 
     `label_column` is a text file's column: an index from 0, or from -1 at the end, or a name.
     """
+    require(columns is None, f"{path}: no reader takes --columns yet")
     try:
         # Damaged bytes can be any number, and the checks below deal with that.
         with np.errstate(all="ignore"):

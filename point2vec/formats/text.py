@@ -11,7 +11,7 @@ from point2vec.errors import UserError, require
 from point2vec.formats import text_columns as columns
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.arrays import check_one_point_a_row
-from point2vec.formats.encoding import open_text
+from point2vec.formats.decoding import open_text
 from point2vec.formats.geometry import Geometry
 from point2vec.formats.limits import check_count, check_line_count
 
