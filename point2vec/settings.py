@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import is_dataclass
-from typing import Any, TypeVar, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 
@@ -15,6 +16,13 @@ def from_dict(config_class: type[T], values: Mapping[str, Any], **classes: type)
         for name, value in values.items()
     }
     return config_class(**arguments)
+
+
+def is_plain_type(hint: Any) -> bool:
+    """Whether values of this type are nothing but numbers, text and sequences of them."""
+    if get_origin(hint) in (Union, UnionType, tuple, list):
+        return all(map(is_plain_type, get_args(hint)))
+    return get_origin(hint) is Literal or hint in (int, float, str, bool, NoneType, ...)
 
 
 def frozen(value: Any) -> Any:

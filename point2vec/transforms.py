@@ -12,7 +12,7 @@ from point2vec.errors import require
 
 
 @dataclass(frozen=True)
-class Augmentation:
+class AugmentConfig:
     """What training draws anew for each cloud."""
 
     sampling: Literal["farthest", "random", "replacement"] = "farthest"
@@ -68,7 +68,7 @@ def sample_for_training(points: Tensor, lengths: Tensor, count: int, how: str) -
     return ops.farthest_point_sample(points, count, drawn[:, 0])
 
 
-def augment(points: Tensor, settings: Augmentation, unit_sphere: bool) -> Tensor:
+def augment(points: Tensor, settings: AugmentConfig, unit_sphere: bool) -> Tensor:
     """Scale, normalise, rotate and shift each cloud (B, N, 3) by its own draws."""
     scale = points.new_empty(len(points), 1, 3).uniform_(*settings.scale)
     if not settings.scale_last:

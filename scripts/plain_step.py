@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec import ops
-from point2vec.nn.encoder import Encoder, EncoderConfig
-from point2vec.transforms import Augmentation, augment, take
+from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
+from point2vec.transforms import AugmentConfig, augment, take
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def _mlp(mlp: nn.Module, x: Tensor) -> Tensor:
     return _linear(second, F.gelu(_linear(first, x)))
 
 
-def _tokens(encoder: Encoder, offsets: Tensor) -> Tensor:
+def _tokens(encoder: TransformerEncoder, offsets: Tensor) -> Tensor:
     net, shape = encoder.pointnet, offsets.shape[:3]
     hidden = net.norm1(net.linear1(offsets.flatten(0, 2))).relu()
     features = net.linear2(hidden).unflatten(0, shape)
@@ -49,8 +49,10 @@ def _blocks(transformer: nn.Module, x: Tensor, positions: Tensor) -> list[Tensor
 
 
 def make_plain_step(device: torch.device) -> Callable[[Tensor], None]:
-    encoder = Encoder(EncoderConfig(drop_path=0.25)).to(device)
-    decoder = Encoder(EncoderConfig(depth=4, drop_path=0.25)).transformer.to(device)
+    encoder = TransformerEncoder(TransformerEncoderConfig(drop_path=0.25)).to(device)
+    decoder = TransformerEncoder(TransformerEncoderConfig(depth=4, drop_path=0.25)).transformer.to(
+        device
+    )
     teacher = copy.deepcopy(encoder.transformer).eval().requires_grad_(False)
     regressor = nn.Linear(384, 384).to(device)
     mask_token = nn.Parameter(torch.zeros(384, device=device))
@@ -59,7 +61,7 @@ def make_plain_step(device: torch.device) -> Callable[[Tensor], None]:
 
     def loss_on(clouds: Tensor) -> Tensor:
         points = take(clouds, ops.farthest_point_sample(clouds, 1024, backend="torch"))
-        points = augment(points, Augmentation(scale=(0.8, 1.2), rotate=True), unit_sphere=True)
+        points = augment(points, AugmentConfig(scale=(0.8, 1.2), rotate=True), unit_sphere=True)
         centres = take(points, ops.farthest_point_sample(points, 64, backend="torch"))
         offsets = take(points, ops.knn(centres, points, 32, backend="torch")) - centres[:, :, None]
         tokens, positions = _tokens(encoder, offsets), _mlp(encoder.position, centres)

@@ -2,28 +2,28 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from point2vec.transforms import Augmentation, augment, sample_for_evaluation, sample_for_training
+from point2vec.transforms import AugmentConfig, augment, sample_for_evaluation, sample_for_training
 
 COPIES = torch.randn(1, 50, 3, generator=torch.Generator().manual_seed(0)).expand(4, -1, -1)
 
 
 @pytest.mark.parametrize("settings", [{"scale": (0.5, 2)}, {"rotate": True}, {"shift": 0.2}])
 def test_each_cloud_gets_its_own_draw(settings):
-    assert len(augment(COPIES, Augmentation(**settings), True)[:, 0, 0].unique()) == 4
+    assert len(augment(COPIES, AugmentConfig(**settings), True)[:, 0, 0].unique()) == 4
 
 
 def test_augmented_clouds_fill_the_unit_sphere_and_turn_about_y():
-    upright, turned = (augment(COPIES, Augmentation(rotate=r), True) for r in (False, True))
+    upright, turned = (augment(COPIES, AugmentConfig(rotate=r), True) for r in (False, True))
     assert_close(turned[:, :, 1], upright[:, :, 1])
     assert_close(turned.norm(dim=-1), upright.norm(dim=-1))
-    scaled = augment(COPIES, Augmentation(scale=(0.5, 2)), True)
+    scaled = augment(COPIES, AugmentConfig(scale=(0.5, 2)), True)
     assert_close(scaled.norm(dim=-1).amax(1), torch.ones(4))
     assert_close(scaled.mean(1), torch.zeros(4, 3))
 
 
 def test_a_fixed_scale_keeps_the_size():
     assert_close(
-        augment(3 * COPIES, Augmentation(), False), 3 * augment(COPIES, Augmentation(), False)
+        augment(3 * COPIES, AugmentConfig(), False), 3 * augment(COPIES, AugmentConfig(), False)
     )
 
 

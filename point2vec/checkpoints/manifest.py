@@ -13,6 +13,7 @@ from point2vec.errors import UserError, require
 from point2vec.nn.classifier import Classifier, ClassifierConfig
 from point2vec.nn.encoder import EncoderConfig
 from point2vec.nn.segmenter import Segmenter, SegmenterConfig
+from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.settings import from_dict, frozen
 
 FORMAT_VERSION = 1
@@ -50,7 +51,7 @@ class Manifest:
             head = _HEADS[values["task"]]
             return cls(
                 values["task"],
-                from_dict(EncoderConfig, values["encoder"]),
+                from_dict(TransformerEncoderConfig, values["encoder"]),
                 from_dict(Preprocessing, values["preprocessing"]),
                 head and from_dict(head, values["head"]),
                 frozen(values["class_names"]),

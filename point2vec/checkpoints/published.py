@@ -13,8 +13,8 @@ from point2vec.datasets.layouts import modelnet_hdf5, scanobjectnn, shapenetpart
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import UserError, require, warn
 from point2vec.nn.classifier import ClassifierConfig
-from point2vec.nn.encoder import EncoderConfig
 from point2vec.nn.segmenter import SegmenterConfig
+from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 
 Weights = dict[str, Tensor]
 
@@ -101,7 +101,7 @@ def _manifest(task: str, weights: Weights, stored: dict[str, Any]) -> Manifest:
     dim = width("encoder.pointnet.linear4")
     first, second, third = (width(f"encoder.pointnet.linear{n}") for n in (1, 2, 3))
     blocks = {key.split(".")[3] for key in weights if key.startswith("encoder.transformer.blocks")}
-    encoder = EncoderConfig(
+    encoder = TransformerEncoderConfig(
         num_patches=stored.get("tokenizer_num_groups", 64),
         patch_size=stored.get("tokenizer_group_size", 32),
         radius=stored.get("tokenizer_group_radius"),

@@ -23,7 +23,7 @@ from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import UserError, require
 from point2vec.evaluation import probes
 from point2vec.inference.model import usable_device
-from point2vec.nn.encoder import Encoder
+from point2vec.nn.transformer_encoder import build_encoder
 
 Scores = dict[str, float]
 _DECIDED_HERE = (
@@ -169,7 +169,7 @@ def _fine_tune(cli: RunCLI, episode: Corpus, seed: int, from_scratch: bool) -> S
 
 def _probe(cli: RunCLI, episode: Corpus, seed: int, from_scratch: bool) -> Scores:
     torch.manual_seed(seed)
-    encoder = Encoder(cli.model_config.encoder)
+    encoder = build_encoder(cli.model_config.encoder)
     if not from_scratch and cli.layers.pretrained is not None:
         cli.layers.pretrained.load_into(encoder, "encoder")
     encoder.to(usable_device("cpu" if cli.config.trainer.accelerator == "cpu" else "auto")).eval()

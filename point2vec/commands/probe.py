@@ -6,7 +6,7 @@ from point2vec.commands.arguments import Parser, load_model, write_json
 from point2vec.datasets.config import DataConfig
 from point2vec.evaluation import probes
 from point2vec.evaluation.tables import aligned
-from point2vec.nn.encoder import Encoder
+from point2vec.nn.transformer_encoder import build_encoder
 
 _TITLES = {"svm": "SVM as in the paper", "svm_standardised": "SVM, standardised", "knn": "1-NN"}
 
@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> None:
     sets = probes.probe_splits(corpus, options.data_dir, split)
 
     torch.manual_seed(options.seed)
-    untrained = Encoder(model.manifest.encoder).to(next(model.parameters()).device).eval()
+    untrained = build_encoder(model.manifest.encoder).to(next(model.parameters()).device).eval()
     results = {}
     for name, encoder in (("trained", model.encoder), ("untrained", untrained)):
         train, test = (probes.embed_set(encoder, s, settings, options.batch_size) for s in sets)

@@ -16,8 +16,8 @@ from point2vec.datasets.preparation import Axis, fitting_rows, stack
 from point2vec.errors import UserError, require
 from point2vec.inference.clouds import Cloud, Clouds, as_list, prepared
 from point2vec.nn.classifier import Classifier
-from point2vec.nn.encoder import Encoder
 from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, interpolate
+from point2vec.nn.transformer_encoder import build_encoder
 from point2vec.transforms import Frame, sample_for_evaluation
 
 
@@ -64,7 +64,7 @@ class Model(nn.Module):
     def __init__(self, manifest: Manifest) -> None:
         super().__init__()
         self.manifest = manifest
-        self.encoder = Encoder(manifest.encoder)
+        self.encoder = build_encoder(manifest.encoder)
         self.head = manifest.build_head()
 
     @property

@@ -52,12 +52,12 @@ class Classifier(nn.Module):
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Clouds (B, N, 3) -> logits (B, classes)."""
         patches = encoder.group(points)
-        tokens, positions = encoder.pointnet(patches.offsets), encoder.position(patches.centres)
+        tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
         if "token" in self.pooling:
             tokens = _prepend(self.class_token, tokens)
             positions = _prepend(self.class_position, positions)
-        features = encoder.transformer(tokens, positions).final
-        of_patches = features[:, -encoder.config.num_patches :]
+        features = encoder.transform(tokens, positions).final
+        of_patches = features[:, -patches.centres.shape[1] :]
         pooled = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
         return self.layers(torch.cat([pooled[name] for name in self.pooling], dim=-1))
 

@@ -107,11 +107,11 @@ class Transformer(nn.Module):
         dim: int,
         depth: int,
         heads: int,
-        mlp_ratio: float,
-        dropout: float,
-        attention_dropout: float,
-        drop_path: float,
-        position_every_block: bool,
+        mlp_ratio: float = 4.0,
+        dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        drop_path: float = 0.0,
+        position_every_block: bool = True,
     ) -> None:
         super().__init__()
         rates = [drop_path * index / max(depth - 1, 1) for index in range(depth)]

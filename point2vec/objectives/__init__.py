@@ -2,10 +2,15 @@
 
 from point2vec.objectives import byol, data2vec, point2vec, point_mae
 from point2vec.objectives.objective import Objective
+from point2vec.registry import Registry
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    "point2vec": point2vec.Point2Vec,
-    "data2vec": data2vec.Data2Vec,
-    "point_mae": point_mae.PointMae,
-    "byol": byol.Byol,
-}
+OBJECTIVES = Registry[Objective](
+    "model.objective.name",
+    Objective,
+    {
+        "point2vec": point2vec.Point2Vec,
+        "data2vec": data2vec.Data2Vec,
+        "point_mae": point_mae.PointMae,
+        "byol": byol.Byol,
+    },
+)

@@ -44,8 +44,8 @@ class Byol(Objective):
     def __init__(self, config: ByolConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         self.teacher = Teacher(encoder)
-        self.bootstrap = Bootstrap(encoder.config.dim) if config.global_weight else None
-        self.consistency = PatchConsistency(encoder.config.dim) if config.patch_weight else None
+        self.bootstrap = Bootstrap(encoder.width) if config.global_weight else None
+        self.consistency = PatchConsistency(encoder.width) if config.patch_weight else None
         self.compares_clouds = self.bootstrap is not None
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:

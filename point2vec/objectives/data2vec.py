@@ -29,27 +29,26 @@ class Data2Vec(Objective):
 
     def __init__(self, config: Data2VecConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        dim = encoder.config.dim
+        dim = encoder.width
         config.mask.hidden_count(encoder.config.num_patches)
         self.mask_token = token(dim)
         self.regressor = Mlp(dim, dim, dim)
         self.teacher = Teacher(encoder.transformer)
-        self.targets = Targets(config.target, encoder.config.depth)
+        self.targets = Targets(config.target, len(encoder.blocks))
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
-        return self.solve(encoder, patches, draw_mask(patches.centres, self.config.mask))
+        return self.forward_loss(encoder, patches, draw_mask(patches.centres, self.config.mask))
 
-    def solve(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
-        pending = encoder.pointnet.begin(patches.offsets)
-        visible, positions = pending.tokens(mask.visible), encoder.position(patches.centres)
+    def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
+        tokens_at = encoder.lazy_tokens(patches)
+        visible, positions = tokens_at(mask.visible), encoder.positions(patches.centres)
         with torch.no_grad():
-            taught = self.teacher(mask.merge(visible, pending.tokens(mask.hidden)), positions)
+            taught = self.teacher(mask.merge(visible, tokens_at(mask.hidden)), positions)
             targets = take(self.targets(taught), mask.hidden)  # (B, H, dim)
 
         masked = mask.merge(visible, self.mask_token.expand_as(targets))
-        encoded = encoder.transformer(masked, positions, wanted=mask.hidden)
-        predictions = self.regressor(encoded.final)
+        predictions = self.regressor(encoder.features_at(masked, positions, mask.hidden))
         return Outcome(self.targets.loss(predictions, targets), predictions, targets)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:

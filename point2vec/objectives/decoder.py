@@ -1,12 +1,14 @@
 """The shallow transformer that fills in hidden patches."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from point2vec.errors import require
-from point2vec.nn.encoder import EncoderConfig
-from point2vec.nn.transformer import Transformer, token
+from point2vec.nn.encoder import Encoder
+from point2vec.nn.transformer import token
+from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.objectives.masking import Mask
 from point2vec.transforms import take
 
@@ -24,21 +26,25 @@ class DecoderConfig:
         require(self.depth > 0, "model.objective.decoder.depth must be positive.")
 
 
+def decoder_sizes(encoder: Encoder) -> TransformerEncoderConfig:
+    """Our encoder's own sizes. For another kind, the paper's at its width, with up to 4 heads."""
+    config = encoder.config
+    if isinstance(config, TransformerEncoderConfig):
+        return config
+    return TransformerEncoderConfig(
+        num_patches=config.num_patches,
+        patch_size=config.patch_size,
+        dim=encoder.width,
+        heads=math.gcd(encoder.width, 4),
+    )
+
+
 class Decoder(nn.Module):
-    def __init__(self, config: DecoderConfig, encoder: EncoderConfig) -> None:
+    def __init__(self, config: DecoderConfig, sizes: TransformerEncoderConfig) -> None:
         super().__init__()
         self.cross_attention = config.cross_attention
-        self.mask_token = token(encoder.dim)
-        self.transformer = Transformer(
-            encoder.dim,
-            config.depth,
-            encoder.heads,
-            encoder.mlp_ratio,
-            encoder.dropout,
-            encoder.attention_dropout,
-            encoder.drop_path,
-            encoder.position_every_block,
-        )
+        self.mask_token = token(sizes.dim)
+        self.transformer = sizes.make_transformer(config.depth)
 
     def forward(self, encoded: Tensor, positions: Tensor, mask: Mask) -> Tensor:
         """The visible patches' features (B, V, dim) -> the hidden patches' (B, H, dim)."""

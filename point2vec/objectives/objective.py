@@ -11,8 +11,10 @@ from point2vec.objectives.teacher import Teacher
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
+    """The objective."""
+
     name: str = "point2vec"
-    """point2vec, data2vec, point_mae or byol. Each has its own further settings."""
+    """point2vec, data2vec, point_mae, byol, or an import path. Each has its own settings."""
 
 
 class View(NamedTuple):
@@ -27,10 +29,13 @@ class Outcome(NamedTuple):
 
 
 class Objective(nn.Module):
-    """Owns whatever pretraining needs beside the encoder: decoders, heads and teachers."""
+    """Owns whatever pretraining needs beside the encoder: decoders, heads and teachers.
 
-    Config: ClassVar[type[ObjectiveConfig]]
-    views: ClassVar[int] = 1
+    It is handed the encoder, and must not keep it as an attribute.
+    """
+
+    Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
+    views: int = 1  # how many differently augmented copies of the batch it gets
     compares_clouds = False  # True where BatchNorm runs over whole clouds, and so needs two
 
     def __init__(self, config: Any, encoder: Encoder) -> None:
@@ -38,6 +43,7 @@ class Objective(nn.Module):
         self.config = config
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
+        """The loss on one batch."""
         raise NotImplementedError
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:

@@ -13,7 +13,7 @@ from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, Patches, pool
 from point2vec.nn.linear import Linear
 from point2vec.objectives.bootstrap import Bootstrap
-from point2vec.objectives.decoder import Decoder, DecoderConfig
+from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.targets import TargetConfig, Targets
@@ -45,29 +45,29 @@ class Point2Vec(Objective):
 
     def __init__(self, config: Point2VecConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        dim = encoder.config.dim
+        dim = encoder.width
         config.mask.hidden_count(encoder.config.num_patches)
-        self.decoder = Decoder(config.decoder, encoder.config)
+        self.decoder = Decoder(config.decoder, decoder_sizes(encoder))
         self.regressor = Linear(dim, dim)
         self.teacher = Teacher(encoder.transformer)
-        self.targets = Targets(config.target, encoder.config.depth)
+        self.targets = Targets(config.target, len(encoder.blocks))
         self.bootstrap = Bootstrap(dim) if config.global_weight else None
         self.compares_clouds = self.bootstrap is not None
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
-        return self.solve(
-            encoder, patches, draw_mask(self._each(patches.centres), self.config.mask)
+        return self.forward_loss(
+            encoder, patches, draw_mask(self._per_mask(patches.centres), self.config.mask)
         )
 
-    def solve(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
+    def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
         tokens = self._tokens(encoder, patches, mask)  # (B, P, dim)
-        positions = encoder.position(patches.centres)
+        positions = encoder.positions(patches.centres)
         targets, whole = self._teach(tokens, positions)
-        targets = take(self._each(targets), mask.hidden)  # (M * B, H, dim)
+        targets = take(self._per_mask(targets), mask.hidden)  # (M * B, H, dim)
 
-        tokens, positions = self._each(tokens), self._each(positions)
-        encoded = encoder.transformer(take(tokens, mask.visible), take(positions, mask.visible))
+        tokens, positions = self._per_mask(tokens), self._per_mask(positions)
+        encoded = encoder.transform(take(tokens, mask.visible), take(positions, mask.visible))
         predictions = self.regressor(self.decoder(encoded.final, positions, mask))
 
         loss = self.targets.loss(predictions, targets)
@@ -83,18 +83,18 @@ class Point2Vec(Objective):
         return pairs
 
     def _tokens(self, encoder: Encoder, patches: Patches, mask: Mask) -> Tensor:
-        pending = encoder.pointnet.begin(patches.offsets)
         if self.config.masks_per_cloud > 1:
-            return pending.tokens()
+            return encoder.tokenize(patches)
+        tokens_at = encoder.lazy_tokens(patches)
         with torch.no_grad():  # only the teacher reads these
-            hidden = pending.tokens(mask.hidden)
-        return mask.merge(pending.tokens(mask.visible), hidden)
+            hidden = tokens_at(mask.hidden)
+        return mask.merge(tokens_at(mask.visible), hidden)
 
     def _teach(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's target for each patch, and its embedding of the whole cloud."""
         layers = self.teacher(tokens, positions)
         return self.targets(layers), pool(layers.final)
 
-    def _each(self, x: Tensor) -> Tensor:
+    def _per_mask(self, x: Tensor) -> Tensor:
         """(B, ...) -> (M * B, ...), once for each mask."""
         return x.repeat(self.config.masks_per_cloud, 1, 1)

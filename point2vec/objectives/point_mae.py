@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from point2vec.nn.encoder import Encoder, Patches
 from point2vec.nn.linear import Linear
 from point2vec.nn.transformer import Mlp
-from point2vec.objectives.decoder import Decoder, DecoderConfig
+from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.transforms import take
@@ -27,7 +27,7 @@ class PointMae(Objective):
 
     def __init__(self, config: PointMaeConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        sizes = encoder.config
+        sizes = decoder_sizes(encoder)
         config.mask.hidden_count(sizes.num_patches)
         self.position = Mlp(3, sizes.position_width, sizes.dim)
         self.decoder = Decoder(config.decoder, sizes)
@@ -42,11 +42,11 @@ class PointMae(Objective):
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
-        return self.solve(encoder, patches, draw_mask(patches.centres, self.config.mask))
+        return self.forward_loss(encoder, patches, draw_mask(patches.centres, self.config.mask))
 
-    def solve(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
-        tokens = encoder.pointnet.begin(patches.offsets).tokens(mask.visible)
-        encoded = encoder.transformer(tokens, encoder.position(take(patches.centres, mask.visible)))
+    def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
+        tokens = encoder.lazy_tokens(patches)(mask.visible)
+        encoded = encoder.transform(tokens, encoder.positions(take(patches.centres, mask.visible)))
         decoded = self.decoder(encoded.final, self.position(patches.centres), mask)
         rebuilt = self.regressor(decoded).float().unflatten(-1, (-1, 3))  # (B, H, K, 3)
         return Outcome(chamfer(rebuilt, take(patches.offsets, mask.hidden)))

@@ -19,22 +19,22 @@ from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.datamodule import DataModule
 from point2vec.datasets.preparation import MOST_POINTS, Preprocessing
 from point2vec.errors import require
-from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.transformer_encoder import TransformerEncoderConfig, build_encoder
 from point2vec.training import ranks
 from point2vec.training.compiling import compiled
 from point2vec.training.lightning_private import rewrite_progress
 from point2vec.training.monitor import Window, record
 from point2vec.training.optimizer import OptimizerConfig, make_optimizer, set_learning_rates
 from point2vec.training.schedule import Plan, plan_run
-from point2vec.transforms import Augmentation, sample_for_training
+from point2vec.transforms import AugmentConfig, sample_for_training
 
 
 @dataclass(frozen=True)
 class TaskConfig:
     num_points: int = 1024
     """Points sampled from each cloud."""
-    encoder: EncoderConfig = field(default_factory=EncoderConfig)
-    augment: Augmentation = field(default_factory=Augmentation)
+    encoder: TransformerEncoderConfig = field(default_factory=TransformerEncoderConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     pretrained_ckpt_path: str | None = None
     """Start from this file's encoder: its weights and its architecture."""
@@ -65,7 +65,7 @@ class Task(LightningModule):
         super().__init__()
         self.config = config
         self.seed = seed
-        self.encoder = Encoder(config.encoder)
+        self.encoder = build_encoder(config.encoder)
         self.preprocessing = Preprocessing(config.num_points, corpus.up_axis, corpus.scale)
         self.manifest = Manifest(self.name, config.encoder, self.preprocessing)
         self.provenance: dict[str, Any] = {}  # the settings of the run, for resuming it

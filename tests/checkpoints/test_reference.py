@@ -9,7 +9,7 @@ import point2vec
 from point2vec.checkpoints import published as conversion
 from point2vec.checkpoints import renames
 from point2vec.checkpoints.stored import read_stored
-from point2vec.nn.encoder import Encoder
+from point2vec.nn.transformer_encoder import TransformerEncoder
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.masking import Mask
 from tests.reference.checkpoints import LAYOUTS
@@ -20,13 +20,13 @@ POINTS = torch.from_numpy(EXPECTED["points_1024"])
 
 def solved(path, name, mask_key):
     stored = read_stored(path)
-    encoder = Encoder(stored.manifest.encoder)
+    encoder = TransformerEncoder(stored.manifest.encoder)
     objective = OBJECTIVES[name](OBJECTIVES[name].Config(), encoder)
     stored.load_into(encoder, "encoder")
     stored.load_into(objective, "objective")
     hidden = torch.from_numpy(EXPECTED[mask_key])
     mask = Mask(*(flags.nonzero()[:, 1].view(4, -1) for flags in (~hidden, hidden)))
-    outcome = objective.solve(encoder, encoder.group(POINTS), mask)
+    outcome = objective.forward_loss(encoder, encoder.group(POINTS), mask)
     return nn.ModuleDict({"encoder": encoder, "objective": objective}), outcome
 
 

@@ -3,30 +3,37 @@ import torch
 from torch.testing import assert_close
 
 from point2vec.nn.classifier import Classifier, ClassifierConfig
-from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.segmenter import interpolate
+from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
 
 SMALL = {"num_patches": 4, "patch_size": 5, "dim": 12, "depth": 3, "heads": 2}
 
 
 def test_the_default_encoder_has_the_papers_size():
-    assert sum(p.numel() for p in Encoder(EncoderConfig()).parameters()) == 21_838_208
+    assert (
+        sum(p.numel() for p in TransformerEncoder(TransformerEncoderConfig()).parameters())
+        == 21_838_208
+    )
 
 
 def test_ball_query_offsets_are_divided_by_the_radius():
     points = torch.tensor([[[0.0, 0, 0], [0.25, 0, 0], [3, 0, 0]]])
-    patches = Encoder(EncoderConfig(num_patches=2, patch_size=3, radius=0.5)).group(points)
+    patches = TransformerEncoder(
+        TransformerEncoderConfig(num_patches=2, patch_size=3, radius=0.5)
+    ).group(points)
     assert patches.offsets[0, :, :, 0].tolist() == [[0, 0.5, 0], [0, 0, 0]]
 
 
 def test_positions_can_be_added_once_only():
-    transformer = Encoder(EncoderConfig(**SMALL, position_every_block=False)).transformer
+    transformer = TransformerEncoder(
+        TransformerEncoderConfig(**SMALL, position_every_block=False)
+    ).transformer
     x, positions = torch.randn(2, 1, 4, 12)
     assert_close(transformer(x, positions).final, transformer(x + positions, 0 * x).final)
 
 
 def test_drop_path_rises_over_the_blocks_and_drops_whole_samples():
-    blocks = Encoder(EncoderConfig(**SMALL, drop_path=0.5)).transformer.blocks
+    blocks = TransformerEncoder(TransformerEncoderConfig(**SMALL, drop_path=0.5)).transformer.blocks
     assert [block.drop_path.rate for block in blocks] == [0, 0.25, 0.5]
     added = blocks[2].drop_path(torch.ones_like, torch.zeros(400, 2, 3)).flatten(1)
     assert set(map(tuple, added.tolist())) == {(0.0,) * 6, (2.0,) * 6}
@@ -35,7 +42,7 @@ def test_drop_path_rises_over_the_blocks_and_drops_whole_samples():
 
 @pytest.mark.parametrize("pooling", ["max+mean", "mean", "max", "token", "token+max+mean"])
 def test_poolings_keep_the_class_token_apart(pooling):
-    encoder = Encoder(EncoderConfig(**SMALL)).eval()
+    encoder = TransformerEncoder(TransformerEncoderConfig(**SMALL)).eval()
     head = Classifier(ClassifierConfig("linear", pooling), dim=12, classes=3)
     head.layers, seen = torch.nn.Identity(), []
     encoder.transformer.register_forward_hook(lambda _, __, output: seen.append(output.final))

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from point2vec.nn import linear, pointnet, transformer
-from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.maximum import max_of_linear
+from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
 from point2vec.transforms import take
 from tests.support.plain import plain_pointnet
 
@@ -82,7 +82,7 @@ def test_the_onednn_layer_equals_the_plain_one(inputs, outputs, monkeypatch):
 
 
 def test_the_last_block_can_compute_some_outputs_only():
-    blocks = Encoder(EncoderConfig(dim=12, depth=2, heads=2)).transformer
+    blocks = TransformerEncoder(TransformerEncoderConfig(dim=12, depth=2, heads=2)).transformer
     x, positions, wanted = torch.randn(2, 6, 12), torch.randn(2, 6, 12), torch.tensor([[5], [2]])
     expected = take(blocks(x, positions).final, wanted)
     assert_close(blocks(x, positions, wanted=wanted).final, expected)

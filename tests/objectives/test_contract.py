@@ -12,7 +12,7 @@ def test_every_objective_is_under_contract():
     covered = {
         task_and_batch(*settings)[0].config.objective.name for settings in OBJECTIVES.values()
     }
-    assert covered == set(REGISTERED)
+    assert covered == set(REGISTERED.built_in)
 
 
 @pytest.mark.parametrize("settings", OBJECTIVES.values(), ids=OBJECTIVES)

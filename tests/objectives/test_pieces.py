@@ -5,8 +5,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from point2vec import UserError
-from point2vec.nn.encoder import EncoderConfig
 from point2vec.nn.transformer import Layers
+from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.objectives.byol import PatchConsistency
 from point2vec.objectives.decoder import Decoder, DecoderConfig
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
@@ -72,7 +72,7 @@ def test_the_teacher_averages_and_keeps_dropout_off():
 
 @pytest.mark.parametrize("cross_attention", [True, False])
 def test_with_cross_attention_hidden_patches_do_not_see_each_other(cross_attention):
-    decoder = Decoder(DecoderConfig(2, cross_attention), EncoderConfig(dim=12, heads=2))
+    decoder = Decoder(DecoderConfig(2, cross_attention), TransformerEncoderConfig(dim=12, heads=2))
     mask = Mask(torch.tensor([[0, 1]]), torch.tensor([[2, 3]]))
     encoded, positions = torch.randn(1, 2, 12), torch.randn(1, 4, 12)
     before = decoder(encoded, positions, mask)[0, 0]
@@ -88,8 +88,10 @@ def test_several_masks_equal_their_mean_and_share_one_teacher_pass():
     masks = [draw_mask(patches.centres, MaskConfig()) for _ in range(2)]
     several.objective.teacher.register_forward_hook(lambda _, x, __: passes.append(len(x[0])))
     both = Mask(*map(torch.cat, zip(*masks, strict=True)))
-    expected = sum(single.objective.solve(single.encoder, patches, mask).loss for mask in masks) / 2
-    assert_close(several.objective.solve(several.encoder, patches, both).loss, expected)
+    expected = (
+        sum(single.objective.forward_loss(single.encoder, patches, mask).loss for mask in masks) / 2
+    )
+    assert_close(several.objective.forward_loss(several.encoder, patches, both).loss, expected)
     assert passes == [4]
 
 

@@ -25,7 +25,7 @@ def parsers():
     for name in COMMANDS:
         if hasattr(module := import_module(f"point2vec.commands.{name}"), "parser"):
             yield name, module.parser()
-    for name in OBJECTIVES:
+    for name in OBJECTIVES.built_in:
         yield f"fit {name}", RunCLI("fit", None, ["--model.objective.name", name]).parser
     for name in ("classify", "segment"):
         yield f"fit {name}", RunCLI("fit", None, ["--task", name]).parser

@@ -77,8 +77,8 @@ def gather_layers(command: str, arguments: list[str]) -> Layers:
     task, objective = settings.get("task", "pretrain"), settings.get(_OBJECTIVE, "point2vec")
     require(task in list(TASKS), f"task is {task!r}; it must be one of {', '.join(TASKS)}.")
     require(
-        objective in list(OBJECTIVES),
-        f"{_OBJECTIVE} is {objective!r}; it must be one of {', '.join(OBJECTIVES)}.",
+        objective in list(OBJECTIVES.built_in),
+        f"{_OBJECTIVE} is {objective!r}; it must be one of {', '.join(OBJECTIVES.built_in)}.",
     )
     return Layers(settings, flags, files, task, objective, checkpoint, pretrained, bool(own_run))
 

@@ -14,7 +14,7 @@ from point2vec.commands.arguments import did_you_mean
 from point2vec.commands.runs.layers import Flat, gather_layers
 from point2vec.datasets.config import DataConfig
 from point2vec.errors import Point2VecWarning, UserError, require
-from point2vec.nn.encoder import ARCHITECTURE
+from point2vec.nn.encoder import FREE_SETTINGS
 from point2vec.objectives import OBJECTIVES
 from point2vec.settings import flatten, from_dict, nest
 from point2vec.tasks import TASKS
@@ -133,7 +133,7 @@ class RunCLI(LightningCLI):
             self._require_same_architecture(stored)
 
     def _require_same_architecture(self, stored: Stored) -> None:
-        for name in ARCHITECTURE:
+        for name in vars(stored.manifest.encoder).keys() - FREE_SETTINGS:
             asked, found = (getattr(c.encoder, name) for c in (self.model_config, stored.manifest))
             require(
                 asked == found,

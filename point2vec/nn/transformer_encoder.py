@@ -1,0 +1,105 @@
+"""The paper's encoder: a small PointNet on each patch, and a transformer over the patches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from point2vec import ops
+from point2vec.errors import require
+from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
+from point2vec.nn.pointnet import PointNet
+from point2vec.nn.transformer import Mlp, Transformer
+from point2vec.registry import Registry
+from point2vec.transforms import take
+
+
+@dataclass(frozen=True)
+class TransformerEncoderConfig(EncoderConfig):
+    """The encoder. The defaults are the paper's."""
+
+    radius: float | None = None
+    """Group by ball query with this radius, in place of nearest neighbours."""
+    pointnet_widths: tuple[int, int, int] = (128, 256, 512)
+    """Widths of the patch PointNet's three inner layers."""
+    position_width: int = 128
+    """Inner width of the position MLP."""
+    depth: int = 12
+    """Number of transformer blocks."""
+    heads: int = 6
+    """Attention heads a block."""
+    mlp_ratio: float = 4.0
+    """Width of a block's MLP, as a multiple of dim."""
+    position_every_block: bool = True
+    """Add the positions before every block, or before the first only."""
+    dropout: float = 0.0
+    """Dropout in the MLPs and after attention."""
+    attention_dropout: float = 0.0
+    """Dropout on the attention weights."""
+    drop_path: float = 0.0
+    """Drop path rate of the last block; it rises linearly from 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("position_width", "depth", "heads"):
+            require(getattr(self, name) > 0, f"model.encoder.{name} must be positive.")
+        for name in ("dropout", "attention_dropout", "drop_path"):
+            require(0 <= getattr(self, name) < 1, f"model.encoder.{name} must be in [0, 1).")
+        require(min(self.pointnet_widths) > 0, "model.encoder.pointnet_widths must be positive.")
+        require(self.mlp_ratio * self.dim >= 1, "model.encoder.mlp_ratio must be positive.")
+        require(self.radius is None or self.radius > 0, "model.encoder.radius must be positive.")
+        require(
+            self.dim % self.heads == 0,
+            f"model.encoder.dim ({self.dim}) must be a multiple of "
+            f"model.encoder.heads ({self.heads}).",
+        )
+
+    def make_transformer(self, depth: int) -> Transformer:
+        return Transformer(
+            self.dim,
+            depth,
+            self.heads,
+            self.mlp_ratio,
+            self.dropout,
+            self.attention_dropout,
+            self.drop_path,
+            self.position_every_block,
+        )
+
+
+class TransformerEncoder(Encoder):
+    Config = TransformerEncoderConfig
+    config: TransformerEncoderConfig
+
+    def __init__(self, config: TransformerEncoderConfig) -> None:
+        super().__init__(config)
+        self.pointnet = PointNet(config.pointnet_widths, config.dim)
+        self.position = Mlp(3, config.position_width, config.dim)
+        self.transformer = config.make_transformer(config.depth)
+
+    def _offsets(self, centres: Tensor, points: Tensor) -> Tensor:
+        radius = self.config.radius
+        if radius is None:
+            return super()._offsets(centres, points)
+        members = ops.ball_query(centres, points, self.config.patch_size, radius)
+        return (take(points, members) - centres[:, :, None]) / radius
+
+    def tokenize(self, patches: Patches) -> Tensor:
+        return self.pointnet(patches.offsets)
+
+    def positions(self, centres: Tensor) -> Tensor:
+        return self.position(centres)
+
+    def lazy_tokens(self, patches: Patches) -> Callable[[Tensor], Tensor]:
+        return self.pointnet.begin(patches.offsets).tokens
+
+    def features_at(self, tokens: Tensor, positions: Tensor, index: Tensor) -> Tensor:
+        return self.transformer(tokens, positions, wanted=index).final
+
+
+ENCODERS = Registry[Encoder]("model.encoder.name", Encoder, {"transformer": TransformerEncoder})
+
+
+def build_encoder(config: EncoderConfig) -> Encoder:
+    """An untrained encoder of the class that `config` names."""
+    return ENCODERS[config.name](config)
