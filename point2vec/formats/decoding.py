@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 from pathlib import Path
 from typing import TextIO
@@ -19,7 +20,12 @@ def read_text(path: str | os.PathLike[str]) -> str:
     try:
         # With so small a sample, the first encoding that fits wins, however unlike prose it reads.
         match = from_path(
-            path, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+            path,
+            steps=1,
+            chunk_size=1,
+            threshold=math.inf,
+            cp_isolation=_ENCODINGS,
+            preemptive_behaviour=False,
         ).best()
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error

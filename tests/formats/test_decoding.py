@@ -3,7 +3,7 @@ import pytest
 from point2vec.errors import UserError
 from point2vec.formats.decoding import read_text
 
-TABLE = "file,class\ncafé.ply,Stühle\nb.ply,table\n"
+TABLE = '"file",class\ncafé.ply,Stühle\nb.ply,table\n'
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
