@@ -25,8 +25,9 @@ from point2vec.datasets.preparation import Axis, fitting_rows, prepare
 from point2vec.errors import Point2VecWarning, UserError, require
 from point2vec.progress import progress
 
-_VERSION = 1  # raise it when the same files would be packed differently
+_VERSION = 2  # raise it when the same files would be packed differently
 _KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last opened
+_OPTIONAL_READERS = ("laspy", "lazrs", "lzf", "pye57", "pyproj")
 
 
 class Packed(NamedTuple):
@@ -47,7 +48,7 @@ def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Pa
     source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
     home = cache_root() / f"{split}-{_digest([_VERSION, *source, up_axis, scale])}"
     # A file that was left out for want of an extra becomes readable once that is installed.
-    readers = [find_spec(name) is not None for name in ("laspy", "lazrs", "lzf")]
+    readers = [find_spec(name) is not None for name in _OPTIONAL_READERS]
     files = [_fingerprint(entry) for entry in catalog.splits[split]]
     folder = home / _digest([catalog.class_names, readers, files])
     try:

@@ -9,6 +9,7 @@ from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.errors import UserError, require
 
 Parts = tuple[tuple[int, ...], ...]  # each class's part labels
+Columns = str | tuple[int | str, ...] | None  # as `read_cloud` takes them
 
 
 class Request(NamedTuple):
@@ -16,6 +17,8 @@ class Request(NamedTuple):
 
     variant: str | None = None
     label_column: int | str | None = None
+    columns: Columns = None
+    labels: str | None = None
 
 
 class Entry(NamedTuple):
@@ -34,6 +37,7 @@ class Catalog:
     variant: str | None = None
     is_benchmark: bool = True  # y up, and never to be used with files left out
     version: str = ""  # anything else that the clouds depend on
+    problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
 
 
 def read_lines(path: Path) -> list[str]:

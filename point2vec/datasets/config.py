@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from point2vec.datasets.catalog import Request
+from point2vec.datasets.catalog import Columns, Request
 from point2vec.datasets.corpus import Corpus, open_corpus
 from point2vec.datasets.layouts import recognise
 from point2vec.datasets.preparation import Axis
@@ -29,6 +29,10 @@ class DataConfig:
     """The files' up axis. By default y for a benchmark, and otherwise the checkpoint's, or y."""
     scale: float | None = None
     """Divide every cloud by this length, not by its own radius, so that its size counts."""
+    labels: str | None = None
+    """A table such as labels.csv with a file, its class and perhaps its split on each row."""
+    columns: Columns = None
+    """The columns of x, y and z in text, array and raw binary files that do not say so clearly."""
     label_column: int | str | None = None
     """The text column with each point's part: a header name, or an index from 0 (-1 is last)."""
     val_fraction: float = 0.0
@@ -48,7 +52,8 @@ class DataConfig:
     def open(self, usual_up_axis: Axis = "y") -> Corpus:
         """Recognise and pack the data. A user's folder has `usual_up_axis` unless one is set."""
         require(self.data_dir, "No data: give --data.data_dir, or try `point2vec fit -c demo`.")
-        catalog = recognise(str(self.data_dir), Request(self.variant, self.label_column))
+        request = Request(self.variant, self.label_column, self.columns, self.labels)
+        catalog = recognise(str(self.data_dir), request)
         up_axis = self.up_axis or ("y" if catalog.is_benchmark else usual_up_axis)
         corpus = open_corpus(catalog, up_axis, self.scale, self.skip_bad_files)
         return corpus.with_validation(self.val_fraction) if self.val_fraction else corpus

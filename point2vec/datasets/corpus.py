@@ -58,14 +58,16 @@ def pack_all(catalog: Catalog, up_axis: Axis, scale: float | None) -> dict[str, 
 
 def bad_files(catalog: Catalog, packed: dict[str, Packed]) -> str:
     """All of them in one message, which is empty if there are none."""
-    problems = [f"\n  {problem}" for split in packed.values() for problem in split.problems]
-    return f"{len(problems)} bad file(s) in {catalog.root}:{''.join(problems)}" if problems else ""
+    problems = [*catalog.problems, *(one for split in packed.values() for one in split.problems)]
+    heading = f"{len(problems)} bad file(s) in {catalog.root}:"
+    return "\n  ".join([heading, *problems]) if problems else ""
 
 
 def open_corpus(
     catalog: Catalog, up_axis: Axis, scale: float | None, skip_bad_files: bool = False
 ) -> Corpus:
-    packed = pack_all(catalog, up_axis, scale)
+    is_doomed = catalog.problems and not skip_bad_files  # so say it before the slow packing
+    packed = {} if is_doomed else pack_all(catalog, up_axis, scale)
     if listing := bad_files(catalog, packed):
         require(not catalog.is_benchmark, f"{listing}\nFetch the data set again.")
         require(

@@ -3,10 +3,23 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from point2vec.datasets.catalog import Entry
 
 TEST_FRACTION = 0.2
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+
+
+class Place(NamedTuple):
+    """Where a user has put a file, by its folders or in a table."""
+
+    split: str | None
+    class_name: str | None
 
 
 def held_out(keys: Sequence[str], labels: Iterable[int], fraction: float) -> set[int]:

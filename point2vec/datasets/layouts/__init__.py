@@ -23,10 +23,11 @@ def recognise(data_dir: str, request: Request) -> Catalog:
         request.variant is None or catalog.variant is not None,
         f"data.variant is {request.variant!r}, but {data_dir} ({catalog.layout}) has no variants.",
     )
-    require(
-        request.label_column is None or not catalog.is_benchmark,
-        f"data.label_column is for your own folders, but {data_dir} is {catalog.layout}.",
-    )
+    for option in ("label_column", "columns", "labels"):
+        require(
+            getattr(request, option) is None or not catalog.is_benchmark,
+            f"data.{option} is for your own folders, but {data_dir} is {catalog.layout}.",
+        )
     return catalog
 
 

@@ -1,8 +1,7 @@
 """A folder of point cloud files: flat, <class>/, <class>/{train,val,test}/ or
-{train,val,test}/<class>/. Or a benchmark's folder as it unpacks.
+{train,val,test}/<class>/; or any folder with --data.labels. Or a benchmark's folder as it unpacks.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -10,50 +9,84 @@ from pathlib import Path
 
 from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.datasets.catalog import Catalog, Entry, Request
-from point2vec.datasets.splitting import split_entries
+from point2vec.datasets.layouts import label_table
+from point2vec.datasets.layouts.listing import LABEL_TABLE, cloud_files
+from point2vec.datasets.splitting import SPLIT_NAMES, Place, split_entries
 from point2vec.errors import UserError, require, warn
-from point2vec.formats import SUFFIXES, read_cloud
+from point2vec.formats import read_cloud
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-_NOTE = re.compile(
-    r"((read_?me|licen[cs]e).*|notes?|source|changelog|citation)\.txt", re.IGNORECASE
-)
 _BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
-
-
-def cloud_files(folder: Path) -> list[Path]:
-    """Every point cloud file below `folder`, sorted. Hidden files and notes are passed over."""
-    files = []
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "__MACOSX":
-            continue
-        if path.is_dir():
-            if not folder.resolve().is_relative_to(path.resolve()):  # a link that loops
-                files += cloud_files(path)
-        elif path.suffix.lower() in SUFFIXES and not _NOTE.fullmatch(path.name):
-            files.append(path)
-    return files
+_ALL_PURPOSE_SUFFIXES = (".txt", ".csv", ".tsv", ".asc", ".bin")
 
 
 def class_folder(path: Path) -> str:
     """The nearest folder above a file that does not name a split."""
-    names = [folder.name for folder in path.absolute().parents]
-    return next(name for name in names if name.lower() not in _SPLITS)
+    names = path.absolute().parent.parts[::-1]
+    return next(name for name in names if name.lower() not in SPLIT_NAMES)
 
 
 def find(root: Path, request: Request) -> Catalog | None:
     if marks := [path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")]:
         raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {marks[0].parent}.")
-    files = cloud_files(root)
-    if any(path.parent != root for path in files):
-        files = [path for path in files if path.parent != root or not _is_stray(path)]
-    places = dict(zip(files, _places([path.relative_to(root) for path in files]), strict=True))
-    if not places:
+    table = None if request.labels is None else label_table.locate(request.labels, root)
+    files = _data_files(root, table, request)
+    if not files:
         return None
+    if table is None:
+        places, problems = _places_by_folder(root, files), []
+    else:
+        places, problems = label_table.read_labels(table, root, files)
+        places = _with_split_folders(root, places)
+    names = sorted({name for _, name in places.values() if name is not None})
+    label_of = {name: label for label, name in enumerate(names)}
+    splits = defaultdict(list)
+    for path, (split, name) in places.items():
+        splits[split or "train"].append(Entry(path, label_of.get(name or "", UNLABELLED)))
+    require("train" in splits, f"{table or root}: has {' and '.join(splits)} files, but no train.")
+    return Catalog(
+        "folder",
+        root,
+        split_entries(splits["train"]) if len(splits) == 1 else dict(splits),
+        partial(_read, request),
+        tuple(names),
+        is_benchmark=False,
+        version=repr((request.label_column, request.columns)),
+        problems=tuple(problems),
+    )
+
+
+def _data_files(root: Path, table: Path | None, request: Request) -> list[Path]:
+    files = cloud_files(root)
+    if table is not None:
+        files = [path for path in files if path.name != table.name or not _is_same(path, table)]
+    elif unused := [path for path in root.iterdir() if LABEL_TABLE.fullmatch(path.name)]:
+        warn(
+            f"{unused[0]}: passed over. To take the classes from it, name it with --data.labels "
+            "in `fit`, and with --labels elsewhere."
+        )
+    if any(path.parent != root for path in files):
+        files = [path for path in files if path.parent != root or not _is_stray(path, request)]
+    return files
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return path.resolve() == other.resolve()
+
+
+def _is_stray(path: Path, request: Request) -> bool:
+    """Beside class folders, a file such as classes.txt or model.bin is not data."""
+    if path.suffix.lower() not in _ALL_PURPOSE_SUFFIXES:
+        return False
+    try:
+        read_cloud(path, columns=request.columns, attributes=False)
+    except UserError:
+        warn(f"{path}: passed over, since it lies beside the data's folders and is no point cloud.")
+        return True
+    return False
+
+
+def _places_by_folder(root: Path, files: list[Path]) -> dict[Path, Place]:
+    places = dict(zip(files, _places([_folders(root, path) for path in files]), strict=True))
     kinds = {(split is None, name is None): path for path, (split, name) in places.items()}
     require(
         len(kinds) == 1,
@@ -64,47 +97,44 @@ def find(root: Path, request: Request) -> Catalog | None:
         not {"train", "test"} <= {str(name).lower() for _, name in places.values()},
         f"{root}: has other folders with clouds beside train and test. Move them away.",
     )
-    names = sorted({name for _, name in places.values() if name is not None})
-    label_of = {name: label for label, name in enumerate(names)}
-    splits = defaultdict(list)
-    for path, (split, name) in places.items():
-        splits[split or "train"].append(Entry(path, label_of.get(name or "", UNLABELLED)))
-    require("train" in splits, f"{root}: has {' and '.join(splits)} files, but no train folder.")
-    return Catalog(
-        "folder",
-        root,
-        split_entries(splits["train"]) if len(splits) == 1 else dict(splits),
-        partial(_read, request.label_column),
-        tuple(names),
-        is_benchmark=False,
-        version=repr(request.label_column),
-    )
+    return places
 
 
-def _is_stray(path: Path) -> bool:
-    """Beside class folders, a list such as classes.txt or labels.csv is not data."""
-    if path.suffix.lower() not in (".txt", ".csv", ".tsv"):
-        return False
-    try:
-        read_cloud(path)
-    except UserError:
-        warn(f"{path}: passed over, since it lies beside the data's folders and is no point cloud.")
-        return True
-    return False
+def _with_split_folders(root: Path, places: dict[Path, Place]) -> dict[Path, Place]:
+    """Where a table gives no splits, the folders train, val and test still do."""
+    if any(place.split for place in places.values()):
+        return places
+    splits = [split for split, _ in _places([_folders(root, path) for path in places])]
+    if not all(splits):
+        folders = {name.lower() for path in places for name in _folders(root, path)}
+        require(
+            "test" not in map(SPLIT_NAMES.get, folders),
+            f"{root}: only some of the files lie in train, val or test folders. Move the others "
+            "there, or give the table of labels a column `split`.",
+        )
+        return places
+    return {
+        path: Place(split, name)
+        for (path, (_, name)), split in zip(places.items(), splits, strict=True)
+    }
 
 
-def _places(files: list[Path]) -> Iterator[tuple[str | None, str | None]]:
+def _folders(root: Path, path: Path) -> tuple[str, ...]:
+    return path.parts[len(root.parts) : -1]
+
+
+def _places(folders: list[tuple[str, ...]]) -> Iterator[Place]:
     """The split and the class that each file's first two folders name.
 
     The level of the splits is decided for all files at once, since a class may be called train.
     """
-    folders = [[*path.parts[:-1], None, None][:2] for path in files]
-    splits_first = all(first is None or first.lower() in _SPLITS for first, _ in folders)
-    for first, second in folders:
+    splits_first = all(not names or names[0].lower() in SPLIT_NAMES for names in folders)
+    for names in folders:
+        first, second = [*names, None, None][:2]
         split, name = (first, second) if splits_first else (second, first)
-        yield _SPLITS.get((split or "").lower()), name
+        yield Place(SPLIT_NAMES.get((split or "").lower()), name)
 
 
-def _read(label_column: int | str | None, entry: Entry) -> list[Cloud]:
-    cloud = read_cloud(entry.path, label_column)
+def _read(request: Request, entry: Entry) -> list[Cloud]:
+    cloud = read_cloud(entry.path, request.label_column, columns=request.columns, attributes=False)
     return [Cloud(cloud.points, entry.label, cloud.parts)]

@@ -19,7 +19,7 @@ def read_whole(entry: Entry) -> list[Cloud]:
 
 def read_intact(path: Path, label_column: int | None = None) -> Cloud:
     """Dropping points would quietly change a benchmark, so here it is an error."""
-    cloud = read_cloud(path, label_column)
+    cloud = read_cloud(path, label_column, attributes=False)
     require(cloud.finite is None, f"{path}: has NaN or infinite coordinates.")
     return cloud
 

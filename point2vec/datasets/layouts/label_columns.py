@@ -1,0 +1,174 @@
+"""The rows of a table of labels, and which of its columns hold the file, class and split.
+
+The folder's own file names guide the reading: the right separator is the one that sets them apart.
+"""
+
+import csv
+import io
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import PurePath
+from typing import NamedTuple
+
+from point2vec.datasets.layouts.file_names import FileNames
+from point2vec.datasets.splitting import SPLIT_NAMES
+from point2vec.errors import UserError, require
+from point2vec.formats import SUFFIXES
+
+_SEPARATORS = ",;\t| "
+_SAMPLED_ROWS = 1000
+# Each column's usual headers, in letters only. An earlier group wins over a later one.
+_FILE_HEADERS = (("file", "filename", "filepath", "path"), ("name", "id", "fileid"))
+_CLASS_HEADERS = (
+    ("class", "label", "classname", "labelname", "classes", "labels"),
+    ("category", "target", "species", "type", "classid", "labelid"),
+)
+_SPLIT_HEADERS = (("split", "set", "subset", "partition"),)
+_REMEDY = "Begin the table with the header `file,class` or `file,class,split`."
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+class Label(NamedTuple):
+    line: int
+    file: str
+    class_name: str
+    split: str | None
+
+
+def parse_labels(text: str, files: FileNames) -> list[Label]:
+    rows = list(_rows(text, max(_SEPARATORS, key=lambda one: _rows_with_a_file(text, one, files))))
+    header, rows = _header_and_body(rows, files)
+    titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    file = _file_column(rows, files, titles)
+    others = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell} - {file})
+    others = [column for column in others if not _counts_rows(rows, column)] or others
+    name = _titled(titles, _CLASS_HEADERS, "class")
+    split = _titled(titles, _SPLIT_HEADERS, "split")
+    if split is None and (name is not None or len(others) > 1):
+        split = next((i for i in others[::-1] if i != name and _holds_splits(rows, i)), None)
+    if name is None:
+        left = [column for column in others if column != split]
+        require(left, f"has no column of classes. {_REMEDY}")
+        require(len(left) == 1, f"has {len(left)} columns that could be the class. {_REMEDY}")
+        name = left[0]
+    return [
+        Label(row.line, row.cell(file), row.cell(name), None if split is None else row.cell(split))
+        for row in rows
+    ]
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    """The rows that hold something, without padding or empty cells at their ends."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+    try:
+        for record in reader:
+            cells = [_plain(cell) for cell in record]
+            while cells and not cells[-1]:
+                cells.pop()
+            if "".join(cells).strip("-=:+`"):  # a rule under the header holds nothing either
+                yield Row(reader.line_num, cells)
+    except csv.Error as error:
+        raise UserError(f"has a quote that is not closed before line {reader.line_num}.") from error
+
+
+def _plain(cell: str) -> str:
+    cell = unicodedata.normalize("NFC", cell).replace("\xa0", " ").strip().strip("\u200b\ufeff")
+    if quoted := re.fullmatch(r"""'(.*)'|“(.*)”|="(.*)"|'([-=+@].*)""", cell):
+        return quoted[quoted.lastindex or 0]  # the last two keep text from becoming a formula
+    return cell
+
+
+def _rows_with_a_file(text: str, separator: str, files: FileNames) -> int:
+    with suppress(UserError):
+        sample = islice(_rows(text, separator), _SAMPLED_ROWS)
+        return sum(len(row.cells) > 1 and any(map(files.find, row.cells)) for row in sample)
+    return 0
+
+
+def _header_and_body(rows: list[Row], files: FileNames) -> tuple[list[str], list[Row]]:
+    """Titles lie above the header. Comments, and repeats of the header, may lie anywhere."""
+
+    def is_data(row: Row) -> bool:
+        return any(map(files.find, row.cells))
+
+    first = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and is_data(row)), None)
+    if first is None:
+        raise UserError(
+            "has no row with both a class and a file of the data folder. Each row needs a file's "
+            "name, or its path within that folder, and then its class."
+        )
+    # The first rows may name files that are missing. They are no header, and must be reported.
+    values = {cell for row in rows[first:] if is_data(row) for cell in row.cells if cell}
+    while first and _looks_like_data(rows[first - 1], values):
+        first -= 1
+    header = next((row.cells for row in rows[:first][::-1] if len(row.cells) > 1), [])
+    body = [
+        row
+        for row in rows[first:]
+        if row.cells != header and (not row.cells[0].startswith("#") or files.find(row.cells[0]))
+    ]
+    is_for_columns = any(len(row.cells) <= len(header) for row in body[:_SAMPLED_ROWS])
+    if header and not is_for_columns and all(row.cells[0].isdecimal() for row in body):
+        header = ["", *header]  # R gives its row numbers no header
+    for row in body if is_for_columns else []:
+        require(
+            len(row.cells) <= len(header),
+            f"line {row.line} has more cells than the header. Put a name that holds the separator "
+            "in double quotes.",
+        )
+    return header, body
+
+
+def _looks_like_data(row: Row, values: set[str]) -> bool:
+    if row.cells[0].startswith("#"):
+        return False
+    names_a_cloud = any(PurePath(cell).suffix.lower() in SUFFIXES for cell in row.cells)
+    return names_a_cloud if len(row.cells) == 1 else names_a_cloud or bool(values & {*row.cells})
+
+
+def _titled(titles: list[str], groups: tuple[tuple[str, ...], ...], role: str) -> int | None:
+    for group in groups:
+        found = [column for column, title in enumerate(titles) if title in group]
+        require(
+            len(found) < 2,
+            f"the columns {' and '.join(titles[i] for i in found)} could each be the {role}. "
+            "Rename or delete all but one.",
+        )
+        if found:
+            return found[0]
+    return None
+
+
+def _file_column(rows: list[Row], files: FileNames, titles: list[str]) -> int:
+    """One that names many different files. A class's or row's number can name one by accident."""
+    cells = {pair for row in rows[:_SAMPLED_ROWS] for pair in enumerate(row.cells)}
+    counts = Counter(column for column, cell in cells if files.find(cell))
+    require(counts, f"names no file of the data folder in its first {_SAMPLED_ROWS:,} rows.")
+    best = sorted(column for column, count in counts.items() if 2 * count > max(counts.values()))
+    for group in _FILE_HEADERS:
+        if titled := [i for i in best if i < len(titles) and titles[i] in group]:
+            return max(titled, key=counts.__getitem__)
+    best = [column for column in best if not _counts_rows(rows, column)] or best
+    require(len(best) == 1, f"has {len(best)} columns that could be the file. {_REMEDY}")
+    return best[0]
+
+
+def _counts_rows(rows: list[Row], column: int) -> bool:
+    """pandas and R write the rows' numbers first."""
+    cells = [row.cell(column) for row in rows]
+    return column == 0 and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+
+
+def _holds_splits(rows: list[Row], column: int) -> bool:
+    return all(row.cell(column).casefold() in SPLIT_NAMES for row in rows)

@@ -1,0 +1,159 @@
+import json
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from point2vec import Point2VecWarning, UserError
+from point2vec.datasets.catalog import Request
+from point2vec.datasets.config import DataConfig
+from point2vec.datasets.layouts import recognise
+from tests.support import folders
+from tests.support.runs import cli, refused
+
+CLASS_OF = {"0": "chair", "1": "Tür", "2": "chair", "3": "Tür", "4": "chair", "5": "floor lamp"}
+
+
+@pytest.fixture(autouse=True)
+def _scans(workdir):
+    for stem in CLASS_OF:
+        folders.write_cloud(Path(f"scans/{stem}.xyz"), folders.cloud(int(stem), 0))
+
+
+def table(row="{stem}.xyz,{name}", header="file,class\n", end="\n"):
+    rows = [
+        row.format(stem=stem, name=name, number=number, split="Test" if number > 4 else "train")
+        for number, (stem, name) in enumerate(CLASS_OF.items(), 1)
+    ]
+    return header + end.join(rows) + end
+
+
+def catalog(contents, name="mine.csv"):
+    Path(name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return recognise("scans", Request(labels=name))
+
+
+def stems(entries):
+    return [entry.path.stem for entry in entries]
+
+
+FORMS = {
+    "clean": table(),
+    "no header": table(header=""),
+    "semicolons": table("{stem}.xyz;{name}", "sep=;\nFile name;Label\n", "\r\n").encode("cp1252"),
+    "unicode text": table("{stem}.xyz\t{name}", "FILE\tCLASS\n").encode("utf-16"),
+    "spaces": table('{stem}.xyz    "{name}"', ""),
+    "markdown": table("| {stem}.xyz | {name} |", "| file | class |\n|---|:--|\n"),
+    "title": table(
+        " {stem}.xyz , {name} ,,", "My scans, 2024\n,,\n# note\nfile,class,,\n", "\n,\n"
+    ),
+    "class first": table("{name},{stem}.xyz", ""),
+    "unknown header": table("{stem},{name}", "Datei,Klasse\n"),
+    "pandas": table("{number},{stem},{name}", ",scan,kind\n"),
+    "row numbers, no header": table("{number},{stem},{name}", ""),
+    "R": table('"{number}" "{stem}.xyz" "{name}"', '"file" "class"\n'),
+    "windows paths": table("C:\\work\\scans\\{stem}.XYZ,{name}"),
+    "decomposed": unicodedata.normalize("NFD", table()),
+    "more columns": table("{number},{stem}.xyz,me,{name},0.5", "id,filename,by,label,weight\n"),
+    "pasted twice": table() + table(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_as_people_save_it(form):
+    found = catalog(FORMS[form])
+    entries = [entry for split in found.splits.values() for entry in split]
+    assert {entry.path.stem: found.class_names[entry.label] for entry in entries} == CLASS_OF
+    assert found.problems == ()
+    assert found.splits == catalog(FORMS["clean"]).splits
+
+
+@pytest.mark.parametrize("header", ["file,class,split\n", ""])
+def test_a_column_gives_the_split(header):
+    splits = catalog(table("{stem}.xyz,{name},{split}", header)).splits
+    assert (stems(splits["train"]), stems(splits["test"])) == (list("0123"), list("45"))
+
+
+def test_split_folders_count_when_the_table_has_no_splits():
+    for stem in CLASS_OF:
+        folder = Path("scans", "test" if stem in "03" else "train")
+        folder.mkdir(exist_ok=True)
+        Path(f"scans/{stem}.xyz").rename(folder / f"{stem}.xyz")
+    assert stems(catalog(table()).splits["test"]) == ["0", "3"]
+
+
+def test_numbers_as_classes_and_as_names():
+    found = catalog("".join(f"{stem},{int(stem) % 2}\n" for stem in CLASS_OF))
+    assert all(entry.label == int(entry.path.stem) % 2 for entry in found.splits["train"])
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (table() + "1.xyz,chair", "lines 3 and 8 disagree about '1.xyz'"),
+        (table().replace("chair", "Chair", 1), "'Chair' at line 2 is spelt 'chair' at line 4"),
+        (table().replace("floor lamp", "lamp, floor"), "line 7 has more cells than the header"),
+        (table("{stem}.xyz,{name},x", "file,class,split\n"), "line 2: the split is 'x'"),
+        (table("{stem}.xyz,{name},a", "file,class,label\n"), "class and label could each be"),
+        (table("{stem}.xyz,{name},a", ""), "2 columns that could be the class"),
+        (table("{stem}.xyz,{name},test", "file,class,split\n"), "has test files, but no train"),
+        (table("{stem}.xyz,{split}", "file,split\n"), "no column of classes"),
+        (table("other_{stem}.xyz,{name}"), "no row with both a class and a file"),
+        ("", "no row with both"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_an_unclear_table_is_refused(contents, cause):
+    with pytest.raises(UserError, match=f"mine.csv: .*{cause}"):
+        catalog(contents)
+
+
+def test_a_name_that_fits_two_files_is_refused_and_paths_tell_them_apart():
+    for folder in "ab":
+        folders.write_cloud(Path(f"scans/{folder}/x.xyz"), folders.cloud(0, 0))
+    with pytest.raises(UserError, match=r"could be scans/a/x\.xyz or scans/b/x\.xyz"):
+        catalog(table() + "x.xyz,chair")
+    assert catalog(table() + "a/x.xyz,chair\nscans/b/x,chair").problems == ()
+
+
+@pytest.mark.parametrize("header", ["file,class\n", ""])
+def test_files_missing_from_either_side_are_named(capsys, header):
+    text = table(header=f"{header}gone.xyz,sofa\n").replace("5.xyz,floor lamp\n", "")
+    Path("scans/mine.csv").write_text(text.replace("4.xyz,chair", "4.xyz,NA"), encoding="utf-8")
+    message = refused(capsys, "inspect", "scans", "--labels", "mine.csv")
+    assert "3 bad file(s)" in message
+    for fact in ("'gone.xyz' is not in scans", "5.xyz: is not in", "4.xyz: has no class at line"):
+        assert fact in message
+    with pytest.raises(UserError, match="skip_bad_files"):
+        DataConfig("scans", labels="mine.csv").open()
+    with pytest.warns(Point2VecWarning, match="3 bad"):
+        corpus = DataConfig("scans", labels="mine.csv", skip_bad_files=True).open()
+    assert corpus.summary().startswith("folder: 2 train, 2 test, 2 classes")
+
+
+def test_an_edited_table_reaches_the_cache():
+    for labels in ("aabbbb", "bbaabb"):
+        rows = [f"{i},{name},{'train' if i < 4 else 'test'}\n" for i, name in enumerate(labels)]
+        Path("labels.csv").write_text("".join(rows))
+        train = DataConfig("scans", labels="labels.csv").open().train
+        assert "".join("ab"[label] for label in train.labels) == labels[:4]
+
+
+def test_a_table_that_is_not_used_is_pointed_out():
+    Path("scans/labels.csv").write_text(table(), encoding="utf-8")
+    with pytest.warns(Point2VecWarning, match="--data.labels"):
+        assert DataConfig("scans").open().class_names == ()
+    with pytest.raises(UserError, match="for your own folders"):
+        DataConfig("generated:2", labels="scans/labels.csv").open()
+
+
+def test_a_table_probes_as_class_folders_do():
+    checkpoint = Path(__file__).parents[1] / "promises" / "format_1" / "pretrain.ckpt"
+    for stem, name in CLASS_OF.items():
+        folders.write_cloud(Path(f"sorted/{name}/{stem}.xyz"), folders.cloud(int(stem), 0))
+    Path("labels.csv").write_text(table(), encoding="utf-8")
+    cli("probe", checkpoint, "scans", "--labels", "labels.csv", "--json", "table.json")
+    cli("probe", checkpoint, "sorted", "--json", "folders.json")
+    assert json.loads(Path("table.json").read_text()) == json.loads(
+        Path("folders.json").read_text()
+    )

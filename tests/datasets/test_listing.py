@@ -1,0 +1,42 @@
+from pathlib import Path
+
+import pytest
+
+from point2vec import Point2VecWarning
+from point2vec.datasets.config import DataConfig
+from point2vec.datasets.layouts.listing import cloud_files
+from point2vec.inference.cloud_files import CloudFiles
+from tests.support import folders
+
+
+def test_folders_that_link_to_each_other_keep_their_own_files(tmp_path):
+    expected = cloud_files(folders.own_folder(tmp_path))
+    for name in folders.CLASSES:
+        for other in folders.CLASSES:
+            (tmp_path / name / f"0_{other}").symlink_to(tmp_path / other)
+    (tmp_path / "airplane" / "alias.xyz").symlink_to(tmp_path / "mug" / "0.xyz")
+    (tmp_path / "mug" / "up").symlink_to(tmp_path.parent)
+    with pytest.warns(Point2VecWarning, match="count once"):
+        assert cloud_files(tmp_path) == expected
+    given = [tmp_path / name for name in folders.CLASSES]
+    with pytest.warns(Point2VecWarning, match="count once"):
+        assert CloudFiles.find(given, None, False, lambda path: False).paths == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_links_to_data_elsewhere_are_followed(tmp_path):
+    folders.own_folder(tmp_path / "store")
+    (tmp_path / "data" / "cups").mkdir(parents=True)
+    (tmp_path / "data" / "seats").symlink_to(tmp_path / "store" / "chair")
+    for index in range(5):
+        (tmp_path / f"data/cups/{index}.xyz").symlink_to(tmp_path / f"store/mug/{index}.xyz")
+    corpus = DataConfig(str(tmp_path / "data")).open()
+    assert (corpus.class_names, len(corpus.train)) == (("cups", "seats"), 8)
+
+
+def test_what_is_no_cloud_is_passed_over(workdir):
+    names = "b.xyz a/z.PLY a.xyz README.txt Labels.csv ~$mine.csv ._b.xyz __MACOSX/b.xyz b.jpg"
+    for path in map(Path, names.split()):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert cloud_files(Path()) == [Path("a/z.PLY"), Path("a.xyz"), Path("b.xyz")]
