@@ -1,18 +1,19 @@
 """Files that are either whole or absent. Internal."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from point2vec.errors import UserError
+from point2vec.errors import UserError, require
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path to write to, which replaces `target` once it is complete and on disk."""
     # Beside the target, since a move between file systems is a copy, and can stop halfway.
-    draft = target.with_name(f".{target.stem}.{os.getpid()}.part{target.suffix}")
+    draft = target.with_name(f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
@@ -27,6 +28,20 @@ def replacing(target: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def require_writable(target: Path) -> None:
+    """Find out before the work what `replacing` would find out after it. Nothing is left behind."""
+    try:
+        if target.exists():
+            require(target.is_file(), f"{target}: is a folder or a device. Name a file to write.")
+            require(os.access(target, os.W_OK), f"{target}: is read-only. Choose another output.")
+        folder = next(above for above in target.absolute().parents if os.path.lexists(above))
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"{target}: cannot be written ({error.strerror or error}). Choose a writable folder."
+        ) from error
 
 
 def write_text(target: Path, text: str) -> None:

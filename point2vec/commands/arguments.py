@@ -3,13 +3,13 @@
 import argparse
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from point2vec.atomic import write_text
-from point2vec.datasets.layouts.folder import cloud_files
-from point2vec.errors import UserError, require
+from point2vec.atomic import replacing
+from point2vec.errors import UserError
+from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model, load
 
 
@@ -54,7 +54,21 @@ class Parser(argparse.ArgumentParser):
 
     def add_files(self) -> None:
         self.add_argument("paths", type=Path, nargs="+", help="point cloud files, or folders")
+        self.add_columns()
         self.add_skipping()
+
+    def add_columns(self) -> None:
+        self.add_argument(
+            "--columns",
+            help="the columns of x, y and z in text, array and raw binary files, such as 1,2,3",
+        )
+
+    def add_labels(self) -> None:
+        self.add_argument(
+            "--labels",
+            metavar="TABLE",
+            help="a CSV file with a file, its class and perhaps its split on each row",
+        )
 
     def add_skipping(self) -> None:
         self.add_argument(
@@ -74,28 +88,12 @@ def load_model(options: argparse.Namespace) -> Model:
     return load(options.checkpoint, options.device, up_axis=options.up_axis)
 
 
-def list_files(paths: list[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        require(path.exists(), f"{path}: does not exist.")
-        found = cloud_files(path) if path.is_dir() else [path]
-        require(found, f"{path}: holds no point cloud files.")
-        files += found
-    return files
-
-
-def check_output(path: Path, suffixes: Iterable[str], inputs: Iterable[Path] = ()) -> None:
-    """Refuse a bad output name before the work, not after it."""
-    require(
-        path.suffix.lower() in suffixes,
-        f"{path}: the output's name must end in {' or '.join(sorted(suffixes))}.",
-    )
-    require(
-        not (path.exists() and any(path.samefile(given) for given in inputs if given.exists())),
-        f"{path}: is an input, and would be overwritten. Choose another output.",
-    )
+def list_inputs(options: argparse.Namespace, is_output: Callable[[Path], bool]) -> CloudFiles:
+    return CloudFiles.find(options.paths, options.columns, options.skip_bad_files, is_output)
 
 
 def write_json(path: Path | None, results: Any) -> None:
     if path is not None:
-        write_text(path, json.dumps(results, indent=1) + "\n")
+        with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+            json.dump(results, file, indent=1)
+            file.write("\n")

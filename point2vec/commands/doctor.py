@@ -12,7 +12,13 @@ from point2vec.evaluation.tables import aligned
 from point2vec.ops import diagnosis
 
 _PACKAGES = ("torch", "pytorch-lightning", "numpy", "numba", "triton", "pytorch3d")
-_EXTRAS = {"las": "laspy", "pcd": "python-neo-lzf", "html": "plotly", "onnx": "onnxscript"}
+_EXTRAS = {
+    "las": ("laspy", "lazrs", "pyproj"),
+    "e57": ("pye57",),
+    "pcd": ("python-neo-lzf",),
+    "html": ("plotly",),
+    "onnx": ("onnx", "onnxscript", "onnxruntime"),
+}
 
 
 def parser() -> Parser:
@@ -23,7 +29,8 @@ def run(arguments: list[str]) -> None:
     parser().parse_args(arguments)
     facts = [("point2vec", __version__), ("python", platform.python_version())]
     facts += [(name, _version(name)) for name in _PACKAGES]
-    facts += [(f"extra {extra}", f"{name} {_version(name)}") for extra, name in _EXTRAS.items()]
+    for extra, packages in _EXTRAS.items():
+        facts.append((f"extra {extra}", ", ".join(f"{name} {_version(name)}" for name in packages)))
     print(aligned([*facts, ("data cache", str(cache_root()))]))
 
     capability = torch.backends.cpu.get_cpu_capability()

@@ -1,11 +1,13 @@
 """Say what a data folder, a point cloud file or a checkpoint holds, and what is wrong with it."""
 
+import argparse
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
 from point2vec.checkpoints import stored
+from point2vec.cloud import Cloud
 from point2vec.commands.arguments import Parser, column
 from point2vec.datasets import layouts
 from point2vec.datasets.catalog import Request
@@ -23,6 +25,8 @@ def parser() -> Parser:
     parser.add_argument("path", help="a data folder, a point cloud file or a checkpoint")
     parser.add_argument("--variant", help="as --data.variant of `fit`")
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
+    parser.add_labels()
+    parser.add_columns()
     return parser
 
 
@@ -30,6 +34,7 @@ def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     path = Path(options.path)
     if holds_published_episodes(path):
+        _refuse_options(options, "episodes")
         print(f"{path}: episodes for `point2vec fewshot`")
         print(
             aligned(
@@ -40,11 +45,20 @@ def run(arguments: list[str]) -> None:
             )
         )
     elif layouts.exists(options.path):
-        _folder(options.path, Request(options.variant, options.label_column))
+        request = Request(options.variant, options.label_column, options.columns, options.labels)
+        _folder(options.path, request)
     elif path.suffix.lower() in stored.SUFFIXES:
+        _refuse_options(options, "a checkpoint")
         _checkpoint(path)
     else:
-        _file(path, options.label_column)
+        require(path.exists(), f"{path}: does not exist.")
+        _refuse_options(options, "one file", "label_column", "columns")
+        _file(read_cloud(path, options.label_column, columns=options.columns))
+
+
+def _refuse_options(options: argparse.Namespace, kind: str, *usable: str) -> None:
+    for name, value in vars(options).items():
+        require(value is None or name in ("path", *usable), f"--{name} does not apply to {kind}.")
 
 
 def _folder(data_dir: str, request: Request) -> None:
@@ -73,8 +87,7 @@ def _folder(data_dir: str, request: Request) -> None:
     print("every file can be used")
 
 
-def _file(path: Path, label_column: int | str | None) -> None:
-    cloud = read_cloud(path, label_column)
+def _file(cloud: Cloud) -> None:
     low, high = cloud.points.min(0), cloud.points.max(0)
     facts = [("kind", cloud.kind), ("points", f"{len(cloud.points):,}")]
     if cloud.finite is not None:
@@ -83,7 +96,24 @@ def _file(path: Path, label_column: int | str | None) -> None:
         facts.append((name, " ".join(f"{value:.10g}" for value in values)))
     if cloud.parts is not None:
         facts.append(("part labels", ", ".join(map(str, np.unique(cloud.parts)))))
+    facts.append(("attributes", ", ".join(cloud.attributes) or "none"))
+    facts += [(f"  {name}", _described(values)) for name, values in cloud.attributes.items()]
     print(aligned(facts))
+
+
+def _described(values: np.ndarray) -> str:
+    """Such as `3 x float32, 0 to 1`."""
+    kind = "".join(f"{size} x " for size in values.shape[1:]) + values.dtype.name
+    if values.dtype.kind not in "biuf":
+        return kind
+    known = values[np.isfinite(values)]
+    if not known.size:
+        return f"{kind}, none finite"
+    low, high = float(known.min()), float(known.max())
+    digits = 6 if values.dtype == np.float32 else 12
+    return f"{kind}, " + (
+        f"all {low:g}" if low == high else f"{low:.{digits}g} to {high:.{digits}g}"
+    )
 
 
 def _checkpoint(path: Path) -> None:

@@ -1,26 +1,22 @@
 """Classify files, or label each of their points with a part, using a fine-tuned model."""
 
 import argparse
-import os
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from point2vec.atomic import replacing
-from point2vec.commands.arguments import (
-    Parser,
-    check_output,
-    list_files,
-    load_model,
-    positive,
-    write_json,
-)
-from point2vec.commands.reading import by_file_row, compute_for_files, read_each
+from point2vec.commands.arguments import Parser, list_inputs, load_model, positive, write_json
+from point2vec.commands.outputs import Outputs, earlier_outputs, holds_results
 from point2vec.errors import require
+from point2vec.inference import prediction_files as predictions
+from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model
-from point2vec.inference.pictures import Panel, label_colours, save_clouds
+from point2vec.inference.prediction_files import holds_predictions
+
+Records = list[dict[str, Any]]
 
 
 def parser() -> Parser:
@@ -32,59 +28,86 @@ def parser() -> Parser:
     parser.add_argument("--top", type=positive, default=3, help="classes to print (default: 3)")
     parser.add_argument("--category", help="for a segmenter of several categories: which one")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="DIR", help="for a segmenter: write labels and PLYs"
+        "-o", "--output", type=Path, help="a .csv; or for a segmenter, a folder for labels and PLYs"
     )
     return parser
 
 
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
-    model, files = load_model(options), list_files(options.paths)
+    output = options.output
+    is_table = output is not None and output.suffix.lower() == ".csv" and not output.is_dir()
+    table, folder = (output, None) if is_table else (None, output)
+    is_earlier = earlier_outputs([(options.json, holds_results), (table, holds_predictions)])
+    files = list_inputs(options, lambda path: is_earlier(path) or _is_part_file(path, folder))
+    outputs = Outputs([options.checkpoint, *files.paths])
+    outputs.claim_json(options.json)
+    if table is not None:
+        outputs.claim(table, holds_predictions)
+
+    model = load_model(options)
     require(
         model.task != "pretrain",
         f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
         "(point2vec fit -c finetune), or use `point2vec embed`.",
     )
-    if options.json:
-        check_output(options.json, [options.json.suffix.lower()], [*files, options.checkpoint])
-    write_json(
-        options.json, (_classes if model.task == "classify" else _parts)(model, files, options)
+    if model.task == "classify":
+        require(options.category is None, "--category is for segmenters.")
+        require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
+        records = _classes(model, files, options, table)
+    else:
+        part_files = {} if folder is None else predictions.part_files(files.paths, folder)
+        for path in dict.fromkeys(chain(*part_files.values())):
+            outputs.claim(path, holds_predictions)
+        records = _parts(model, files, options, table, part_files)
+    write_json(options.json, records)
+
+
+def _is_part_file(path: Path, folder: Path | None) -> bool:
+    """Whether an earlier run wrote it to the output folder, which may lie among the inputs."""
+    return (
+        folder is not None
+        and path.name.endswith((predictions.LABELS_SUFFIX, predictions.PARTS_SUFFIX))
+        and path.is_file()
+        and path.resolve().is_relative_to(folder.resolve())
+        and holds_predictions(path)
     )
 
 
-def _classes(model: Model, files: list[Path], options: argparse.Namespace) -> list[dict[str, Any]]:
-    require(
-        options.category is None and options.output is None,
-        "--category and --output are for segmenters. A classifier's results go to --json.",
-    )
-    paths, logits = compute_for_files(
-        model.logits, files, options.skip_bad_files, options.batch_size
-    )
-    results = []
-    for path, row in zip(paths, torch.from_numpy(logits).softmax(1).tolist(), strict=True):
-        ranked = sorted(zip(model.class_names, row, strict=True), key=lambda pair: -pair[1])
-        print(f"{path}: " + ", ".join(f"{name} {p:.1%}" for name, p in ranked[: options.top]))
-        results.append({"path": str(path), "class": ranked[0][0], "probabilities": dict(ranked)})
-    return results
+def _classes(
+    model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
+) -> Records:
+    results = predictions.classify_files(model, files, options.batch_size)
+    for path, probabilities in results:
+        likeliest = islice(probabilities.items(), options.top)
+        print(f"{path}: " + ", ".join(f"{name} {share:.1%}" for name, share in likeliest))
+    if table is not None:
+        predictions.write_class_table(results, model.class_names, table)
+    return [result.record() for result in results]
 
 
-def _parts(model: Model, files: list[Path], options: argparse.Namespace) -> list[dict[str, Any]]:
-    # Outputs mirror the inputs' folders and keep their suffixes, so that no two share a name.
-    shared = os.path.commonpath([os.path.abspath(path.parent) for path in files])  # noqa: PTH100
-    results = []
-    for path, cloud in read_each(files, options.skip_bad_files, "Segmenting"):
-        labels = model.segment(cloud.points, options.category)
-        counts = zip(*np.unique(labels, return_counts=True), strict=True)
-        print(f"{path}: " + ", ".join(f"part {part}: {count:,} points" for part, count in counts))
-        by_row = by_file_row(labels, cloud, -1)
-        if options.json:
-            results.append({"path": str(path), "labels": by_row.tolist()})
-        if options.output:
-            stem = options.output / os.path.relpath(path, shared)
-            with replacing(Path(f"{stem}.labels.txt")) as draft:
-                np.savetxt(draft, by_row, fmt="%d")
-            up_axis = model.manifest.preprocessing.up_axis
-            panel = Panel(path.name, cloud.points, label_colours(labels), up_axis, labels=labels)
-            with replacing(Path(f"{stem}.parts.ply")) as draft:
-                save_clouds([panel], draft)
-    return results
+def _parts(
+    model: Model,
+    files: CloudFiles,
+    options: argparse.Namespace,
+    table: Path | None,
+    part_files: dict[Path, tuple[Path, Path]],
+) -> Records:
+    records: Records = []
+
+    def reported() -> Iterator[predictions.Segmented]:
+        for result in predictions.segment_files(model, files, options.category):
+            counts = zip(*np.unique(result.labels, return_counts=True), strict=True)
+            print(f"{result.path}: " + ", ".join(f"part {p}: {n:,} points" for p, n in counts))
+            if options.json:
+                records.append(result.record())
+            yield result
+
+    if table is not None:
+        predictions.write_part_table(reported(), table)
+    else:
+        up_axis = model.manifest.preprocessing.up_axis
+        for result in reported():
+            if part_files:
+                predictions.write_part_files(result, up_axis, *part_files[result.path])
+    return records

@@ -3,6 +3,7 @@
 import torch
 
 from point2vec.commands.arguments import Parser, load_model, write_json
+from point2vec.commands.outputs import Outputs
 from point2vec.datasets.config import DataConfig
 from point2vec.evaluation import probes
 from point2vec.evaluation.tables import aligned
@@ -16,6 +17,8 @@ def parser() -> Parser:
     parser.add_model()
     parser.add_argument("data_dir", help="a labelled folder or benchmark")
     parser.add_argument("--variant", help="as --data.variant of `fit`")
+    parser.add_labels()
+    parser.add_columns()
     parser.add_argument(
         "--val_fraction",
         type=float,
@@ -31,6 +34,7 @@ def parser() -> Parser:
 
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
+    Outputs([options.checkpoint, options.data_dir, options.labels]).claim_json(options.json)
     model = load_model(options)
     settings = model.manifest.preprocessing
     corpus = DataConfig(
@@ -38,6 +42,8 @@ def run(arguments: list[str]) -> None:
         options.variant,
         up_axis=options.up_axis,
         scale=settings.scale,
+        labels=options.labels,
+        columns=options.columns,
         val_fraction=options.val_fraction,
         skip_bad_files=options.skip_bad_files,
     ).open(settings.up_axis)

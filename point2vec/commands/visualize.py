@@ -1,16 +1,17 @@
 """Draw clouds coloured by their features or predicted parts, or a 2-D map of their embeddings."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from point2vec.atomic import replacing
-from point2vec.commands.arguments import Parser, check_output, list_files, load_model, positive
-from point2vec.commands.reading import compute_for_files, read_each
+from point2vec.commands.arguments import Parser, list_inputs, load_model, positive
+from point2vec.commands.outputs import Outputs, earlier_outputs, require_suffix
 from point2vec.datasets.layouts.folder import class_folder
 from point2vec.datasets.preparation import prepare
-from point2vec.errors import require
+from point2vec.errors import import_extra, require
 from point2vec.inference import pictures
 from point2vec.inference.model import Model, interpolate_all
 
@@ -37,22 +38,26 @@ def parser() -> Parser:
 
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
-    files, output = list_files(options.paths), options.output
-    is_map = options.show == "map"
-    check_output(output, pictures.MAP_SUFFIXES if is_map else pictures.CLOUD_SUFFIXES, files)
+    output, is_map = options.output, options.show == "map"
+    require_suffix(output, pictures.MAP_SUFFIXES if is_map else pictures.CLOUD_SUFFIXES)
+    files = list_inputs(options, earlier_outputs([(output, pictures.is_picture)]))
+    Outputs([options.checkpoint, *files.paths]).claim(output, pictures.is_picture)
+    if output.suffix.lower() == ".html":
+        import_extra("plotly", "html", "Drawing an HTML page")  # before the work
     model = load_model(options)
     show = options.show or ("parts" if model.task == "segment" else "features")
     require(options.category is None or show == "parts", "--category is for drawing parts.")
     if is_map:
-        paths, embeddings = compute_for_files(model.embed, files, options.skip_bad_files, 32)
+        paths, embeddings = files.compute_all(model.embed, batch_size=32)
         with replacing(output) as draft:
             groups = [class_folder(path) for path in paths]
             pictures.save_map(embeddings, [str(path) for path in paths], groups, draft)
     else:
-        if len(files) > options.limit:
-            print(f"Drawing {options.limit} of {len(files)} files; --limit changes that.")
-            files = [files[i * len(files) // options.limit] for i in range(options.limit)]
-        clouds = {p: c.points for p, c in read_each(files, options.skip_bad_files, "Reading")}
+        count, limit = len(files.paths), options.limit
+        if count > limit:
+            print(f"Drawing {limit} of {count} files; --limit changes that.")
+            files = replace(files, paths=[files.paths[i * count // limit] for i in range(limit)])
+        clouds = {path: cloud.points for path, cloud in files.read("Reading")}
         if show == "parts":
             panels = [_parts(model, *item, options.category) for item in clouds.items()]
         else:

@@ -1,7 +1,7 @@
 """Result tables, as CSV files and as aligned text."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from point2vec.atomic import replacing
@@ -9,9 +9,13 @@ from point2vec.atomic import replacing
 Rows = Sequence[Sequence[object]]
 
 
-def write_csv(path: Path, rows: Rows) -> None:
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    with (
+        replacing(path) as draft,
+        # A file's name may hold bytes that are not UTF-8, and they are written back as they were.
+        draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        csv.writer(file).writerows(map(_as_text, row) for row in rows)
 
 
 def _as_text(cell: object) -> object:

@@ -1,55 +1,97 @@
-"""Reads many files for a command, and reports all bad ones together."""
+"""Many files that are read one after another, with all bad ones reported together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from point2vec.cloud import Cloud
+from point2vec.datasets.layouts.listing import cloud_files, cloud_files_of_each
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import read_cloud
 from point2vec.progress import progress
 
 _POINTS_AT_ONCE = 2_000_000
 
-
-def read_each(files: list[Path], skip_bad: bool, doing: str) -> Iterator[tuple[Path, Cloud]]:
-    problems = []
-    for path in progress(files, doing):
-        try:
-            cloud = read_cloud(path)
-        except UserError as error:
-            problems.append(str(error))
-            continue
-        if skip_bad or not problems:  # otherwise only look for further problems
-            yield path, cloud
-    if len(files) == len(problems) == 1:
-        raise UserError(problems[0])
-    if problems:
-        listing = f"{len(problems)} bad file(s):\n  " + "\n  ".join(problems)
-        require(len(problems) < len(files), listing)
-        require(skip_bad, f"{listing}\nFix them, or leave them out with --skip_bad_files.")
-        warn(f"Left out {listing}")
+Compute = Callable[[list[np.ndarray], int], np.ndarray]  # such as `Model.embed`
 
 
-def compute_for_files(
-    compute: Callable[[list[np.ndarray], int], np.ndarray],
-    files: list[Path],
-    skip_bad: bool,
-    batch_size: int,
-) -> tuple[list[Path], np.ndarray]:
-    """One row for each readable file. Large clouds go in smaller batches, to bound the memory."""
-    paths, rows = [], []
-    waiting: list[np.ndarray] = []
-    for path, cloud in read_each(files, skip_bad, "Computing"):
-        paths.append(path)
-        waiting.append(cloud.points)
-        if len(waiting) == batch_size or sum(map(len, waiting)) > _POINTS_AT_ONCE:
-            rows.append(compute(waiting, batch_size))
-            waiting = []
-    if waiting:
-        rows.append(compute(waiting, batch_size))
-    return paths, np.concatenate(rows)
+@dataclass(frozen=True)
+class CloudFiles:
+    paths: list[Path]
+    columns: str | None = None
+    skip_bad: bool = False
+
+    @classmethod
+    def find(
+        cls,
+        given: Sequence[Path],
+        columns: str | None,
+        skip_bad: bool,
+        is_output: Callable[[Path], bool],
+    ) -> Self:
+        """The given files, and those in the given folders that are not an earlier output."""
+        for path in given:
+            require(path.exists(), f"{path}: does not exist.")
+        below = cloud_files_of_each([path for path in given if path.is_dir()])
+        paths = []
+        for path in given:
+            if path.is_dir():
+                found = [file for file in below.pop(path, []) if not is_output(file)]
+                require(found or cloud_files(path), f"{path}: holds no point cloud files.")
+                paths += found
+            else:
+                paths.append(path)
+        require(paths, f"{given[0]}: holds no point cloud files, apart from earlier outputs.")
+        return cls(paths, columns, skip_bad)
+
+    def read(self, doing: str) -> Iterator[tuple[Path, Cloud]]:
+        problems = []
+        for path in progress(self.paths, doing):
+            try:
+                cloud = read_cloud(path, columns=self.columns, attributes=False)
+            except UserError as error:
+                problems.append(str(error))
+                continue
+            if self.skip_bad or not problems:  # otherwise only look for further problems
+                yield path, cloud
+        if len(self.paths) == len(problems) == 1:
+            raise UserError(problems[0])
+        if problems:
+            listing = f"{len(problems)} bad file(s):\n  " + "\n  ".join(problems)
+            require(len(problems) < len(self.paths), listing)
+            require(self.skip_bad, f"{listing}\nFix them, or leave them out with --skip_bad_files.")
+            warn(f"Left out {listing}")
+
+    def compute_each(self, compute: Compute, batch_size: int) -> Iterator[tuple[Path, np.ndarray]]:
+        """One row for each readable file."""
+        for batch in self._batches(batch_size):
+            paths, clouds = zip(*batch, strict=True)
+            yield from zip(paths, compute(list(clouds), batch_size), strict=True)
+
+    def compute_all(self, compute: Compute, batch_size: int) -> tuple[list[Path], np.ndarray]:
+        """The same rows in one array, which is never held twice."""
+        paths: list[Path] = []
+        for path, row in self.compute_each(compute, batch_size):
+            if not paths:
+                rows = np.empty((len(self.paths), *row.shape), row.dtype)
+            rows[len(paths)] = row
+            paths.append(path)
+        return paths, rows[: len(paths)]
+
+    def _batches(self, size: int) -> Iterator[list[tuple[Path, np.ndarray]]]:
+        """Large clouds go in smaller batches, to bound the memory."""
+        batch, points = [], 0
+        for path, cloud in self.read("Computing"):
+            batch.append((path, cloud.points))
+            points += len(cloud.points)
+            if len(batch) == size or points > _POINTS_AT_ONCE:
+                yield batch
+                batch, points = [], 0
+        if batch:
+            yield batch
 
 
 def by_file_row(values: np.ndarray, cloud: Cloud, filler: float) -> np.ndarray:

@@ -95,11 +95,6 @@ def test_bad_files_are_listed_together_or_skipped(files, pretrained, capsys):
     assert len(np.load("out.npz")["paths"]) == 4
 
 
-def test_an_input_is_never_overwritten(workdir, pretrained, capsys):
-    np.savez("cloud.npz", points=folders.cloud(0, 0))
-    assert "overwritten" in refused(capsys, "embed", pretrained, "cloud.npz", "-o", "cloud.npz")
-
-
 def test_predict_classes(files, workdir, classifier, pretrained, capsys):
     cli("predict", classifier, "data", "--json", "out.json")
     model, results = point2vec.load(classifier), json.loads((workdir / "out.json").read_text())

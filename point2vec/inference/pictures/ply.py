@@ -7,6 +7,7 @@ import numpy as np
 
 from point2vec.inference.pictures.panel import Panel
 
+SIGNATURE = "comment Drawn by point2vec"  # tells our pictures from a user's scans
 _COORDINATES = ("x", "y", "z")
 _CHANNELS = ("red", "green", "blue")
 _NUMPY_TYPES = {"double": "<f8", "uchar": "u1", "int": "<i4"}
@@ -21,6 +22,7 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
     header = [
         "ply",
         "format binary_little_endian 1.0",
+        SIGNATURE,
         f"element vertex {sum(len(panel.points) for panel in panels)}",
         *(f"property {kind} {name}" for name, kind in properties.items()),
         "end_header\n",

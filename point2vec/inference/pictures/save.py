@@ -10,6 +10,7 @@ import numpy as np
 from point2vec.errors import require
 from point2vec.inference.pictures.embedding_map import lay_out
 from point2vec.inference.pictures.panel import Panel
+from point2vec.inference.pictures.ply import SIGNATURE
 
 # Each suffix has a module of its name, with `write_clouds` and, for maps, `write_map`.
 CLOUD_SUFFIXES = (".png", ".html", ".ply")
@@ -34,6 +35,14 @@ def save_map(
     )
     require(np.isfinite(embeddings).all(), "Embeddings are not finite. Try an earlier checkpoint.")
     writer.write_map(lay_out(embeddings, names, groups), Path(path))
+
+
+def is_picture(path: Path) -> bool:
+    """Whether an existing file is a drawing. A PLY file could as well be somebody's scan."""
+    if path.suffix.lower() != ".ply":
+        return True
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(100)
 
 
 def _writer(path: Path, suffixes: Sequence[str]) -> ModuleType:
