@@ -21,10 +21,10 @@ from timing import gflops, medians
 
 import point2vec
 from point2vec import ops
-from point2vec.commands.arguments import list_files
 from point2vec.datasets import shapes
 from point2vec.datasets.preparation import prepare
 from point2vec.evaluation.tables import aligned
+from point2vec.inference.cloud_files import CloudFiles
 from point2vec.transforms import take
 
 BATCH, POINTS = 32, 8192
@@ -34,7 +34,8 @@ Row = tuple[str, float, str]  # what, its value, the target
 def load_clouds(paths: list[Path]) -> torch.Tensor:
     random = np.random.default_rng(0)
     if paths:
-        clouds = [c for c in map(point2vec.read_points, list_files(paths)) if len(c) >= POINTS]
+        files = CloudFiles.find(paths).paths
+        clouds = [c for c in map(point2vec.read_points, files) if len(c) >= POINTS]
         if not clouds:
             sys.exit(f"--clouds: no file has {POINTS} points.")
         print(f"Using {min(len(clouds), BATCH)} different clouds", file=sys.stderr)

@@ -28,9 +28,9 @@ class CloudFiles:
     def find(
         cls,
         given: Sequence[Path],
-        columns: str | None,
-        skip_bad: bool,
-        is_output: Callable[[Path], bool],
+        columns: str | None = None,
+        skip_bad: bool = False,
+        is_output: Callable[[Path], bool] = lambda path: False,
     ) -> Self:
         """The given files, and those in the given folders that are not an earlier output."""
         for path in given:

@@ -32,8 +32,9 @@ def find(root: Path, request: Request) -> Catalog | None:
     files = _data_files(root, table, request)
     if not files:
         return None
+    problems: list[str] = []
     if table is None:
-        places, problems = _places_by_folder(root, files), []
+        places = _places_by_folder(root, files)
     else:
         places, problems = label_table.read_labels(table, root, files)
         places = _with_split_folders(root, places)
