@@ -51,7 +51,8 @@ def frame_of(points: Tensor, unit_sphere: bool) -> Frame:
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick from each row of a batch: (B, N, *rest) at (B, *some) -> (B, *some, *rest)."""
-    starts = torch.arange(values.shape[0], device=index.device)[:, None] * values.shape[1]
+    batch, length = values.shape[:2]
+    starts = torch.arange(0, batch * length, length, device=index.device)[:, None]
     picked = values.flatten(0, 1).index_select(0, (index.flatten(1) + starts).flatten())
     return picked.unflatten(0, index.shape)
 

@@ -72,8 +72,8 @@ def make_plain_step(device: torch.device) -> Callable[[Tensor], None]:
         tokens, positions, targets = (take(x, order) for x in (tokens, positions, targets))
         encoded = _blocks(encoder.transformer, tokens[:, :23], positions[:, :23])[-1]
         blanks = mask_token.expand(len(clouds), 41, -1)
-        filled = torch.cat([encoder.transformer.norm(encoded), blanks], dim=1)
-        decoded = decoder.norm(_blocks(decoder, filled, positions)[-1])
+        filled = torch.cat([encoder.transformer.get_submodule("norm")(encoded), blanks], dim=1)
+        decoded = decoder.get_submodule("norm")(_blocks(decoder, filled, positions)[-1])
         return F.smooth_l1_loss(regressor(decoded[:, 23:]), targets[:, 23:], beta=2.0)
 
     def step(clouds: Tensor) -> None:

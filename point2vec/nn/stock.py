@@ -15,15 +15,20 @@ def is_stock(*modules: nn.Module) -> bool:
     A fast form reads the weights and never calls the layer. It would bypass a hook, a wrapper, a
     subclass or a replaced `forward`. It does see a parametrization, which acts on the weight.
     """
-    return not _has_global_hooks() and all(
-        type_before_parametrizations(module) in _KNOWN_TYPES
+    return all(is_unchanged(module, *_KNOWN_TYPES) for module in modules)
+
+
+def is_unchanged(module: nn.Module, *types: type[nn.Module]) -> bool:
+    """Whether calling the module runs the `forward` of one of these types, and nothing else."""
+    return (
+        type_before_parametrizations(module) in types
         and "forward" not in module.__dict__
-        and not has_hooks(module)
-        for module in modules
+        and not _has_hooks(module)
+        and not _has_global_hooks()
     )
 
 
-def has_hooks(module: nn.Module) -> bool:
+def _has_hooks(module: nn.Module) -> bool:
     # torch has no public way to ask. These are the tables that `Module.__call__` looks at.
     return bool(
         module._forward_hooks

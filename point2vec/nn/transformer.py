@@ -1,37 +1,16 @@
 """A pre-norm transformer whose layer outputs are return values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.nn.linear import Linear, is_eager_cpu, linear
+from point2vec.nn.attention import Attention, chosen_kernels
+from point2vec.nn.linear import Linear, is_eager_cpu
+from point2vec.nn.precision import cast_together
 from point2vec.transforms import take
-
-
-class Attention(nn.Module):
-    def __init__(self, dim: int, heads: int, dropout: float) -> None:
-        super().__init__()
-        self.heads = heads
-        self.dropout = dropout
-        self.qkv = Linear(dim, 3 * dim)
-        self.proj = Linear(dim, dim)
-
-    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other."""
-        if context is None:
-            parts = self.qkv(x).chunk(3, dim=-1)
-        else:
-            sizes = [x.shape[-1], 2 * x.shape[-1]]
-            weights, biases = self.qkv.weight.split(sizes), self.qkv.bias.split(sizes)
-            keys_and_values = linear(context, weights[1], biases[1]).chunk(2, dim=-1)
-            parts = (linear(x, weights[0], biases[0]), *keys_and_values)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
-        dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
 
 
 class Mlp(nn.Module):
@@ -52,15 +31,33 @@ class DropPath(nn.Module):
         super().__init__()
         self.rate = rate
 
-    def forward(self, branch: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        branch: Callable[..., Tensor],
+        x: Tensor,
+        *others: Tensor | None,
+        factor: Tensor | None = None,
+    ) -> Tensor:
+        """`factor` is this call's row of `draw_ahead`."""
         if not self.training or self.rate == 0:
             return branch(x, *others)
-        kept = torch.rand(len(x), device=x.device) >= self.rate
-        if not is_eager_cpu(x) or not kept.any():  # a GPU and a compiler want fixed shapes
-            return branch(x, *others) * (kept / (1 - self.rate))[:, None, None]
-        index = kept.nonzero()[:, 0]
+        if factor is None:
+            (factor,) = self._draw(x, 1)
+        if not is_eager_cpu(x) or not factor.any():  # a GPU and a compiler want fixed shapes
+            return branch(x, *others) * factor
+        index = factor.nonzero()[:, 0]
         output = branch(*(y if y is None else y.index_select(0, index) for y in (x, *others)))
         return output.new_zeros(x.shape).index_add_(0, index, output, alpha=1 / (1 - self.rate))
+
+    def draw_ahead(self, x: Tensor, calls: int) -> Sequence[Tensor | None]:
+        """Draw for several calls at once, where launching a kernel costs more than running it."""
+        if not self.training or self.rate == 0 or is_eager_cpu(x):
+            return [None] * calls
+        return self._draw(x, calls)
+
+    def _draw(self, x: Tensor, calls: int) -> Sequence[Tensor]:
+        kept = torch.rand(calls, len(x), 1, 1, device=x.device) >= self.rate
+        return (kept / (1 - self.rate)).to(x.dtype).unbind()
 
 
 class Block(nn.Module):
@@ -83,8 +80,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the block's output and its MLP's."""
-        x = x + self.drop_path(self._attend, x, context)
-        mlp = self.drop_path(self._mix, x)
+        factors = self.drop_path.draw_ahead(x, 2)
+        x = x + self.drop_path(self._attend, x, context, factor=factors[0])
+        mlp = self.drop_path(self._mix, x, factor=factors[1])
         return x + mlp, mlp
 
     def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
@@ -135,14 +133,17 @@ class Transformer(nn.Module):
         `wanted` (B, W), the last block computes the outputs at those indices only.
         """
         blocks, mlps = [], []
-        for index, block in enumerate(self.blocks):
-            if index == 0 or self.position_every_block:
-                x = x + positions
-            if wanted is not None and index == len(self.blocks) - 1:
-                x, context = take(x, wanted), x
-            x, mlp = block(x, context)
-            blocks.append(x)
-            mlps.append(mlp)
+        # Under autocast, this spares every block a cast of the positions' gradient.
+        positions = positions.to(torch.promote_types(x.dtype, positions.dtype))
+        with chosen_kernels(), cast_together(self, Linear, x.device):
+            for index, block in enumerate(self.blocks):
+                if index == 0 or self.position_every_block:
+                    x = x + positions
+                if wanted is not None and index == len(self.blocks) - 1:
+                    x, context = take(x, wanted), x
+                x, mlp = block(x, context)
+                blocks.append(x)
+                mlps.append(mlp)
         return Layers(self.norm(x), blocks, mlps)
 
 

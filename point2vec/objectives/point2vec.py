@@ -63,7 +63,7 @@ class Point2Vec(Objective):
     def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
         tokens = self._tokens(encoder, patches, mask)  # (B, P, dim)
         positions = encoder.positions(patches.centres)
-        targets, whole = self._teach(tokens, positions)
+        targets, taught = self._teach(tokens, positions)
         targets = take(self._per_mask(targets), mask.hidden)  # (M * B, H, dim)
 
         tokens, positions = self._per_mask(tokens), self._per_mask(positions)
@@ -72,7 +72,7 @@ class Point2Vec(Objective):
 
         loss = self.targets.loss(predictions, targets)
         if self.bootstrap is not None:
-            agreement = self.bootstrap(pool(encoded.final), whole)
+            agreement = self.bootstrap(pool(encoded.final), pool(taught))
             loss = loss + self.config.global_weight * agreement
         return Outcome(loss, predictions, targets)
 
@@ -91,10 +91,11 @@ class Point2Vec(Objective):
         return mask.merge(tokens_at(mask.visible), hidden)
 
     def _teach(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The teacher's target for each patch, and its embedding of the whole cloud."""
+        """The teacher's target and final features for each patch. Its other layers are freed."""
         layers = self.teacher(tokens, positions)
-        return self.targets(layers), pool(layers.final)
+        return self.targets(layers), layers.final
 
     def _per_mask(self, x: Tensor) -> Tensor:
         """(B, ...) -> (M * B, ...), once for each mask."""
-        return x.repeat(self.config.masks_per_cloud, 1, 1)
+        masks = self.config.masks_per_cloud
+        return x if masks == 1 else x.repeat(masks, 1, 1)
