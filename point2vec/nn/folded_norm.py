@@ -4,6 +4,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from point2vec.nn.precision import at_least_float32
+
+
+def is_foldable(norm: nn.Module) -> bool:
+    """Whether this is BatchNorm as it is built by default, over all ranks if it is synchronised."""
+    return (
+        isinstance(norm, nn.BatchNorm1d | nn.SyncBatchNorm)
+        and norm.bias is not None
+        and norm.track_running_stats
+        and norm.momentum is not None
+        and getattr(norm, "process_group", None) is None
+    )
+
 
 def batch_affine(
     norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor, rows: int
@@ -15,9 +28,10 @@ def batch_affine(
         variance = _average_over_ranks(variance + (local_mean - mean).square())
         rows *= dist.get_world_size()
     with torch.no_grad():
-        norm.get_buffer("running_mean").lerp_(mean, norm.momentum or 0.0)
         unbiased = variance * (rows / max(rows - 1, 1))
-        norm.get_buffer("running_var").lerp_(unbiased, norm.momentum or 0.0)
+        for name, moment in (("running_mean", mean), ("running_var", unbiased)):
+            running = norm.get_buffer(name)
+            running.lerp_(moment.to(running.dtype), norm.momentum or 0.0)
         norm.get_buffer("num_batches_tracked").add_(1)
     return _affine(norm, mean, variance)
 
@@ -28,7 +42,7 @@ def running_affine(norm: nn.BatchNorm1d) -> tuple[Tensor, Tensor]:
 
 
 def _affine(norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    scale = norm.weight * torch.rsqrt(variance + norm.eps)
+    scale = norm.weight * torch.rsqrt(at_least_float32(variance) + norm.eps)
     return scale, norm.bias - mean * scale
 
 

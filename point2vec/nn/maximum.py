@@ -1,51 +1,73 @@
-"""A linear layer and the maximum over each patch's points, as one operation.
+"""The two passes of the folded PointNet over its points, each ending in a maximum over a patch.
 
-Only one point of a patch wins each channel, so most of the layer's gradient is zero. On a CPU the
-backward pass visits the winners alone, and the layer's large output is not kept.
+`points` is (patches, K, 4), and both passes begin with `hidden = relu(points @ first.T)`, which is
+cheaper to compute twice than to keep. The plain functions say what is computed. On a CPU,
+`maximum_cpu` computes the same in pieces that stay in the cache.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec.nn.linear import is_eager_cpu, linear
+from point2vec.nn.precision import at_least_float32, is_autocast, without_autocast
 
 
-def max_of_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`(x @ weight.T).amax(1)`: (patches, K, inputs) and (C, inputs) -> (patches, C)."""
-    learns = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if learns and is_eager_cpu(x) and not torch.is_autocast_enabled("cpu"):
-        return _MaxOfLinear.apply(x, weight)
-    return linear(x, weight).amax(1)
+def first_maximum(
+    points: Tensor, first: Tensor, weight: Tensor, with_moments: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`max(hidden @ weight.T)`, and if asked for, the moments of `hidden`.
+
+    They are each patch's mean (patches, hidden), and the sum of the outer products of the points'
+    deviations from their patch's mean (hidden, hidden).
+    """
+    if _suits_cpu_kernels(points):
+        from point2vec.nn import maximum_cpu  # imports numba, which a GPU does without
+
+        return maximum_cpu.first_maximum(points, first, weight, with_moments)
+    hidden = (points @ first.T).relu()
+    peak = linear(hidden, weight).amax(1)
+    if not with_moments:
+        return peak, None, None
+    with without_autocast(points):
+        hidden = at_least_float32(hidden)
+        means = hidden.mean(1)
+        centred = hidden - means.detach()[:, None]  # a variance is flat in its own mean
+        return peak, means, _Gram.apply(centred.flatten(0, 1))
 
 
-class _MaxOfLinear(torch.autograd.Function):
+def second_maximum(
+    points: Tensor, per_patch: Tensor, first: Tensor, per_point: Tensor, last: Tensor
+) -> Tensor:
+    """`max(relu(hidden @ per_point.T + per_patch) @ last.T)`, which is (patches, dim)."""
+    if _suits_cpu_kernels(points):
+        from point2vec.nn import maximum_cpu
+
+        return maximum_cpu.second_maximum(points, per_patch, first, per_point, last)
+    wide = linear((points @ first.T).relu(), per_point)
+    wide = (wide + per_patch[:, None].to(wide.dtype)).relu_()  # stays half under autocast
+    return linear(wide, last).amax(1)
+
+
+def _suits_cpu_kernels(points: Tensor) -> bool:
+    return (
+        is_eager_cpu(points)
+        and points.dtype in (torch.float32, torch.float64)
+        and not is_autocast(points.device)
+        and not points.requires_grad
+    )
+
+
+class _Gram(torch.autograd.Function):
+    """x.T @ x, whose gradient takes one product where autograd would take two and a sum."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        patches, size, _ = x.shape
-        # Pooling finds the winners many times faster than `max` does.
-        image = linear(x, weight)[:, None].permute(0, 3, 1, 2)
-        maxima, places = F.max_pool2d(image, (1, size), return_indices=True)
-        winners = places.flatten(1) + size * torch.arange(patches, device=x.device)[:, None]
-        ctx.save_for_backward(x, weight, winners)  # winners (patches, C) index all of x's rows
-        return maxima.flatten(1)
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.T @ x
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight, winners = ctx.saved_tensors
-        rows = x.flatten(0, 1)
-        # An embedding bag is a weighted sum of chosen rows. A channel sums the points that won it,
-        to_weight = F.embedding_bag(winners.T, rows, per_sample_weights=grad.T, mode="sum")
-        # and a point sums the channels that it won.
-        by_point = winners.flatten().argsort(stable=True)
-        wins = winners.flatten().bincount(minlength=len(rows))
-        to_rows = F.embedding_bag(
-            by_point % len(weight),
-            weight,
-            offsets=wins.cumsum(0) - wins,
-            per_sample_weights=grad.flatten()[by_point],
-            mode="sum",
-        )
-        return to_rows.view_as(x), to_weight
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        with without_autocast(grad):  # some training loops call backward under autocast
+            return linear(ctx.saved_tensors[0], grad + grad.T)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -5,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from point2vec.nn import linear, pointnet, transformer
-from point2vec.nn.maximum import max_of_linear
+from point2vec.nn import linear, maximum, maximum_cpu, pointnet, transformer
 from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
+from point2vec.ops.backends.numba import threads
 from point2vec.transforms import take
-from tests.support.plain import plain_pointnet
 
 
 def gradients(module, output):
@@ -17,30 +17,61 @@ def gradients(module, output):
     return {name: parameter.grad for name, parameter in module.named_parameters()}
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("chunk", [2**20, 500])
-def test_the_pointnet_equals_its_plain_form(training, chunk, monkeypatch):
-    monkeypatch.setattr(pointnet, "_CHUNK_VALUES", chunk)
-    fast = pointnet.PointNet((8, 12, 20), 6).double().train(training)
-    for norm in (fast.norm1, fast.norm2):
+def pointnet_pair(training=True):
+    """Two equal PointNets in float64, and patches with tied maxima."""
+    net = pointnet.PointNet((8, 12, 20), 6).double().train(training)
+    for norm in (net.norm1, net.norm2):
         norm.weight.data.normal_()  # negative scales too
         norm.running_mean.normal_()
-    plain, offsets = copy.deepcopy(fast), torch.randn(3, 5, 7, 3).double() + 1
-    offsets[:, :, 1] = offsets[:, :, 0]  # tied maxima
-    found, expected = fast(offsets), plain_pointnet(plain, offsets)
+    offsets = torch.randn(3, 5, 7, 3).double() + 1
+    offsets[:, :, 1] = offsets[:, :, 0]
+    return net, copy.deepcopy(net), offsets
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("path", ["one chunk", "many chunks", "threads", "as on a GPU"])
+def test_the_pointnet_equals_its_plain_form(training, path, monkeypatch):
+    if path == "many chunks":
+        monkeypatch.setattr(maximum_cpu, "_CHUNK_VALUES", 500)
+    if path == "threads":
+        monkeypatch.setattr(threads, "DISTANCES_WORTH_A_PART", 1)
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    if path == "as on a GPU":
+        monkeypatch.setattr(maximum, "is_eager_cpu", lambda _: False)
+    fast, plain, offsets = pointnet_pair(training)
+    fast.plain = None  # must not be what runs
+    found, expected = fast(offsets), plain.plain(offsets)
     assert_close(found, expected)
     assert_close(gradients(fast, found), gradients(plain, expected))
     assert_close(fast.state_dict(), plain.state_dict())
+    with torch.no_grad():
+        assert_close(fast(offsets), expected)
 
 
-@pytest.mark.parametrize(("points", "channels"), [(1, 5), (9, 2), (3, 40)])
-def test_the_sparse_gradient_of_a_maximum_equals_the_dense_one(points, channels):
-    x = torch.randn(4, points, 6, requires_grad=True)
-    weight = torch.randn(channels, 6, requires_grad=True)
-    found, expected = max_of_linear(x, weight), (x @ weight.T).amax(1)
-    assert "MaxOfLinear" in found.grad_fn.name()
-    grad = torch.randn_like(found)
-    assert_close(*[(y, *torch.autograd.grad(y, (x, weight), grad)) for y in (found, expected)])
+def test_the_pointnet_passes_a_gradient_to_its_points():
+    fast, plain, offsets = pointnet_pair()
+    offsets.requires_grad_()
+    outputs = fast(offsets), plain.plain(offsets)
+    assert_close(*[torch.autograd.grad(output.square().sum(), offsets) for output in outputs])
+
+
+@pytest.mark.parametrize("how", ["autocast", "backward under autocast", "half weights"])
+def test_the_folded_moments_do_not_overflow_in_float16(how):
+    net = pointnet.PointNet((8, 12, 20), 6)
+    offsets = torch.randn(8, 64, 512, 3)  # the squares of 262,144 rows sum to more than 65,504
+    plain = copy.deepcopy(net)
+    expected = plain.plain(offsets)
+    if how == "half weights":
+        net, offsets = net.half(), offsets.half()
+    with torch.autocast("cpu", torch.float16, enabled=how != "half weights"):
+        found = net(offsets)
+        if how == "backward under autocast":
+            found.mean().backward()
+    if how != "backward under autocast":
+        found.mean().backward()
+    assert_close(found, expected, check_dtype=False, rtol=0.02, atol=0.02)
+    assert_close(net.state_dict(), plain.state_dict(), check_dtype=False, rtol=0.01, atol=0.01)
+    assert all(weight.grad.isfinite().all() for weight in net.parameters())
 
 
 @pytest.mark.parametrize("rate", [0.4, 0.9999])  # the second drops every sample
@@ -69,7 +100,7 @@ def test_some_tokens_equal_those_among_all():
 def test_the_onednn_layer_equals_the_plain_one(inputs, outputs, monkeypatch):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(linear, "_AVAILABLE", True)
+    monkeypatch.setattr(linear, "USES_ONEDNN", True)
     x = torch.randn(4, inputs, 80, requires_grad=True)
     weight = torch.randn(outputs, 2 * inputs, requires_grad=True)
     bias = torch.randn(outputs, requires_grad=True)
@@ -86,3 +117,46 @@ def test_the_last_block_can_compute_some_outputs_only():
     x, positions, wanted = torch.randn(2, 6, 12), torch.randn(2, 6, 12), torch.tensor([[5], [2]])
     expected = take(blocks(x, positions).final, wanted)
     assert_close(blocks(x, positions, wanted=wanted).final, expected)
+
+
+def test_the_pointnet_is_the_same_through_onednn(monkeypatch):
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(linear, "USES_ONEDNN", True)
+    monkeypatch.setattr(linear, "_LEAST_WORK", 0)
+    fast, plain, offsets = pointnet_pair()
+    found, expected = fast.float()(offsets.float()), plain.plain(offsets)
+    results = (found, gradients(fast, found)), (expected, gradients(plain, expected))
+    assert_close(*results, check_dtype=False, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("capability", "processor", "wins"),
+    [
+        ("AVX512", "processor\t: 0\nvendor_id\t: AuthenticAMD", True),
+        ("AVX512", "AMD64 Family 25 Model 97 Stepping 2, AuthenticAMD", True),
+        ("AVX512", "processor\t: 0\nvendor_id\t: GenuineIntel", False),
+        ("AVX2", "processor\t: 0\nvendor_id\t: AuthenticAMD", False),
+    ],
+)
+def test_onednn_is_chosen_on_amd_processors_with_avx512(capability, processor, wins):
+    assert linear.onednn_wins(capability, processor) == wins
+
+
+@pytest.mark.parametrize("wanted", [None, torch.tensor([[5], [2]])])
+def test_casting_weights_together_equals_autocast(wanted, monkeypatch):
+    together = transformer.Transformer(16, 2, 2)
+    together.blocks[0].mlp.fc1.weight.requires_grad_(False)
+    apart, (x, positions) = copy.deepcopy(together), torch.randn(2, 2, 6, 16)
+    seen = []
+    together.blocks[0].mlp.fc1.register_forward_hook(lambda fc1, *_: seen.extend(fc1.operands()))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = together(x, positions, wanted=wanted).final
+        monkeypatch.setattr(transformer, "cast_together", lambda *_: contextlib.nullcontext())
+        expected = apart(x, positions, wanted=wanted).final
+    assert [(x.dtype, x.requires_grad) for x in seen] == [
+        (torch.bfloat16, False),
+        (torch.bfloat16, True),
+    ]
+    results = (found, gradients(together, found)), (expected, gradients(apart, expected))
+    assert_close(*results, rtol=0, atol=0)
