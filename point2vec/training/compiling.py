@@ -1,16 +1,51 @@
-"""torch.compile, set up for a training step."""
+"""torch.compile, set up for a training step, and for replaying that step as CUDA graphs."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from point2vec.errors import require
 
 
 def compiled(forward: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
+    """Compile `forward(module, *inputs)`."""
     from torch._functorch import config  # slow to import
 
     # Lightning leaves autocast before the backward pass; the compiler would assume otherwise.
     settings: Any = config
     settings.backward_pass_autocast = "off"
     # The step is one graph, except that torch's SyncBatchNorm in a head breaks it.
-    return torch.compile(forward, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+    if not cuda_graphs:
+        return torch.compile(forward, dynamic=False)
+    return _replayable(torch.compile(forward, dynamic=False, mode="reduce-overhead"))
+
+
+def _replayable(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A replay overwrites the last one's memory, so move out of it whatever must live longer."""
+
+    def step(module: nn.Module, *inputs: Any) -> Any:
+        _require_cuda(module)
+        _copy_gradients(module)  # they outlive a call when they accumulate
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map_only(Tensor, Tensor.clone, forward(module, *inputs))
+
+    return step
+
+
+def _require_cuda(module: nn.Module) -> None:
+    device = next(module.parameters()).device
+    require(
+        device.type == "cuda",
+        f"model.cuda_graphs needs a CUDA device, and this run is on {device.type}. Leave it false.",
+    )
+
+
+def _copy_gradients(module: nn.Module) -> None:
+    gradients = {weight: weight.grad for weight in module.parameters() if weight.grad is not None}
+    if gradients:
+        copies = torch._foreach_mul(list(gradients.values()), 1)  # all in a few kernels
+        for weight, copy in zip(gradients, copies, strict=True):
+            weight.grad = copy
