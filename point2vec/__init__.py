@@ -11,20 +11,48 @@ from typing import TYPE_CHECKING, Any
 from point2vec.threads import configure_threads as _configure_threads
 
 if TYPE_CHECKING:
-    from point2vec import ops
+    from point2vec import callbacks, ops, plugins
+    from point2vec.cloud import Cloud
+    from point2vec.datasets.items import collate
     from point2vec.errors import Point2VecWarning, UserError
-    from point2vec.formats import read_points
+    from point2vec.formats import read_cloud, read_points
     from point2vec.inference.model import Model, load
+    from point2vec.tasks import Classify, Pretrain, Segment
+    from point2vec.training.datamodule import DataModule
 
 __version__ = "0.1.0"
-__all__ = ["Model", "Point2VecWarning", "UserError", "load", "ops", "read_points"]
+__all__ = [
+    "Classify",
+    "Cloud",
+    "DataModule",
+    "Model",
+    "Point2VecWarning",
+    "Pretrain",
+    "Segment",
+    "UserError",
+    "callbacks",
+    "collate",
+    "load",
+    "ops",
+    "plugins",
+    "read_cloud",
+    "read_points",
+]
 
+_SUBMODULES = ("callbacks", "ops", "plugins")
 _HOMES = {
+    "Classify": "tasks",
+    "Cloud": "cloud",
+    "DataModule": "training.datamodule",
     "Model": "inference.model",
-    "load": "inference.model",
-    "read_points": "formats",
     "Point2VecWarning": "errors",
+    "Pretrain": "tasks",
+    "Segment": "tasks",
     "UserError": "errors",
+    "collate": "datasets.items",
+    "load": "inference.model",
+    "read_cloud": "formats",
+    "read_points": "formats",
 }
 
 _configure_threads()  # before anything imports torch
@@ -32,8 +60,12 @@ _configure_threads()  # before anything imports torch
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `point2vec --help` need not wait for torch."""
-    if name == "ops":
-        return importlib.import_module("point2vec.ops")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"point2vec.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"point2vec.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'point2vec' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

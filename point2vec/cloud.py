@@ -1,5 +1,6 @@
 """The one record of a cloud: what a file gives, a data set holds and a batch stacks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
@@ -37,3 +38,14 @@ class Cloud:
             attributes={name: values[rows] for name, values in self.attributes.items()},
             finite=None,
         )
+
+
+def shared_attributes(clouds: Sequence[Cloud]) -> dict[str, list[np.ndarray]]:
+    """Each cloud's values of the numeric attributes that all have, in the same shape."""
+    shared = {}
+    for name in clouds[0].attributes:
+        of_each = [cloud.attributes[name] for cloud in clouds if name in cloud.attributes]
+        is_numeric = all(values.dtype.kind in "biuf" for values in of_each)
+        if len(of_each) == len(clouds) and is_numeric and len({v.shape[1:] for v in of_each}) == 1:
+            shared[name] = of_each
+    return shared

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import warnings
+from collections.abc import Iterable
 from types import ModuleType
 
 
@@ -22,6 +24,11 @@ def warn(message: str) -> None:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -38,7 +38,7 @@ class Registry(Generic[T]):
 
     def admit(self, choice: str | type[T]) -> str:
         """Take a user's class, or its import path, and return the name that now stands for it."""
-        if isinstance(choice, str) and choice in self.built_in:
+        if isinstance(choice, str) and choice in self.built_in | self._admitted:
             return choice
         plugin = self._import(choice) if isinstance(choice, str) else choice
         require(

@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import is_dataclass
+from numbers import Integral, Real
+from os import PathLike
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from point2vec.errors import require
 
 T = TypeVar("T")
 
@@ -11,11 +15,38 @@ T = TypeVar("T")
 def from_dict(config_class: type[T], values: Mapping[str, Any], **classes: type) -> T:
     """Build a config and its groups. `classes` narrows a group's declared type."""
     types = get_type_hints(config_class) | classes
-    arguments = {
-        name: from_dict(types[name], value) if is_dataclass(types.get(name)) else frozen(value)
-        for name, value in values.items()
-    }
+    arguments = {}
+    for name, value in values.items():
+        require(name in types, f"there is no setting {name}")
+        if is_dataclass(types[name]):
+            arguments[name] = from_dict(types[name], value)
+        else:
+            arguments[name] = checked(name, value, types[name])
     return config_class(**arguments)
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    value = frozen(str(value) if isinstance(value, PathLike) else value)
+    expected = getattr(hint, "__name__", hint) if get_origin(hint) is None else hint
+    require(_has_type(value, hint), f"{name} is {value!r:.60}, but must be of type {expected}")
+    return value
+
+
+def _has_type(value: Any, hint: Any) -> bool:
+    origin, members = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_has_type(value, member) for member in members)
+    if origin is Literal:
+        return value in members
+    if origin in (tuple, list):
+        if not isinstance(value, tuple):
+            return False
+        if origin is list or members[-1] is ...:
+            members = members[:1] * len(value)
+        return len(value) == len(members) and all(map(_has_type, value, members))
+    if isinstance(value, bool):
+        return hint is bool
+    return isinstance(value, {int: Integral, float: Real}.get(hint, hint))
 
 
 def is_plain_type(hint: Any) -> bool:

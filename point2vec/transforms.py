@@ -15,6 +15,8 @@ from point2vec.errors import require
 class AugmentConfig:
     """What training draws anew for each cloud."""
 
+    name: str = "standard"
+    """standard, or the import path of your own augmentation, which follows the standard one."""
     sampling: Literal["farthest", "random", "replacement"] = "farthest"
     """Farthest points from a random start, or random points without or with replacement."""
     scale: tuple[float, float] = (1.0, 1.0)

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from point2vec.objectives import OBJECTIVES
 from point2vec.ops import functional
 from point2vec.training import schedule
 from tests.support import folders
@@ -43,8 +42,7 @@ def test_python_examples(page, workdir, monkeypatch, segmenter):
 
 def test_the_example_objective_trains(tmp_path, monkeypatch):
     example = run_examples(REPOSITORY / "docs/objectives.md", tmp_path, monkeypatch)
-    monkeypatch.setitem(OBJECTIVES, "extent", example.Extent)
-    flags = "--model.objective.name", "extent", "--model.objective.power", 1
+    flags = "--model.objective.name", f"{example.__name__}.Extent", "--model.objective.power", 1
     run = fit(tmp_path / "runs", "pretrain", *flags, "--model.optimizer.lr", 0.01)
     losses = run.column("train_loss")
     assert losses[-1] < losses[0]

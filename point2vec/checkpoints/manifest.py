@@ -1,6 +1,7 @@
 """The JSON that lets stored weights rebuild their model. docs/checkpoints.md defines it."""
 
 import json
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,17 +9,20 @@ from typing import Any, Self
 from torch import nn
 
 from point2vec.datasets.catalog import Parts
+from point2vec.datasets.description import DataDescription
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import UserError, require
 from point2vec.nn.classifier import Classifier, ClassifierConfig
-from point2vec.nn.encoder import EncoderConfig
+from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.segmenter import Segmenter, SegmenterConfig
-from point2vec.nn.transformer_encoder import TransformerEncoderConfig
-from point2vec.settings import from_dict, frozen
+from point2vec.nn.transformer_encoder import ENCODERS, TransformerEncoderConfig
+from point2vec.settings import checked, from_dict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_KEY = "point2vec_manifest"
 RUN_KEY = "point2vec_run"
+SETTINGS_KEY = "point2vec_settings"
+_BYTES_OF_KEYS = 500  # at least, for the names of one block's weights
 _HEADS: dict[str, Any] = {
     "pretrain": None,
     "classify": ClassifierConfig,
@@ -35,11 +39,23 @@ class Manifest:
     class_names: tuple[str, ...] = ()
     parts: Parts | None = None
 
+    def __post_init__(self) -> None:
+        require(
+            max(self.encoder.num_patches, self.encoder.patch_size) <= self.preprocessing.num_points,
+            "num_patches and patch_size must not exceed num_points.",
+        )
+        require(self.head is None or self.class_names, "a head needs class_names.")
+        if self.task == "segment":
+            parts = self.parts or ()
+            require(len(parts) == len(self.class_names), "each category needs its parts.")
+            require(all(0 <= x < 2**31 for own in parts for x in own), "a part is out of range.")
+
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
-    def from_json(cls, text: str, path: Path) -> Self:
+    def from_json(cls, text: str, path: Path, encoder: str | None = None) -> Self:
+        """`encoder` is the name of a user's class that the caller has admitted."""
         try:
             values = json.loads(text)
             version = values["format_version"]
@@ -51,19 +67,63 @@ class Manifest:
             head = _HEADS[values["task"]]
             return cls(
                 values["task"],
-                from_dict(TransformerEncoderConfig, values["encoder"]),
+                _encoder_config(values["encoder"], encoder),
                 from_dict(Preprocessing, values["preprocessing"]),
                 head and from_dict(head, values["head"]),
-                frozen(values["class_names"]),
-                frozen(values["parts"]),
+                checked("class_names", values["class_names"], tuple[str, ...]),
+                checked("parts", values["parts"], Parts | None),
             )
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
             cause = error if isinstance(error, UserError) else repr(error)
-            raise UserError(f"{path}: its manifest cannot be used: {cause}.") from error
+            message = f"{path}: its manifest cannot be used: {str(cause).removesuffix('.')}."
+            raise UserError(message) from error
 
-    def build_head(self) -> nn.Module | None:
+    def describe_data(self) -> DataDescription:
+        settings = self.preprocessing
+        return DataDescription(settings.up_axis, settings.scale, self.class_names, self.parts)
+
+    def least_weights(self) -> float:
+        """A lower bound on the model's size, known without building it."""
+        config, head = self.encoder, self.head
+        count: float = config.dim
+        if isinstance(config, TransformerEncoderConfig):
+            hidden, features, wide = config.pointnet_widths
+            count = hidden * features + (features + config.dim) * wide
+            count += config.position_width * config.dim
+            count += config.depth * (config.dim**2 * (4 + config.mlp_ratio) + _BYTES_OF_KEYS)
+        if isinstance(head, ClassifierConfig):
+            width = head.width if head.kind == "mlp" else 1
+            count += width**2 + width * len(self.class_names)
+        elif isinstance(head, SegmenterConfig):
+            labels = len({label for own in self.parts or () for label in own})
+            count += head.width**2 / 2 + (head.width / 2 + len(self.class_names) / 8) * labels
+        return count
+
+    def build_head(self, encoder: Encoder) -> nn.Module | None:
         if isinstance(self.head, ClassifierConfig):
-            return Classifier(self.head, self.encoder.dim, len(self.class_names))
+            return Classifier(self.head, encoder.width, len(self.class_names))
         if isinstance(self.head, SegmenterConfig):
-            return Segmenter(self.head, self.encoder.dim, self.encoder.depth, self.parts or ())
+            return Segmenter(self.head, encoder.width, len(encoder.blocks), self.parts or ())
         return None
+
+
+def _encoder_config(values: dict[str, Any], given: str | None) -> EncoderConfig:
+    name = values.get("name", ENCODERS.default)  # format 1 has none
+    if name in ENCODERS.built_in:
+        require(given in (None, name), f"its encoder is the built-in {name}, not {given}")
+    else:
+        require(
+            given is not None and given not in ENCODERS.built_in,
+            f"its encoder is the class {name}, and a file never makes point2vec import anything. "
+            f"If you trust that class, name it: --encoder {shlex.quote(name)} (in fit, validate, "
+            "test and fewshot, --model.encoder.name), or encoder=... in Python",
+        )
+    name = given or name  # the class may have moved since
+    return from_dict(ENCODERS.config_class(name), {**values, "name": name})

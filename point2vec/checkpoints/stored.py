@@ -3,7 +3,7 @@
 import json
 import pickle
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from point2vec.checkpoints import published
-from point2vec.checkpoints.manifest import MANIFEST_KEY, RUN_KEY, Manifest
+from point2vec.checkpoints.manifest import MANIFEST_KEY, RUN_KEY, SETTINGS_KEY, Manifest
 from point2vec.errors import UserError, require
+from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
 
 SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
+_CHEAP_TO_BUILD = 1_000_000  # weights; any mismatch in such a model is then listed by key
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,42 @@ class Stored:
     origin: str  # "checkpoint", "export", or the published layout's name
     manifest: Manifest
     weights: dict[str, Tensor]  # under `encoder.`, `head.` and `objective.`
-    run: dict[str, Any] | None = None  # how it was trained, for our own checkpoints
+    run: dict[str, Any] | None = None  # what `point2vec fit` needs to resume it
     step: int | None = None
     resumable: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)  # it was trained with, by dotted key
 
-    def load_into(self, module: nn.Module, part: str) -> None:
+    def merged(self) -> "Stored":
+        """With any LoRA adapters added into the weights."""
+        try:
+            return replace(self, weights=merge_adapters(self.weights))
+        except (KeyError, RuntimeError) as error:
+            raise UserError(f"{self.path}: its adapters do not fit ({error}).") from error
+
+    def require_same_head(self, ours: Manifest) -> None:
+        theirs = self.manifest
+        heads = [asdict(head) if head else {} for head in (ours.head, theirs.head)]
+        for name in heads[0].keys() - {"dropout"}:
+            require(
+                heads[0][name] == heads[1][name],
+                f"{self.path}: its model.head.{name} is {heads[1][name]}, not {heads[0][name]}.",
+            )
+        # A published classifier stores no class names, so only their number can be compared.
+        by_count = self.origin.startswith("published") and ours.task == "classify"
+        require(
+            len(ours.class_names) == len(theirs.class_names)
+            and (by_count or (ours.class_names, ours.parts) == (theirs.class_names, theirs.parts)),
+            f"{self.path}: was trained on other classes or parts than this data has. Its "
+            f"{len(theirs.class_names)} classes: {', '.join(theirs.class_names)}. The data's "
+            f"{len(ours.class_names)}: {', '.join(ours.class_names)}.",
+        )
+
+    def load_into(self, module: nn.Module, part: str, fresh_adapters: bool = False) -> None:
         """Fill `module` with the weights under `part`. Any mismatch is an error."""
         found = {k: v for k, v in self.weights.items() if k.startswith(f"{part}.")}
         wanted = module.state_dict(prefix=f"{part}.")
+        if fresh_adapters:
+            found |= {key: value for key, value in wanted.items() if key.endswith(ADAPTER_KEYS)}
         shared = sorted(found.keys() & wanted.keys())
         problems = {
             "missing": sorted(wanted.keys() - found.keys()),
@@ -45,22 +75,36 @@ class Stored:
         module.load_state_dict({key.removeprefix(f"{part}."): v for key, v in found.items()})
 
 
-def read_stored(file: str | PathLike[str]) -> Stored:
+def read_stored(file: str | PathLike[str], encoder: str | None = None) -> Stored:
+    """`encoder` is the admitted name of the user's class, for a file that was trained with one."""
     path = Path(file).expanduser()
     require(not path.is_dir(), f"{path}: is a folder. A run's model is its checkpoints/last.ckpt.")
     require(path.is_file(), f"{path}: no such checkpoint.")
-    if path.suffix.lower() == ".safetensors":
-        return _read_export(path)
+    read = _read_export if path.suffix.lower() == ".safetensors" else _read_checkpoint
+    stored = read(path, encoder)
+    require(
+        stored.manifest.least_weights() <= max(path.stat().st_size, _CHEAP_TO_BUILD),
+        f"{path}: its manifest describes a far larger model than the file holds. It is damaged.",
+    )
+    return stored
+
+
+def _read_checkpoint(path: Path, encoder: str | None) -> Stored:
     contents = load_restricted(path)
     if MANIFEST_KEY not in contents:
-        return Stored(path, *published.convert(contents, path))
-    manifest = Manifest.from_json(contents[MANIFEST_KEY], path)
+        stored = Stored(path, *published.convert(contents, path))
+        name = stored.manifest.encoder.name
+        require(encoder in (None, name), f"{path}: its encoder is the built-in {name}.")
+        return stored
+    manifest = Manifest.from_json(contents[MANIFEST_KEY], path, encoder)
     try:
-        run, step = json.loads(contents[RUN_KEY]), contents["global_step"]
-        weights, resumable = dict(contents["state_dict"]), "optimizer_states" in contents
+        run = json.loads(contents[RUN_KEY]) if RUN_KEY in contents else None
+        settings = dict(run["settings"] if run else json.loads(contents[SETTINGS_KEY]))
+        weights, step = dict(contents["state_dict"]), int(contents["global_step"])
     except (KeyError, ValueError, TypeError) as error:
         raise UserError(f"{path}: is an incomplete checkpoint ({error!r}).") from error
-    return Stored(path, "checkpoint", manifest, weights, run, step, resumable)
+    resumable = run is not None and "optimizer_states" in contents
+    return Stored(path, "checkpoint", manifest, weights, run, step, resumable, settings)
 
 
 def load_restricted(path: Path) -> dict[str, Any]:
@@ -79,7 +123,7 @@ def load_restricted(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _read_export(path: Path) -> Stored:
+def _read_export(path: Path, encoder: str | None) -> Stored:
     try:
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
@@ -87,4 +131,6 @@ def _read_export(path: Path) -> Stored:
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path}: is truncated, damaged or not safetensors ({error}).") from error
     require(MANIFEST_KEY in metadata, f"{path}: has no manifest; `point2vec export` writes one.")
-    return Stored(path, "export", Manifest.from_json(metadata[MANIFEST_KEY], path), weights)
+    return Stored(
+        path, "export", Manifest.from_json(metadata[MANIFEST_KEY], path, encoder), weights
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from point2vec.checkpoints.manifest import MANIFEST_KEY
 from point2vec.commands.arguments import Parser
 from point2vec.commands.outputs import Outputs, require_suffix
-from point2vec.inference.export import export_onnx, export_safetensors
+from point2vec.inference.export import export_onnx
 from point2vec.inference.model import load
 
 
@@ -26,7 +26,7 @@ def run(arguments: list[str]) -> None:
         difference = export_onnx(model, options.output)
         print(f"Wrote {options.output}; onnxruntime matches PyTorch to {difference:.1e}")
     else:
-        export_safetensors(model, options.output)
+        model.save(options.output)
         print(f"Wrote {options.output}")
 
 

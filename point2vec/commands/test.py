@@ -1,7 +1,9 @@
 """Evaluate a checkpoint on the test split. A classifier can vote: --model.votes 10."""
 
-from point2vec.commands.runs.evaluating import evaluate
+from point2vec.runs.assembly import parse_settings
+from point2vec.runs.evaluating import evaluate
 
 
 def run(arguments: list[str]) -> None:
-    evaluate("test", __doc__, arguments)
+    if report := evaluate("test", parse_settings("test", arguments, __doc__)):
+        print(report)

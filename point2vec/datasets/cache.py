@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import Catalog, Entry
-from point2vec.datasets.cloud_set import CloudSet, Storage
+from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.preparation import Axis, fitting_rows, prepare
 from point2vec.errors import Point2VecWarning, UserError, require
 from point2vec.progress import progress
@@ -158,9 +158,9 @@ def _open(folder: Path) -> Packed:
     return Packed(clouds, dict(contents["parts_seen"]), contents["problems"], contents["warnings"])
 
 
-def _map(folder: Path) -> Storage:
+def _map(folder: Path) -> Cloud:
     has_parts = (folder / "parts").stat().st_size > 0
-    return Storage(
+    return Cloud(
         np.memmap(folder / "points", np.float32, mode="r").reshape(-1, 3),
-        np.memmap(folder / "parts", np.int32, mode="r") if has_parts else None,
+        parts=np.memmap(folder / "parts", np.int32, mode="r") if has_parts else None,
     )

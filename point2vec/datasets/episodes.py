@@ -2,13 +2,13 @@
 
 import pickle
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from point2vec.datasets.cloud_set import CloudSet, Storage
+from point2vec.cloud import Cloud
+from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.preparation import prepare
 from point2vec.errors import UserError, require
@@ -54,10 +54,8 @@ def read_episode(path: Path, way: int, scale: float | None) -> Corpus:
             set(labels.tolist()) == set(range(way)),
             f"{path}: expected labels 0 to {way - 1}, found {sorted(set(labels.tolist()))}.",
         )
-        clouds = [prepare(points, "y", scale, path) for points, _ in items]
-        ends = np.cumsum([len(cloud) for cloud in clouds])
-        spans = np.stack([np.r_[0, ends[:-1]], ends], axis=1)
-        sets.append(CloudSet(partial(Storage, np.concatenate(clouds), None), spans, labels))
+        clouds = [Cloud(prepare(points, "y", scale, path), label) for points, label in items]
+        sets.append(CloudSet.in_memory(clouds))
     names = tuple(map(str, range(way)))
     return Corpus("few-shot", sets[0], test=sets[1], class_names=names, scale=scale)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from point2vec.datasets.cloud_set import Batch, Batches, CloudSet
+from point2vec.datasets.batch import Batch, Batches
+from point2vec.datasets.cloud_set import CloudSet
 
 
 def make_loader(
@@ -28,6 +29,9 @@ def make_loader(
         persistent_workers=workers > 0,
         worker_init_fn=_obey_parent_only,
         pin_memory=pinned,
+        # Not Python 3.14's default: a scheduler's signal would kill the fork server, and torch
+        # ends every worker whose parent has gone.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
     )
 
 

@@ -1,10 +1,11 @@
 """What happens to a cloud once, before it is batched: in training and at inference alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from point2vec.cloud import Cloud
 from point2vec.errors import require
 
 Axis = Literal["x", "y", "z"]
@@ -20,6 +21,9 @@ class Preprocessing:
     scale: float | None = None  # a length that becomes 1; None puts each cloud in the unit sphere
 
     def __post_init__(self) -> None:
+        require(
+            0 < self.num_points <= MOST_POINTS, f"num_points must lie between 1 and {MOST_POINTS}."
+        )
         require(self.up_axis in ("x", "y", "z"), f"up_axis is {self.up_axis!r}, not x, y or z.")
         require(self.scale is None or self.scale > 0, "data.scale must be positive.")
 
@@ -38,10 +42,21 @@ def prepare(points: np.ndarray, up_axis: Axis, scale: float | None, name: object
     require((points != points[0]).any(), f"{name}: all of its points are the same.")
     centred = points - points.mean(0, dtype=np.float64)
     centred /= scale or np.sqrt(np.einsum("ij,ij->i", centred, centred).max())
-    result = centred.astype(np.float32)
+    return _turn_y_up(centred.astype(np.float32), up_axis)
+
+
+def prepare_cloud(cloud: Cloud, up_axis: Axis, scale: float | None, name: object) -> Cloud:
+    """`prepare` for the whole record, whose normals turn with its points."""
+    attributes = dict(cloud.attributes)
+    if "normal" in attributes:
+        attributes["normal"] = _turn_y_up(attributes["normal"], up_axis)
+    return replace(cloud, points=prepare(cloud.points, up_axis, scale, name), attributes=attributes)
+
+
+def _turn_y_up(vectors: np.ndarray, up_axis: Axis) -> np.ndarray:
     if up_axis == "y":
-        return result
-    x, y, z = result.T  # a rotation, not a swap, which would mirror the shape
+        return vectors
+    x, y, z = vectors.T  # a rotation, not a swap, which would mirror the shape
     return np.stack([x, z, -y] if up_axis == "z" else [-y, x, z], axis=1)
 
 

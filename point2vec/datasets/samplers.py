@@ -1,13 +1,18 @@
-"""Which clouds each rank sees. Both samplers yield lists of indices."""
+"""Which clouds each rank sees. Both samplers yield lists of indices.
+
+They are DistributedSamplers so that a stock Trainer does not divide their work once more.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from torch.utils.data import DistributedSampler
 
 
 @dataclass
-class TrainingSampler:
+class TrainingSampler(DistributedSampler[list[int]]):
     """Cuts each shuffled epoch into global batches, and those into the ranks' shares.
 
     The order follows from the seed and the optimizer step alone. So a resumed run continues
@@ -33,6 +38,17 @@ class TrainingSampler:
         for batch in range(step * self.accumulation, len(self)):
             first = (batch * self.world_size + self.rank) * self.batch_size
             yield order[first : first + self.batch_size].tolist()
+
+
+@dataclass
+class EvaluationSampler(DistributedSampler[list[int]]):
+    batches: list[list[int]]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
 
 
 def evaluation_batches(length: int, batch_size: int, rank: int, world_size: int) -> list[list[int]]:

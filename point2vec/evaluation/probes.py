@@ -8,7 +8,8 @@ import torch
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
-from point2vec.datasets.cloud_set import Batch, Batches, CloudSet
+from point2vec.datasets.batch import Batch, Batches
+from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.datasets.samplers import evaluation_batches

@@ -1,11 +1,10 @@
-"""A model without its training state: safetensors for `load`, and ONNX for other runtimes."""
+"""A model as an ONNX graph, for other runtimes."""
 
 import logging
 import warnings
 from pathlib import Path
 
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from point2vec.atomic import replacing
@@ -15,12 +14,6 @@ from point2vec.inference.model import Model
 from point2vec.transforms import farthest_first
 
 TOLERANCE = 1e-4
-
-
-def export_safetensors(model: Model, path: Path) -> None:
-    weights = {name: weight.contiguous() for name, weight in model.state_dict().items()}
-    with replacing(path) as draft:
-        draft.write_bytes(save(weights, {MANIFEST_KEY: model.manifest.to_json()}))
 
 
 class _Graph(nn.Module):

@@ -1,38 +1,48 @@
 """The model that users hold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from os import PathLike
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from point2vec.checkpoints.manifest import Manifest
+from point2vec.atomic import replacing
+from point2vec.checkpoints.manifest import MANIFEST_KEY, Manifest
 from point2vec.checkpoints.stored import Stored, read_stored
+from point2vec.datasets.items import CloudLike
 from point2vec.datasets.preparation import Axis, fitting_rows, stack
 from point2vec.errors import UserError, require
-from point2vec.inference.clouds import Cloud, Clouds, as_list, prepared
+from point2vec.inference.clouds import Clouds, as_list, prepared
 from point2vec.nn.classifier import Classifier
+from point2vec.nn.encoder import Encoder
 from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, interpolate
-from point2vec.nn.transformer_encoder import build_encoder
+from point2vec.nn.transformer_encoder import ENCODERS, build_encoder
 from point2vec.transforms import Frame, sample_for_evaluation
 
 
 def load(
-    path: str | PathLike[str], device: str | torch.device = "cpu", *, up_axis: Axis | None = None
+    path: str | PathLike[str],
+    device: str | torch.device = "cpu",
+    *,
+    up_axis: Axis | None = None,
+    encoder: type[Encoder] | str | None = None,
 ) -> "Model":
     """Open a checkpoint, a safetensors export or a published file, in evaluation mode.
 
     `up_axis` is that of the clouds that you will pass, if it is not that of the training data.
+    `encoder` is the class or import path of your own encoder, if the model was trained with one.
     """
-    return build(read_stored(path), up_axis).to(usable_device(device))
+    stored = read_stored(path, None if encoder is None else ENCODERS.admit(encoder))
+    return build(stored, up_axis).to(usable_device(device))
 
 
 def build(stored: Stored, up_axis: Axis | None = None) -> "Model":
-    manifest = stored.manifest
+    stored, manifest = stored.merged(), stored.manifest
     if up_axis is not None:
         manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, up_axis=up_axis))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
@@ -65,7 +75,7 @@ class Model(nn.Module):
         super().__init__()
         self.manifest = manifest
         self.encoder = build_encoder(manifest.encoder)
-        self.head = manifest.build_head()
+        self.head = manifest.build_head(self.encoder)
 
     @property
     def task(self) -> str:
@@ -87,6 +97,16 @@ class Model(nn.Module):
             categories = points.new_full(points.shape[:1], self._category(None), dtype=torch.int64)
         return self.head(self.encoder, points, categories)
 
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a `.safetensors` file, which `point2vec.load` opens."""
+        target = Path(path).expanduser()
+        require(
+            target.suffix.lower() == ".safetensors", f"{target}: its name must end in .safetensors."
+        )
+        weights = {name: weight.cpu().contiguous() for name, weight in self.state_dict().items()}
+        with replacing(target) as draft:
+            draft.write_bytes(save(weights, {MANIFEST_KEY: self.manifest.to_json()}))
+
     def preprocess(self, clouds: Clouds) -> np.ndarray:
         """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3)."""
         return self._for_each(clouds, lambda points: points, batch_size=32)
@@ -101,7 +121,7 @@ class Model(nn.Module):
         return self._for_each(clouds, self, batch_size)
 
     @torch.no_grad()
-    def embed_patches(self, cloud: Cloud) -> tuple[np.ndarray, np.ndarray]:
+    def embed_patches(self, cloud: CloudLike) -> tuple[np.ndarray, np.ndarray]:
         """Each patch's feature, float32 (P, C), and the row of the cloud at its centre, (P,)."""
         queries, points = self._one(cloud)
         patches = self.encoder.group(points)
@@ -109,14 +129,14 @@ class Model(nn.Module):
         return _array(self.encoder(patches).final[0]), torch.stack(rows).cpu().numpy()
 
     @torch.no_grad()
-    def embed_points(self, cloud: Cloud) -> np.ndarray:
+    def embed_points(self, cloud: CloudLike) -> np.ndarray:
         """A feature for each input point, from its three nearest patches: float32 (N, C)."""
         queries, points = self._one(cloud)
         patches = self.encoder.group(points)
         return interpolate_all(patches.centres[0], self.encoder(patches).final[0], queries)
 
     @torch.no_grad()
-    def segment(self, cloud: Cloud, category: str | int | None = None) -> np.ndarray:
+    def segment(self, cloud: CloudLike, category: str | int | None = None) -> np.ndarray:
         """A segmenter's part label for each input point: int64 (N,).
 
         `category` is one of `class_names`, or its index. A model with one category needs none.
@@ -135,20 +155,22 @@ class Model(nn.Module):
         return torch.cat(labels).cpu().numpy()
 
     @torch.no_grad()
-    def _for_each(self, clouds: Clouds, compute: Any, batch_size: int) -> np.ndarray:
+    def _for_each(
+        self, clouds: Clouds, compute: Callable[[Tensor], Tensor], batch_size: int
+    ) -> np.ndarray:
         require(batch_size > 0, "batch_size must be positive.")
         fitted, results = self._fitted(as_list(clouds)), []
         while batch := list(islice(fitted, batch_size)):
             results.append(_array(compute(self._sample(batch)[0])))
         return np.concatenate(results)
 
-    def _fitted(self, clouds: Sequence[Cloud]) -> Iterator[np.ndarray]:
+    def _fitted(self, clouds: Sequence[CloudLike]) -> Iterator[np.ndarray]:
         settings = self.manifest.preprocessing
         for index, cloud in enumerate(clouds):
             points = prepared(cloud, settings, f"cloud {index}")
             yield points[fitting_rows(points, settings.num_points)]
 
-    def _one(self, cloud: Cloud) -> tuple[Tensor, Tensor]:
+    def _one(self, cloud: CloudLike) -> tuple[Tensor, Tensor]:
         """All points (N, 3) and the encoder's sample of them (1, n, 3), in the same frame."""
         settings = self.manifest.preprocessing
         everything = prepared(cloud, settings, "cloud")

@@ -12,6 +12,7 @@ from point2vec.errors import require
 from point2vec.nn.classifier import dense
 from point2vec.nn.encoder import Encoder, pool
 from point2vec.nn.linear import Linear, linear
+from point2vec.nn.stock import is_stock
 from point2vec.transforms import take
 
 _CATEGORY_WIDTH = 64
@@ -98,11 +99,16 @@ class Segmenter(nn.Module):
         """Any points (B, Q, 3) of the described clouds -> logits (B, Q, labels)."""
         spread = interpolate(shapes.centres, shapes.features, queries)
         local = self.point_layers(torch.cat([queries, spread], dim=-1).flatten(0, 1))
-        # `merge` reads [point, summary]; the summary's share is computed once a cloud.
-        dim = local.shape[-1]
-        merged = linear(local, self.merge.weight[:, :dim]).unflatten(0, queries.shape[:2])
-        merged = merged + linear(shapes.summary, self.merge.weight[:, dim:])[:, None]
+        merged = self._merge(local.unflatten(0, queries.shape[:2]), shapes.summary[:, None])
         return self.part_layers(merged.flatten(0, 1)).unflatten(0, queries.shape[:2])
+
+    def _merge(self, local: Tensor, summary: Tensor) -> Tensor:
+        if not is_stock(self.merge):
+            return self.merge(torch.cat([local, summary.expand(-1, local.shape[1], -1)], dim=-1))
+        dim = local.shape[-1]  # the summary's share is computed once a cloud
+        return linear(local, self.merge.weight[:, :dim]) + linear(
+            summary, self.merge.weight[:, dim:]
+        )
 
     def best_labels(self, logits: Tensor, category: int) -> Tensor:
         """Logits (Q, labels) -> the likeliest label (Q,) among the category's own parts."""

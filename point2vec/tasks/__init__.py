@@ -1,8 +1,8 @@
-"""The LightningModules, by the name that a config's `task` takes. Internal."""
+"""The LightningModules. `point2vec` exports the three classes; the rest is internal."""
 
 from point2vec.tasks.classify import Classify
 from point2vec.tasks.pretrain import Pretrain
 from point2vec.tasks.segment import Segment
 from point2vec.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"pretrain": Pretrain, "classify": Classify, "segment": Segment}
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Pretrain, Classify, Segment)}

@@ -1,6 +1,6 @@
 """Classification of whole clouds."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,71 +10,66 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec.atomic import replacing
-from point2vec.datasets.cloud_set import Batch
-from point2vec.datasets.corpus import Corpus
+from point2vec.configuration.tasks import ClassifyConfig
+from point2vec.datasets.batch import Batch
+from point2vec.datasets.description import DataDescription
 from point2vec.errors import require
 from point2vec.evaluation import metrics
 from point2vec.evaluation.confusion import save_confusion_matrix
 from point2vec.evaluation.tables import write_csv
-from point2vec.nn.classifier import Classifier, ClassifierConfig
-from point2vec.tasks.fine_tune import FineTune, FineTuneConfig
-from point2vec.transforms import augment, sample_for_evaluation, take
+from point2vec.nn.classifier import Classifier
+from point2vec.tasks.fine_tune import FineTune
+from point2vec.training.optimizer import Optimization
+from point2vec.transforms import sample_for_evaluation, take
 
 
-@dataclass(frozen=True)
-class ClassifyConfig(FineTuneConfig):
-    """Classification."""
-
-    head: ClassifierConfig = field(default_factory=ClassifierConfig)
-    label_smoothing: float = 0.2
-    """Label smoothing of the cross-entropy."""
-    votes: int = 1
-    """In `test`, average the probabilities of this many passes with different sampling starts."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.votes > 0, "model.votes must be positive.")
-        require(0 <= self.label_smoothing < 1, "model.label_smoothing must be in [0, 1).")
-
-
-class Verdict(NamedTuple):
+class Prediction(NamedTuple):
     label: int
     ranked: list[int]  # the three likeliest classes
     loss: float
 
 
-class Classify(FineTune):
-    Config = ClassifyConfig
-    name = "classify"
-    main_figure = "acc"
+class Classify(FineTune[ClassifyConfig, Prediction]):
+    """Learns a class for each cloud. Build it with `from_config`."""
 
-    def __init__(self, config: ClassifyConfig, corpus: Corpus, seed: int) -> None:
-        super().__init__(config, corpus, seed)
+    name = "classify"
+    best_by = "val_acc"
+
+    def __init__(
+        self, config: ClassifyConfig, data: DataDescription, optimization: Optimization
+    ) -> None:
+        super().__init__(config, data, optimization)
         require(
-            len(corpus.class_names) > 1,
-            "Classification needs two or more classes: give --data.data_dir a folder for each.",
+            len(data.class_names) > 1,
+            "Classification needs two or more classes: give --data.data_dir a folder for each. "
+            "In Python, give from_config `classes=` or `data=`.",
         )
-        self.manifest = replace(self.manifest, head=config.head, class_names=corpus.class_names)
-        self.head = Classifier(config.head, config.encoder.dim, len(corpus.class_names))
+        self.manifest = replace(
+            self.manifest, task=self.name, head=config.head, class_names=data.class_names
+        )
+        self.head = Classifier(config.head, self.encoder.width, len(data.class_names))
         self.compares_clouds = config.head.kind == "mlp"
 
     def forward(self, points: Tensor) -> Tensor:
         return self.head(self.encoder, points).float()
 
-    def train_on(self, batch: Batch) -> dict[str, Tensor]:
+    def check_labels(self, batch: Batch) -> None:
+        self.require_classes(batch)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         points = take(batch.points, self.sample(batch))
-        points = augment(points, self.config.augment, self.preprocessing.unit_sphere)
+        points = self.augment(points)
         logits = self.training_forward(self, points)
         return {
-            "train_loss": self._losses(logits, batch.labels).mean(),
+            "train_loss": self._cross_entropy(logits, batch.labels).mean(),
             "train_acc": (logits.argmax(1) == batch.labels).float().mean(),
         }
 
-    def _losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         smoothing = self.config.label_smoothing
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
 
-    def judge(self, batch: Batch) -> list[Verdict]:
+    def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
         count, unit_sphere = self.config.num_points, self.preprocessing.unit_sphere
         passes = [
             self(sample_for_evaluation(batch.points, count, unit_sphere, vote)[0]).log_softmax(1)
@@ -82,10 +77,10 @@ class Classify(FineTune):
         ]
         logits = torch.stack(passes).logsumexp(0)  # the log of the summed probabilities
         ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :3]
-        losses = self._losses(logits, batch.labels)
-        return list(map(Verdict, batch.labels.tolist(), ranked.tolist(), losses.tolist()))
+        losses = self._cross_entropy(logits, batch.labels)
+        return list(map(Prediction, batch.labels.tolist(), ranked.tolist(), losses.tolist()))
 
-    def score(self, results: list[Verdict]) -> dict[str, float]:
+    def summarise(self, results: list[Prediction]) -> dict[str, float]:
         truth, ranked, losses = map(np.array, zip(*results, strict=True))
         return {**metrics.accuracies(truth, ranked), "loss": float(losses.mean())}
 

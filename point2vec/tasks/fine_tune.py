@@ -1,48 +1,55 @@
-"""What the supervised tasks share: a head, and a transformer that may start out frozen."""
+"""What the supervised tasks share: a head, and an encoder that may be frozen or adapted."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Self, TypeVar
 
+from pytorch_lightning import Callback
 from torch import nn
-from torch.optim import Optimizer
 
-from point2vec.datasets.cloud_set import Batch
-from point2vec.tasks.task import Task, TaskConfig
+from point2vec.callbacks.freezing import FreezeTransformer
+from point2vec.configuration.tasks import FineTuneConfig
+from point2vec.datasets.batch import Batch
+from point2vec.datasets.description import DataDescription
+from point2vec.errors import require, warn
+from point2vec.nn.lora import add_adapters
+from point2vec.tasks.task import Result, Task
+from point2vec.training.optimizer import Optimization
+
+Config = TypeVar("Config", bound=FineTuneConfig)
 
 
-@dataclass(frozen=True)
-class FineTuneConfig(TaskConfig):
-    frozen_epochs: int | Literal["all"] = 0
-    """Keep the transformer frozen for this many epochs, or "all". The rest of the model trains."""
+class FineTune(Task[Config, Result]):
+    def __init__(self, config: Config, data: DataDescription, optimization: Optimization) -> None:
+        super().__init__(config, data, optimization)
+        if config.lora.rank:
+            self.encoder.requires_grad_(False)
+            add_adapters(self.encoder.transformer, config.lora)
+            self.train()
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.config.lora.rank:  # frozen means BatchNorm's statistics too
+            for module in self.encoder.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
 
-class FineTune(Task):
-    def unused_modules(self) -> list[nn.Module]:
-        """Parts of the transformer that the head never reads, and DDP must not wait for."""
-        return []
-
-    def is_frozen(self, step: int) -> bool:
+    def configure_callbacks(self) -> list[Callback]:
         epochs = self.config.frozen_epochs
-        return epochs == "all" or step < epochs * self.plan.steps_per_epoch
+        return [FreezeTransformer(epochs)] if epochs else []
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "fit":
-            # DDP only ever synchronises what needs a gradient when it wraps the model.
-            self._require_gradients(not self.is_frozen(self.plan.total_steps - 1))
+    def on_fit_start(self) -> None:
+        freezes = {"frozen_epochs": self.config.frozen_epochs, "lora.rank": self.config.lora.rank}
+        for key, value in freezes.items():
+            if value and self.config.pretrained_ckpt_path is None:
+                warn(
+                    f"model.{key} freezes an untrained transformer. "
+                    "Give --model.pretrained_ckpt_path, or add -c from_scratch."
+                )
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        if self.config.frozen_epochs and self.trainer.strategy.model is self:  # without DDP
-            self._require_gradients(not self.is_frozen(self.global_step))
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        super().on_before_optimizer_step(optimizer)
-        if self.is_frozen(self.global_step):
-            # None, not zero: weight decay would still move the weights.
-            self.encoder.transformer.zero_grad(set_to_none=True)
-
-    def _require_gradients(self, required: bool) -> None:
-        self.encoder.transformer.requires_grad_(required)
-        for module in self.unused_modules():
-            module.requires_grad_(False)
+    def require_classes(self, batch: Batch) -> None:
+        classes, labels = len(self.manifest.class_names), batch.labels
+        require(
+            labels.min() >= 0 and labels.max() < classes,
+            f"Each cloud needs a label from 0 to {classes - 1}, as in (cloud, label). "
+            f"This batch has {labels.unique().tolist()}, where -1 stands for none.",
+        )

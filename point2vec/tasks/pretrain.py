@@ -1,52 +1,61 @@
 """Self-supervised pretraining, with any objective."""
 
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from point2vec.checkpoints.stored import Stored
-from point2vec.datasets.cloud_set import Batch, CloudSet
-from point2vec.datasets.corpus import Corpus
-from point2vec.errors import warn
-from point2vec.evaluation import probes
+from point2vec.configuration.tasks import PretrainConfig
+from point2vec.datasets.batch import Batch
+from point2vec.datasets.description import DataDescription
+from point2vec.errors import UserError, require, warn
 from point2vec.objectives import OBJECTIVES
-from point2vec.objectives.objective import ObjectiveConfig, Outcome, View
-from point2vec.objectives.point2vec import Point2VecConfig
-from point2vec.tasks.task import Task, TaskConfig
-from point2vec.training import ranks
-from point2vec.training.optimizer import step_was_skipped
+from point2vec.objectives.objective import Outcome, View
+from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.tasks.task import Task
+from point2vec.training.optimizer import Optimization, step_was_skipped
 from point2vec.training.schedule import ramp
-from point2vec.training.signals import stop_if_signalled
-from point2vec.transforms import augment, sample_for_evaluation, take
+from point2vec.training.seeding import seeded
+from point2vec.transforms import sample_for_evaluation, take
 
 # Below these spreads over a cloud's patches, the model no longer tells patches apart.
 _HEALTHY = {"prediction_std": 0.01, "target_std": 0.1}
 _UPDATES_KEY = "point2vec_teacher_updates"
 
 
-@dataclass(frozen=True)
-class PretrainConfig(TaskConfig):
-    """Pretraining."""
+class Pretrain(Task[PretrainConfig, float]):
+    """Learns an encoder without labels. Build it with `from_config`."""
 
-    objective: ObjectiveConfig = field(default_factory=Point2VecConfig)
-
-
-class Pretrain(Task):
-    Config = PretrainConfig
     name = "pretrain"
 
-    def __init__(self, config: PretrainConfig, corpus: Corpus, seed: int) -> None:
-        super().__init__(config, corpus, seed)
+    def __init__(
+        self, config: PretrainConfig, data: DataDescription, optimization: Optimization
+    ) -> None:
+        super().__init__(config, data, optimization)
         self.objective = OBJECTIVES[config.objective.name](config.objective, self.encoder)
         self.compares_clouds = self.objective.compares_clouds
-        self.probe_sets: dict[str, tuple[CloudSet, CloudSet]] = {}
         self.teacher_updates = 0
-        self.collapsed: set[str] = set()
+        self._collapsed: set[str] = set()
+        self._check_objective()
+
+    def _check_objective(self) -> None:
+        """Mistakes in a plug-in that would train without an error, and learn nothing."""
+        name, modules = self.config.objective.name, list(self.objective.modules())
+        require(
+            set(self.objective.parameters()).isdisjoint(self.encoder.parameters()),
+            f"{name} keeps the encoder, or a part of it. It is handed the encoder at each step.",
+        )
+        followed = {teacher for teacher, _ in self.objective.teachers(self.encoder)}
+        require(
+            followed == {module for module in modules if isinstance(module, Teacher)},
+            f"{name}: `teachers` must return each Teacher that it holds, with its student.",
+        )
+        require(
+            not followed or isinstance(getattr(self.config.objective, "teacher", 0), TeacherConfig),
+            f"{name} has a teacher, so its Config needs a field `teacher: TeacherConfig`.",
+        )
 
     def start_from(self, pretrained: Stored) -> None:
         super().start_from(pretrained)
@@ -54,40 +63,61 @@ class Pretrain(Task):
             teacher.average.load_state_dict(student.state_dict())
 
     def forward(self, views: list[View]) -> Outcome:
-        return self.objective(self.encoder, views)
+        outcome = self.objective(self.encoder, views)
+        if not isinstance(outcome, Outcome):
+            raise UserError(f"{self.config.objective.name}: `forward` must return Outcome(loss).")
+        return outcome
 
-    def train_on(self, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         views = [self._view(batch) for _ in range(self.objective.views)]
         outcome = self.training_forward(self, views)
-        figures = {"train_loss": outcome.loss}
+        metrics = {"train_loss": outcome.loss}
         if outcome.predictions is not None and outcome.targets is not None:
-            figures["prediction_std"] = _spread(outcome.predictions)
-            figures["target_std"] = _spread(outcome.targets)
-        return figures
+            metrics["prediction_std"] = _spread(outcome.predictions)
+            metrics["target_std"] = _spread(outcome.targets)
+        return metrics
 
     def _view(self, batch: Batch) -> View:
         source = take(batch.points, self.sample(batch))
-        return View(augment(source, self.config.augment, self.preprocessing.unit_sphere), source)
+        return View(self.augment(source), source)
+
+    def check_health(self, means: dict[str, float], step: int) -> None:
+        for name, least in _HEALTHY.items():
+            if means.get(name, least) < least and name not in self._collapsed:
+                self._collapsed.add(name)
+                warn(
+                    f"Collapse: {name} is {means[name]:.2g} at step {step}, and "
+                    f"should stay above {least}. Unless it recovers, this run learns nothing: "
+                    "lower the learning rate, or raise the teacher's decay."
+                )
 
     # The teacher
 
-    def configure_optimizers(self) -> Optimizer:
-        optimizer = super().configure_optimizers()
-        # Lightning's hooks also fire while gradients accumulate, and after an overflow.
-        optimizer.register_step_post_hook(self._update_teachers)
-        return optimizer
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        # Lightning's hooks also fire while gradients accumulate, and after an overflow. The
+        # optimizer is the trainer's, so that this holds for any `configure_optimizers`.
+        self.trainer.optimizers[0].register_step_post_hook(self._update_teachers)
 
-    def decay(self, update: int) -> float:
-        settings = self.config.objective.teacher
+    def _decay(self) -> float:
+        """For the coming update. The first one copies the student."""
+        settings: TeacherConfig = vars(self.config.objective)["teacher"]
         steps = self.plan.span(settings.ramp_epochs, at_most=1.0, otherwise=0.25)
+        update = self.teacher_updates
         return ramp(update, steps, settings.decay_start, settings.decay_end) if update else 0.0
 
     def _update_teachers(self, optimizer: Optimizer, *_: Any) -> None:
         pairs = self.objective.teachers(self.encoder)
         if pairs and not step_was_skipped(optimizer):
             for teacher, student in pairs:
-                teacher.follow(student, self.decay(self.teacher_updates))
+                teacher.follow(student, self._decay())
             self.teacher_updates += 1
+
+    def schedule_metrics(self) -> dict[str, float]:
+        metrics = super().schedule_metrics()
+        if self.objective.teachers(self.encoder):
+            metrics["ema_decay"] = self._decay()
+        return metrics
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -97,50 +127,18 @@ class Pretrain(Task):
         super().on_load_checkpoint(checkpoint)
         self.teacher_updates = checkpoint[_UPDATES_KEY]
 
-    def log_training(self, figures: dict[str, float]) -> None:
-        if self.teacher_updates:
-            figures["ema_decay"] = self.decay(self.teacher_updates - 1)
-        super().log_training(figures)
-        for name, least in _HEALTHY.items():
-            if figures.get(name, least) < least and name not in self.collapsed:
-                self.collapsed.add(name)
-                warn(
-                    f"Collapse: {name} is {figures[name]:.2g} at step {self.global_step}, and "
-                    f"should stay above {least}. Unless it recovers, this run learns nothing: "
-                    "lower the learning rate, or raise the teacher's decay."
-                )
-
     # Validation
 
-    def judge(self, batch: Batch) -> list[float]:
+    def evaluate(self, batch: Batch, seed: int) -> list[float]:
         settings = self.preprocessing
         points, _ = sample_for_evaluation(batch.points, settings.num_points, settings.unit_sphere)
-        torch.manual_seed(batch.indices[0])  # the same masks at every validation
-        views = [View(points, points)]
-        views += [self._view(batch) for _ in range(self.objective.views - 1)]
-        return [self(views).loss.item()] * len(points)
+        with seeded(seed, points.device):  # the same masks at every validation
+            views = [View(points, points)]
+            views += [self._view(batch) for _ in range(self.objective.views - 1)]
+            return [self(views).loss.item()] * len(points)
 
-    def score(self, results: list[float]) -> dict[str, float]:
+    def summarise(self, results: list[float]) -> dict[str, float]:
         return {"loss": float(np.mean(results))}
-
-    def further_figures(self) -> dict[str, float]:
-        figures = {}
-        for name, (train, test) in self.probe_sets.items():
-            embedded = self._embed(train), self._embed(test)
-            for probe in ("svm", "svm_standardised"):
-                figures[f"probe_{name}_{probe}"] = ranks.on_main_rank(
-                    partial(probes.score, probe, *embedded),
-                    heartbeat=partial(stop_if_signalled, self.trainer),
-                )
-        return figures
-
-    def _embed(self, clouds: CloudSet) -> probes.Embedded:
-        own: dict[int, np.ndarray] = {}
-        for batch in self.data.evaluation_loader(clouds):
-            embeddings = probes.embed_batch(self.encoder, batch, self.preprocessing)
-            own.update(zip(batch.indices, embeddings, strict=False))  # a filler has no indices
-            stop_if_signalled(self.trainer)
-        return probes.Embedded(np.stack(ranks.gather_in_order(own)), clouds.labels)
 
 
 def _spread(features: Tensor) -> Tensor:

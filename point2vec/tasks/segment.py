@@ -1,90 +1,105 @@
 """Part segmentation: a label for each point."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from point2vec.datasets.cloud_set import Batch
-from point2vec.datasets.corpus import Corpus
-from point2vec.errors import UserError
+from point2vec.configuration.tasks import SegmentConfig
+from point2vec.datasets.batch import Batch
+from point2vec.datasets.description import DataDescription
+from point2vec.errors import UserError, require
 from point2vec.evaluation import metrics
 from point2vec.evaluation.tables import write_csv
-from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, SegmenterConfig, Shapes
-from point2vec.tasks.fine_tune import FineTune, FineTuneConfig
-from point2vec.transforms import augment, sample_for_evaluation, take
+from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, Shapes
+from point2vec.tasks.fine_tune import FineTune
+from point2vec.training.optimizer import Optimization
+from point2vec.transforms import sample_for_evaluation, take
 
 
-@dataclass(frozen=True)
-class SegmentConfig(FineTuneConfig):
-    """Part segmentation."""
-
-    head: SegmenterConfig = field(default_factory=SegmenterConfig)
-
-
-class Verdict(NamedTuple):
+class ShapeScore(NamedTuple):
     category: int
     iou: float
     accuracy: float
     loss: float
 
 
-class Segment(FineTune):
-    Config = SegmentConfig
-    name = "segment"
-    main_figure = "instance_miou"
+class Segment(FineTune[SegmentConfig, ShapeScore]):
+    """Learns a part for each point. Build it with `from_config`."""
 
-    def __init__(self, config: SegmentConfig, corpus: Corpus, seed: int) -> None:
-        super().__init__(config, corpus, seed)
-        if corpus.parts is None:
+    name = "segment"
+    best_by = "val_instance_miou"
+
+    def __init__(
+        self, config: SegmentConfig, data: DataDescription, optimization: Optimization
+    ) -> None:
+        super().__init__(config, data, optimization)
+        if data.parts is None:
             raise UserError(
                 "Segmentation needs a label for each point: use ShapeNetPart, or text files with "
-                "--data.label_column."
+                "--data.label_column. In Python, give from_config `parts=` or `data=`."
             )
-        self.parts = corpus.parts
-        names = corpus.class_names or ("object",)
+        self.parts = data.parts
+        names = data.class_names or ("object",)
         self.manifest = replace(
-            self.manifest, head=config.head, class_names=names, parts=self.parts
+            self.manifest, task=self.name, head=config.head, class_names=names, parts=self.parts
         )
-        self.head = Segmenter(config.head, config.encoder.dim, config.encoder.depth, self.parts)
+        self.head = Segmenter(config.head, self.encoder.width, len(self.encoder.blocks), self.parts)
         self.compares_clouds = self.head.category is not None
-        self._require_gradients(True)
+        self._freeze_unread_layers()
 
-    def unused_modules(self) -> list[nn.Module]:
-        transformer = self.encoder.transformer
-        return [transformer.norm, *list(transformer.blocks)[max(self.head.layers) + 1 :]]
+    def _freeze_unread_layers(self) -> None:
+        """The head reads some blocks' outputs only, and DDP must not wait for what comes after."""
+        read = self.encoder.blocks[: max(self.head.layers) + 1]
+        used = {weight for block in read for weight in block.parameters()}
+        for weight in self.encoder.transformer.parameters():
+            if weight not in used:
+                weight.requires_grad_(False)
+
+    def check_labels(self, batch: Batch) -> None:
+        if len(self.parts) > 1:
+            self.require_classes(batch)
+        require(batch.whole, "Each cloud needs a label for each point, as in (cloud, parts).")
+        for cloud, category in zip(batch.whole, self._categories(batch).tolist(), strict=True):
+            strange = np.setdiff1d(np.asarray(cloud.parts), self.parts[category]).tolist()
+            require(
+                not strange,
+                f"A cloud has the part labels {strange}, but its category's are "
+                f"{list(self.parts[category])}.",
+            )
+
+    def _categories(self, batch: Batch) -> Tensor:
+        return batch.labels if len(self.parts) > 1 else torch.zeros_like(batch.labels)
 
     def forward(self, points: Tensor, categories: Tensor) -> Tensor:
         return self.head(self.encoder, points, categories).float()
 
-    def train_on(self, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.parts is not None
         index = self.sample(batch)
         points = take(batch.points, index)
-        points = augment(points, self.config.augment, self.preprocessing.unit_sphere)
-        logits = self.training_forward(self, points, batch.labels).flatten(0, 1)
+        points = self.augment(points)
+        logits = self.training_forward(self, points, self._categories(batch)).flatten(0, 1)
         return {"train_loss": self._loss(logits, take(batch.parts, index).flatten())}
 
     def _loss(self, logits: Tensor, parts: Tensor) -> Tensor:
         return F.cross_entropy(logits, torch.searchsorted(self.head.labels, parts))
 
-    def judge(self, batch: Batch) -> list[Verdict]:
+    def evaluate(self, batch: Batch, seed: int) -> list[ShapeScore]:
         """Score every point of each shape, also those that the encoder's sample left out."""
-        clouds = self.data.held_out("test" if self.trainer.testing else "val")
-        settings, categories = self.preprocessing, batch.labels.clamp_min(0)
+        settings, categories = self.preprocessing, self._categories(batch)
         points, frame = sample_for_evaluation(
             batch.points, settings.num_points, settings.unit_sphere
         )
         shapes = self.head.describe(self.encoder, points, categories)
-        verdicts = []
+        scores = []
         for row, category in enumerate(categories.tolist()):
-            cloud, truth = clouds.cloud(batch.indices[row])
-            assert truth is not None
-            queries = torch.from_numpy(cloud).to(self.device)
+            truth = np.array(batch.whole[row].parts, np.int64)
+            queries = torch.from_numpy(batch.whole[row].points).to(self.device)
             queries = (queries - frame.centre[row]) / frame.radius[row]
             shape = Shapes(*(values[row, None] for values in shapes))
             pieces = queries.split(QUERIES_AT_ONCE)
@@ -92,10 +107,10 @@ class Segment(FineTune):
             predicted = self.head.best_labels(logits, category).cpu().numpy()
             iou = metrics.shape_iou(truth, predicted, self.parts[category])
             loss = self._loss(logits.float(), torch.from_numpy(truth).to(self.device)).item()
-            verdicts.append(Verdict(category, iou, (predicted == truth).mean(), loss))
-        return verdicts
+            scores.append(ShapeScore(category, iou, (predicted == truth).mean(), loss))
+        return scores
 
-    def score(self, results: list[Verdict]) -> dict[str, float]:
+    def summarise(self, results: list[ShapeScore]) -> dict[str, float]:
         categories, ious, accuracies, losses = map(np.array, zip(*results, strict=True))
         others = {"point_acc": float(accuracies.mean()), "loss": float(losses.mean())}
         return metrics.mean_ious(ious, categories) | others

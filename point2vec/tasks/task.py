@@ -1,175 +1,291 @@
-"""What all tasks share: the encoder, the schedule, repeatable randomness and the checkpoint."""
+"""What all tasks share: the encoder, the batch, the optimizer, the log and the checkpoint."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from pytorch_lightning import LightningModule, Trainer
-from torch import Tensor
-from torch.optim import Optimizer
+from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
 
-from point2vec.checkpoints.manifest import MANIFEST_KEY, RUN_KEY, Manifest
+from point2vec.augmentation import AUGMENTATIONS, Augmentation
+from point2vec.checkpoints.manifest import MANIFEST_KEY, SETTINGS_KEY, Manifest
 from point2vec.checkpoints.stored import Stored
-from point2vec.datasets.cloud_set import Batch
-from point2vec.datasets.corpus import Corpus
-from point2vec.datasets.datamodule import DataModule
-from point2vec.datasets.preparation import MOST_POINTS, Preprocessing
+from point2vec.cloud import Cloud
+from point2vec.configuration.script import settings_for_script
+from point2vec.configuration.settings import Settings
+from point2vec.configuration.tasks import TaskConfig
+from point2vec.datasets.batch import Batch
+from point2vec.datasets.description import DataDescription
+from point2vec.datasets.items import prepared_batch
+from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import require
-from point2vec.nn.transformer_encoder import TransformerEncoderConfig, build_encoder
-from point2vec.training import ranks
+from point2vec.inference.model import Model, build
+from point2vec.nn.encoder import Encoder
+from point2vec.nn.transformer_encoder import build_encoder
+from point2vec.objectives.objective import Objective
+from point2vec.objectives.teacher import Teacher
+from point2vec.settings import flatten
+from point2vec.threads import share_cpu
+from point2vec.training.cloud_results import CloudResults
 from point2vec.training.compiling import compiled
-from point2vec.training.lightning_private import rewrite_progress
-from point2vec.training.monitor import Window, record
-from point2vec.training.optimizer import OptimizerConfig, make_optimizer, set_learning_rates
-from point2vec.training.schedule import Plan, plan_run
-from point2vec.transforms import AugmentConfig, sample_for_training
+from point2vec.training.datamodule import DataModule
+from point2vec.training.lightning_private import logging_interval
+from point2vec.training.logging import exact, log_agreed, position
+from point2vec.training.optimizer import Optimization
+from point2vec.training.planning import plan_of
+from point2vec.training.running_means import RunningMeans
+from point2vec.training.schedule import Plan
+from point2vec.training.seeding import seed_from
+from point2vec.training.trainer import ignore_warnings_about_tasks
+from point2vec.transforms import sample_for_training
+
+Config = TypeVar("Config", bound=TaskConfig)
+Result = TypeVar("Result")
+_CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class TaskConfig:
-    num_points: int = 1024
-    """Points sampled from each cloud."""
-    encoder: TransformerEncoderConfig = field(default_factory=TransformerEncoderConfig)
-    augment: AugmentConfig = field(default_factory=AugmentConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    pretrained_ckpt_path: str | None = None
-    """Start from this file's encoder: its weights and its architecture."""
-    compile: bool = False
-    """Compile the training step with torch.compile."""
-    fix_estimated_stepping_batches: int | None = None
-    """Not needed, and without effect. Accepted for scripts written for the original code."""
+class Task(LightningModule, Generic[Config, Result]):
+    """A subclass gives `forward` (which may be compiled), `losses`, `evaluate`, `summarise`."""
 
-    def __post_init__(self) -> None:
-        least = max(self.encoder.num_patches, self.encoder.patch_size)
-        require(
-            least <= self.num_points <= MOST_POINTS,
-            f"model.num_points must lie between {least} (model.encoder.num_patches and patch_size) "
-            f"and {MOST_POINTS}.",
-        )
-
-
-class Task(LightningModule):
-    """A subclass gives `forward` (the part that is compiled), `train_on`, `judge` and `score`."""
-
-    Config: ClassVar[type[TaskConfig]]
     name: ClassVar[str]
-    main_figure: ClassVar[str | None] = None  # the one by which an epoch is best
+    best_by: ClassVar[str | None] = None  # the metric by which an epoch is best
     compares_clouds = False  # True where BatchNorm runs over whole clouds, and so needs two
     plan: Plan
 
-    def __init__(self, config: Any, corpus: Corpus, seed: int) -> None:
+    def __init__(self, config: Config, data: DataDescription, optimization: Optimization) -> None:
         super().__init__()
-        self.config = config
-        self.seed = seed
+        self.config, self.optimization = config, optimization
         self.encoder = build_encoder(config.encoder)
-        self.preprocessing = Preprocessing(config.num_points, corpus.up_axis, corpus.scale)
-        self.manifest = Manifest(self.name, config.encoder, self.preprocessing)
-        self.provenance: dict[str, Any] = {}  # the settings of the run, for resuming it
-        self.window = Window()
-        self.logged_step = 0
-        self.judged: dict[int, Any] = {}  # this rank's results in the evaluation under way
-        self.results: list[Any] = []  # everyone's in the latest one, in the data set's order
-        self.latest: dict[str, float] = {}
-        self.best: dict[str, float] = {}
+        self.augmentation = AUGMENTATIONS[config.augment.name](config.augment)
+        self.preprocessing = Preprocessing(config.num_points, data.up_axis, data.scale)
+        self.manifest = Manifest("pretrain", config.encoder, self.preprocessing)  # so far, no head
+        self.results: list[Result] = []  # of the latest evaluation, in the data set's order
+        self._cloud_results = CloudResults[Result]()
+        self._means = RunningMeans()
         # The unbound method, so that a deep copy runs on its own weights.
         self.training_forward = type(self).forward
         if config.compile:
-            self.training_forward = compiled(type(self).forward)
+            self.training_forward = compiled(type(self).forward, config.cuda_graphs)
 
-    def train_on(self, batch: Batch) -> dict[str, Tensor]:
-        """`train_loss`, and any other figures to log."""
+    # Building
+
+    @classmethod
+    def from_config(
+        cls,
+        *configs: str | PathLike[str],
+        overrides: Mapping[str, Any] | None = None,
+        data: DataModule | None = None,
+        classes: int | Iterable[str] | None = None,
+        parts: int | Iterable[int] | Iterable[Iterable[int]] | None = None,
+        objective: type[Objective] | str | None = None,
+        encoder: type[Encoder] | str | None = None,
+        augmentation: type[Augmentation] | str | None = None,
+    ) -> Self:
+        """Build the task that these configs describe. Your Trainer and loader replace theirs.
+
+        Args:
+            configs: Shipped configs' names or YAML files. Later ones override earlier ones.
+            overrides: Settings by their dotted keys, such as `{"model.optimizer.lr": 3e-4}`.
+            data: A DataModule to take the classes, parts, up axis and scale from.
+            classes: Without `data`: a classifier's classes or a segmenter's categories, as a
+                number or as names.
+            parts: Without `data`: a segmenter's part labels, as a number, a list, or a list for
+                each category.
+            objective: Your own objective, as a class or an import path.
+            encoder: Your own encoder, likewise.
+            augmentation: Your own augmentation, likewise.
+        """
+        plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
+        settings = settings_for_script(cls.name, configs, overrides or {}, plugins)
+        up_axis, scale = settings.up_axis, settings.data_config.scale
+        if data is None:
+            return cls.from_settings(
+                settings, DataDescription.given(up_axis, scale, classes, parts)
+            )
+        require(classes is None and parts is None, "`data` already tells the classes and parts.")
+        return cls.from_settings(settings, DataDescription.of(data.open(up_axis, scale)))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | PathLike[str],
+        map_location: str | torch.device = "cpu",
+        *,
+        objective: type[Objective] | str | None = None,
+        encoder: type[Encoder] | str | None = None,
+        augmentation: type[Augmentation] | str | None = None,
+    ) -> Self:
+        """The task as it was saved. Unlike Lightning's method, this imports nothing by itself."""
+        plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
+        settings = settings_for_script(cls.name, (), {}, plugins, checkpoint_path)
+        assert settings.checkpoint is not None
+        description = settings.checkpoint.manifest.describe_data()
+        return cls.from_settings(settings, description).to(map_location)
+
+    @classmethod
+    def from_settings(cls, settings: Settings, data: DataDescription) -> Self:
+        config: Any = settings.model_config
+        task = cls(config, data, settings.optimization)
+        if settings.pretrained is not None:
+            task.start_from(settings.pretrained)
+        if settings.checkpoint is not None:
+            settings.checkpoint.require_same_head(task.manifest)
+            for part, module in task.named_children():
+                settings.checkpoint.load_into(module, part)
+        return task
+
+    def start_from(self, pretrained: Stored) -> None:
+        pretrained.merged().load_into(self.encoder, "encoder", fresh_adapters=True)
+
+    def to_model(self) -> Model:
+        """A copy of the current weights for inference, on the CPU and with any adapters merged."""
+        weights = {name: weight.cpu() for name, weight in self.state_dict().items()}
+        return build(Stored(Path(type(self).__name__), "task", self.manifest, weights))
+
+    # What a subclass gives
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        """`train_loss`, and any other metrics to log."""
         raise NotImplementedError
 
-    def judge(self, batch: Batch) -> list[Any]:
+    def evaluate(self, batch: Batch, seed: int) -> list[Result]:
         """One result for each cloud."""
         raise NotImplementedError
 
-    def score(self, results: list[Any]) -> dict[str, float]:
+    def summarise(self, results: list[Result]) -> dict[str, float]:
         raise NotImplementedError
 
     def write_details(self, folder: Path) -> None:
         """Tables and pictures of the latest evaluation."""
 
-    def start_from(self, pretrained: Stored) -> None:
-        pretrained.load_into(self.encoder, "encoder")
+    def check_labels(self, batch: Batch) -> None:
+        """Refuse labels that would otherwise fail on the device, with no word of the cause."""
+
+    # Batches
+
+    @property
+    def collate(self) -> Callable[[Iterable[Any]], Batch]:
+        """Like `point2vec.collate`, but it also prepares the clouds, in the loader's workers."""
+        return partial(prepared_batch, self.preprocessing)
+
+    def on_before_batch_transfer(
+        self, batch: Batch | list[Cloud], dataloader_idx: int = 0
+    ) -> Batch:
+        if not isinstance(batch, Batch):
+            require(
+                isinstance(batch, list) and all(isinstance(cloud, Cloud) for cloud in batch),
+                "Give the DataLoader collate_fn=point2vec.collate.",
+            )
+            batch = self.collate(batch)
+        if batch.indices is None:  # a DataModule's labels were checked as a whole
+            self.check_labels(batch)
+        return batch
 
     def sample(self, batch: Batch) -> Tensor:
         how = self.config.augment.sampling
         return sample_for_training(batch.points, batch.lengths, self.config.num_points, how)
 
+    def augment(self, points: Tensor) -> Tensor:
+        return self.augmentation(points, self.preprocessing.unit_sphere)
+
     # The schedule
 
-    def make_plan(self, trainer: Trainer, data: DataModule) -> Plan:
-        """Arithmetic on this rank alone: no collective runs here."""
-        batch_size = data.batch_size(trainer.world_size, trainer.accumulate_grad_batches)
-        require(
-            batch_size > 1 or not self.compares_clouds,
-            "This model's BatchNorm needs at least 2 clouds a batch on each device, and gets 1. "
-            "Raise --data.batch_size or --data.global_batch_size.",
-        )
-        return plan_run(
-            len(data.corpus.train),
-            trainer.world_size,
-            batch_size,
-            trainer.accumulate_grad_batches,
-            trainer.limit_train_batches,
-            trainer.max_epochs,
-            trainer.max_steps,
-        )
-
-    @property
-    def data(self) -> DataModule:
-        trainer: Any = self.trainer
-        return trainer.datamodule
-
     def setup(self, stage: str) -> None:
+        precision = self.trainer.precision
+        require(
+            precision in ("32-true", "bf16-mixed", "16-mixed"),
+            f"The precision is {precision}, but geometry needs 32-true, bf16-mixed or 16-mixed.",
+        )
+        ignore_warnings_about_tasks()
+        share_cpu(self.trainer.num_devices)
         if stage == "fit":
-            self.plan = self.make_plan(self.trainer, self.data)
+            self.plan = plan_of(self.trainer)
 
-    def configure_optimizers(self) -> Optimizer:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        teachers = [module for module in self.modules() if isinstance(module, Teacher)]
+        apart = {weight for module in (self.encoder, *teachers) for weight in module.parameters()}
+        others = [weight for weight in self.parameters() if weight not in apart]
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         clips_mixed = self.trainer.gradient_clip_val and "mixed" in self.trainer.precision
-        return make_optimizer(self, self.config.optimizer, fused=not clips_mixed)
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        set_learning_rates(optimizer, self.config.optimizer, self.plan, self.global_step)
+        return self.optimization.configure(self.encoder, others, self.plan, fused=not clips_mixed)
 
     # Training
 
     def on_train_start(self) -> None:
-        self.logged_step = self.global_step
-        self.window.restart()
+        self._means = RunningMeans()
+        if self.trainer.world_size > 1:  # after `seed_everything`, all ranks would draw alike
+            seed_from(torch.initial_seed(), self.global_rank, self.global_step)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        """Draws follow from the position in the run, so no random state needs saving."""
-        in_step = batch_idx % self.trainer.accumulate_grad_batches
-        if in_step == 0:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self.zero_grad()  # Lightning would keep the old gradients through the forward pass
-        position = [self.seed, self.global_rank, self.global_step, in_step]
-        torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
+
+    def compute_losses(self, batch: Batch | list[Cloud]) -> dict[str, Tensor]:
+        """`train_loss` and other metrics, for a batch from `collate` or a DataModule."""
+        if not isinstance(batch, Batch):
+            batch = self.on_before_batch_transfer(batch).to(self.device)
+        return self.losses(batch)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        figures = self.train_on(batch)
-        self.window.add(figures, len(batch.points))
-        return figures["train_loss"]
+        with self._enough_clouds_for_batch_norm(batch, batch_idx):
+            metrics = self.losses(batch)
+        self._means.add(metrics, len(batch.points))
+        trainer = self.trainer
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
+            self._log_step(self.global_step + 1)
+        return metrics["train_loss"]
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        trainer: Any = self.trainer
-        step = self.global_step
-        is_last = step == self.plan.total_steps or trainer.should_stop
-        if step != self.logged_step and (is_last or step % max(trainer.log_every_n_steps, 1) == 0):
-            self.logged_step = step
-            rate = trainer.optimizers[0].param_groups[0]["lr"]
-            self.log_training({**self.window.close(step), "lr": rate})
-        if is_last:  # validate the final weights, wherever in an epoch the run ends
-            trainer.should_stop, trainer.check_val_every_n_epoch = True, 1
+    @contextmanager
+    def _enough_clouds_for_batch_norm(self, batch: Batch, batch_idx: int) -> Iterator[None]:
+        """A lone cloud that is left over at the end of an epoch uses the running statistics."""
+        norms = []
+        if self.compares_clouds and len(batch.points) == 1:
+            self.require_two_clouds(batch_idx > 0)
+            kinds = nn.BatchNorm1d | nn.SyncBatchNorm
+            norms = [norm for norm in self.modules() if isinstance(norm, kinds) and norm.training]
+        for norm in norms:
+            norm.eval()
+        yield
+        for norm in norms:
+            norm.train()
 
-    def log_training(self, figures: dict[str, float]) -> None:
-        record(self.trainer, figures)
+    def require_two_clouds(self, has_two: bool) -> None:
+        require(
+            has_two or not self.compares_clouds,
+            "This model's BatchNorm needs at least 2 clouds a batch on each device, and gets 1. "
+            "Raise --data.batch_size or --data.global_batch_size, or the loader's batch_size.",
+        )
+
+    def _log_step(self, step: int) -> None:
+        """Metrics are means since the last row. A row also averages them over the ranks."""
+        every = logging_interval(self.trainer)
+        if not every:  # barebones
+            return
+        numbers = position(self, step) | self.schedule_metrics()
+        if step % every == 0 or step == self.plan.total_steps:
+            means, self._means = self._means.over_ranks(step), RunningMeans()
+            self.check_health(means, step)
+            self.log("loss", means["train_loss"], prog_bar=True, logger=False)
+            self.log("clouds_per_second", means.pop("clouds_per_second"), prog_bar=True)
+            numbers |= means
+        else:
+            self.log_dict(self._means.on_this_rank())
+        self.log_dict({name: exact(value, _CPU) for name, value in numbers.items()})
+
+    def schedule_metrics(self) -> dict[str, float]:
+        """What the coming optimizer step will use."""
+        return {"lr": self.trainer.optimizers[0].param_groups[0]["lr"]}
+
+    def check_health(self, means: dict[str, float], step: int) -> None:
+        """Warn of a run that is going wrong."""
 
     def on_train_end(self) -> None:
         self._share_buffers()
@@ -187,49 +303,31 @@ class Task(LightningModule):
         self._share_buffers()
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        if batch.indices:
-            self.judged.update(zip(batch.indices, self.judge(batch), strict=True))
+        if batch.indices != []:
+            seed = batch.indices[0] if batch.indices else batch_idx
+            self._cloud_results.add(self.trainer, batch.indices, self.evaluate(batch, seed))
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
-        self._conclude("val")
+        self._log_evaluation("val")
 
     def on_test_epoch_end(self) -> None:
-        self._conclude("test")
+        self._log_evaluation("test")
 
-    def further_figures(self) -> dict[str, float]:
-        return {}
-
-    def _conclude(self, stage: str) -> None:
-        self.results, self.judged = ranks.gather_in_order(self.judged), {}
-        if self.trainer.sanity_checking:
-            return
-        figures = {f"{stage}_{name}": value for name, value in self.score(self.results).items()}
-        figures |= self.further_figures()
-        record(self.trainer, figures)
-        self.latest = figures
-        if self.trainer.state.fn == "fit":
-            self.latest = {"epoch": self.current_epoch, "step": self.global_step, **figures}
-            key = f"val_{self.main_figure}"
-            if self.main_figure and figures[key] > self.best.get(key, -1.0):
-                self.best = self.latest
-            if self.trainer.progress_bar_callback is not None:
-                ranks.say(describe(self.latest))
+    def _log_evaluation(self, stage: str) -> None:
+        self.results = self._cloud_results.gather(self.trainer)
+        metrics = self.summarise(self.results)
+        log_agreed(self, {f"{stage}_{name}": value for name, value in metrics.items()})
 
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[MANIFEST_KEY] = self.manifest.to_json()
-        checkpoint[RUN_KEY] = json.dumps({**self.provenance, "best": self.best})
+        settings = {"task": self.name, "model": asdict(self.config)}
+        checkpoint[SETTINGS_KEY] = json.dumps(flatten(settings))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        rewrite_progress(checkpoint, self.trainer, self.plan)
-
-
-def describe(figures: dict[str, float]) -> str:
-    return ", ".join(
-        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4f}"
-        for name, value in figures.items()
-    )
+        if SETTINGS_KEY not in checkpoint and checkpoint.get("lr_schedulers") == []:  # format 1
+            checkpoint["lr_schedulers"] = [{"last_epoch": checkpoint["global_step"]}]

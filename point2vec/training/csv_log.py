@@ -42,6 +42,8 @@ class CsvLog(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         row = {"step": step, **metrics}
+        if "epoch" in metrics:
+            row["epoch"] = int(metrics["epoch"])  # `self.log` makes a float of everything
         if not row.keys() <= set(self.columns):
             self._rewrite([*(_read(self.path) if self.columns else []), row])
             return

@@ -1,10 +1,42 @@
-"""The only uses of Lightning's private state. The resume and signal tests cover both."""
+"""The only uses of Lightning's private names. The schedule, resume and signal tests cover them."""
 
 from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, LightningDataModule, Trainer
+from pytorch_lightning.trainer.connectors.data_connector import _request_dataloader
+from pytorch_lightning.trainer.states import RunningStage
+from pytorch_lightning.utilities import CombinedLoader
 
+from point2vec.errors import require
 from point2vec.training.schedule import Plan
+
+
+def training_loader(trainer: Trainer) -> object:
+    """The loader of this `fit`, with the sampler that Lightning will give it on this rank."""
+    loader = _request_dataloader(trainer.fit_loop._data_source)
+    require(
+        not isinstance(loader, CombinedLoader | dict | list | tuple),
+        "A task trains on one DataLoader, with collate_fn=point2vec.collate, or on a "
+        "point2vec.DataModule.",
+    )
+    return trainer._data_connector._prepare_dataloader(loader, True, RunningStage.TRAINING)
+
+
+def datamodule_of(trainer: Trainer) -> LightningDataModule | None:
+    return getattr(trainer, "datamodule", None)
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return getattr(trainer, "callbacks", [])
+
+
+def logging_interval(trainer: Trainer) -> int:
+    return getattr(trainer, "log_every_n_steps", 0)
+
+
+def checkpoint_of(trainer: Trainer) -> dict[str, Any]:
+    """What `trainer.save_checkpoint` would write."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
 def rewrite_progress(checkpoint: dict[str, Any], trainer: Trainer, plan: Plan) -> None:

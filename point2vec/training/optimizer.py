@@ -1,14 +1,20 @@
-"""AdamW, with rates that follow from the step alone, so that there is no scheduler to restore."""
+"""AdamW with a warm-up and a cosine, or the optimizer and scheduler that the user names."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
+from pytorch_lightning.cli import instantiate_class
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import nn
 from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 
-from point2vec.errors import require
+from point2vec.errors import UserError, require
+from point2vec.nn.encoder import Encoder
 from point2vec.training.schedule import Plan, learning_rate
+
+ClassChoice = dict[str, Any]  # `class_path` and `init_args`, as LightningCLI parses them
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class OptimizerConfig:
     """Peak learning rate."""
     encoder_lr: float | None = None
     """Peak learning rate of the encoder, if it is to differ."""
+    layer_decay: float = 1.0
+    """Each block of the encoder learns at this share of the rate of the one above it."""
     min_lr: float = 1e-6
     """Rate at the start of the warm-up and the end of the run."""
     warmup_epochs: float | None = None
@@ -32,43 +40,127 @@ class OptimizerConfig:
         for name in ("lr", "encoder_lr", "min_lr", "warmup_epochs", "weight_decay"):
             value = getattr(self, name) or 0
             require(value >= 0, f"model.optimizer.{name} must not be negative.")
+        require(0 < self.layer_decay <= 1, "model.optimizer.layer_decay must be in (0, 1].")
 
 
-def make_optimizer(task: nn.Module, config: OptimizerConfig, fused: bool) -> AdamW:
-    groups = []
+@dataclass(frozen=True)
+class Optimization:
+    """`model.optimizer`, and the classes that `--optimizer` and `--lr_scheduler` name."""
+
+    config: OptimizerConfig
+    optimizer: ClassChoice | None = None
+    lr_scheduler: ClassChoice | None = None
+
+    def configure(
+        self, encoder: Encoder, others: list[nn.Parameter], plan: Plan, fused: bool
+    ) -> OptimizerLRScheduler:
+        """What `configure_optimizers` returns, for the encoder and the task's other parameters."""
+        config, groups = self.config, parameter_groups(encoder, others, self.config)
+        if self.optimizer is None:
+            optimizer = AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=fused)
+        else:
+            optimizer = _instantiate("optimizer", self.optimizer, groups)
+        for group in optimizer.param_groups:
+            group["lr"] *= group.pop("share")
+
+        if self.lr_scheduler is not None:
+            scheduler = _named_scheduler(self.lr_scheduler, optimizer, plan)
+            # As in LightningCLI, but for the two that torch defines by the step.
+            interval = "step" if isinstance(scheduler, OneCycleLR | CyclicLR) else "epoch"
+        else:
+            optimizer.register_load_state_dict_pre_hook(_keep_current_settings)
+            if self.optimizer is not None:
+                return optimizer
+            warmup = plan.span(config.warmup_epochs, at_most=0.5, otherwise=0.1)
+            scheduler = WarmupCosine(optimizer, warmup, plan.total_steps, config.min_lr)
+            interval = "step"
+        monitor = getattr(scheduler, "monitor", None)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": interval, "monitor": monitor},
+        }
+
+
+def parameter_groups(
+    encoder: Encoder, others: list[nn.Parameter], config: OptimizerConfig
+) -> list[dict[str, Any]]:
+    """Their order never depends on the settings, since a checkpoint's moments follow it."""
+    below_top = _layers_below_top(encoder) if config.layer_decay < 1 else {}
+    groups: list[dict[str, Any]] = []
     for in_encoder, is_vector in product((False, True), repeat=2):
-        parameters = [
-            parameter
-            for name, parameter in task.named_parameters()
-            if name.startswith("encoder.") == in_encoder
-            and (parameter.ndim == 1) == is_vector
-            and ".teacher." not in name
+        of_part = encoder.parameters() if in_encoder else others
+        members = [parameter for parameter in of_part if (parameter.ndim == 1) == is_vector]
+        for layers, parameters in groupby(members, lambda parameter: below_top.get(parameter, 0)):
+            name = ("encoder" if in_encoder else "head") + ("_vectors" if is_vector else "")
+            group = {"params": list(parameters), "share": config.layer_decay**layers}
+            group["name"] = f"{name}_{len(groups)}" if layers else name  # for LearningRateMonitor
+            if in_encoder and config.encoder_lr is not None:
+                group["lr"] = config.encoder_lr
+            if is_vector and not config.decay_vectors:
+                group["weight_decay"] = 0.0
+            groups.append(group)
+    return groups
+
+
+def _layers_below_top(encoder: Encoder) -> dict[nn.Parameter, int]:
+    """The final norm is 0, the last block 1, and what makes tokens and positions is the lowest."""
+    layers = dict.fromkeys(encoder.parameters(), len(encoder.blocks) + 1)
+    layers |= dict.fromkeys(encoder.transformer.parameters(), 0)
+    for below, block in enumerate(reversed(encoder.blocks), start=1):
+        layers |= dict.fromkeys(block.parameters(), below)
+    return layers
+
+
+class WarmupCosine(LRScheduler):
+    """The rate follows from the step alone, so a resumed run may change any of its settings."""
+
+    def __init__(self, optimizer: Optimizer, warmup: int, total: int, floor: float) -> None:
+        self.warmup, self.total, self.floor = warmup, total, floor
+        super().__init__(optimizer)
+
+    def get_lr(self) -> list[Any]:
+        step = min(self.last_epoch, self.total)
+        return [
+            learning_rate(step, self.warmup, self.total, float(peak), self.floor)
+            for peak in self.base_lrs
         ]
-        own_rate = in_encoder and config.encoder_lr is not None
-        decayed = config.decay_vectors or not is_vector
-        groups.append(
-            {
-                "params": parameters,
-                "peak_lr": config.encoder_lr if own_rate else config.lr,
-                "weight_decay": config.weight_decay if decayed else 0.0,
-            }
-        )
-    optimizer = AdamW(groups, fused=fused)
-    optimizer.register_load_state_dict_pre_hook(_keep_current_settings)
-    return optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
+
+
+def _named_scheduler(choice: ClassChoice, optimizer: Optimizer, plan: Plan) -> LRScheduler:
+    arguments = dict(choice.get("init_args", {}))
+    if "total_steps" in arguments and not (arguments["total_steps"] or arguments.get("epochs")):
+        arguments["total_steps"] = plan.total_steps
+    for name in ("max_lr", "base_lr"):  # one number would undo encoder_lr and layer_decay
+        if isinstance(arguments.get(name), float) and optimizer.defaults["lr"]:
+            factor = arguments[name] / optimizer.defaults["lr"]
+            arguments[name] = [factor * group["lr"] for group in optimizer.param_groups]
+    scheduler = _instantiate("lr_scheduler", {**choice, "init_args": arguments}, optimizer)
+    require(
+        not isinstance(scheduler, OneCycleLR) or scheduler.total_steps >= plan.total_steps,
+        f"--lr_scheduler: its cycle ends before the run's {plan.total_steps} steps. "
+        "Leave total_steps out, and it is computed.",
+    )
+    return scheduler
+
+
+def _instantiate(key: str, choice: ClassChoice, first_argument: object) -> Any:
+    try:
+        return instantiate_class(first_argument, choice)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"--{key} {choice['class_path']} cannot be used: {error}") from error
 
 
 def _keep_current_settings(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint restores the moments; the settings are those of the run that resumes it."""
     return {**state, "param_groups": optimizer.state_dict()["param_groups"]}
-
-
-def set_learning_rates(
-    optimizer: Optimizer, config: OptimizerConfig, plan: Plan, step: int
-) -> None:
-    warmup = plan.span(config.warmup_epochs, at_most=0.5, otherwise=0.1)
-    for group in optimizer.param_groups:
-        group["lr"] = learning_rate(step, warmup, plan.total_steps, group["peak_lr"], config.min_lr)
 
 
 def step_was_skipped(optimizer: Optimizer) -> bool:

@@ -10,12 +10,19 @@ from pathlib import Path
 from point2vec.errors import UserError
 
 
+def slurm_job() -> str | None:
+    """This job's ID. An array's tasks go by their index, since one has the whole array's ID."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ and "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
 def job_tag(arguments: Sequence[str]) -> str:
     """Marks the runs of this SLURM job and this command, since a job may run several."""
-    if "SLURM_JOB_ID" not in os.environ:
+    if slurm_job() is None:
         return ""
-    command = hashlib.sha256("\0".join(arguments).encode(errors="replace")).hexdigest()[:6]
-    return f"-job{os.environ['SLURM_JOB_ID']}-{command}"
+    command = hashlib.sha256("\0".join(arguments).encode(errors="surrogateescape")).hexdigest()[:6]
+    return f"-job{slurm_job()}-{command}"
 
 
 def requeued_checkpoint(root: Path, tag: str) -> Path | None:

@@ -8,7 +8,6 @@ from point2vec.errors import require
 
 @dataclass(frozen=True)
 class Plan:
-    global_batch_size: int
     batches_per_epoch: int  # on each rank
     steps_per_epoch: int
     total_steps: int
@@ -20,29 +19,31 @@ class Plan:
         return round(otherwise * self.total_steps)
 
 
+def count_batches(length: int, world_size: int, batch_size: int, accumulation: int = 1) -> int:
+    """Batches an epoch on each rank, without the clouds that do not fill a global batch."""
+    global_batch_size = batch_size * world_size * accumulation
+    require(
+        length >= global_batch_size,
+        f"The run would have no steps: {length} training clouds do not fill one global batch of "
+        f"{global_batch_size}. Lower --data.global_batch_size or --data.batch_size.",
+    )
+    return length // global_batch_size * accumulation
+
+
 def plan_run(
-    length: int,
-    world_size: int,
-    batch_size: int,
+    batches: int,
     accumulation: int = 1,
     limit_batches: float = 1.0,
     max_epochs: int | None = None,
     max_steps: int = -1,
 ) -> Plan:
-    """Count optimizer steps. An epoch drops the clouds that do not fill a global batch.
+    """Count the optimizer steps of a run whose loader has `batches` batches on each rank.
 
     As in Lightning, an int `limit_batches` is a count, a float is a share, and -1 is no limit.
 
-    >>> plan_run(41_952, world_size=4, batch_size=128, max_epochs=800).total_steps
+    >>> plan_run(count_batches(41_952, world_size=4, batch_size=128), max_epochs=800).total_steps
     64800
     """
-    global_batch_size = batch_size * world_size * accumulation
-    batches = length // global_batch_size * accumulation
-    require(
-        batches > 0,
-        f"The run would have no steps: {length} training clouds do not fill one global batch of "
-        f"{global_batch_size}. Lower --data.global_batch_size or --data.batch_size.",
-    )
     limited = limit_batches if isinstance(limit_batches, int) else int(batches * limit_batches)
     batches = min(batches, limited)
     steps_per_epoch = math.ceil(batches / accumulation)
@@ -52,9 +53,10 @@ def plan_run(
     require(limits, "The schedule needs an end: set --trainer.max_epochs or --trainer.max_steps.")
     require(
         steps_per_epoch > 0 and min(limits) > 0,
-        "The run would have no steps. Raise trainer.max_epochs, max_steps or limit_train_batches.",
+        "The run would have no steps. Raise trainer.max_epochs, max_steps or limit_train_batches, "
+        "or give the loader enough clouds for a batch.",
     )
-    return Plan(global_batch_size, batches, steps_per_epoch, min(limits))
+    return Plan(batches, steps_per_epoch, min(limits))
 
 
 def ramp(step: int, steps: int, start: float, end: float) -> float:

@@ -20,12 +20,16 @@ DEFAULTS: dict[str, Any] = {
 }
 _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 # Lightning's warnings that do not apply here, each with the reason.
+_IRRELEVANT_TO_TASKS = {
+    r".*module\(s\) in eval mode at the start": "the teacher is meant to be",
+    r".*overridden `on_before_batch_transfer` in `LightningModule` but": "ours is meant to run",
+}
 _IRRELEVANT = {
     r".*does not have many workers": "a batch is one copy from a memory map",
     r".*is smaller than the logging interval": "log rows count steps across epochs",
-    r".*module\(s\) in eval mode at the start": "the teacher is meant to be",
     r".*resuming from a checkpoint that ended before the epoch": "the sampler does resume",
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated": "Lightning's own use of torch",
+    r".*Total length of .* across ranks is zero": "data without a val split is not validated",
     r".*it is recommended to use `Trainer\(devices=1": "our evaluation counts each cloud once",
 }
 
@@ -48,6 +52,8 @@ class Trainer(pl.Trainer):
             use_distributed_sampler: Must stay false: the data is already divided between ranks.
         """
         on_cuda = _will_use_cuda(kwargs.get("accelerator", "auto"))
+        if kwargs.get("accelerator", "auto") == "auto" and not on_cuda:
+            kwargs["accelerator"] = "cpu"  # not Apple's GPU, for which we have no kernels
         require(on_cuda or not sync_batchnorm, "trainer.sync_batchnorm needs GPUs; leave it unset.")
         require(
             not use_distributed_sampler,
@@ -103,6 +109,12 @@ def _best_precision(on_cuda: bool) -> str:
     if not on_cuda:
         return "32-true"
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+
+def ignore_warnings_about_tasks() -> None:
+    """Under any Trainer."""
+    for pattern in _IRRELEVANT_TO_TASKS:
+        warnings.filterwarnings("ignore", pattern)
 
 
 def quieten_lightning() -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from point2vec import UserError
-from point2vec.datasets.cloud_set import Batches
+from point2vec.datasets.batch import Batches
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.preparation import MOST_POINTS, fitting_rows, prepare
 from point2vec.datasets.samplers import TrainingSampler, evaluation_batches
@@ -29,8 +29,8 @@ def test_the_cache_is_built_once_and_again_when_a_file_changes(data, tmp_path, c
     in_use = data.open()
     folders.write_cloud(tmp_path / "data/train/mug/0.xyz", folders.cloud(2, 9, count=30))
     assert (splits_packed(), splits_packed()) == (1, 0)
-    assert in_use.train.cloud(0)[0].any()
-    assert in_use.test.cloud(0)[0].any()
+    assert in_use.train.cloud(0).points.any()
+    assert in_use.test.cloud(0).points.any()
     for points in list((tmp_path / "cache").rglob("points")):
         points.write_bytes(b"cut")
         os.utime(points.parent, (0, 0))
@@ -47,10 +47,10 @@ def test_an_unwritable_cache_says_how_to_move_it(data, tmp_path):
 
 def test_a_worker_maps_the_cache_and_does_not_copy_it():
     train = DataConfig("generated:3").open().train
-    first = train.cloud(0)[0]
+    first = train.cloud(0).points
     assert isinstance(train.open().points, np.memmap)
     assert len(pickle.dumps(train)) < 3000
-    assert np.array_equal(pickle.loads(pickle.dumps(train)).cloud(0)[0], first)
+    assert np.array_equal(pickle.loads(pickle.dumps(train)).cloud(0).points, first)
 
 
 def test_a_batch_pads_short_clouds_by_repeating_points_evenly(data):

@@ -40,7 +40,7 @@ def test_clouds_keep_their_labels_and_shape(tmp_path):
     assert train.labels[9:].tolist() == labels.tolist()
     centred = points[4] - points[4].mean(0)
     expected = centred / np.linalg.norm(centred, axis=1).max()
-    np.testing.assert_allclose(train.cloud(13)[0], expected, atol=1e-6)
+    np.testing.assert_allclose(train.cloud(13).points, expected, atol=1e-6)
 
 
 def test_shapenet_subsets_archives_and_missing_lists(tmp_path):
@@ -153,7 +153,7 @@ def test_the_split_is_stratified_and_survives_a_move(tmp_path):
     first = opened(folders.own_folder(tmp_path / "a", count=10)).test
     second = opened(shutil.copytree(tmp_path / "a", tmp_path / "b")).test
     assert first.labels.tolist() == [0, 0, 1, 1, 2, 2]
-    assert all(np.array_equal(first.cloud(i)[0], second.cloud(i)[0]) for i in range(6))
+    assert all(np.array_equal(first.cloud(i).points, second.cloud(i).points) for i in range(6))
 
 
 def test_a_list_beside_the_class_folders_and_dropped_points_are_reported_each_time(tmp_path):

@@ -89,14 +89,15 @@ def test_resuming_on_another_device_count_keeps_the_batch_and_the_schedule(tmp_p
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_that_dies_takes_the_job_down(tmp_path, rank):
-    disturbed(tmp_path / "runs", "--data.num_workers", 1, step=6, rank=rank, name="SIGKILL")
-    assert Run.only(tmp_path / "runs").checkpoint["global_step"] == 4
+    flags = "--data.num_workers", 1, "--save_every_minutes", 0
+    disturbed(tmp_path / "runs", *flags, step=6, rank=rank, name="SIGKILL")
+    assert Run.only(tmp_path / "runs").checkpoint["global_step"] == 5
 
 
 def test_the_checkpoint_loads_wherever_the_process_is_frozen_or_killed(tmp_path):
     """A stopped process leaves the disk as a killed one would, and can be stopped many times."""
     root, chance = tmp_path / "runs", random.Random(0)
-    flags = "--trainer.max_epochs", 10**5, "--trainer.limit_train_batches", 1
+    flags = "--trainer.max_epochs", 10**5, "--save_every_minutes", 0
     with started(tiny(root, "pretrain", *flags), tmp_path / "log") as process:
         wait_until(lambda: list(root.glob("*/checkpoints/last.ckpt")))
         last, caught_saving = Run.only(root).last, []

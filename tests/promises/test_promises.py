@@ -12,8 +12,8 @@ import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
-from point2vec.commands.runs.layers import shipped_configs
-from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.configuration.settings import Settings
+from point2vec.configuration.shipped import shipped_configs
 from point2vec.objectives import OBJECTIVES
 from tests.support.runs import Run, cli
 
@@ -26,9 +26,9 @@ def parsers():
         if hasattr(module := import_module(f"point2vec.commands.{name}"), "parser"):
             yield name, module.parser()
     for name in OBJECTIVES.built_in:
-        yield f"fit {name}", RunCLI("fit", None, ["--model.objective.name", name]).parser
+        yield f"fit {name}", Settings("fit", ["--model.objective.name", name]).parser
     for name in ("classify", "segment"):
-        yield f"fit {name}", RunCLI("fit", None, ["--task", name]).parser
+        yield f"fit {name}", Settings("fit", ["--task", name]).parser
 
 
 def offered():

@@ -1,8 +1,8 @@
 """Tiny tasks, built without the command line."""
 
-from point2vec.commands.runs import assembly
-from point2vec.commands.runs.lightning_cli import RunCLI
-from point2vec.datasets.cloud_set import Batches
+from point2vec.configuration.settings import Settings
+from point2vec.datasets.batch import Batches
+from point2vec.runs import assembly
 from tests.support.runs import tiny
 
 OBJECTIVES = {
@@ -20,8 +20,12 @@ TASKS = {
 }
 
 
+def settings_of(configs, *flags):
+    return Settings("fit", [str(part) for part in tiny("unused", configs, *flags)[1:]])
+
+
 def task_and_batch(configs, *flags):
-    cli = RunCLI("fit", None, [str(part) for part in tiny("unused", configs, *flags)[1:]])
-    corpus = cli.data_config.open()
-    task, _ = assembly.build_task(cli, corpus, seed=0)
+    settings = settings_of(configs, *flags)
+    corpus = settings.data_config.open()
+    task, _ = assembly.build_task(settings, corpus, seed=0)
     return task, Batches(corpus.train, task.config.num_points)[[0, 5, 10, 15]]

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import point2vec
-from point2vec.datasets.cloud_set import Batch
 from tests.support.published import EXPECTED, assert_matches
 from tests.support.runs import fit
 from tests.support.tasks import TASKS, task_and_batch
@@ -21,13 +20,13 @@ def test_the_reference_embedding(published):
 @pytest.mark.parametrize("settings", TASKS.values(), ids=TASKS)
 def test_a_step_never_waits_for_the_gpu(settings):
     task, batch = task_and_batch(*settings)
-    batch = Batch(*(x.cuda() if isinstance(x, torch.Tensor) else x for x in batch))
+    batch = batch.to("cuda")
     task.cuda()
     try:
         for mode in ("default", "error"):  # the first step checks the kernels, and may wait
             torch.cuda.set_sync_debug_mode(mode)
             with torch.autocast("cuda", torch.bfloat16):
-                loss = task.training_step(batch, 0)
+                loss = task.losses(batch)["train_loss"]
             loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -4,10 +4,10 @@ from pytorch_lightning.plugins import MixedPrecision
 
 import point2vec
 from point2vec import Point2VecWarning
-from point2vec.commands.runs import assembly
-from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.runs import assembly
 from point2vec.training.trainer import Trainer
 from tests.support.runs import Run, fit, refused, spy, tiny
+from tests.support.tasks import settings_of
 
 
 def test_the_log_has_the_loss_rate_decay_throughput_and_health(tmp_path):
@@ -31,12 +31,10 @@ def test_the_first_step_copies_the_student_and_the_second_averages(tmp_path):
 
 
 @pytest.mark.parametrize("clip", [None, 1.0], ids=["fused", "clipped"])
-def test_the_teacher_moves_once_for_each_real_step(tmp_path, clip):
+def test_the_teacher_moves_once_for_each_real_step(clip):
     """7 batches, accumulation 2 and one overflow are 3 real steps."""
-    cli = RunCLI(
-        "fit", None, [str(x) for x in tiny(tmp_path, "pretrain", "--data.batch_size", 2)[1:]]
-    )
-    task, data = assembly.build_task(cli, cli.data_config.open(), seed=0)
+    settings = settings_of("pretrain", "--data.batch_size", 2)
+    task, data = assembly.build_task(settings, settings.data_config.open(), seed=0)
     task.encoder.position.fc1.bias.register_hook(
         lambda grad: grad * (torch.inf if task.global_step == 1 else 1)
     )
@@ -66,10 +64,11 @@ def test_a_collapse_is_reported(tmp_path, pretrained):
 @pytest.mark.parametrize("log_every", [1, 100])
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, capsys, log_every):
     flags = *spy("Poison", step=5), "--trainer.log_every_n_steps", log_every
+    flags += "--save_every_minutes", 0
     assert "diverged" in refused(
         capsys, *tiny(tmp_path, "pretrain", *flags, "--trainer.max_epochs", 3)
     )
-    assert Run.only(tmp_path).checkpoint["global_step"] == 4
+    assert Run.only(tmp_path).checkpoint["global_step"] == 5
     point2vec.load(Run.only(tmp_path).last)
 
 

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+from pytorch_lightning import Trainer
 from torch.testing import assert_close
 
-from point2vec.datasets.cloud_set import Batch
 from point2vec.nn import transformer
+from point2vec.training.schedule import Plan
 from tests.support.runs import fit
 from tests.support.tasks import TASKS, task_and_batch
 
@@ -20,7 +21,7 @@ def trainable(task):
 
 def loss_of(task, batch):
     torch.manual_seed(1)
-    return task.train_on(batch)["train_loss"]
+    return task.losses(batch)["train_loss"]
 
 
 @every_task
@@ -36,9 +37,11 @@ def test_a_step_runs_on_another_device_and_never_reads_a_value(settings):
     """Meta tensors hold no values, so any wait for the device or data-dependent shape raises."""
     task, batch = task_and_batch(*settings)
     task.to("meta")
-    batch = Batch(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in batch))
-    task.training_step(batch, 0).backward()
-    torch.optim.AdamW(trainable(task).values()).step()
+    task.trainer, task.plan = Trainer(accelerator="cpu", logger=False), Plan(9, 9, 9)
+    task.trainer.optimizers = [torch.optim.AdamW(trainable(task).values())]
+    task.log_dict = lambda metrics: None
+    task.training_step(batch.to("meta"), 0).backward()
+    task.trainer.optimizers[0].step()
     for teacher, student in (
         task.objective.teachers(task.encoder) if task.name == "pretrain" else []
     ):
@@ -79,7 +82,7 @@ def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch
         type(task).forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
     assert_close(loss_of(task, batch), expected, rtol=1e-4, atol=1e-5)
-    task.train_on(batch._replace(points=batch.points[:, :900], lengths=batch.lengths - 124))
+    task.losses(batch._replace(points=batch.points[:, :900], lengths=batch.lengths - 124))
     assert len(graphs) == 1
     assert "point2vec.knn" in graphs[0].code
 

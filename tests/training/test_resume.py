@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from point2vec.commands.runs.lightning_cli import RunCLI
+from point2vec.configuration.settings import Settings
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
 
 
@@ -117,7 +117,7 @@ def test_settings_that_are_null_or_whole_stay_so(tmp_path):
     flags = "--model.objective.teacher.ramp_epochs", "null", "--trainer.limit_train_batches", 1
     run = fit(tmp_path, "pretrain", *flags)
     for arguments in (["-c", run.folder / "config.yaml"], ["--ckpt_path", run.last]):
-        parsed = RunCLI("fit", None, [str(argument) for argument in arguments])
+        parsed = Settings("fit", [str(argument) for argument in arguments])
         assert parsed.model_config.objective.teacher.ramp_epochs is None
         assert repr(parsed.config.trainer.limit_train_batches) == "1"
 

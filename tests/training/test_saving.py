@@ -3,10 +3,12 @@ import resource
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from point2vec import UserError
+from point2vec.callbacks import saver
 from point2vec.training import run_folder, saving
 from tests.support.runs import Run, cli, fit, refused, spy, tiny
 
@@ -41,9 +43,9 @@ def test_a_folder_that_turns_read_only_stops_the_run(tmp_path, capsys, monkeypat
 
     monkeypatch.setattr(Path, "open", open_unless_saved_before)
     assert "last.ckpt: cannot be written (Permission" in refused(
-        capsys, *tiny(tmp_path, "pretrain")
+        capsys, *tiny(tmp_path, "pretrain", "--save_every_minutes", 0)
     )
-    assert Run.only(tmp_path).checkpoint["global_step"] == 4
+    assert Run.only(tmp_path).checkpoint["global_step"] == 1
 
 
 def test_an_unusable_root_is_an_error(tmp_path, capsys):
@@ -51,24 +53,45 @@ def test_an_unusable_root_is_an_error(tmp_path, capsys):
     assert "default_root_dir" in refused(capsys, *tiny(tmp_path / "file", "pretrain"))
 
 
-@pytest.mark.parametrize(("seconds", "steps"), [(1e9, [4, 8]), (-1, list(range(1, 9)))])
-def test_it_saves_each_epoch_and_when_time_is_up(tmp_path, monkeypatch, seconds, steps):
-    assert saving.SECONDS_BETWEEN_SAVES < 30 * 60
-    saved = []
-    monkeypatch.setattr(saving, "SECONDS_BETWEEN_SAVES", seconds)
-    monkeypatch.setattr(
-        saving.AtomicCheckpointIO,
-        "save_checkpoint",
-        lambda _, c, *a, **k: saved.append(c["global_step"]),
-    )
-    fit(tmp_path, "pretrain")
-    assert saved == steps
+@pytest.fixture
+def written(monkeypatch):
+    """The name and the step of each checkpoint that is written."""
+    files = []
+
+    def write(checkpoint, path):
+        files.append((path.stem, checkpoint["global_step"]))
+        saving.write_checkpoint(checkpoint, path)
+
+    monkeypatch.setattr(saver, "write_checkpoint", write)
+    return files
+
+
+def test_forty_tiny_epochs_write_at_most_three_times(tmp_path, written):
+    flags = "--trainer.max_epochs", 40, "--trainer.limit_train_batches", 1
+    run = fit(tmp_path, "finetune", *flags)
+    steps = [step for _, step in written]
+    assert len(set(steps)) == len(steps) <= 3
+    assert written[0] == ("last", 1)  # before the first validation, whose length is unknown
+    assert written[-1] == ("last", 40)
+    best = torch.load(run.last.with_name("best.ckpt"))
+    assert best["global_step"] == 1 + np.argmax(run.column("val_acc"))
+
+
+def test_it_saves_when_time_is_up_and_no_step_twice(tmp_path, written):
+    fit(tmp_path, "finetune", "--save_every_minutes", 0, "--trainer.accumulate_grad_batches", 2)
+    assert written == [("last", step) for step in range(1, 9)]
+
+
+def test_it_saves_before_each_long_validation(tmp_path, written, monkeypatch):
+    monkeypatch.setattr(saver, "LONG_VALIDATION_SECONDS", 0)
+    fit(tmp_path, "pretrain", "--trainer.check_val_every_n_epoch", 1, "--trainer.max_epochs", 3)
+    assert written == [("last", 4), ("last", 8), ("last", 12)]
 
 
 def test_a_users_own_checkpoint_callback_works_beside_ours(tmp_path):
     flags = "--trainer.callbacks+", "ModelCheckpoint", "--trainer.callbacks.monitor", "val_acc"
     names = [path.name for path in fit(tmp_path, "finetune", *flags).last.parent.iterdir()]
-    assert sorted(name[:5] for name in names) == ["best.", "epoch", "last."]
+    assert sorted(name[:5] for name in names) == ["best.", "best.", "epoch", "last."]
 
 
 def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):

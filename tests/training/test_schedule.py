@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from point2vec import UserError
-from point2vec.training.schedule import Plan, learning_rate, plan_run
+from point2vec.training.schedule import Plan, count_batches, learning_rate, plan_run
 from tests.support.runs import fit, refused, spy, tiny
 
 # Flags, and the steps that they give for 36 clouds and a global batch of 8, counted by hand.
@@ -20,8 +20,8 @@ GRID = [
 
 @pytest.mark.parametrize("devices", [1, 2, 4, 8])
 def test_the_papers_run_has_64800_steps(devices):
-    plan = plan_run(41_952, devices, 512 // devices, max_epochs=800)
-    assert plan == Plan(512, 81, 81, 64_800)
+    plan = plan_run(count_batches(41_952, devices, 512 // devices), max_epochs=800)
+    assert plan == Plan(81, 81, 64_800)
     assert type(plan.total_steps) is int
     assert plan.span(200, at_most=1, otherwise=0.25) == 16_200
 
@@ -29,9 +29,10 @@ def test_the_papers_run_has_64800_steps(devices):
 def test_the_steps_never_depend_on_how_a_global_batch_is_divided():
     for length in range(12, 60):
         splits = [(1, 12, 1), (2, 6, 1), (3, 2, 2), (4, 1, 3)]
-        assert {plan_run(length, *split, max_epochs=1).total_steps for split in splits} == {
-            length // 12
-        }
+        assert {
+            plan_run(count_batches(length, *split), split[2], max_epochs=1).total_steps
+            for split in splits
+        } == {length // 12}
 
 
 @pytest.mark.parametrize(("flags", "steps"), GRID)
@@ -55,7 +56,7 @@ def test_a_run_shorter_than_its_warm_up_still_peaks_and_decays(tmp_path):
 @pytest.mark.parametrize("limits", [{"max_epochs": 0}, {"max_steps": 0}, {"max_epochs": -1}])
 def test_a_run_needs_steps_and_an_end(limits):
     with pytest.raises(UserError, match="max_epochs"):
-        plan_run(100, 1, 10, **limits)
+        plan_run(10, **limits)
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,33 @@
-"""LightningCLI, told beforehand which task and objective the options are for."""
+"""LightningCLI, told beforehand which task and classes the options are for."""
 
 import argparse
 import json
-import re
-import warnings
 from typing import Any, NoReturn
 
 import jsonargparse
-from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+import yaml
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
+from torch.optim import Optimizer
 
 from point2vec.checkpoints.stored import Stored
-from point2vec.commands.arguments import did_you_mean
-from point2vec.commands.runs.layers import Flat, gather_layers
+from point2vec.configuration.choices import REGISTRIES, STOCK_CLASSES, Flat
+from point2vec.configuration.sources import flag_keys, gather_sources
+from point2vec.configuration.tasks import TASK_CONFIGS
 from point2vec.datasets.config import DataConfig
-from point2vec.errors import Point2VecWarning, UserError, require
+from point2vec.datasets.preparation import Axis
+from point2vec.errors import UserError, did_you_mean, require
 from point2vec.nn.encoder import FREE_SETTINGS
-from point2vec.objectives import OBJECTIVES
 from point2vec.settings import flatten, from_dict, nest
-from point2vec.tasks import TASKS
-from point2vec.training import ranks
-from point2vec.training.trainer import DEFAULTS, Trainer, quieten_lightning
+from point2vec.training.optimizer import Optimization
+from point2vec.training.trainer import DEFAULTS, Trainer
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "val_check_interval")
+# The keys under `model.optimizer` that each of LightningCLI's own flags takes the place of.
+_REPLACED_BY = {
+    "optimizer": ("lr", "weight_decay", "min_lr", "warmup_epochs"),
+    "lr_scheduler": ("min_lr", "warmup_epochs"),
+}
 
 
 class _CountOrShare:
@@ -41,28 +46,28 @@ class _Parser(LightningArgumentParser):
         raise UserError(f"{' '.join(message.split())[:400]} See `{self.prog} --help`.")
 
 
-class RunCLI(LightningCLI):
-    """Parses a run's settings. The commands build the run from them, step by step."""
+class Settings(LightningCLI):
+    """A run's settings, parsed and typed. Nothing is built from them here."""
 
-    def __init__(self, command: str, description: str | None, arguments: list[str]) -> None:
-        quieten_lightning()
-        if not ranks.is_main_process():  # rank 0 gives the same warnings
-            warnings.simplefilter("ignore", Point2VecWarning)
-        self.layers = gather_layers(command, arguments)
-        self.task_class = TASKS[self.layers.task]
-        # The objective's settings are those of the objective that was named.
-        is_pretraining = self.layers.task == "pretrain"
-        self.groups = (
-            {"objective": OBJECTIVES[self.layers.objective].Config} if is_pretraining else {}
-        )
+    def __init__(self, command: str, arguments: list[str], description: str | None = None) -> None:
+        self.arguments = arguments
+        self.sources = gather_sources(command, arguments)
+        self.task = self.sources.task
+        self.checkpoint, self.pretrained = self.sources.checkpoint, self.sources.pretrained
+        # The settings of each group are those of the class that was named.
+        self.groups = {
+            group: registry.config_class(self.sources.beneath.get(registry.key, registry.default))
+            for group, registry in REGISTRIES.items()
+            if group != "objective" or self.task == "pretrain"
+        }
         super().__init__(
             trainer_class=Trainer,
             trainer_defaults=DEFAULTS,
             save_config_callback=None,
             parser_class=_Parser,
             parser_kwargs={
-                "prog": f"point2vec {command}",
-                "description": f"{description} These are the options of task {self.layers.task}; "
+                "prog": f"point2vec {'fit' if command == 'script' else command}",
+                "description": f"{description} These are the options of task {self.task}; "
                 "give -c CONFIG before --help to see another's.",
                 "allow_abbrev": False,
                 "usage": "%(prog)s -c CONFIG [-c OVERLAY] [--trainer.* --model.* --data.*]",
@@ -73,22 +78,30 @@ class RunCLI(LightningCLI):
         )
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--task", default="pretrain", help=f"One of {', '.join(TASKS)}.")
+        parser.add_argument("--task", default="pretrain", help=f"One of {', '.join(TASK_CONFIGS)}.")
         parser.add_argument(
             "--seed_everything", type=int, default=0, help="Seeds the weights, order and draws."
         )
         parser.add_argument(
             "--ckpt_path", type=str | None, help="The checkpoint to resume, or to evaluate."
         )
+        parser.add_argument(
+            "--save_every_minutes",
+            type=float,
+            default=5.0,
+            help="Minutes between two saves of last.ckpt.",
+        )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(self.task_class.Config, "model", skip=set(self.groups))
+        parser.add_class_arguments(TASK_CONFIGS[self.task], "model", skip=set(self.groups))
         for name, config_class in self.groups.items():
             parser.add_class_arguments(config_class, f"model.{name}")
         parser.add_class_arguments(DataConfig, "data")
         parser.add_class_arguments(
             Trainer, "trainer", skip=set(_LIMITS), instantiate=False, fail_untyped=False
         )
+        parser.add_optimizer_args((Optimizer,))
+        parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
         groups: Any = parser.groups
         for name in _LIMITS:
             groups["trainer"].add_argument(
@@ -103,16 +116,27 @@ class RunCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.options = [name[2:] for name in parser._option_string_actions if name[:2] == "--"]
-        flags = [re.split("[=+]", flag[2:])[0] for flag in self.layers.flags if flag[:2] == "--"]
-        for key in [*self.layers.settings, *flags]:
+        for key in [*self.sources.beneath, *flag_keys(self.sources.flags)]:
             self._require_known(key)
-        beneath = json.dumps(nest(self.layers.settings), default=str)
-        self.config = parser.parse_args(["--config", beneath, *self.layers.flags])
+        beneath = yaml.safe_dump(nest(self.sources.beneath), sort_keys=False)
+        arguments = ["--config", beneath, *self.sources.flags]
+        # OneCycleLR insists on a peak, although the optimizer's rate says as much.
+        lacks_peak = "OneCycleLR" in str(arguments) and "max_lr" not in str(arguments)
+        self.config = parser.parse_args(arguments + ["--lr_scheduler.max_lr=0"] * lacks_peak)
         del self.config["config"]
+        if lacks_peak:
+            rate = self.config.get("optimizer.init_args.lr", self.config.model.optimizer.lr)
+            self.config["lr_scheduler.init_args.max_lr"] = rate
+        require(self.config.save_every_minutes >= 0, "save_every_minutes must not be negative.")
         require(0 <= self.config.seed_everything < 2**32, "seed_everything must be in [0, 2**32).")
 
+    def _set_seed(self) -> None:
+        """Parsing leaves the random state alone. A run seeds itself when it builds its task."""
+
     def _require_known(self, key: str) -> None:
-        # A whole group at once would hide a checkpoint or an objective from `gather_layers`.
+        if key.split(".")[0] in STOCK_CLASSES:  # their options are those of the class
+            return
+        # A whole group at once would hide a checkpoint or a class from `gather_sources`.
         members = [name for name in self.options if name.startswith(f"{key}.")]
         if members and not key.startswith("trainer."):
             raise UserError(f"{key} is a group. Set its members, such as {members[0]}, or use -c.")
@@ -121,19 +145,35 @@ class RunCLI(LightningCLI):
         )
         require(
             key in self.options or is_trainers_own,
-            f"{key} is not an option of task {self.layers.task}."
+            f"{key} is not an option of task {self.task}."
             f"{did_you_mean(key, self.options)} See `{self.parser.prog} --help`.",
         )
 
     def instantiate_classes(self) -> None:
         values = self.config.as_dict()
-        self.model_config = from_dict(self.task_class.Config, values["model"], **self.groups)
+        self.model_config = from_dict(TASK_CONFIGS[self.task], values["model"], **self.groups)
         self.data_config = from_dict(DataConfig, values["data"])
-        if stored := self.layers.checkpoint or self.layers.pretrained:
+        self.optimization = Optimization(
+            self.model_config.optimizer, *map(values.get, STOCK_CLASSES)
+        )
+        self._require_no_replaced_flag()
+        self.up_axis: Axis = "y"  # of data that does not say
+        if stored := self.checkpoint or self.pretrained:
             self._require_same_architecture(stored)
+            self.up_axis = stored.manifest.preprocessing.up_axis
+        self.up_axis = self.data_config.up_axis or self.up_axis
+
+    def _require_no_replaced_flag(self) -> None:
+        for stock, names in _REPLACED_BY.items():
+            for key in (f"model.optimizer.{name}" for name in names):
+                require(
+                    not self.config.get(stock) or key not in flag_keys(self.sources.flags),
+                    f"--{key} has no effect beside --{stock}. Set --{stock}'s own options, which "
+                    f"`--{stock}.help CLASS` lists.",
+                )
 
     def _require_same_architecture(self, stored: Stored) -> None:
-        for name in vars(stored.manifest.encoder).keys() - FREE_SETTINGS:
+        for name in sorted(vars(stored.manifest.encoder).keys() - FREE_SETTINGS):
             asked, found = (getattr(c.encoder, name) for c in (self.model_config, stored.manifest))
             require(
                 asked == found,
@@ -141,7 +181,7 @@ class RunCLI(LightningCLI):
                 f"not {asked}. Leave that setting out, and the checkpoint's is used.",
             )
 
-    def settings(self) -> Flat:
+    def flat(self) -> Flat:
         """Every setting by its dotted key, in JSON's types."""
         return flatten(json.loads(self.parser.dump(self.config, format="json", skip_unset=False)))
 

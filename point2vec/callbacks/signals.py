@@ -1,26 +1,33 @@
 """Stops all ranks together, after saving, when any one of them gets a signal."""
 
-import os
+import shlex
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from point2vec.callbacks.saver import Saver
 from point2vec.training import ranks
-from point2vec.training.lightning_private import disable_sigterm_broadcast
-from point2vec.training.saving import Saver
+from point2vec.training.lightning_private import callbacks_of, disable_sigterm_broadcast
+from point2vec.training.run_folder import slurm_job
 
 _REQUEUE = getattr(signal, "SIGUSR1", None)  # what the sbatch template asks for near the time limit
 
 
 class StopOnSignal(Callback):
-    """A handler only sets a flag, which the ranks compare between optimizer steps."""
+    """On SIGTERM, Ctrl-C or SIGUSR1 to any rank, has the `Saver` save, and exits on all ranks.
 
-    def __init__(self, saver: Saver | None) -> None:
-        self.saver = saver
+    A handler only sets a flag, which the ranks compare between optimizer steps. After SIGUSR1 a
+    SLURM job requeues itself.
+    """
+
+    resume_command: Sequence[str] = ()  # what to print before the checkpoint's path
+
+    def __init__(self) -> None:
         self.received = 0
         self.seen_step = 0
 
@@ -52,14 +59,16 @@ class StopOnSignal(Callback):
         if not number:
             return
         message = f"Stopped by {signal.Signals(number).name} at step {trainer.global_step}."
-        if self.saver is not None:
-            self.saver.save(trainer)
-            if self.saver.last.exists():
-                message += f" Continue with: point2vec fit --ckpt_path {self.saver.last}"
+        for saver in trainer.checkpoint_callbacks if trainer.state.fn == "fit" else []:
+            if isinstance(saver, Saver):
+                saver.save(trainer)
+                if saver.last.exists():
+                    message += " Continue with: "
+                    message += shlex.join([*self.resume_command, str(saver.last)])
         if trainer.is_global_zero:
             print(message, file=sys.stderr, flush=True)
-            if number == _REQUEUE and "SLURM_JOB_ID" in os.environ:
-                subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=False)
+            if number == _REQUEUE and (job := slurm_job()):
+                subprocess.run(["scontrol", "requeue", job], check=False)
         ranks.largest(0)  # an early exit would get rank 0 killed before it is done
         sys.exit(128 + number)
 
@@ -75,8 +84,8 @@ class StopOnSignal(Callback):
         self.received = number
 
 
-def stop_if_signalled(trainer: Any) -> None:
+def stop_if_signalled(trainer: Trainer) -> None:
     """For long work outside Lightning's loops. Every rank must call this equally often."""
-    for callback in trainer.callbacks:
+    for callback in callbacks_of(trainer):
         if isinstance(callback, StopOnSignal):
             callback.check(trainer)

@@ -1,0 +1,1 @@
+"""From configs, flags and checkpoints to typed settings, through LightningCLI. Internal."""

@@ -1,0 +1,53 @@
+"""The settings of a task that a script builds. They take the command line's way."""
+
+import json
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from point2vec.configuration.choices import REGISTRIES, STOCK_CLASSES
+from point2vec.configuration.settings import Settings
+from point2vec.configuration.shipped import read_named_config
+from point2vec.errors import require
+from point2vec.settings import flatten
+
+_OF_THE_TASK = ("model", *STOCK_CLASSES, "data.up_axis", "data.scale")
+
+
+def settings_for_script(
+    task: str,
+    configs: Sequence[str | PathLike[str]],
+    overrides: Mapping[str, Any],
+    classes: Mapping[str, type | str | None],
+    checkpoint: str | PathLike[str] | None = None,
+) -> Settings:
+    """`classes` has the user's own encoder, augmentation and objective, by their groups."""
+    for name in configs:
+        require(
+            isinstance(name, str | PathLike),
+            "A config is a name or a path. Pass single settings as overrides={...}.",
+        )
+        meant = read_named_config(str(name)).get("task", task)
+        require(meant == task, f"{name}: is a config for {str(meant).title()}, not {task.title()}.")
+    values = flatten(overrides)
+    for key in values:
+        require(
+            any(f"{key}.".startswith(f"{group}.") for group in _OF_THE_TASK),
+            f"{key} is no setting of the task, whose keys begin with `model.`. Give data settings "
+            "to your DataLoader or DataModule, trainer settings to your Trainer, and the seed to "
+            "`seed_everything`.",
+        )
+    for group, registry in REGISTRIES.items():
+        if choice := classes[group] or values.get(registry.key):
+            values[registry.key] = registry.admit(choice)
+    values |= {"task": task, "ckpt_path": checkpoint}
+    flags = [f"--{key}={_as_flag(value)}" for key, value in values.items()]
+    return Settings("script", [*(f"--config={name}" for name in configs), *flags])
+
+
+def _as_flag(value: Any) -> str:
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, str | PathLike):
+        return str(value)
+    return json.dumps(value, default=lambda number: number.tolist())  # NumPy's and torch's

@@ -1,0 +1,86 @@
+"""The `model` section of a config, for each task."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from point2vec.datasets.preparation import MOST_POINTS
+from point2vec.errors import require
+from point2vec.nn.classifier import ClassifierConfig
+from point2vec.nn.encoder import EncoderConfig
+from point2vec.nn.lora import LoraConfig
+from point2vec.nn.segmenter import SegmenterConfig
+from point2vec.nn.transformer_encoder import TransformerEncoderConfig
+from point2vec.objectives.objective import ObjectiveConfig
+from point2vec.objectives.point2vec import Point2VecConfig
+from point2vec.training.optimizer import OptimizerConfig
+from point2vec.transforms import AugmentConfig
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    num_points: int = 1024
+    """Points sampled from each cloud."""
+    encoder: EncoderConfig = field(default_factory=TransformerEncoderConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    pretrained_ckpt_path: str | None = None
+    """Start from this file's encoder: its weights and its architecture."""
+    compile: bool = False
+    """Compile the training step with torch.compile."""
+    cuda_graphs: bool = False
+    """Replay the compiled step as CUDA graphs. It needs model.compile, and a GPU."""
+    fix_estimated_stepping_batches: int | None = None
+    """Not needed, and without effect. Accepted for scripts written for the original code."""
+
+    def __post_init__(self) -> None:
+        least = max(self.encoder.num_patches, self.encoder.patch_size)
+        require(
+            least <= self.num_points <= MOST_POINTS,
+            f"model.num_points must lie between {least} (model.encoder.num_patches and patch_size) "
+            f"and {MOST_POINTS}.",
+        )
+        require(self.compile or not self.cuda_graphs, "model.cuda_graphs needs model.compile true.")
+
+
+@dataclass(frozen=True)
+class PretrainConfig(TaskConfig):
+    """Pretraining."""
+
+    objective: ObjectiveConfig = field(default_factory=Point2VecConfig)
+
+
+@dataclass(frozen=True)
+class FineTuneConfig(TaskConfig):
+    frozen_epochs: int | Literal["all"] = 0
+    """Keep the transformer frozen for this many epochs, or "all". The rest of the model trains."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+
+@dataclass(frozen=True)
+class ClassifyConfig(FineTuneConfig):
+    """Classification."""
+
+    head: ClassifierConfig = field(default_factory=ClassifierConfig)
+    label_smoothing: float = 0.2
+    """Label smoothing of the cross-entropy."""
+    votes: int = 1
+    """In `test`, average the probabilities of this many passes with different sampling starts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.votes > 0, "model.votes must be positive.")
+        require(0 <= self.label_smoothing < 1, "model.label_smoothing must be in [0, 1).")
+
+
+@dataclass(frozen=True)
+class SegmentConfig(FineTuneConfig):
+    """Part segmentation."""
+
+    head: SegmenterConfig = field(default_factory=SegmenterConfig)
+
+
+TASK_CONFIGS: dict[str, type[TaskConfig]] = {
+    "pretrain": PretrainConfig,
+    "classify": ClassifyConfig,
+    "segment": SegmentConfig,
+}

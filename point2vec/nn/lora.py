@@ -1,0 +1,74 @@
+"""Low-rank adapters (LoRA; Hu et al., 2021), and how they merge back into the weights.
+
+They are modules of their own because a `torch.nn.utils.parametrize` module cannot be pickled, which
+Lightning's spawning strategies need, and still computes the gradient of the whole weight.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from point2vec.errors import require
+from point2vec.nn.linear import linear
+
+ADAPTER_KEYS = (".lora_down", ".lora_up", ".lora_scale")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """Low-rank adapters on the transformer's linear layers. The rest of the encoder is frozen."""
+
+    rank: int = 0
+    """Rank of each adapter. With 0 there are none, and the encoder itself trains."""
+    alpha: float | None = None
+    """An adapter's output is scaled by alpha / rank. By default alpha equals the rank."""
+
+    def __post_init__(self) -> None:
+        require(self.rank >= 0, "model.lora.rank must not be negative.")
+        require(self.alpha is None or self.alpha > 0, "model.lora.alpha must be positive.")
+        require(self.alpha is None or self.rank, "model.lora.alpha needs a model.lora.rank.")
+
+
+class AdaptedLinear(nn.Module):
+    """A linear layer whose weight is `weight + scale * up @ down`."""
+
+    lora_scale: Tensor
+
+    def __init__(self, layer: nn.Linear, config: LoraConfig) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self.lora_down = nn.Linear(layer.in_features, config.rank).weight
+        self.lora_up = nn.Parameter(torch.zeros(layer.out_features, config.rank))
+        self.register_buffer(
+            "lora_scale", torch.tensor((config.alpha or config.rank) / config.rank)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        adapted = F.linear(F.linear(x, self.lora_down), self.lora_scale * self.lora_up)
+        return linear(x, self.weight, self.bias) + adapted
+
+
+def add_adapters(module: nn.Module, config: LoraConfig) -> None:
+    """Give every linear layer inside `module` an adapter, which at first changes nothing."""
+    layers = [
+        (parent, name, layer)
+        for parent in module.modules()
+        for name, layer in parent.named_children()
+        # torch's attention reads its output layer's weight without calling the layer.
+        if isinstance(layer, nn.Linear) and not isinstance(parent, nn.MultiheadAttention)
+    ]
+    require(layers, "model.lora adapts linear layers, and this encoder's transformer has none.")
+    for parent, name, layer in layers:
+        setattr(parent, name, AdaptedLinear(layer, config))
+
+
+def merge_adapters(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of the same model without adapters, with the same outputs."""
+    merged = dict(weights)
+    for layer in [key.removesuffix(".lora_up") for key in weights if key.endswith(".lora_up")]:
+        down, up, scale = (merged.pop(layer + key) for key in ADAPTER_KEYS)
+        merged[f"{layer}.weight"] = merged[f"{layer}.weight"] + scale * up @ down
+    return merged

@@ -1,0 +1,47 @@
+"""What `validate` and `test` do, each on its split."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from point2vec.atomic import write_text
+from point2vec.configuration.settings import Settings
+from point2vec.errors import require
+from point2vec.runs import assembly
+from point2vec.training.datamodule import held_out
+from point2vec.training.logging import describe, evaluation_metrics
+
+
+@dataclass(frozen=True)
+class EvaluationReport:
+    split: str
+    clouds: int
+    metrics: dict[str, float]
+    folder: Path
+
+    def __str__(self) -> str:
+        summary = f"On {self.clouds:,} {self.split} clouds: {describe(self.metrics)}"
+        return f"{summary}\nResults: {self.folder}"
+
+
+def evaluate(command: Literal["validate", "test"], settings: Settings) -> EvaluationReport | None:
+    """Only rank 0 reports."""
+    require(settings.checkpoint, f"`point2vec {command}` needs --ckpt_path, the model to evaluate.")
+    corpus, stage = assembly.open_data(settings), "val" if command == "validate" else "test"
+    task, data = assembly.build_task(settings, corpus, settings.config.seed_everything)
+    probes = assembly.build_probes(task, settings.data_config)
+    split = "val" if held_out(corpus, stage) is corpus.val else "test"
+    with assembly.run_folder(settings, command) as folder:
+        trainer = assembly.build_trainer(settings, folder, probes)
+        assembly.require_enough_batches(trainer, corpus, data.config.eval_batch_size, stage, None)
+        assembly.save_config(settings, trainer, folder)
+        getattr(trainer, command)(task, datamodule=data, verbose=False)
+        metrics = evaluation_metrics(trainer.callback_metrics)
+        if not trainer.is_global_zero or not metrics:
+            return None
+        write_text(
+            folder / "results.json", json.dumps({"split": split, **metrics}, indent=1) + "\n"
+        )
+        task.write_details(folder)
+        return EvaluationReport(split, len(task.results), metrics, folder)

@@ -1,0 +1,156 @@
+"""A few-shot sweep: for each fold a full fine-tune, or a probe on frozen features."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from point2vec.atomic import write_text
+from point2vec.configuration.remembered import recipe
+from point2vec.configuration.settings import Settings
+from point2vec.datasets import episodes
+from point2vec.datasets.corpus import Corpus
+from point2vec.datasets.preparation import Preprocessing
+from point2vec.errors import UserError, require
+from point2vec.evaluation import probes
+from point2vec.inference.model import usable_device
+from point2vec.nn.transformer_encoder import build_encoder
+from point2vec.runs import assembly
+from point2vec.runs.fitting import Validations, best_of
+
+Scores = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    way: int
+    shot: int
+    seed: int
+    frozen: bool
+    from_scratch: bool
+
+
+class Sweep:
+    """Its results are saved after each fold, and a stopped sweep continues from them."""
+
+    def __init__(
+        self, settings: Settings, protocol: Protocol, folds: int, path: Path | None = None
+    ) -> None:
+        if settings.pretrained is None or settings.task != "classify":
+            raise UserError("A config for fewshot must have task classify, and no ckpt_path.")
+        require(
+            not (settings.data_config.val_fraction or settings.config.trainer.logger),
+            "fewshot has no use for data.val_fraction or trainer.logger.",
+        )
+        self._settings, self._protocol, self._folds = settings, protocol, folds
+        self._episode = _episodes(settings, protocol, folds)
+        self._identity = _identity(settings, protocol, settings.pretrained.path, self._episode(0))
+        if protocol.from_scratch:  # the architecture has been taken from it
+            settings.pretrained = None
+
+        digest = hashlib.sha256(json.dumps(self._identity).encode()).hexdigest()[:8]
+        self._folder = Path(settings.config.trainer.default_root_dir) / "fewshot"
+        self.path = path or self._folder / f"{protocol.way}way_{protocol.shot}shot-{digest}.json"
+        self.finished = _finished_folds(self.path, self._identity)
+
+    def run(self) -> Iterator[tuple[int, Scores]]:
+        """Run the folds that are left, and yield each one's number and scores."""
+        score = self._probe if self._protocol.frozen else self._fine_tune
+        for fold in range(len(self.finished), self._folds):
+            self.finished.append(score(self._episode(fold), self._protocol.seed + fold))
+            summary = _summarise(self.finished)
+            results = {"settings": self._identity, "summary": summary, "folds": self.finished}
+            write_text(self.path, json.dumps(results, indent=1) + "\n")
+            yield fold, self.finished[-1]
+
+    def summary(self) -> dict[str, Scores]:
+        """Each score's mean and standard deviation over the folds that were asked for."""
+        return _summarise(self.finished[: self._folds])
+
+    def _fine_tune(self, episode: Corpus, seed: int) -> Scores:
+        task, data = assembly.build_task(self._settings, episode, seed)
+        validations = Validations()
+        trainer = assembly.build_trainer(
+            self._settings, self._folder, [validations], logger=False, enable_progress_bar=False
+        )
+        require(
+            trainer.world_size == 1, "A fold trains on one device: leave --trainer.devices at 1."
+        )
+        require(
+            trainer.limit_val_batches,
+            "A fold needs its validation: trainer.limit_val_batches is 0.",
+        )
+        trainer.fit(task, datamodule=data)
+        rows = validations.rows
+        return {"last": rows[-1]["val_acc"], "best_on_test": best_of(rows, task)["val_acc"]}
+
+    def _probe(self, episode: Corpus, seed: int) -> Scores:
+        settings = self._settings
+        torch.manual_seed(seed)
+        encoder = build_encoder(settings.model_config.encoder)
+        if settings.pretrained is not None:
+            settings.pretrained.merged().load_into(encoder, "encoder")
+        on_cpu = settings.config.trainer.accelerator == "cpu"
+        encoder.to(usable_device("cpu" if on_cpu else "auto")).eval()
+        how = Preprocessing(settings.model_config.num_points, episode.up_axis, episode.scale)
+        train, test = (
+            probes.embed_set(encoder, clouds, how, settings.data_config.eval_batch_size)
+            for clouds in probes.probe_splits(episode, "The episode", "test")
+        )
+        return {"frozen": probes.score("svm_standardised", train, test)}
+
+
+def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[int], Corpus]:
+    way, shot, root = protocol.way, protocol.shot, Path(str(settings.data_config.data_dir))
+    if not episodes.holds_published_episodes(root):
+        corpus = assembly.open_data(settings)
+        return lambda fold: episodes.draw_episode(corpus, way, shot, [protocol.seed, fold])
+    files = [root / f"{way}way_{shot}shot" / f"{fold}.pkl" for fold in range(folds)]
+    for file in files:
+        require(file.is_file(), f"{file}: this episode is missing.")
+    return lambda fold: episodes.read_episode(files[fold], way, settings.data_config.scale)
+
+
+def _identity(
+    settings: Settings, protocol: Protocol, checkpoint: Path, first: Corpus
+) -> dict[str, Any]:
+    """Everything that a fold's result depends on. Files count by their content."""
+    with checkpoint.open("rb") as file:
+        weights = hashlib.file_digest(file, "sha256").hexdigest()
+    clouds = hashlib.sha256()
+    for index in range(len(first.train)):
+        clouds.update(first.train.cloud(index).points.tobytes())
+    values = asdict(protocol) | recipe(settings.flat())
+    for key in ("model.pretrained_ckpt_path", "data.data_dir", "data.num_workers"):
+        del values[key]
+    precision = settings.config.trainer.precision
+    return values | {"checkpoint": weights, "data": clouds.hexdigest(), "precision": precision}
+
+
+def _finished_folds(path: Path, identity: dict[str, Any]) -> list[Scores]:
+    if not path.exists():
+        return []
+    # A setting that is younger than the file was at its default then.
+    defaults = Settings("fewshot", ["--task", "classify"]).flat()
+    try:
+        earlier = json.loads(path.read_text(encoding="utf-8"))
+        then = defaults | earlier["settings"]
+        different = [key for key, value in identity.items() if then.get(key) != value]
+        folds = list(earlier["folds"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: holds no few-shot results. Choose another --json.") from error
+    require(
+        not different,
+        f"{path}: holds results for another {', '.join(different)}. Choose another --json.",
+    )
+    return folds
+
+
+def _summarise(folds: list[Scores]) -> dict[str, Scores]:
+    columns = {name: np.array([fold[name] for fold in folds]) for name in folds[0]}
+    return {name: {"mean": row.mean(), "std": row.std()} for name, row in columns.items()}

@@ -1,0 +1,199 @@
+"""The one DataModule, for every layout and task."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from os import PathLike
+from typing import Any
+
+from pytorch_lightning import LightningDataModule, Trainer
+from torch.utils.data import DataLoader
+
+from point2vec.checkpoints.manifest import Manifest
+from point2vec.datasets.batch import Batch
+from point2vec.datasets.cloud_set import CloudSet
+from point2vec.datasets.config import DataConfig
+from point2vec.datasets.corpus import Corpus
+from point2vec.datasets.in_memory import corpus_of
+from point2vec.datasets.loading import make_loader, stop_workers
+from point2vec.datasets.preparation import Axis
+from point2vec.datasets.samplers import EvaluationSampler, TrainingSampler, evaluation_batches
+from point2vec.errors import UserError, did_you_mean, require
+from point2vec.settings import from_dict
+from point2vec.threads import usable_cpus
+from point2vec.training.planning import plan_for
+from point2vec.training.schedule import Plan, count_batches
+from point2vec.training.task_protocol import as_task
+
+_ABOUT_ANY_DATA = {
+    *("global_batch_size", "batch_size", "eval_batch_size", "num_workers"),
+    *("up_axis", "scale", "val_fraction"),
+}
+_ABOUT_FOLDERS = {field.name for field in fields(DataConfig)} - {"data_dir", "probes"}
+
+
+class DataModule(LightningDataModule):
+    """Batches from a folder or from arrays, in an order that repeats on any number of devices.
+
+    Args:
+        data: A folder, as for `--data.data_dir`. Or the training clouds: a sequence of the items
+            that `collate` takes, in which a label may also be a class's name.
+        val: Validation clouds, if `data` is no folder.
+        test: Test clouds, likewise.
+        seed: Of the order. By default the one given to `seed_everything`, or 0.
+        settings: Any key of a config's `data` section, such as `batch_size` or `val_fraction`.
+            Unless `up_axis` and `scale` are given, they are the task's.
+    """
+
+    trainer: Trainer
+
+    def __init__(
+        self,
+        data: str | PathLike[str] | Sequence[Any],
+        val: Sequence[Any] | None = None,
+        test: Sequence[Any] | None = None,
+        *,
+        seed: int | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        is_folder = isinstance(data, str | PathLike)
+        known = _ABOUT_FOLDERS if is_folder else _ABOUT_ANY_DATA
+        for name in settings.keys() - known:
+            raise UserError(
+                f"A DataModule of {'a folder' if is_folder else 'arrays'} has no setting {name}."
+                f"{did_you_mean(name, known)} It has {', '.join(sorted(known))}."
+            )
+        require(
+            not is_folder or (val is None and test is None),
+            "A folder holds its own val and test splits, so leave `val` and `test` out.",
+        )
+        self.config = from_dict(DataConfig, {**settings, "data_dir": data if is_folder else None})
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+        given = (
+            {} if isinstance(data, str | PathLike) else {"train": data, "val": val, "test": test}
+        )
+        self._arrays = {split: clouds for split, clouds in given.items() if clouds is not None}
+        self._opened: dict[tuple[Axis, float | None], Corpus] = {}
+        self._training_loaders: list[DataLoader[Batch]] = []
+
+    @classmethod
+    def of_corpus(cls, corpus: Corpus, config: DataConfig, seed: int) -> "DataModule":
+        """For data that is open already."""
+        module = cls(str(config.data_dir), seed=seed)
+        module.config = replace(config, up_axis=corpus.up_axis, scale=corpus.scale)
+        module._opened[corpus.up_axis, corpus.scale] = corpus
+        return module
+
+    def open(self, up_axis: Axis, scale: float | None) -> Corpus:
+        """The arguments count where our own settings are silent."""
+        key = self.config.up_axis or up_axis, self.config.scale or scale
+        if key not in self._opened:
+            if self._arrays:
+                corpus, share = corpus_of(self._arrays, *key), self.config.val_fraction
+                self._opened[key] = corpus.with_validation(share) if share else corpus
+            else:
+                self._opened[key] = replace(self.config, scale=key[1]).open(key[0])
+        return self._opened[key]
+
+    def setup(self, stage: str) -> None:
+        manifest = as_task(self.trainer.lightning_module).manifest
+        self._corpus = self.open(manifest.preprocessing.up_axis, manifest.preprocessing.scale)
+        self._num_points = manifest.preprocessing.num_points
+        _require_agreement(self._corpus, manifest)
+
+    def batch_size(self, trainer: Trainer) -> int:
+        """Clouds a training batch on each device."""
+        if self.config.batch_size is not None:
+            return self.config.batch_size
+        world_size, accumulation = trainer.world_size, trainer.accumulate_grad_batches
+        size, left = divmod(self.config.global_batch_size, world_size * accumulation)
+        require(
+            left == 0,
+            f"data.global_batch_size {self.config.global_batch_size} does not divide over "
+            f"{world_size} device(s) x {accumulation} accumulation step(s). Choose a multiple of "
+            f"{world_size * accumulation}, or set --data.batch_size for each device.",
+        )
+        return size
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        trainer, clouds = self.trainer, self._corpus.train
+        sampler = TrainingSampler(
+            len(clouds),
+            self.batch_size(trainer),
+            trainer.accumulate_grad_batches,
+            plan_with(trainer, len(clouds), self.batch_size(trainer)).steps_per_epoch,
+            trainer.global_rank,
+            trainer.world_size,
+            self.seed,
+            current_step=lambda: trainer.global_step,
+        )
+        on_gpu, workers = trainer.strategy.root_device.type == "cuda", self.config.num_workers
+        if workers is None:
+            workers = min(4, usable_cpus() // trainer.num_devices) if on_gpu else 0
+        loader = make_loader(clouds, self._num_points, sampler, workers, pinned=on_gpu)
+        self._training_loaders.append(loader)
+        return loader
+
+    def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        if self.trainer.state.fn == "fit" and self._corpus.held_out("val") is None:
+            return []
+        return self._evaluation_loader("val")
+
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self._evaluation_loader("test")
+
+    def _evaluation_loader(self, split: str) -> DataLoader[Batch]:
+        clouds = held_out(self._corpus, split)
+        return evaluation_loader(
+            self.trainer, clouds, self._num_points, self.config.eval_batch_size
+        )
+
+    def teardown(self, stage: str) -> None:
+        while self._training_loaders:
+            stop_workers(self._training_loaders.pop())
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+
+def plan_with(trainer: Trainer, length: int, batch_size: int) -> Plan:
+    """The plan for a DataModule with `length` training clouds."""
+    accumulation = trainer.accumulate_grad_batches
+    return plan_for(trainer, count_batches(length, trainer.world_size, batch_size, accumulation))
+
+
+def held_out(corpus: Corpus, prefer: str) -> CloudSet:
+    clouds = corpus.held_out(prefer)
+    if clouds is None:
+        raise UserError(f"The data ({corpus.name}) has no val or test split to evaluate on.")
+    return clouds
+
+
+def evaluation_loader(
+    trainer: Trainer, clouds: CloudSet, num_points: int, batch_size: int
+) -> DataLoader[Batch]:
+    batches = evaluation_batches(len(clouds), batch_size, trainer.global_rank, trainer.world_size)
+    return make_loader(clouds, num_points, EvaluationSampler(batches))
+
+
+def _require_agreement(corpus: Corpus, manifest: Manifest) -> None:
+    remedy = "Build the task for this data, with from_config(..., data=datamodule)."
+    for name in ("up_axis", "scale"):
+        ours, theirs = getattr(corpus, name), getattr(manifest.preprocessing, name)
+        require(ours == theirs, f"The data has {name} {ours}, but the task has {theirs}. {remedy}")
+    if manifest.task == "pretrain":
+        return
+    ours, theirs = corpus.class_names or manifest.class_names[:1], manifest.class_names
+    is_numbered = tuple(map(str, range(len(ours)))) in (ours, theirs)
+    require(
+        ours == theirs or (is_numbered and len(ours) <= len(theirs)),
+        f"The data has the classes {', '.join(ours)}, but the task has {', '.join(theirs)}. "
+        f"{remedy}",
+    )
+    if manifest.parts is not None:
+        require(
+            corpus.parts is not None
+            and all(set(a) <= set(b) for a, b in zip(corpus.parts, manifest.parts, strict=False)),
+            f"The data has the parts {corpus.parts}, but the task has {manifest.parts}. {remedy}",
+        )

@@ -1,0 +1,22 @@
+"""All that the DataModule and the callbacks know of a task."""
+
+from typing import Protocol, cast
+
+from pytorch_lightning import LightningModule
+
+from point2vec.checkpoints.manifest import Manifest
+from point2vec.errors import require
+from point2vec.nn.encoder import Encoder
+
+
+class HasEncoder(Protocol):
+    encoder: Encoder
+    manifest: Manifest
+
+
+def as_task(module: LightningModule) -> HasEncoder:
+    require(
+        isinstance(getattr(module, "manifest", None), Manifest),
+        f"This needs a Pretrain, Classify or Segment task, not {type(module).__name__}.",
+    )
+    return cast(HasEncoder, module)
