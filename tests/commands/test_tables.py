@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import point2vec
-from point2vec.inference.export import export_safetensors
 from tests.support import folders
 from tests.support.runs import cli
 
@@ -51,7 +50,7 @@ def test_classes_as_a_table_in_which_formulas_stay_text(files):
     model = point2vec.load(CLASSIFIER)
     names = tuple(f"={name}" for name in model.class_names)
     model.manifest = replace(model.manifest, class_names=names)
-    export_safetensors(model, Path("model.safetensors"))
+    model.save(Path("model.safetensors"))
     cli("predict", "model.safetensors", *files, "-o", "out.csv", "--json", "out.json")
     header, *rows = table("out.csv")
     assert header == ["path", "class", "probability", *(f"p({name})" for name in names)]

@@ -19,6 +19,17 @@ from tests.support.runs import Run, cli
 
 HERE = Path(__file__).parent
 FORMAT_1 = HERE / "format_1"
+OF_A_TASK = "from_config", "load_from_checkpoint", "to_model", "compute_losses", "collate"
+OF_A_PLUGIN = {
+    "Augmentation": "Config apply",
+    "Encoder": "Config width blocks group tokenize positions transform forward embed",
+    "Objective": "Config views compares_clouds forward teachers",
+    "Transformer": "forward",
+}
+NOT_BUILT_BY_USERS = {
+    f"point2vec.{name}"
+    for name in ("Model", "Pretrain", "Classify", "Segment", "UserError", "Point2VecWarning")
+}
 
 
 def parsers():
@@ -45,15 +56,24 @@ def offered():
                 if (
                     not is_group
                     and not flag.startswith(("--trainer.", "--print_shtab"))
-                    and not flag.endswith((".help", "+"))
+                    and not flag.endswith((".help", "+", ":discard"))
                 ):
                     lines += [f"{command} {flag}", *(f"{command} {flag}={c}" for c in choices)]
     names = {f"point2vec.{name}": getattr(point2vec, name) for name in point2vec.__all__}
     names |= {f"ops.{name}": getattr(point2vec.ops, name) for name in point2vec.ops.__all__}
     names |= {f"Model.{k}": v for k, v in vars(point2vec.Model).items() if not k.startswith("_")}
+    names |= {f"Task.{name}": getattr(point2vec.Pretrain, name) for name in OF_A_TASK}
+    for module in (point2vec.callbacks, point2vec.plugins):
+        short = module.__name__.removeprefix("point2vec.")
+        names |= {f"{short}.{name}": getattr(module, name) for name in module.__all__}
+    for base, members in OF_A_PLUGIN.items():
+        names |= {
+            f"{base}.{m}": getattr(getattr(point2vec.plugins, base), m) for m in members.split()
+        }
     for name, value in names.items():
         lines.append(f"python {name}")
-        if inspect.isfunction(value):
+        is_built_by_users = inspect.isclass(value) and name not in NOT_BUILT_BY_USERS
+        if inspect.isfunction(value) or inspect.ismethod(value) or is_built_by_users:
             for place, parameter in enumerate(inspect.signature(value).parameters):
                 lines.append(f"python {name} {place}:{parameter}")
     return set(lines)
