@@ -1,17 +1,20 @@
 """What you need to write an objective, an encoder or an augmentation. See docs/extending.md."""
 
 from point2vec.augmentation import Augmentation
-from point2vec.nn.encoder import Encoder, Patches
+from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
 from point2vec.nn.transformer import Layers, Transformer
-from point2vec.objectives.objective import Objective, Outcome, View
+from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
-from point2vec.transforms import take
+from point2vec.transforms import AugmentConfig, take
 
 __all__ = [
+    "AugmentConfig",
     "Augmentation",
     "Encoder",
+    "EncoderConfig",
     "Layers",
     "Objective",
+    "ObjectiveConfig",
     "Outcome",
     "Patches",
     "Teacher",

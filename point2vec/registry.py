@@ -72,7 +72,7 @@ class Registry(Generic[T]):
         require(
             "__dataclass_fields__" in vars(config) and issubclass(config, base.Config),
             f"{plugin.__name__}.Config must be a frozen dataclass that extends "
-            f"{base.__name__}.Config.",
+            f"point2vec.plugins.{base.Config.__name__}.",
         )
         _require_plain_fields(config, f"{plugin.__name__}.Config")
 

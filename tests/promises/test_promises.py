@@ -24,12 +24,10 @@ OF_A_PLUGIN = {
     "Augmentation": "Config apply",
     "Encoder": "Config width blocks group tokenize positions transform forward embed",
     "Objective": "Config views compares_clouds forward teachers",
-    "Transformer": "forward",
 }
-NOT_BUILT_BY_USERS = {
-    f"point2vec.{name}"
-    for name in ("Model", "Pretrain", "Classify", "Segment", "UserError", "Point2VecWarning")
-}
+NOT_BUILT_BY_USERS = re.compile(
+    r"\.(Model|Pretrain|Classify|Segment|\w+Error|\w+Warning|(Augment|Encoder|Objective)?Config)$"
+)
 
 
 def parsers():
@@ -56,7 +54,7 @@ def offered():
                 if (
                     not is_group
                     and not flag.startswith(("--trainer.", "--print_shtab"))
-                    and not flag.endswith((".help", "+", ":discard"))
+                    and not flag.endswith((".help", "+", ":discard", ":keep"))
                 ):
                     lines += [f"{command} {flag}", *(f"{command} {flag}={c}" for c in choices)]
     names = {f"point2vec.{name}": getattr(point2vec, name) for name in point2vec.__all__}
@@ -72,7 +70,7 @@ def offered():
         }
     for name, value in names.items():
         lines.append(f"python {name}")
-        is_built_by_users = inspect.isclass(value) and name not in NOT_BUILT_BY_USERS
+        is_built_by_users = inspect.isclass(value) and not NOT_BUILT_BY_USERS.search(name)
         if inspect.isfunction(value) or inspect.ismethod(value) or is_built_by_users:
             for place, parameter in enumerate(inspect.signature(value).parameters):
                 lines.append(f"python {name} {place}:{parameter}")
