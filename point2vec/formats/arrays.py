@@ -1,62 +1,180 @@
-"""Finds the coordinates in files that hold plain arrays."""
+"""Finds the cloud in files that hold plain arrays."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from point2vec.errors import require
-from point2vec.formats.limits import check_count
+from point2vec.errors import require, warn
+from point2vec.formats.attributes import named_fields
+from point2vec.formats.axes import AXES, REMEDY, differing_units, find_axes
+from point2vec.formats.geometry import Geometry, Request
+from point2vec.formats.limits import MAX_COLUMNS, POINT_BYTES, check_count, check_unpacked_size
+from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
 
-AXES = ("x", "y", "z")
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
+_SMALLEST_CLOUD = 256  # a shorter row of an (H, W, 3) array is hardly a cloud of its own
 
 
-def choose_array(names: Collection[str]) -> str:
-    """The only array of a container, or else the only one that is named like a cloud."""
-    require(names, "holds no arrays")
-    chosen = [n for n in names if len(names) == 1 or n.split("/")[-1].lower() in ARRAY_NAMES]
-    require(
-        len(chosen) == 1,
-        f"holds several arrays ({', '.join(names):.200}). "
-        f"Exactly one must be called {' or '.join(ARRAY_NAMES)}.",
-    )
-    return chosen[0]
+@dataclass(frozen=True)
+class StoredArray:
+    """What a header says about an array, and the ways to get its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[], np.ndarray]
+    load_columns: Callable[[list[int]], np.ndarray] | None = None  # without the others
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
-def check_array(shape: tuple[int, ...], dtype: np.dtype) -> None:
-    """Refuse, from its header alone, an array that is not one cloud."""
-    require(not dtype.hasobject, "holds Python objects, which are unsafe to load. Save numbers.")
-    if dtype.names:
-        fields = {name.lower(): dtype[name] for name in dtype.names}
-        require(
-            all(axis in fields and fields[axis].kind in "fiu" for axis in AXES),
-            f"needs numeric fields x, y and z, but has {', '.join(dtype.names):.200}",
-        )
-        shape = (*shape, 3)
+def read_arrays(arrays: dict[str, StoredArray], path: Path, request: Request) -> Geometry:
+    """The cloud of a container. Arrays beside it that have a row for each point are its fields."""
+    used, main = _choose(arrays)
+    grid = _check_shape(main)
+    group = used[0].rpartition("/")[0]
+    beside = {
+        name.rpartition("/")[2]: array
+        for name, array in arrays.items()
+        if request.attributes
+        and name not in used
+        and name.rpartition("/")[0] == group
+        and array.dtype.kind in "fiub"
+        and array.shape[: len(grid)] == grid
+    }
+    count = math.prod(grid)
+    if main.dtype.names:
+        check_unpacked_size(max(main.nbytes, count * POINT_BYTES), path)
+        geometry = _read_records(main.load().ravel(), request)
     else:
-        require(dtype.kind in "fiu", f"holds values of type {dtype}, not real numbers")
+        geometry = _read_matrix(main, count, path, request)
+    if len(grid) == 2 and min(grid) > 1:
+        _check_is_one_image(geometry.vertices.reshape(*grid, 3), path)
+
+    check_unpacked_size(sum(array.nbytes for array in beside.values()), path)
+    pairs = list(geometry.fields.items())
+    for name, array in beside.items():
+        per_point = array.shape[len(grid) :]
+        pairs.append((name, array.load().reshape(count, *(() if per_point == (1,) else per_point))))
+    return replace(geometry, fields=named_fields(pairs))
+
+
+def _choose(arrays: dict[str, StoredArray]) -> tuple[list[str], StoredArray]:
+    """The only array, the only one that is named like a cloud, or x, y and z joined."""
+    require(arrays, "holds no arrays")
+    short = {name: name.rpartition("/")[2].lower() for name in arrays}
+    chosen = [name for name in arrays if len(arrays) == 1 or short[name] in ARRAY_NAMES]
+    if len(chosen) == 1:
+        return chosen, arrays[chosen[0]]
+    axes = sorted((name for name in arrays if short[name] in AXES), key=short.__getitem__)
+    parts = [arrays[name] for name in axes]
+    require(
+        not chosen
+        and tuple(short[name] for name in axes) == AXES
+        and all(part.shape == parts[0].shape and part.dtype.kind in "fiu" for part in parts),
+        f"holds several arrays ({', '.join(arrays):.200}). Exactly one must be called "
+        f"{' or '.join(ARRAY_NAMES)}, or three of one shape x, y and z.",
+    )
+    record = np.dtype([(axis, part.dtype) for axis, part in zip(AXES, parts, strict=True)])
+    return axes, StoredArray(
+        parts[0].shape, record, lambda: np.rec.fromarrays([p.load() for p in parts], dtype=record)
+    )
+
+
+def _check_shape(array: StoredArray) -> tuple[int, ...]:
+    """Refuse, from its header alone, an array that is no cloud. Return (N,) or (H, W)."""
+    dtype, shape = array.dtype, array.shape
+    require(not dtype.hasobject, "holds Python objects, which are unsafe to load. Save numbers.")
+    require(dtype.names or dtype.kind in "fiu", f"holds values of type {dtype}, not real numbers")
     require(math.prod(shape), "holds no points")
-    require(len(shape) in (2, 3) and shape[-1] >= 3, f"holds an array of shape {shape}, not (N, 3)")
+    grid = shape if dtype.names else shape[:-1]
     require(
-        len(shape) == 2 or shape[0] == 1,
-        f"holds several clouds, as an array of shape {shape}. Save one (N, 3) cloud a file.",
+        len(grid) in (1, 2) and (dtype.names or shape[-1] >= 3),
+        f"holds an array of shape {shape}, not (N, 3)",
     )
-    check_count(shape[-2])
-    check_one_point_a_row(*shape[-2:])
+    check_count(math.prod(grid))
+    return grid
 
 
-def check_one_point_a_row(rows: int, columns: int) -> None:
-    """Points may have a few more values than x, y and z; a wider table is something else."""
+def _read_matrix(array: StoredArray, count: int, path: Path, request: Request) -> Geometry:
+    width = array.shape[-1]
+    if request.columns and width <= MAX_COLUMNS:
+        names = request.columns.rename([""] * width)
+        wanted = [names.index(axis) for axis in AXES]
+        wanted += [
+            i for i, name in enumerate(names) if request.attributes and name and name not in AXES
+        ]
+    else:
+        check_one_point_a_row(count, width)
+        wanted = list(range(min(width, 4)))  # the fourth shows whether the first is x
+    loaded = count * len(wanted) * 8
+    check_unpacked_size(loaded if array.load_columns else max(loaded, array.nbytes), path)
+    table = array.load_columns(wanted) if array.load_columns else array.load()[..., wanted]
+    table = table.reshape(count, len(wanted))
+    points = np.ascontiguousarray(table[:, :3], np.float64)
+    if request.columns:
+        return Geometry(
+            points, fields={names[i]: table[:, n] for n, i in enumerate(wanted) if n > 2}
+        )
+    if width > 3:
+        check_first_is_x(points, table[:, 3], width)
+    return Geometry(points)
+
+
+def _read_records(records: np.ndarray, request: Request) -> Geometry:
+    given: list[str] = []
+    columns: list[np.ndarray] = []
+    for name in records.dtype.names or ():
+        if name.lower() in (*ARRAY_NAMES, "position") and records[name].shape[1:] == (3,):
+            given += AXES
+            columns += list(records[name].T)
+        else:
+            given.append(name)
+            columns.append(records[name])
+    is_unnamed = len(given) >= 3 and given == [f"f{i}" for i in range(len(given))]  # by NumPy
+    names = request.columns.rename(given) if request.columns else given
+    axes = [0, 1, 2] if is_unnamed and not request.columns else find_axes(names) or []
     require(
-        columns <= min(max(rows, 12), 64),
-        f"has {rows} rows of {columns} values, but a row must be one point. Is it transposed?",
+        axes and all(columns[i].ndim == 1 and columns[i].dtype.kind in "fiu" for i in axes),
+        f"needs numeric fields x, y and z, but has {', '.join(given):.200}. {REMEDY}",
+    )
+    points = np.stack([columns[i] for i in axes], axis=1, dtype=np.float64)
+    others = [i for i, c in enumerate(columns) if i not in axes and c.dtype.kind in "fiub"]
+    if is_unnamed and not request.columns and 3 in others:
+        check_first_is_x(points, columns[3].ravel(), len(columns))
+    return Geometry(
+        points,
+        fields=named_fields((names[i], columns[i]) for i in others if request.attributes),
+        units=differing_units(given[axes[0]], given[axes[2]]),
     )
 
 
-def coordinates(array: np.ndarray) -> np.ndarray:
-    """Copy float64 (N, 3) out of the fields x, y and z, or else out of the first columns."""
-    if array.dtype.names:
-        names = {name.lower(): name for name in array.dtype.names}
-        return np.stack([array[names[axis]].ravel() for axis in AXES], axis=1, dtype=np.float64)
-    return np.array(array[..., :3], np.float64, order="C").reshape(-1, 3)
+def _check_is_one_image(pixels: np.ndarray, path: Path) -> None:
+    """(H, W, 3) may also be H clouds. In an image, a point is near its neighbours on both axes."""
+    height, width = pixels.shape[:2]
+    generator = np.random.default_rng(0)
+    rows, columns = generator.integers((height - 1, width - 1), size=(4096, 2)).T
+    here = pixels[rows, columns]
+    down, across, anywhere = (
+        _typical_distance(here, other)
+        for other in (pixels[rows + 1, columns], pixels[rows, columns + 1], here[::-1])
+    )
+    if max(down, across) < anywhere / 2:
+        return
+    require(
+        width < _SMALLEST_CLOUD and max(height, width) <= 4 * min(height, width),
+        f"seems to hold several clouds: {height} of {width} points each. Save one (N, 3) cloud a "
+        "file. If it is one organised cloud, save it as array.reshape(-1, 3).",
+    )
+    warn(f"{path}: is read as one cloud of {height} by {width} points, not as {height} clouds.")
+
+
+def _typical_distance(these: np.ndarray, those: np.ndarray) -> float:
+    is_valid = these.any(axis=1) & those.any(axis=1)  # 0 0 0 marks an invalid pixel, as NaN does
+    distances = np.linalg.norm(these - those, axis=1)[is_valid]
+    distances = distances[np.isfinite(distances)]
+    return float(np.median(distances)) if len(distances) else 0.0

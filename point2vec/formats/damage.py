@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from point2vec.errors import UserError
 
 
-def damage_message(format_name: str, error: BaseException) -> str:
-    cause = f"{type(error).__name__}: {error}"
-    return f"is truncated, damaged or not {format_name} ({cause:.200})"
+def damage_message(format_name: str) -> str:
+    """A library's own words are left to the exception's cause: they speak to its programmers."""
+    return f"is truncated, damaged or not {format_name}. Copy or export it again."
 
 
 @contextmanager
@@ -16,7 +16,9 @@ def parsing(format_name: str) -> Iterator[None]:
     """Blame the file for any failure: parsers raise errors of every type on damaged input."""
     try:
         yield
-    except (UserError, KeyboardInterrupt, SystemExit):
+    except (UserError, PermissionError, Warning, KeyboardInterrupt, SystemExit):
         raise
+    except MemoryError as error:
+        raise UserError("needs more memory than there is, or is damaged. Thin it.") from error
     except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
-        raise UserError(damage_message(format_name, error)) from error
+        raise UserError(damage_message(format_name)) from error

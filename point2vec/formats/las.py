@@ -3,46 +3,115 @@
 import os
 import struct
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from point2vec.errors import import_extra, require, warn
+from point2vec.formats.crs import differing_units
 from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Geometry
-from point2vec.formats.limits import check_count
+from point2vec.formats.geometry import Fields, Geometry, Request
+from point2vec.formats.limits import (
+    MAX_HEADER_BYTES,
+    POINT_BYTES,
+    check_count,
+    check_unpacked_size,
+)
 from point2vec.formats.records import check_bytes_left
 
 _BLOCK_BYTES = 1 << 24
 _VLR_HEADER_BYTES = 54
+_EVLR_HEADER = struct.Struct("<2x16sHQ32x")
+_WKT_RECORD = 2112
+_DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
 
 
-def read(path: Path) -> Geometry:
+def read(path: Path, request: Request) -> Geometry:
     laspy = import_extra("laspy", "las", "reading LAS and LAZ")
     with path.open("rb") as file, parsing("LAS or LAZ"):
         _check_record_count(file)
         # The parallel decoder's threads would not survive the fork of a data loader.
         reader = laspy.LasReader(file, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
         header = reader.header
-        check_count(header.point_count)
-        require(header.point_count, "holds no points")
-        if header.are_points_compressed:
-            import_extra("lazrs", "las", "reading LAZ")
-            _check_chunk_count(file)
-        else:
-            check_bytes_left(file, header.point_count * header.point_format.size)
-
-        points = np.empty((header.point_count, 3))
-        step = _BLOCK_BYTES // header.point_format.size
-        for start in range(0, len(points), step):
-            block = reader.read_points(step)
-            points[start : start + step] = np.stack([block.x, block.y, block.z], axis=1)
+        is_finished = header.point_count > 0  # a writer fills in the count and the bounds last
+        header.point_count = _count_points(file, header, path)
+        points, fields = _read_points(reader, request)
+        units = differing_units(_find_wkt(file, header), _geo_keys(header))
 
     # LAZ has no checksum, so stray points are the only sign of damage within the data.
     margin = np.abs(header.scales)
-    if ((points < header.mins - margin) | (points > header.maxs + margin)).any():
+    if is_finished and ((points < header.mins - margin) | (points > header.maxs + margin)).any():
         warn(f"{path}: has points outside the bounds in its header. It may be damaged.")
-    return Geometry(points)
+    return Geometry(points, fields=fields, units=units)
+
+
+def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
+    count, point_bytes = header.point_count, header.point_format.size
+    check_count(count)
+    if header.are_points_compressed:
+        require(count, "holds no points, or its header does not count them. Export it again.")
+        import_extra("lazrs", "las", "reading LAZ")
+        check_unpacked_size(count * POINT_BYTES, path)
+        _check_chunk_count(file)
+        return count
+    check_bytes_left(file, count * point_bytes)
+    ends = [
+        path.stat().st_size,
+        header.start_of_first_evlr,
+        header.start_of_waveform_data_packet_record,
+    ]
+    stored, rest = divmod(min(e for e in ends if e >= file.tell()) - file.tell(), point_bytes)
+    if not count:
+        require(stored, "holds no points")
+        require(not rest, "is truncated: its header counts no points, and the last one is cut off")
+        check_count(stored)
+        return stored
+    if stored > count and not rest:
+        warn(f"{path}: has room for {stored} points, but only the {count} in its header are read.")
+    return count
+
+
+def _read_points(reader: Any, request: Request) -> tuple[np.ndarray, Fields]:
+    point_format, count = reader.header.point_format, reader.header.point_count
+    names = list(point_format.dimension_names)[3:] if request.attributes else []
+    points = np.empty((count, 3))
+    fields: Fields = {}
+    step = max(1, _BLOCK_BYTES // point_format.size)
+    for start in range(0, count, step):
+        block = reader.read_points(step)
+        points[start : start + step] = np.stack([block.x, block.y, block.z], axis=1)
+        for name in names:
+            values = np.asarray(block[name])
+            if name not in fields:
+                fields[name] = np.empty((count, *values.shape[1:]), values.dtype)
+            fields[name][start : start + step] = values
+    if names and point_format.id < 6:
+        fields["scan_angle"] = fields.pop("scan_angle_rank").astype(np.float32)
+    elif names:
+        fields["scan_angle"] = fields["scan_angle"] * np.float32(_DEGREES_A_STEP)
+    return points, fields
+
+
+def _geo_keys(header: Any) -> dict[int, int]:
+    directories = header.vlrs.get("GeoKeyDirectoryVlr")
+    keys = [key for directory in directories for key in directory.geo_keys]
+    return {key.id: key.value_offset for key in keys if not key.tiff_tag_location}
+
+
+def _find_wkt(file: BinaryIO, header: Any) -> str | None:
+    """laspy would load every record after the points, even gigabytes of waveforms."""
+    for record in header.vlrs.get("WktCoordinateSystemVlr"):
+        return record.string
+    start, size = header.start_of_first_evlr, os.fstat(file.fileno()).st_size
+    for _ in range(header.number_of_evlrs):
+        if start + _EVLR_HEADER.size > size:
+            break
+        file.seek(start)
+        owner, record, length = _EVLR_HEADER.unpack(file.read(_EVLR_HEADER.size))
+        if owner.startswith(b"LASF_Projection") and record == _WKT_RECORD:
+            return file.read(min(length, MAX_HEADER_BYTES)).rstrip(b"\0").decode("latin-1")
+        start += _EVLR_HEADER.size + length
+    return None
 
 
 def _check_record_count(file: BinaryIO) -> None:

@@ -1,10 +1,16 @@
-"""The size limit, which readers check before they allocate."""
+"""The size limits, which readers check before they allocate."""
 
 from pathlib import Path
 
 from point2vec.errors import require
 
 MAX_POINTS = 100_000_000  # 2.4 GB as float64
+POINT_BYTES = 24
+MAX_COLUMNS = 10_000
+MAX_HEADER_BYTES = 4 << 20
+MAX_CONCAVE_CORNERS = 10_000
+MAX_UNPACKED_BYTES = 512 << 20
+MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
 
 
 def check_count(count: int, what: str = "points") -> None:
@@ -24,3 +30,16 @@ def check_line_count(path: Path) -> None:
         while chunk := file.read(1 << 24):
             lines += chunk.count(b"\n")
             check_count(lines, "lines or more")
+
+
+def check_unpacked_size(size: int, path: Path) -> None:
+    check_expansion(size, path.stat().st_size)
+
+
+def check_expansion(size: int, stored: int) -> None:
+    """A few kilobytes can announce gigabytes, which are compressed, repeated or not stored."""
+    require(
+        size <= max(MAX_UNPACKED_BYTES, MAX_EXPANSION * stored),
+        f"would unpack to {size >> 20:,} MiB, and the limit is {MAX_UNPACKED_BYTES >> 20} MiB or "
+        f"{MAX_EXPANSION} times the file's size. Unless it is damaged, save it uncompressed.",
+    )

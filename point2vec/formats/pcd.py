@@ -10,32 +10,43 @@ import numpy as np
 
 from point2vec.errors import UserError, import_extra, require
 from point2vec.formats import records
-from point2vec.formats.arrays import AXES
+from point2vec.formats.attributes import named_fields
+from point2vec.formats.axes import AXES
 from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Geometry
-from point2vec.formats.limits import check_count
+from point2vec.formats.geometry import Fields, Geometry, Request
+from point2vec.formats.limits import MAX_COLUMNS, check_count, check_unpacked_size
+
+_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
 
 @dataclass(frozen=True)
 class _Header:
     encoding: str
     count: int
-    record: np.dtype  # has only the fields x, y and z, at their offsets in a whole record
-    columns: list[int]  # where x, y and z stand in a line of text
+    record: np.dtype
+    columns: dict[str, np.ndarray]  # where each field's values stand in a line of text
     width: int  # the values in a line of text
 
 
-def read(path: Path) -> Geometry:
+def read(path: Path, request: Request) -> Geometry:
     with path.open("rb") as file, parsing("PCD"):
         header = _interpret(_read_entries(file))
+        names = [*AXES, *(n for n in header.columns if request.attributes and n not in AXES)]
         match header.encoding:
-            case "ascii":
-                return Geometry(_read_ascii(file, header))
             case "binary":
-                return Geometry(records.binary_points(file, header.count, header.record))
+                points, fields = records.binary_table(
+                    file, header.count, header.record, request.attributes
+                )
+                return Geometry(points, fields=fields)
+            case "ascii":
+                fields = _read_ascii(file, header, names)
             case "binary_compressed":
-                return Geometry(_read_compressed(file, header))
-        raise UserError(f"has the unknown encoding {header.encoding!r:.40}")
+                check_unpacked_size(header.count * header.record.itemsize, path)
+                fields = _read_compressed(file, header, names)
+            case _:
+                raise UserError(f"has the unknown encoding {header.encoding!r:.40}")
+        points = np.stack([fields.pop(axis) for axis in AXES], axis=1, dtype=np.float64)
+        return Geometry(points, fields=fields)
 
 
 def _read_entries(file: BinaryIO) -> dict[str, list[str]]:
@@ -62,14 +73,16 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
         and all(repeats[i] == 1 and kinds[i] in ("f", "i", "u") for i in axes),
         "is damaged: SIZE, TYPE and COUNT do not fit FIELDS",
     )
-    record = np.dtype(
-        {
-            "names": AXES,
-            "formats": [f"<{kinds[i]}{sizes[i]}" for i in axes],
-            "offsets": [int(sizes[:i] @ repeats[:i]) for i in axes],
-            "itemsize": int(sizes @ repeats),
-        }
-    )
+    width = int(repeats.sum())
+    require(width <= MAX_COLUMNS, f"has {width:,} values a point, and the limit is {MAX_COLUMNS:,}")
+    types = []
+    for i, (kind, size, repeat) in enumerate(zip(kinds, sizes, repeats, strict=True)):
+        is_number = f"{kind}{size}" in _TYPES and repeat > 0
+        names[i] = names[i] if is_number or i in axes else "_"
+        code = f"<{kind}{size}" if names[i] != "_" else f"V{size}"
+        types.append(np.dtype((code, () if repeat == 1 else (repeat,))))
+    positions = np.split(np.arange(width), np.cumsum(repeats)[:-1])
+    columns = named_fields(zip(names, positions, strict=True))
 
     counts = [int(entries["points"][0])] if "points" in entries else []
     if "width" in entries:
@@ -78,19 +91,24 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
     check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
     require(counts[0], "holds no points")
-    columns = [int(repeats[:i].sum()) for i in axes]
-    return _Header(entries["data"][0], counts[0], record, columns, int(repeats.sum()))
+    return _Header(entries["data"][0], counts[0], records.record_type(names, types), columns, width)
 
 
-def _read_ascii(file: BinaryIO, header: _Header) -> np.ndarray:
+def _read_ascii(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
+    wanted = np.concatenate([header.columns[name] for name in names]).tolist()
     with io.TextIOWrapper(file, "latin-1") as text:
         lines = records.content_lines(text)
-        points = records.text_table(lines, header.count, header.width)[:, header.columns]
+        table = records.text_table(lines, header.count, header.width, wanted)
         records.check_no_more_lines(lines)
-    return points
+    fields = {}
+    for name in names:
+        dtype, width = header.record[name], len(header.columns[name])
+        values, table = table[:, :width].reshape(-1, *dtype.shape), table[:, width:]
+        fields[name] = values if name in AXES else records.as_declared(values, dtype.base)
+    return fields
 
 
-def _read_compressed(file: BinaryIO, header: _Header) -> np.ndarray:
+def _read_compressed(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
     lzf = import_extra("lzf", "pcd", "reading compressed PCD")
     packed_size, size = struct.unpack("<II", file.read(8))
     records.check_bytes_left(file, packed_size)
@@ -100,8 +118,8 @@ def _read_compressed(file: BinaryIO, header: _Header) -> np.ndarray:
 
     # Here the data is stored field by field: every x, then every y, and so on.
     assert header.record.fields
-    columns = [
-        np.frombuffer(data, dtype, header.count, offset * header.count)
-        for dtype, offset, *_ in header.record.fields.values()
-    ]
-    return np.stack(columns, axis=1, dtype=np.float64)
+    places = {name: header.record.fields[name][:2] for name in names}
+    return {
+        name: np.frombuffer(data, dtype, header.count, offset * header.count)
+        for name, (dtype, offset) in places.items()
+    }

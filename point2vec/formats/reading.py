@@ -8,30 +8,38 @@ import numpy as np
 
 from point2vec.cloud import Cloud
 from point2vec.errors import UserError, require, warn
-from point2vec.formats import glb, hdf5, las, npy, obj, off, pcd, ply, stl, text
-from point2vec.formats.geometry import Geometry
+from point2vec.formats import e57, gltf, hdf5, las, npy, obj, off, pcd, ply, ptx, raw, stl, text
+from point2vec.formats.attributes import standardize
+from point2vec.formats.columns import parse_columns
+from point2vec.formats.geometry import Geometry, Request
 from point2vec.formats.limits import check_count
+from point2vec.formats.pitfalls import find_pitfalls
 from point2vec.formats.surface import sample_surface
 
+_TEXT = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
 # A reader's UserError continues a sentence that starts with the file's path.
-READERS: dict[str, Callable[[Path], Geometry]] = {
-    ".csv": text.read,
-    ".glb": glb.read,
+Reader = Callable[[Path, Request], Geometry]
+_TABLE_READERS: dict[str, Reader] = {  # these take `columns`
+    **dict.fromkeys(_TEXT, text.read),
+    ".bin": raw.read,
     ".h5": hdf5.read,
     ".hdf5": hdf5.read,
-    ".las": las.read,
-    ".laz": las.read,
     ".npy": npy.read,
     ".npz": npy.read_archive,
+}
+READERS: dict[str, Reader] = {
+    **_TABLE_READERS,
+    ".e57": e57.read,
+    ".glb": gltf.read,
+    ".gltf": gltf.read,
+    ".las": las.read,
+    ".laz": las.read,
     ".obj": obj.read,
     ".off": off.read,
     ".pcd": pcd.read,
     ".ply": ply.read,
-    ".pts": text.read,
+    ".ptx": ptx.read,
     ".stl": stl.read,
-    ".tsv": text.read,
-    ".txt": text.read,
-    ".xyz": text.read,
 }
 SUFFIXES = frozenset(READERS)
 
@@ -41,7 +49,8 @@ def read_points(
 ) -> np.ndarray:
     """Read a file as float64 (N, 3) in its own frame. A mesh is sampled on its surface.
 
-    Non-finite points are dropped with a warning. Any other problem is a `UserError`.
+    `columns` is as for `read_cloud`. Non-finite points are dropped with a warning. Any other
+    problem is a `UserError`.
     """
     return read_cloud(path, columns=columns, attributes=False).points
 
@@ -53,44 +62,52 @@ def read_cloud(
     columns: str | Sequence[str | int] | None = None,
     attributes: bool = True,
 ) -> Cloud:
-    """Like `read_points`, but also tell the file's kind, its dropped rows and its labels.
+    """Like `read_points`, but with all else that the file says about its points.
 
-    `label_column` is a text file's column: an index from 0, or from -1 at the end, or a name.
+    Args:
+        path: The file.
+        label_column: A text file's column that holds a label for each point: an index from 0,
+            or from -1 at the end, or a name.
+        columns: What the columns of text, an array or raw binary are. Either name them in order,
+            as in "id,x,y,z,intensity", or pick them by index or header name, as in "1,2,3" or
+            "x=East,y=North,z=Height".
+        attributes: Whether to read colour, normals and the other fields.
     """
-    require(columns is None, f"{path}: no reader takes --columns yet")
+    request = Request(None if columns is None else parse_columns(columns), label_column, attributes)
     try:
         # Damaged bytes can be any number, and the checks below deal with that.
         with np.errstate(all="ignore"):
-            geometry = _read_geometry(Path(path), label_column)
+            geometry = _read_geometry(Path(path), request)
             check_count(len(geometry.vertices))
             finite = _finite_rows(geometry.vertices)
             if geometry.triangles is not None and len(geometry.triangles):
-                cloud = Cloud(sample_surface(geometry.vertices, geometry.triangles), kind="mesh")
-                dropped = "vertices and their faces"
+                cloud = sample_surface(geometry, attributes)
             else:
                 cloud = _point_cloud(geometry, finite)
-                dropped = "points"
+            pitfalls = list(find_pitfalls(geometry, finite, cloud))
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
-    if finite is not None:
-        count = len(finite) - np.count_nonzero(finite)
-        warn(f"{path}: dropped {count} of {len(finite)} {dropped} as non-finite (NaN or infinite)")
+    for pitfall in pitfalls:
+        warn(f"{path}: {pitfall}")
     return cloud
 
 
-def _read_geometry(path: Path, label_column: int | str | None) -> Geometry:
+def _read_geometry(path: Path, request: Request) -> Geometry:
     require(path.exists(), "does not exist")
     require(path.is_file(), "is not a file")
     suffix = path.suffix.lower()
     require(suffix in READERS, f"has an unknown format. Readable are {' '.join(sorted(READERS))}")
     require(path.stat().st_size, "is empty")
-    reader = READERS[suffix]
-    if label_column is None:
-        return reader(path)
-    require(reader is text.read, "has no label column: labels are read from text files only")
-    return text.read(path, label_column)
+    require(
+        request.label_column is None or suffix in _TEXT,
+        "has no label column: labels are read from text files only",
+    )
+    if request.columns and suffix not in _TABLE_READERS:
+        # Without the path, so that a folder of such files warns once.
+        warn(f"--columns does not apply to {suffix} files, which say where their coordinates are.")
+    return READERS[suffix](path, request)
 
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
@@ -107,9 +124,13 @@ def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
 def _point_cloud(geometry: Geometry, finite: np.ndarray | None) -> Cloud:
     kept = slice(None) if finite is None else finite
     points = np.ascontiguousarray(geometry.vertices[kept])
-    require((points != points[0]).any(), "is degenerate: it has only one distinct point")
+    require(
+        (points[-1] != points[0]).any() or (points != points[0]).any(),
+        "is degenerate: it has only one distinct point",
+    )
     labels = None if geometry.labels is None else _whole_numbers(geometry.labels[kept])
-    return Cloud(points, parts=labels, finite=finite)
+    attributes = standardize({name: values[kept] for name, values in geometry.fields.items()})
+    return Cloud(points, parts=labels, attributes=attributes, finite=finite)
 
 
 def _whole_numbers(values: np.ndarray) -> np.ndarray:

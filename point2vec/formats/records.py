@@ -1,53 +1,80 @@
 """Reads as many records as a header has announced, in text or in binary."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 from typing import BinaryIO
 
 import numpy as np
 
 from point2vec.errors import UserError, require
-from point2vec.formats.arrays import coordinates
+from point2vec.formats.attributes import named_fields
+from point2vec.formats.axes import AXES
+from point2vec.formats.geometry import Fields
+from point2vec.formats.spelling import parse_word, respell_nans
 
 _BLOCK_BYTES = 1 << 22
+_BLOCK_LINES = 20_000
 
 
 def content_lines(lines: Iterable[str]) -> Iterator[str]:
     """The lines without # comments, and without those that are then blank."""
-    return filter(None, (line.partition("#")[0].strip() for line in lines))
+    cut = (respell_nans(line).partition("#")[0] if "#" in line else line for line in lines)
+    return filter(None, map(str.strip, cut))
 
 
-def take(lines: Iterator[str], count: int, what: str) -> Iterator[str]:
-    for found in range(count):
-        if (line := next(lines, None)) is None:
-            raise UserError(f"is truncated: it ends after {found} of {count} {what}")
-        yield line
+def take(lines: Iterator[str], count: int, what: str) -> Iterator[list[str]]:
+    """Exactly `count` lines, in blocks."""
+    for start in range(0, count, _BLOCK_LINES):
+        size = min(_BLOCK_LINES, count - start)
+        block = list(islice(lines, size))
+        if len(block) < size:
+            raise UserError(f"is truncated: it ends after {start + len(block)} of {count} {what}")
+        yield block
 
 
-def text_table(lines: Iterator[str], count: int, width: int | None = None) -> np.ndarray:
+def parse_words(words: Sequence[str]) -> list[float]:
+    try:
+        return list(map(float, words))
+    except ValueError:
+        try:
+            return list(map(parse_word, words))
+        except ValueError:
+            raise UserError(f"is damaged: {' '.join(words)!r:.60} should be numbers") from None
+
+
+def parse_lines(lines: list[str]) -> np.ndarray:
     """Rows of numbers as float64, which keeps every digit whatever type is declared."""
+    try:
+        return np.loadtxt(lines, comments=None, ndmin=2)
+    except ValueError:
+        rows = [parse_words(line.split()) for line in lines]
+    for line, row in zip(lines, rows, strict=True):
+        if len(row) != len(rows[0]):
+            raise UserError(f"is truncated or damaged: {line!r:.60} is not {len(rows[0])} values")
+    return np.array(rows)
+
+
+def text_table(
+    lines: Iterator[str], count: int, width: int | None, columns: list[int] | slice
+) -> np.ndarray:
+    """Some `columns` of `count` rows. The others never pile up in memory."""
     require(count, "holds no points")
-    table = np.loadtxt(take(lines, count, "points"), ndmin=2)
-    found = table.shape[1]
-    require(width in (None, found), f"is damaged: its points have {found} values, not {width}")
-    return table
-
-
-def text_faces(lines: Iterator[str], count: int, start: int = 0) -> tuple[list[int], list[int]]:
-    """The corners and sizes of faces that are written `size corner ...` from word `start` on."""
-    corners: list[int] = []
-    sizes = []
-    for line in take(lines, count, "faces"):
-        size, *words = line.split()[start:]
-        sizes.append(int(size))
-        if not 0 <= sizes[-1] <= len(words):
-            raise UserError(f"is truncated or damaged in the face {line!r:.60}")
-        corners.extend(map(int, words[: sizes[-1]]))
-    return corners, sizes
+    blocks = []
+    for table in map(parse_lines, take(lines, count, "points")):
+        found, width = table.shape[1], width or table.shape[1]
+        require(found == width, f"is damaged: its points have {found} values, not {width}")
+        blocks.append(np.ascontiguousarray(table[:, columns]))
+    return np.concatenate(blocks)
 
 
 def check_no_more_lines(lines: Iterator[str]) -> None:
-    require(next(lines, None) is None, "is damaged: it has more lines than its header announces")
+    extra = sum(1 for line in lines if line != "\x1a")  # DOS ends a file with this character
+    require(
+        not extra,
+        f"is damaged: it has more lines than its header announces ({extra} more). "
+        "Correct the count in the header.",
+    )
 
 
 def check_bytes_left(file: BinaryIO, needed: int) -> None:
@@ -55,12 +82,51 @@ def check_bytes_left(file: BinaryIO, needed: int) -> None:
     require(needed <= left, f"is truncated: its header announces {needed} bytes, but {left} follow")
 
 
-def binary_points(file: BinaryIO, count: int, record: np.dtype) -> np.ndarray:
-    """The fields x, y and z as float64 (count, 3). Other fields never pile up in memory."""
+def record_type(names: Sequence[str], types: Sequence[np.dtype]) -> np.dtype:
+    """A record without gaps. Values called "" or "_" are padding, and repeats get a number."""
+    offsets = [0, *accumulate(dtype.itemsize for dtype in types)]
+    named = named_fields(zip(names, range(len(names)), strict=True))
+    return np.dtype(
+        {
+            "names": list(named),
+            "formats": [types[i] for i in named.values()],
+            "offsets": [offsets[i] for i in named.values()],
+            "itemsize": offsets[-1],
+        }
+    )
+
+
+def runs(starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> np.ndarray:
+    """From each start, as many positions as its size says, all in one array."""
+    return np.repeat(starts - step * (np.cumsum(sizes) - sizes), sizes) + step * np.arange(
+        sizes.sum()
+    )
+
+
+def gather(data: bytes, offsets: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The values that start at these bytes."""
+    return np.ndarray(max(0, len(data) - dtype.itemsize + 1), dtype, data, strides=(1,))[offsets]
+
+
+def binary_table(
+    file: BinaryIO, count: int, record: np.dtype, attributes: bool
+) -> tuple[np.ndarray, Fields]:
+    """The fields x, y and z as float64 (count, 3), and the others if they are wanted."""
     check_bytes_left(file, count * record.itemsize)
+    names = [name for name in record.names or () if attributes and name not in AXES]
     points = np.empty((count, 3))
+    fields = {name: np.empty(count, record[name]) for name in names}
     step = max(1, _BLOCK_BYTES // record.itemsize)
     for start in range(0, count, step):
-        block = points[start : start + step]
-        block[:] = coordinates(np.frombuffer(file.read(len(block) * record.itemsize), record))
-    return points
+        block = np.frombuffer(file.read(min(step, count - start) * record.itemsize), record)
+        for column, axis in enumerate(AXES):
+            points[start : start + step, column] = block[axis]
+        for name, values in fields.items():
+            values[start : start + step] = block[name]
+    return points, fields
+
+
+def as_declared(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A field from text in the type that the header gives it, unless its values do not fit."""
+    typed = values.astype(dtype)
+    return typed if dtype.kind == "f" or (typed == values).all() else values

@@ -1,4 +1,4 @@
-"""STL. trimesh reads the binary form; in text it skips a last solid that is cut off."""
+"""STL. trimesh skips a last solid that is cut off, and refuses a count that was left at 0."""
 
 from array import array
 from pathlib import Path
@@ -8,30 +8,28 @@ import numpy as np
 from point2vec.errors import require
 from point2vec.formats.damage import parsing
 from point2vec.formats.decoding import open_text
-from point2vec.formats.geometry import Geometry
+from point2vec.formats.geometry import Geometry, Request
 from point2vec.formats.limits import check_count, check_line_count
-from point2vec.formats.records import content_lines
+from point2vec.formats.records import content_lines, parse_words
 
 _HEADER_BYTES = 84
-_FACE_BYTES = 50
+_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")])
+_UNCOUNTED = (0, 0xFFFFFFFF)  # a program that writes to a pipe cannot go back to the header
 
 
-def read(path: Path) -> Geometry:
+def read(path: Path, request: Request) -> Geometry:
     with path.open("rb") as file:
-        faces = int.from_bytes(file.read(_HEADER_BYTES)[80:], "little")
+        announced = int.from_bytes(file.read(_HEADER_BYTES)[80:], "little")
     # Binary files may start with "solid" too, so only the size tells the two forms apart.
-    is_binary = path.stat().st_size == _HEADER_BYTES + faces * _FACE_BYTES
-    corners = _read_binary(path, faces) if is_binary else _read_ascii(path)  # (3 * faces, 3)
+    faces, padding = divmod(path.stat().st_size - _HEADER_BYTES, _FACE.itemsize)
+    if announced == faces or (announced in _UNCOUNTED and not padding):
+        check_count(3 * faces, "corners")
+        require(faces, "holds no faces")
+        stored = np.fromfile(path, _FACE, faces, offset=_HEADER_BYTES)["corners"]
+        corners = stored.astype(np.float64).reshape(-1, 3)
+    else:
+        corners = _read_ascii(path)
     return Geometry(corners, np.arange(len(corners)).reshape(-1, 3))
-
-
-def _read_binary(path: Path, faces: int) -> np.ndarray:
-    from trimesh.exchange.stl import load_stl_binary
-
-    check_count(3 * faces, "corners")
-    require(faces, "holds no faces")
-    with path.open("rb") as file, parsing("STL"):
-        return load_stl_binary(file)["vertices"].astype(np.float64)
 
 
 def _read_ascii(path: Path) -> np.ndarray:
@@ -41,7 +39,7 @@ def _read_ascii(path: Path) -> np.ndarray:
         for line in content_lines(file):
             keyword, *words = line.lower().split()
             if keyword == "vertex":
-                x, y, z = map(float, words)
+                x, y, z = parse_words(words)
                 values.extend((x, y, z))
             elif keyword == "endloop":
                 faces += 1

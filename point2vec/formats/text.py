@@ -1,160 +1,184 @@
-"""XYZ, PTS, TXT and CSV: one point a row, below any titles, comments and header."""
+"""XYZ, PTS, TXT, CSV and the like: one point a row, below any titles, comments and header."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
-from point2vec.errors import UserError, require
-from point2vec.formats import text_columns as columns
+from point2vec.errors import UserError, require, warn
 from point2vec.formats import text_dialect as dialect
-from point2vec.formats.arrays import check_one_point_a_row
+from point2vec.formats.attributes import named_fields
 from point2vec.formats.decoding import open_text
-from point2vec.formats.geometry import Geometry
+from point2vec.formats.geometry import Geometry, Request
 from point2vec.formats.limits import check_count, check_line_count
+from point2vec.formats.spelling import is_number, parse_number
+from point2vec.formats.text_header import names_axes
+from point2vec.formats.text_layout import Layout, find_layout
+from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
 
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
-_MAX_PREAMBLE_LINES = 1000
+_MAX_PREAMBLE_LINES = 10_000
 
 
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: dialect.Delimiter
-    width: int
-    wanted: list[int]  # the columns of x, y, z and any label
-    decimal_commas: bool
-    has_header: bool
-
-    def parse(self, lines: list[str]) -> np.ndarray:
-        """One row of the wanted columns for each line, or a ValueError."""
-        # Unlike `usecols`, a field for every column makes NumPy refuse ragged rows.
-        fields = [(str(i), "f8" if i in self.wanted else "U1") for i in range(self.width)]
-        converters: dict = dict.fromkeys(self.wanted, dialect.parse_decimal_comma)
-        table = np.loadtxt(
-            lines,
-            np.dtype(fields),
-            delimiter=self.delimiter,
-            converters=converters if self.decimal_commas else None,
-            quotechar='"',
-            ndmin=1,
-        )
-        if len(table) != len(lines):  # an unclosed quote swallows rows
-            raise ValueError("rows are missing")
-        return np.stack([table[str(i)] for i in self.wanted], axis=1)
-
-
-def read(path: Path, label_column: int | str | None = None) -> Geometry:
+def read(path: Path, request: Request) -> Geometry:
     check_line_count(path)
     with open_text(path) as file:
-        preamble, first_row = _read_preamble(file)
+        preamble, sample = _read_top(dialect.whole_rows(file, file))
         counts = [count for count in map(dialect.point_count, preamble) if count is not None]
         check_count(sum(counts))
-        sample = [first_row, *islice(file, _SAMPLE_LINES - 1)]
-        layout = _find_layout(preamble, sample, label_column)
+        layout = find_layout(preamble, sample, path.name, request)
+        parser = _Parser(layout, counts)
+        table = parser.parse(chain([*preamble, *sample][layout.first_line :], file))
 
-        lines, line_number, blocks = chain(sample, file), len(preamble) + 1, []
-        while block := list(islice(lines, _BLOCK_LINES)):
-            blocks.append(_parse_block(block, line_number, layout, counts))
-            line_number += len(block)
-    table = np.concatenate(blocks)  # (N, 3), or (N, 4) with labels
-
+    found = len(table) - parser.empty_rows
     require(
-        not counts or sum(counts) == len(table),
-        f"announces {sum(counts)} points but has {len(table)}. Is it truncated?",
+        not counts or sum(counts) in (found, len(table)),
+        f"announces {sum(counts)} points but has {found}. Is it truncated?",
     )
-    if not layout.has_header and layout.width > 3:
+    if layout.fourth is not None:
         check_one_point_a_row(len(table), layout.width)
-        require(
-            len(table) < 5 or table[0, 0] not in (0, 1) or (np.diff(table[:, 0]) != 1).any(),
-            "is ambiguous: its first column seems to number the rows. "
-            "Add a header that names x, y and z.",
-        )
-    return Geometry(table[:, :3], labels=None if label_column is None else table[:, 3])
+        check_first_is_x(table[:, :3], layout.fourth, layout.width)
+    for column, cell in parser.words.items():
+        warn(f"{path}: column {layout.fields[column]} has words such as {cell!r:.40}, read as NaN")
+    columns = zip(layout.fields.values(), table.T[len(layout.required) :], strict=True)
+    return Geometry(
+        table[:, :3],
+        fields=named_fields(pair for pair in columns if not np.isnan(pair[1]).all()),
+        labels=None if request.label_column is None else table[:, 3],
+        placeholders=parser.empty_rows,
+        units=layout.units,
+    )
 
 
-def _read_preamble(file: TextIO) -> tuple[list[str], str]:
-    """The lines above the first row, and that row."""
+def _read_top(lines: Iterator[str]) -> tuple[list[str], list[str]]:
+    """The lines above the first row of numbers, and some lines from that row on."""
     preamble: list[str] = []
-    for line in islice(file, _MAX_PREAMBLE_LINES):
+    for line in islice(lines, _MAX_PREAMBLE_LINES):
+        require(
+            preamble or not line.lower().startswith("ncols "),
+            "is a raster in Esri's ASCII format, not a table of points. Export it as XYZ.",
+        )
         if dialect.is_row(line):
-            return preamble, line
+            sample = [line, *islice(lines, _SAMPLE_LINES - 1)]
+            while dialect.is_blank(sample[-1]) and (more := next(lines, None)):
+                sample.append(more)  # `lines` may still owe the stand-ins for a joined cell
+            start = 0 if any(map(names_axes, preamble[-3:])) else _end_of_details(sample)
+            return preamble + sample[:start], sample[start:]
         preamble.append(line)
-        dialect.check_no_error_cell(line, len(preamble))
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
 
 
-def _find_layout(preamble: list[str], sample: list[str], label_column: int | str | None) -> _Layout:
-    delimiter = dialect.find_delimiter(sample[0])
-    rows = [dialect.split(line, delimiter) for line in sample if not dialect.is_filler(line)]
-    width, first_line = len(rows[0]), f"line {len(preamble) + 1} ({sample[0].strip():.60})"
-    require(width >= 3, f"{first_line} has {width} values, but a point needs x, y and z")
-    rows = [row for row in rows if len(row) == width]
-    # A delimiter at the end of every row adds an empty column that nobody would count.
-    filled = max(3, *(i + 1 for row in rows for i, cell in enumerate(row) if cell))
+def _end_of_details(sample: list[str]) -> int:
+    """Details such as "Origin,10,20,0" look like rows, but the header comes after them."""
+    for index, line in enumerate(sample):
+        if dialect.is_row(line):
+            if is_number(dialect.split(line, dialect.find_delimiter(line))[0]):
+                break
+        elif names_axes(line) and not dialect.is_comment(line):
+            return next((i for i in range(index, len(sample)) if dialect.is_row(sample[i])), 0)
+    return 0
 
-    names = columns.find_names(preamble, delimiter, filled)
-    if names is None:
-        require(
-            not _is_numbered_header(rows),
-            f"is ambiguous: {first_line} could be a point, or a header of column numbers. "
-            "Add a header that names x, y and z, or put it in this line's place.",
+
+@dataclass
+class _Parser:
+    """Parses tidy blocks of lines with NumPy, and looks at each cell of the others."""
+
+    layout: Layout
+    counts: list[int]  # a PTS file may announce further scans between its rows
+    empty_rows: int = 0  # those that have nothing but delimiters
+    words: dict[int, str] = field(default_factory=dict)  # one from each field that has any
+
+    def parse(self, lines: Iterator[str]) -> np.ndarray:
+        """The wanted columns, with one row for each row of the file."""
+        number, blocks = self.layout.first_line + 1, []
+        while block := list(islice(lines, _BLOCK_LINES)):
+            try:
+                blocks.append(self._parse_tidy(block))
+            except ValueError:
+                block = list(dialect.whole_rows(block, lines))
+                blocks.append(self._parse_untidy(block, number))
+            number += len(block)
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def _parse_tidy(self, lines: list[str]) -> np.ndarray:
+        layout = self.layout
+        if layout.decimal_mark == ",":
+            if layout.delimiter == ",":
+                raise ValueError("only quotes tell the commas apart")
+            # Swapped, so that NumPy refuses a point as it would a comma.
+            lines = [line.replace(".", "!").replace(",", ".") for line in lines]
+        if not lines[0].strip() or dialect.has_open_quote(lines[-1]):
+            raise ValueError("the block may have no rows, or half of one")
+        if 0 not in layout.required and any(map(_may_be_comment, lines)):
+            raise ValueError("NumPy would take a comment for a row")
+        # Unlike `usecols`, a field for every column makes NumPy refuse ragged rows.
+        wanted = layout.wanted
+        fields = [(str(i), "f8" if i in wanted else "U1") for i in range(layout.width)]
+        table = np.loadtxt(
+            lines,
+            np.dtype(fields),
+            comments=None,
+            delimiter=layout.delimiter,
+            usecols=range(layout.width) if layout.has_tail else None,
+            quotechar='"',
+            ndmin=1,
         )
-        if delimiter == ",":
-            dialect.check_commas_have_one_role(rows)
-    wanted = columns.axis_columns(names)
-    if label_column is not None:
-        wanted.append(columns.label_index(label_column, names, filled))
-    decimal_commas = dialect.has_decimal_commas([row[i] for row in rows for i in wanted])
-    return _Layout(delimiter, width, wanted, decimal_commas, has_header=names is not None)
+        if len(table) != len(lines) and len(table) != len(lines) - lines.count("\n"):
+            raise ValueError("an unclosed quote swallowed rows")
+        return np.stack([table[str(i)] for i in wanted], axis=1)
+
+    def _parse_untidy(self, lines: list[str], start: int) -> np.ndarray:
+        """Parse the lines from number `start` on."""
+        layout, rows = self.layout, []
+        for number, line in enumerate(lines, start):
+            if dialect.is_blank(line):
+                if line.count(layout.delimiter or "\t") >= 2:
+                    rows.append([math.nan] * len(layout.wanted))
+                    self.empty_rows += 1
+            elif self.counts and (count := dialect.point_count(line)) is not None:
+                self.counts.append(count)
+            elif not dialect.is_comment(line) and line != layout.header_line:
+                try:
+                    rows.append(self._parse_row(line))
+                except UserError as error:
+                    raise UserError(f"line {number} ({line.strip()!r:.80}) {error}") from None
+        return np.array(rows).reshape(-1, len(layout.wanted))
+
+    def _parse_row(self, line: str) -> list[float]:
+        cells, values = self._cells(line), []
+        for column in self.layout.required:
+            try:
+                values.append(parse_number(cells[column], self.layout.decimal_mark))
+            except ValueError:
+                raise UserError(
+                    f"has {cells[column]!r:.40} where a number belongs. Use one decimal mark "
+                    "throughout and no thousands separators, or pick other columns with --columns."
+                ) from None
+        return values + [self._parse_field(cells, column) for column in self.layout.fields]
+
+    def _parse_field(self, cells: list[str], column: int) -> float:
+        """A word in a field is no reason to refuse the points."""
+        for decimal_mark in (self.layout.decimal_mark, ".", ","):
+            with suppress(ValueError):
+                return parse_number(cells[column], decimal_mark)
+        self.words.setdefault(column, cells[column])
+        return math.nan
+
+    def _cells(self, line: str) -> list[str]:
+        delimiter, width = self.layout.delimiter, self.layout.width
+        cells = dialect.split(line, delimiter)
+        if len(cells) == width or (self.layout.has_tail and len(cells) > width):
+            return cells
+        # A # may be part of a text, and tabs may enclose an empty cell.
+        if len(other := dialect.split(line, delimiter or "\t", comments=False)) == width:
+            return other
+        raise UserError(f"has {len(cells)} values, but other rows have {width}. Is it cut off?")
 
 
-def _is_numbered_header(rows: list[list[str]]) -> bool:
-    """Whether 0, 1, 2 stands above fractions, which is how pandas saves unnamed columns."""
-    cells = [cell for cell in rows[0] if cell]
-    return (
-        cells == [str(i) for i in range(len(cells))]
-        and len(rows) > 1
-        and not any(row[1].lstrip("-").isdigit() for row in rows[1:])
-    )
-
-
-def _parse_block(lines: list[str], start: int, layout: _Layout, counts: list[int]) -> np.ndarray:
-    """Parse the lines from number `start` on, and add any further PTS count to `counts`."""
-    if not dialect.is_filler(lines[0]):  # NumPy warns about a block without rows
-        try:
-            return layout.parse(lines)
-        except ValueError:
-            pass  # only an untidy block pays for a look at each line
-
-    rows = {}
-    for number, line in enumerate(lines, start):
-        dialect.check_no_error_cell(line, number)
-        if counts and (count := dialect.point_count(line)) is not None:
-            counts.append(count)  # a PTS file may hold several scans
-        elif not dialect.is_filler(line):
-            rows[number] = line
-    if not rows:
-        return np.empty((0, len(layout.wanted)))
-    try:
-        return layout.parse(list(rows.values()))
-    except ValueError as error:
-        raise UserError(_first_problem(rows, layout)) from error
-
-
-def _first_problem(rows: dict[int, str], layout: _Layout) -> str:
-    for number, line in rows.items():
-        try:
-            layout.parse([line])
-        except ValueError:
-            width = len(dialect.split(line, layout.delimiter))
-            cause = (
-                f"has {width} values, but the first row has {layout.width}. Is it cut off?"
-                if width != layout.width
-                else "has a value that is missing or no number. Use one decimal mark throughout, "
-                "no thousands separators, and nan for a missing value."
-            )
-            return f"line {number} ({line.strip()!r:.80}) {cause}"
-    return "has a quotation mark that is not closed on its line"
+def _may_be_comment(line: str) -> bool:
+    return line[0] in ' \t"#/%' and dialect.is_comment(line)

@@ -1,40 +1,81 @@
-"""How a text file spells a row: what separates the values, and what counts as a number."""
+"""How a text file spells a row: what separates the values, and which mark its decimals have."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 from point2vec.errors import UserError, require
+from point2vec.formats.spelling import is_grouped, is_number, respell_nans
 
 Delimiter = str | None  # None is any run of spaces and tabs, as in `str.split`
 
-DELIMITERS = (";", ",", None, "\t")
-COMMENT_MARKS = ("#", "//", "%")
-_NUMBER = re.compile(r"[+-]?((\d+([.,]\d+)*\.?|[.,]\d+)(e[+-]?\d+)?|nan?|inf(inity)?)", re.I)
-_QUOTATION = re.compile(r'"([^"]*)"')
-_ERROR_CELL = re.compile(r"\s*#(N/A|NV|[A-Z/0]+[!?])[,;\t]")
+_DELIMITERS = (";", ",", None, "\t", "|")
+_COMMENT_MARKS = ("#", "//", "%", "```")
+_MAX_LINES_OF_A_CELL = 100
+_OPENING_QUOTE = r'(?<![^\s,;|])"'  # elsewhere it means inches
+_QUOTATION = re.compile(rf'{_OPENING_QUOTE}((?:[^"]|"")*+)"')
+_COMMENT_AFTER_ROW = re.compile(r"(?<=[\s\d])#")
+_NO_BREAK_IN_NUMBER = re.compile(r"(?<=\d)[\xa0\u202f](?=\d{3}(?![\d.]))")
 _THOUSANDS = re.compile(r"[+-]?(0|[1-9]\d{0,2}(,\d{3})*)")
 _HALF_A_DECIMAL = re.compile(r"-0|0\d+")
 
 
-def split(line: str, delimiter: Delimiter) -> list[str]:
-    """The cells of a line without their quotes, up to a comment at its end."""
-    if '"' not in line:
-        return [cell.strip() for cell in line.partition("#")[0].split(delimiter)]
-    # Shrink each quotation to one mark, split, and put the quotations back.
-    quoted = iter(_QUOTATION.findall(line))
-    cells = _QUOTATION.sub('"', line).partition("#")[0].split(delimiter)
-    return [re.sub('"', lambda _: next(quoted, '"'), cell).strip() for cell in cells]
+def split(line: str, delimiter: Delimiter, comments: bool = True) -> list[str]:
+    """The cells of a line without their quotes, and up to a comment at its end."""
+    line = respell_nans(line)
+    if not line.isascii() and "\t" in line:
+        line = _NO_BREAK_IN_NUMBER.sub("", line)
+    quoted = _QUOTATION.findall(line) if '"' in line else []
+    if quoted:  # shrink each quotation to one mark, split, and put the quotations back
+        line = _QUOTATION.sub("\x01", line)
+    if comments and "#" in line:
+        row = _COMMENT_AFTER_ROW.split(line, maxsplit=1)[0]
+        line = row if re.search(r"[\d\x01]", row) else line  # "Point #3" is a name
+    cells = line.split(delimiter)
+    if quoted:
+        texts = iter(quoted)
+        cells = [re.sub("\x01", lambda _: next(texts, ""), cell) for cell in cells]
+    return [cell.strip() for cell in cells]
 
 
-def is_filler(line: str) -> bool:
-    """Whether a line is a comment or blank. Spreadsheets keep the delimiters of a blank row."""
-    content = line.strip(' \t\n,;"\xa0')
-    return not content or content.startswith(COMMENT_MARKS)
+def has_open_quote(line: str) -> bool:
+    """Whether a quoted cell goes on in the next line. A stray mark in a title does not."""
+    if line.count('"') % 2 == 0 or is_comment(line):
+        return False
+    before, *after = re.split(_OPENING_QUOTE, _QUOTATION.sub("0", line), maxsplit=1)
+    return bool(after) and "#" not in before and bool(re.search(r"(^|[,;\t|\d]) *$", before))
 
 
-def check_no_error_cell(line: str, number: int) -> None:
-    """A row that starts with a spreadsheet's #N/A or #DIV/0! must not pass for a comment."""
-    if _ERROR_CELL.match(line):
-        raise UserError(f"line {number} ({line.strip()!r:.80}) starts with a spreadsheet error")
+def whole_rows(lines: Iterable[str], following: Iterator[str]) -> Iterator[str]:
+    """Join a quoted cell of several lines, if need be with `following` lines.
+
+    Blank lines stand in for those that were joined, so that the rest keep their numbers.
+    """
+    lines = iter(lines)
+    for line in lines:
+        joined = 0
+        while has_open_quote(line):
+            more = next(lines, None) or next(following, None)
+            if more is None or joined == _MAX_LINES_OF_A_CELL or _is_swallowed_row(more):
+                raise UserError(f"has a quotation mark that is not closed, in {line.strip()!r:.80}")
+            line, joined = f"{line.rstrip()} {more}", joined + 1
+        yield line
+        yield from ["\n"] * joined
+
+
+def _is_swallowed_row(line: str) -> bool:
+    """Whether a line within a quotation looks like a row of its own."""
+    inside = line.partition('"')[0]
+    delimiter = find_delimiter(inside)
+    return is_row(inside) and _count_numbers(split(inside, delimiter), delimiter) >= 3
+
+
+def is_comment(line: str) -> bool:
+    return respell_nans(line).lstrip(' \t"\xa0').startswith(_COMMENT_MARKS)
+
+
+def is_blank(line: str) -> bool:
+    """Spreadsheets keep the delimiters of a blank row."""
+    return not line.strip(' \t\n,;|"\xa0\x1a')
 
 
 def point_count(line: str) -> int | None:
@@ -48,33 +89,34 @@ def find_delimiter(row: str) -> Delimiter:
 
     def merit(delimiter: Delimiter) -> tuple[int, int]:
         cells = split(row, delimiter)
-        return _count_numbers(cells), -len(cells)
+        return _count_numbers(cells, delimiter), -len(cells)
 
-    return max(DELIMITERS, key=merit)
+    return max((mark for mark in _DELIMITERS if mark is None or mark in row), key=merit)
 
 
 def is_row(line: str) -> bool:
     """Whether a line is data. A row with one bad value counts, lest it pass for a title."""
-    if is_filler(line):
+    if is_comment(line) or is_blank(line):
         return False
     delimiter = find_delimiter(line)
     cells = split(line, delimiter)
-    numbers = _count_numbers(cells)
-    if len(cells) <= 3 or _NUMBER.fullmatch(cells[0]):
+    numbers = _count_numbers(cells, delimiter)
+    if len(cells) <= 3 or is_number(cells[0]):
         return numbers >= 2
     is_sentence = delimiter is None and numbers < len(cells) / 2
     return numbers >= 3 and not is_sentence
 
 
-def has_decimal_commas(values: list[str]) -> bool:
+def find_decimal_mark(values: list[str]) -> str:
     with_comma = [value for value in values if "," in value]
-    if 0 < len(with_comma) < len(values):
-        require(
-            not all(_THOUSANDS.fullmatch(value) for value in values),
-            f"is ambiguous: the comma in {with_comma[0]!r:.40} could mark decimals or thousands. "
-            "Save it with decimal points and without thousands separators.",
-        )
-    return bool(with_comma)
+    if not with_comma or any(is_grouped(value.strip("()\u2212-"), ".") for value in with_comma):
+        return "."
+    require(
+        len(with_comma) == len(values) or not all(map(_THOUSANDS.fullmatch, values)),
+        f"is ambiguous: the comma in {with_comma[0]!r:.40} could mark decimals or thousands. "
+        "Save it with decimal points and without thousands separators.",
+    )
+    return ","
 
 
 def check_commas_have_one_role(rows: list[list[str]]) -> None:
@@ -89,11 +131,7 @@ def check_commas_have_one_role(rows: list[list[str]]) -> None:
     )
 
 
-def parse_decimal_comma(value: str) -> float:
-    if "." in value:  # beside decimal commas, a point groups thousands or is a mistake
-        raise ValueError(value)
-    return float(value.replace(",", "."))
-
-
-def _count_numbers(cells: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+def _count_numbers(cells: list[str], delimiter: Delimiter) -> int:
+    if delimiter == ";":  # only here can a space in 1 234,5 be told from a delimiter
+        cells = [cell.replace(" ", "") if is_grouped(cell, ",") else cell for cell in cells]
+    return sum(map(is_number, cells))

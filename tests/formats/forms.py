@@ -1,12 +1,15 @@
 """Writers for every form that we read: libraries where one writes it, otherwise by hand."""
 
+import base64
 import io
+import json
 import struct
 from functools import partial
 
 import h5py
 import laspy
 import numpy as np
+import pye57
 import pypcd4
 import pytest
 import trimesh
@@ -15,6 +18,7 @@ from hypothesis import HealthCheck, settings
 from point2vec.errors import UserError
 from point2vec.formats import read_cloud
 
+E57_AXES = ("cartesianX", "cartesianY", "cartesianZ")
 seeded = partial(
     settings,
     derandomize=True,
@@ -91,6 +95,61 @@ def write_hdf5(path, points):
         file["scan/normals"] = -points
 
 
+def write_e57(path, points):
+    write_e57_scans(path, [(dict(zip(E57_AXES, points.T, strict=True)), {})])
+
+
+def write_e57_scans(path, scans):
+    """Each scan is its fields and a tree of details. pye57's own writer rounds to float32."""
+    lib = pye57.libe57
+
+    def tree(details):
+        node = lib.StructureNode(image)
+        for name, value in details.items():
+            node.set(name, tree(value) if isinstance(value, dict) else lib.FloatNode(image, value))
+        return node
+
+    with pye57.E57(str(path), "w") as file:
+        image = file.image_file
+        image.extensionsAdd("nor", "http://www.libe57.org/E57_NOR_surface_normals.txt")
+        for fields, details in scans:
+            scan, prototype = tree(details), lib.StructureNode(image)
+            for name, values in fields.items():
+                is_whole = values.dtype.kind in "iu"
+                limits = (0, 0, np.iinfo(values.dtype).max) if is_whole else ()
+                prototype.set(
+                    name, (lib.IntegerNode if is_whole else lib.FloatNode)(image, *limits)
+                )
+            points = lib.CompressedVectorNode(image, prototype, lib.VectorNode(image, True))
+            scan.set("points", points)
+            file.data3d.append(scan)
+            arrays = {name: np.array(values, np.float64) for name, values in fields.items()}
+            buffers = lib.VectorSourceDestBuffer()
+            for name, values in arrays.items():
+                buffers.append(lib.SourceDestBuffer(image, name, values, len(values), True, True))
+            writer = points.writer(buffers)
+            writer.write(len(values))
+            writer.close()
+
+
+def write_ptx(path, points):
+    top = [[len(points)], [1], [0, 0, 0], *np.eye(3), *np.eye(4)]
+    path.write_text(as_text(top) + as_text([*row, 0.5] for row in points.tolist()))
+
+
+def write_counted_bin(path, points):
+    rows = np.column_stack([points, np.ones((len(points), 8))])
+    np.append(len(points), rows).astype("<f4").tofile(path)
+
+
+def write_gltf(path, vertices, faces):
+    files = trimesh.exchange.gltf.export_gltf(trimesh.Trimesh(vertices, faces, process=False))
+    description = json.loads(files["model.gltf"])
+    for buffer in description["buffers"]:
+        buffer["uri"] = "data:;base64," + base64.b64encode(files[buffer["uri"]]).decode()
+    path.write_text(json.dumps(description))
+
+
 def write_off(path, vertices, faces, first_line="OFF\n"):
     rows = [[len(vertices), len(faces), 0], *vertices.tolist(), *([len(f), *f] for f in faces)]
     path.write_text(first_line + as_text(rows))
@@ -131,6 +190,10 @@ POINT_FORMS = {
     "plain.tsv": partial(write_text, delimiter="\t"),
     "header.csv": partial(write_text, delimiter=",", top="x,y,z\n"),
     "counted.pts": write_pts,
+    **{f"plain.{suffix}": write_text for suffix in ("asc", "neu", "xyzi", "xyzn", "xyzrgb")},
+    "plain.e57": write_e57,
+    "plain.ptx": write_ptx,
+    "counted.bin": write_counted_bin,
 }
 POLYGON_FORMS = {
     **{f"mesh_{name}": write for name, write in PLY_FORMS.items()},
@@ -143,6 +206,7 @@ MESH_FORMS = {
     "trimesh.ply": partial(write_with_trimesh, file_type="ply"),
     "binary.stl": partial(write_with_trimesh, file_type="stl"),
     "ascii.stl": partial(write_with_trimesh, file_type="stl_ascii"),
+    "embedded.gltf": write_gltf,
     "plain.glb": partial(write_with_trimesh, file_type="glb"),
 }
 

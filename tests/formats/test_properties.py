@@ -22,6 +22,7 @@ from tests.formats.forms import (
 ALL_FORMS = [*POINT_FORMS, *MESH_FORMS]
 # These do not say how long they are, so a cut between two lines leaves a valid file.
 OPEN_ENDED = {"plain.xyz", "plain.txt", "plain.tsv", "header.csv", "plain.obj"}
+OPEN_ENDED |= {"plain.asc", "plain.neu", "plain.xyzi", "plain.xyzn", "plain.xyzrgb"}
 SEEDS = st.integers(0, 2**32)
 
 
@@ -56,7 +57,7 @@ def test_a_mesh_gives_the_same_samples_in_every_form(tmp_path, name, count, seed
     np.testing.assert_array_equal(cloud.points, read_points(tmp_path / "reference.off"))
 
 
-@pytest.mark.parametrize("name", POINT_FORMS)
+@pytest.mark.parametrize("name", [name for name in POINT_FORMS if name != "counted.bin"])
 def test_survey_coordinates_keep_their_detail(tmp_path, name):
     origin = (665_000, 5_648_000, 200)
     points = random_points() / 8 + origin

@@ -14,6 +14,7 @@ from point2vec.formats import read_cloud
 EVAL_DATA = os.environ.get("POINT2VEC_EVAL_DATA")
 FOLDER = Path(EVAL_DATA or "") / "formats"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if EVAL_DATA else {}
+WARNINGS = {"laspy/simple.copc.laz": "x and y in metres but z in feet"}  # so its WKT says
 
 
 @pytest.mark.skipif(not EVAL_DATA, reason="POINT2VEC_EVAL_DATA is unset")
@@ -22,7 +23,8 @@ EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if EVAL_DATA else 
 def test_sample_reads_as_expected(name):
     expected = EXPECTED[name]
     dropped = expected.get("non_finite")
-    with pytest.warns(Point2VecWarning, match=f"dropped {dropped} ") if dropped else nullcontext():
+    warning = f"dropped {dropped} " if dropped else WARNINGS.get(name)
+    with pytest.warns(Point2VecWarning, match=warning) if warning else nullcontext():
         cloud = read_cloud(FOLDER / name)
 
     assert cloud.kind == expected["kind"]

@@ -29,10 +29,10 @@ def test_a_suffix_may_have_any_case_and_a_path_may_be_a_string(tmp_path):
 
 def test_paths_that_are_no_cloud(tmp_path):
     (tmp_path / "folder.ply").mkdir()
-    (tmp_path / "scan.e57").write_text("1 2 3")
+    (tmp_path / "scan.dwg").write_text("1 2 3")
     assert refusal(tmp_path / "missing.ply") == "does not exist"
     assert refusal(tmp_path / "folder.ply") == "is not a file"
-    assert ".ply" in refusal(tmp_path / "scan.e57")
+    assert ".ply" in refusal(tmp_path / "scan.dwg")
 
 
 @pytest.mark.parametrize("suffix", sorted(SUFFIXES))
@@ -78,7 +78,7 @@ def test_every_form_keeps_the_limit(tmp_path, monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "header"),
     [
-        ("a.ply", "ply\nformat binary_little_endian 1.0\nelement vertex {}\n"),
+        ("a.ply", "ply\nformat binary_little_endian 1.0\nelement vertex {}\nend_header\n"),
         ("a.pcd", "FIELDS x y z\nPOINTS {}\nDATA binary\n"),
         ("a.off", "OFF\n{} 1 0\n"),
         ("a.pts", "{}\n1 2 3\n"),

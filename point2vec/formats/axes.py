@@ -1,0 +1,104 @@
+"""Recognises the names that programs give to the coordinates."""
+
+import re
+from collections.abc import Sequence
+
+from point2vec.errors import require
+
+AXES = ("x", "y", "z")
+REMEDY = "Say what the columns are with --columns, as in --columns id,x,y,z."
+
+_SYNONYMS = {
+    **dict.fromkeys(["easting", "east", "rechtswert"], "x"),
+    **dict.fromkeys(["northing", "north", "hochwert"], "y"),
+    **dict.fromkeys(["elevation", "elev", "höhe", "hoehe"], "z"),
+}
+# These yield to the words above, since a table may have them beside its coordinates.
+_WEAK_SYNONYMS = {
+    **dict.fromkeys(["longitude", "long", "lon", "lng"], "x"),
+    **dict.fromkeys(["latitude", "lat"], "y"),
+    **dict.fromkeys(["height", "altitude", "alt", "up"], "z"),
+}
+_AXIS_WORDS = {**dict(zip(AXES, AXES, strict=True)), **_SYNONYMS, **_WEAK_SYNONYMS}
+_UNITS = {
+    **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], "metres"),
+    **dict.fromkeys(["ft", "ftus", "foot", "feet"], "feet"),
+    **dict.fromkeys(["deg", "degree", "degrees"], "degrees"),
+    "mm": "millimetres",
+    "cm": "centimetres",
+    "km": "kilometres",
+}
+# Unlike "normal" or "velocity", these leave an axis a position: "field.x" and "X_coord" are x.
+_QUALIFIER = re.compile(
+    r"field|pose?|position|points?|vertex|location|coord(inate)?s?|cartesian|cent(re|er)"
+    r"|world|global|local|map|utm|in"
+)
+_COMPONENT = re.compile(r"(?:points?|position|coordinates)[:_]([012])")  # ParaView's "Points:0"
+_BRACKETS = re.compile(r" ?(\([^()]*\)|\[[^\[\]]*\])")
+
+
+def bare(name: str) -> str:
+    """A name in lower case, and without a unit in brackets."""
+    return _BRACKETS.sub("", name).strip().lower()
+
+
+def words(name: str) -> list[str]:
+    """Those of "posX_m" are pos, x and m."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def hinted_axis(name: str) -> str | None:
+    """The axis that a name mentions, whatever else it says."""
+    return next((_AXIS_WORDS[word] for word in words(name) if word in _AXIS_WORDS), None)
+
+
+def candidates(names: Sequence[str]) -> list[list[int]]:
+    """For each axis, the columns whose names say most plainly that they hold it."""
+    claims = [_claim(name) for name in names]
+    found = []
+    for axis in AXES:
+        doubts = {i: claim[1] for i, claim in enumerate(claims) if claim and claim[0] == axis}
+        least = min(doubts.values(), default=0)
+        found.append([i for i, doubt in doubts.items() if doubt == least])
+    return found
+
+
+def find_axes(names: Sequence[str]) -> list[int] | None:
+    """The columns of x, y and z, or None unless the names have all three."""
+    found = candidates(names)
+    if not all(found):
+        return None
+    for axis, columns in zip(AXES, found, strict=True):
+        rivals = " and ".join(names[i] for i in columns)
+        require(
+            len(columns) == 1,
+            f"is ambiguous: it names {axis} more than once ({rivals:.100}). {REMEDY}",
+        )
+    return [columns[0] for columns in found]
+
+
+def differing_units(x_name: str, z_name: str) -> tuple[str, str] | None:
+    """The units of two columns, if their names give them and they differ."""
+    across, up = _unit(x_name), _unit(z_name)
+    if across == "degrees":
+        return across, up or "metres"
+    return (across, up) if across and up and across != up else None
+
+
+def _unit(name: str) -> str | None:
+    unit = next((_UNITS[word] for word in words(name) if word in _UNITS), None)
+    return unit or ("degrees" if _WEAK_SYNONYMS.get(bare(name)) == "x" else None)
+
+
+def _claim(name: str) -> tuple[str, int] | None:
+    """The axis that a name stands for, and how much doubt it leaves."""
+    if (plain := bare(name)) in AXES:
+        return plain, 0
+    if component := _COMPONENT.fullmatch(plain):
+        return AXES[int(component[1])], 1
+    named = [word for word in words(_BRACKETS.sub("", name)) if word not in _UNITS]
+    rest = [word for word in named if not _QUALIFIER.fullmatch(word)]
+    if len(rest) != 1 or rest[0] not in _AXIS_WORDS:
+        return None
+    doubt = 5 if rest[0] in _WEAK_SYNONYMS else 2 if rest[0] in _SYNONYMS else 1
+    return _AXIS_WORDS[rest[0]], doubt + 2 * (len(named) > 1)

@@ -1,0 +1,203 @@
+"""Works out, from the top of a text file, how its rows are to be read."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from point2vec.errors import UserError, require
+from point2vec.formats import text_dialect as dialect
+from point2vec.formats import text_header as headers
+from point2vec.formats.axes import AXES, REMEDY, differing_units, find_axes
+from point2vec.formats.geometry import Request
+from point2vec.formats.limits import MAX_COLUMNS
+from point2vec.formats.spelling import is_missing, is_number, parse_number
+from point2vec.formats.text_header import Header, Shape
+
+# What follows x, y and z where the suffix says so, by the number of columns.
+_IMPLIED = {
+    (".xyzrgb", 6): ["red", "green", "blue"],
+    (".xyzn", 6): ["nx", "ny", "nz"],
+    (".xyzi", 4): ["intensity"],
+    (".pts", 4): ["intensity"],
+    (".pts", 7): ["intensity", "red", "green", "blue"],
+    (".pts", 10): ["intensity", "red", "green", "blue", "nx", "ny", "nz"],
+}
+_COLMAP_NAMES = ["point3d_id", "x", "y", "z", "red", "green", "blue", "error"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: dialect.Delimiter
+    width: int
+    has_tail: bool  # whether rows go on beyond `width`, as COLMAP's tracks do
+    decimal_mark: str
+    required: list[int]  # the columns of x, y, z and any label
+    fields: dict[int, str]  # further columns to read, with their names
+    first_line: int  # the index of the first row, which may be one without coordinates
+    header_line: str | None
+    units: tuple[str, str] | None
+    fourth: np.ndarray | None  # the top of the next column, if nothing names x, y and z
+
+    @property
+    def wanted(self) -> list[int]:
+        return [*self.required, *self.fields]
+
+
+def find_layout(preamble: list[str], sample: list[str], name: str, request: Request) -> Layout:
+    """`sample` starts with the first line that has numbers, and `name` is the file's."""
+    name = name.lower()
+    is_colmap = any("POINT3D_ID, X, Y, Z, R, G, B, ERROR" in line for line in preamble)
+    shape, rows = _measure(preamble, sample, is_colmap)
+    first_row = f"line {len(preamble) + 1} ({sample[0].strip():.60})"
+    require(shape.width >= 3, f"{first_row} has {shape.width} values, but a point needs x, y and z")
+    require(
+        shape.width <= MAX_COLUMNS,
+        f"has {shape.width:,} columns, and the limit is {MAX_COLUMNS:,}. Is it transposed?",
+    )
+
+    if is_colmap:
+        header: Header | None = Header(len(preamble) - 1, _COLMAP_NAMES)
+    elif not (header := headers.find_header(preamble, shape)):
+        header = _numbered_header(rows, len(preamble), first_row)
+        if shape.delimiter == ",":
+            dialect.check_commas_have_one_role(rows)
+        if header:
+            rows = rows[1:]
+        elif request.columns:
+            header = headers.find_any_header(preamble, shape)
+        else:
+            headers.check_nothing_contradicts(preamble, shape)
+
+    given = header.names if header else [""] * shape.width
+    names = request.columns.rename(given) if request.columns else given
+    axes, fourth = find_axes(names), None
+    if axes is None:
+        axes, fourth = _unnamed_axes(rows, shape, bool(header))
+        implied = _IMPLIED.get((name[name.rfind(".") :], shape.filled))
+        if implied and axes == [0, 1, 2] and request.label_column is None:
+            names = [*AXES, *implied]
+
+    required = list(axes)
+    if (label := request.label_column) is not None:
+        required.append(headers.label_index(label, names, shape.filled))
+        require(required[3] not in axes, f"has a coordinate in label column {label!r}")
+    fields = {
+        i: field
+        for i, field in enumerate(names if request.attributes else [])
+        if field and i not in axes and _is_numeric([row[i] for row in rows])
+    }
+    return Layout(
+        shape.delimiter,
+        shape.width,
+        is_colmap,
+        dialect.find_decimal_mark([row[i] for row in rows for i in required]),
+        required,
+        fields,
+        _first_line(preamble, header, shape, axes),
+        preamble[header.line] if header and header.line < len(preamble) else None,
+        differing_units(given[axes[0]], given[axes[2]]) if header else None,
+        fourth,
+    )
+
+
+def _measure(
+    preamble: list[str], sample: list[str], is_colmap: bool
+) -> tuple[Shape, list[list[str]]]:
+    """The shape of the table, and the cells of those rows of the sample that have it."""
+    lines = [line for line in sample if not dialect.is_blank(line) and not dialect.is_comment(line)]
+    delimiter = dialect.find_delimiter(lines[0])
+    rows = [dialect.split(line, delimiter) for line in lines]
+    if delimiter is None and "\t" in lines[0] and _tabs_keep_cells(preamble, lines, rows):
+        delimiter, rows = "\t", [dialect.split(line, "\t") for line in lines]
+    if is_colmap:
+        rows = [row[: len(_COLMAP_NAMES)] for row in rows]
+        require(len(rows[0]) == len(_COLMAP_NAMES), "is damaged: its first row lacks values")
+    width = Counter(len(row) for row in rows if len(row) > 1).most_common(1)[0][0]
+    rows = [row for row in rows if len(row) == width]
+    # A delimiter at the end of every row adds an empty column that nobody would count.
+    filled = next((i for i in range(width, 3, -1) if any(row[i - 1] for row in rows)), 3)
+
+    firsts = [row[0] for row in rows]
+    is_count = firsts == [str(i + 1) for i in range(len(rows))]
+    is_text = all(first and not is_number(first) for first in firsts)
+    is_quoted_apart = lines[0].startswith('"') and f'"{rows[0][1]}"' not in lines[0][1:]
+    return Shape(delimiter, width, filled, is_count or is_text or is_quoted_apart), rows
+
+
+def _tabs_keep_cells(preamble: list[str], lines: list[str], rows: list[list[str]]) -> bool:
+    """Whether each tab ends a cell, even an empty one, as opposed to lining the columns up."""
+    widths = {len(dialect.split(line, "\t")) for line in lines}
+    if len(widths) > 1 or min(widths) < 3:
+        return False
+    is_ragged = len(set(map(len, rows))) > 1
+    return is_ragged or (
+        len(rows[0]) < min(widths) and any(line.count("\t") + 1 in widths for line in preamble)
+    )
+
+
+def _numbered_header(rows: list[list[str]], line: int, first_row: str) -> Header | None:
+    """Pandas saves unnamed columns as 0, 1, 2. Only its index in front shows that for certain."""
+    cells = [cell for cell in rows[0] if cell]
+    if len(rows) < 2 or len(cells) < 3 or cells != [str(i) for i in range(len(cells))]:
+        return None
+    if not rows[0][0] and rows[1][0].isdigit():
+        return Header(line, [""] * len(rows[0]))
+    require(
+        any(row[1].lstrip("-").isdigit() for row in rows[1:]),
+        f"is ambiguous: {first_row} could be a point, or a header of column numbers. "
+        "Add a header that names x, y and z, or put it in this line's place.",
+    )
+    return None
+
+
+def _unnamed_axes(
+    rows: list[list[str]], shape: Shape, has_index: bool
+) -> tuple[list[int], np.ndarray | None]:
+    """The first three columns of numbers, and the top of a fourth if one follows."""
+    start = int(has_index)
+    while start < shape.width and not any(is_number(row[start]) for row in rows):
+        start += 1  # a spreadsheet's empty margin, or the points' names
+    if start + 3 > shape.width or any(row[start] and " " in row[start] for row in rows[:1]):
+        start = 0
+    axes = [start, start + 1, start + 2]
+    if shape.filled <= start + 3:
+        return axes, None
+    fourth = []
+    for row in rows:
+        with suppress(ValueError):
+            fourth.append(parse_number(row[start + 3].replace(",", ".")))
+    if not has_index and any(any(row[:start]) for row in rows) and np.isfinite(fourth).any():
+        raise UserError(f"is ambiguous: more than three numbers follow a name in a row. {REMEDY}")
+    return axes, np.array(fourth)
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    """Whether a column has more numbers than words. One that is empty so far may have either."""
+    values = [cell for cell in cells if not is_missing(cell)]
+    return sum(map(is_number, values)) >= len(values) / 2
+
+
+def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: list[int]) -> int:
+    """Rows without coordinates look like titles, but they count as rows."""
+    first = len(preamble)
+    if header and header.line == first:
+        return first + 1
+    for index in reversed(range(header.line + 1 if header else 0, len(preamble))):
+        line = preamble[index]
+        cells = dialect.split(line, shape.delimiter or ("\t" if "\t" in line else None))
+        if not line.strip(" \n") or dialect.is_comment(line):
+            continue
+        values = [cells[i] for i in axes] if len(cells) == shape.width else ["a title"]
+        is_row = all(is_missing(value) or is_number(value) for value in values)
+        if dialect.point_count(line) is None and (
+            is_row or (header and any(map(is_number, values)))
+        ):
+            first = index
+        elif not header:
+            # Below a title, an empty row only sets the table off.
+            while first < len(preamble) and dialect.is_blank(preamble[first]):
+                first += 1
+            break
+    return first
