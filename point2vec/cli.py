@@ -1,13 +1,13 @@
 """The entry point. It imports only the command that is asked for, so that help is instant."""
 
-import difflib
 import importlib
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 
 from point2vec import __version__
-from point2vec.errors import Point2VecWarning, UserError
+from point2vec.errors import Point2VecWarning, UserError, did_you_mean
 
 COMMANDS = {
     "fit": "pretrain or fine-tune, as a config says",
@@ -34,12 +34,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name in ("-h", "--help", "--version"):
         print(f"point2vec {__version__}" if name == "--version" else HELP)
         return
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may hold any character
     warnings.formatwarning = _format_warning
     try:
         if name not in COMMANDS:
-            close = difflib.get_close_matches(name, COMMANDS, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "See `point2vec --help`."
-            raise UserError(f"There is no command {name!r}. {hint}")
+            hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."
+            raise UserError(f"There is no command {name!r}.{hint}")
         importlib.import_module(f"point2vec.commands.{name}").run(rest)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from point2vec.atomic import write_text
 from point2vec.errors import UserError, require, warn
 from point2vec.formats.decoding import read_text
 
@@ -37,6 +38,18 @@ def read_config(path: Path) -> dict[str, Any]:
     if not settings:
         warn(f"{path}: holds no settings.")
     return settings
+
+
+def write_config(path: Path, settings: dict[str, Any]) -> None:
+    """In such a way that `read_config` gives any path back, whatever characters it holds."""
+    options: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": MAX_BYTES}
+    write_text(path, yaml.dump(settings, Dumper=_Dumper, **options))
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        # Only double quotes have escapes.
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 def _with_plain_spaces(text: str) -> str:

@@ -5,7 +5,6 @@ import json
 from typing import Any, NoReturn
 
 import jsonargparse
-import yaml
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from torch.optim import Optimizer
 
@@ -118,12 +117,13 @@ class Settings(LightningCLI):
         self.options = [name[2:] for name in parser._option_string_actions if name[:2] == "--"]
         for key in [*self.sources.beneath, *flag_keys(self.sources.flags)]:
             self._require_known(key)
-        beneath = yaml.safe_dump(nest(self.sources.beneath), sort_keys=False)
-        arguments = ["--config", beneath, *self.sources.flags]
+        # As values: a detour through YAML would change paths such as `1e3`.
+        beneath = parser.parse_object(nest(self.sources.beneath), _skip_validation=True)
+        flags, named = self.sources.flags, str([self.sources.beneath, self.sources.flags])
         # OneCycleLR insists on a peak, although the optimizer's rate says as much.
-        lacks_peak = "OneCycleLR" in str(arguments) and "max_lr" not in str(arguments)
-        self.config = parser.parse_args(arguments + ["--lr_scheduler.max_lr=0"] * lacks_peak)
-        del self.config["config"]
+        lacks_peak = "OneCycleLR" in named and "max_lr" not in named
+        self.config = parser.parse_args(flags + ["--lr_scheduler.max_lr=0"] * lacks_peak, beneath)
+        self.config.pop("config", None)
         if lacks_peak:
             rate = self.config.get("optimizer.init_args.lr", self.config.model.optimizer.lr)
             self.config["lr_scheduler.init_args.max_lr"] = rate
@@ -183,7 +183,10 @@ class Settings(LightningCLI):
 
     def flat(self) -> Flat:
         """Every setting by its dotted key, in JSON's types."""
-        return flatten(json.loads(self.parser.dump(self.config, format="json", skip_unset=False)))
+        return flatten(self.nested())
+
+    def nested(self) -> dict[str, Any]:
+        return json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
 
     def trainer_arguments(self) -> dict[str, Any]:
         """With the user's own loggers, callbacks and plugins built."""

@@ -11,10 +11,10 @@ from typing import Any
 from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-from point2vec.atomic import write_text
 from point2vec.callbacks import AtomicCheckpointIO, ExactResume, LinearProbes, Saver, StopOnSignal
 from point2vec.callbacks.final_validation import FinalValidation
 from point2vec.callbacks.progress_bar import RunProgress
+from point2vec.config_files import write_config
 from point2vec.configuration.choices import REGISTRIES
 from point2vec.configuration.remembered import recipe
 from point2vec.configuration.settings import Settings
@@ -161,9 +161,8 @@ def save_config(settings: Settings, trainer: Trainer, folder: Path) -> None:
     if ranks.is_main_process():
         for logger in trainer.loggers:
             logger.log_hyperparams(recipe(settings.flat()))
-        config = settings.config.clone()
-        config.ckpt_path = None  # so that `fit -c config.yaml` repeats the run from its start
-        write_text(folder / "config.yaml", settings.parser.dump(config, skip_unset=False))
+        # Without ckpt_path, so that `fit -c config.yaml` repeats the run from its start.
+        write_config(folder / "config.yaml", settings.nested() | {"ckpt_path": None})
 
 
 def _as_list(value: Any) -> list[Any]:

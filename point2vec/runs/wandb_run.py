@@ -25,7 +25,8 @@ def continuing_wandb(folder: Path, resumed: Mapping[str, Any] | None) -> Iterato
         exit_code = 0
     finally:  # or a later run in this process would log into this one
         if not was_running and _current_run() is not None:
-            sys.modules["wandb"].teardown(exit_code)
+            sys.modules["wandb"].finish(exit_code)
+            sys.modules["wandb"].teardown()  # it reads the environment only once
         for name in ours:
             os.environ.pop(name, None)
 

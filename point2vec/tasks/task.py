@@ -204,6 +204,11 @@ class Task(LightningModule, Generic[Config, Result]):
             precision in ("32-true", "bf16-mixed", "16-mixed"),
             f"The precision is {precision}, but geometry needs 32-true, bf16-mixed or 16-mixed.",
         )
+        on_gpu = self.trainer.strategy.root_device.type == "cuda"
+        require(
+            on_gpu or stage != "fit" or not self.config.cuda_graphs,
+            "model.cuda_graphs needs a GPU. Set it to false.",
+        )
         ignore_warnings_about_tasks()
         share_cpu(self.trainer.num_devices)
         if stage == "fit":

@@ -23,13 +23,13 @@ _PRECISIONS = ("32", "32-true", "bf16", "bf16-mixed", "16", "16-mixed")
 _IRRELEVANT_TO_TASKS = {
     r".*module\(s\) in eval mode at the start": "the teacher is meant to be",
     r".*overridden `on_before_batch_transfer` in `LightningModule` but": "ours is meant to run",
+    r".*Total length of `list` across ranks is zero": "data without a val split is not validated",
 }
 _IRRELEVANT = {
     r".*does not have many workers": "a batch is one copy from a memory map",
     r".*is smaller than the logging interval": "log rows count steps across epochs",
     r".*resuming from a checkpoint that ended before the epoch": "the sampler does resume",
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated": "Lightning's own use of torch",
-    r".*Total length of .* across ranks is zero": "data without a val split is not validated",
     r".*it is recommended to use `Trainer\(devices=1": "our evaluation counts each cloud once",
 }
 

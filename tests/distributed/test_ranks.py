@@ -2,7 +2,7 @@
 
 import copy
 import json
-import socket
+import os
 
 import pytest
 import torch
@@ -17,9 +17,11 @@ from tests.support.runs import (
     Run,
     assert_same_weights,
     cli,
+    cli_on,
     fit,
     fit_on,
-    launch,
+    free_port,
+    on_ranks,
     spy,
     started,
     tiny,
@@ -95,20 +97,17 @@ def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds):
     expected = Run.only(tmp_path / "1").results
     assert configs != "pretrain" or "probe_data_svm" in expected
     for devices in "23" if test_clouds == 7 else "3":
-        flags = "--trainer.default_root_dir", tmp_path / devices, "--trainer.devices", devices
-        launch(tmp_path / devices, ["validate", "--ckpt_path", last, *flags])
+        cli_on(devices, tmp_path / devices, "validate", "--ckpt_path", last)
         assert Run.only(tmp_path / devices).results == pytest.approx(expected, abs=1e-6)
 
 
 def test_no_rank_times_out_while_a_probe_is_fitted(tmp_path):
-    flags = "--data.probes", "[generated:3]", *spy("SlowProbe", seconds=12)  # twice the time limit
+    flags = "--data.probes", "[generated:3]", *spy("SlowProbe", seconds=8)  # twice the time limit
     assert len(fit_on(2, tmp_path / "runs", "pretrain", *flags).column("probe_generated_svm")) == 1
 
 
 def test_two_nodes_share_one_cache_and_one_run_folder(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     flags = ["--trainer.num_nodes", 2, "--trainer.devices", 1, *spy("Witness", folder=tmp_path)]
     flags += ["--data.data_dir", folders.shapenet55(tmp_path / "data")]
 
@@ -138,8 +137,9 @@ def test_100_epochs_keep_memory_and_open_files_flat(tmp_path):
         assert files <= 4
 
 
-def synchronised_pointnet(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+def synchronised_pointnet():
+    rank = int(os.environ["LOCAL_RANK"])
+    dist.init_process_group("gloo", rank=rank)
     torch.manual_seed(0)
     whole, offsets = PointNet((4, 6, 8), 5).double(), torch.randn(4, 3, 7, 3).double()
     offsets[2:] = 3 * offsets[2:] + 1
@@ -157,4 +157,4 @@ def synchronised_pointnet(rank, store):
 
 
 def test_the_folded_batchnorm_is_right_when_synchronised(tmp_path):
-    torch.multiprocessing.spawn(synchronised_pointnet, (tmp_path / "store",), nprocs=2)
+    on_ranks(2, tmp_path / "log", synchronised_pointnet)

@@ -13,8 +13,8 @@ from tests.support.runs import (
     PATIENCE,
     Run,
     assert_same_weights,
+    cli_on,
     fit_on,
-    launch,
     spy,
     started,
     tiny,
@@ -81,7 +81,7 @@ def test_resuming_on_another_device_count_keeps_the_batch_and_the_schedule(tmp_p
         "--trainer.accumulate_grad_batches",
         2,
     )
-    printed = launch(tmp_path / "one", tiny(tmp_path / "one", *SETTINGS, *flags))
+    printed = cli_on(1, tmp_path / "one", *tiny(tmp_path / "one", *SETTINGS, *flags))
     assert "8 steps (4 an epoch) of 8 clouds, on 1 x cpu" in printed
     for name in ("lr", "ema_decay"):
         assert Run.only(tmp_path / "one").column(name) == whole.column(name)

@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import json
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,11 +15,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning.utilities import rank_zero_only
 
 from point2vec.cli import main
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = Path(__file__).with_name("tiny.yaml")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 PATIENCE = 240  # seconds after which a process counts as hung
 
 
@@ -88,9 +92,7 @@ def spy(name, /, **arguments):
 def started(arguments, log, launcher=(), **environment):
     """The command as a process group of its own, which never outlives the test."""
     environment = {**os.environ, "PYTHONPATH": str(REPOSITORY), **environment}
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment}
-    if sys.platform != "linux":
-        del environment["GLOO_SOCKET_IFNAME"]
+    environment = {"OMP_NUM_THREADS": "1", **LOOPBACK, **environment}
     command = [sys.executable, *launcher, "-m", "point2vec", *map(str, arguments)]
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as file:
@@ -113,8 +115,57 @@ def launch(root, arguments, code=0, **environment):
     return log.read_text()
 
 
-def fit_on(devices, root, configs, *flags, code=0):
-    launch(root, tiny(root, configs, "--trainer.devices", devices, *flags), code)
+def _as_rank(environment, log, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(environment["PWD"])
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    rank_zero_only.rank = int(environment["LOCAL_RANK"])  # Lightning reads it on import
+    torch.set_num_threads(1)
+    function(*arguments)
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def on_ranks(count, log, function, *arguments):
+    """Call `function` as a cluster's launcher would, in real processes, and return their output.
+
+    They are forked from a server that has imported the package, which takes longer than a tiny run.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["point2vec.runs.fitting", "torch._dynamo", "tests.support.spies"]
+    )
+    shared = {**os.environ, **LOOPBACK, "PWD": str(Path.cwd()), "WORLD_SIZE": str(count)}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(count)]
+    ranks = [
+        context.Process(target=_as_rank, args=(e, log, function, arguments)) for e in environments
+    ]
+    try:
+        for rank in ranks:
+            rank.start()
+        wait_until(lambda: any(r.exitcode for r in ranks) or not any(r.is_alive() for r in ranks))
+        assert [rank.exitcode for rank in ranks] == [0] * count, log.read_text()
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return log.read_text()
+
+
+def cli_on(devices, root, *arguments):
+    flags = "--trainer.default_root_dir", root, "--trainer.devices", devices
+    return on_ranks(int(devices), Path(f"{root}.log"), cli, *arguments, *flags)
+
+
+def fit_on(devices, root, configs, *flags):
+    cli_on(devices, root, *tiny(root, configs, *flags))
     return Run.only(root)
 
 

@@ -31,7 +31,8 @@ class Witness(Callback):
         self.seen = {"clouds": [], "draws": [], "collectives_in_setup": []}
 
     def setup(self, trainer, task, stage):
-        self.seen["collectives_in_setup"] += collectives_in(trainer.datamodule.setup, stage)
+        if trainer.datamodule is not None:
+            self.seen["collectives_in_setup"] += collectives_in(trainer.datamodule.setup, stage)
         for callback in trainer.callbacks:
             if callback is not self:
                 self.seen["collectives_in_setup"] += collectives_in(

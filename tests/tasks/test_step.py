@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from point2vec.nn import transformer
 from point2vec.training.schedule import Plan
-from tests.support.runs import fit
+from tests.support.runs import fit, refused, tiny
 from tests.support.tasks import TASKS, task_and_batch
 
 every_task = pytest.mark.parametrize("settings", TASKS.values(), ids=TASKS)
@@ -96,3 +96,8 @@ def test_compiling_changes_neither_the_keys_nor_the_training(tmp_path):
     compiled = fit(tmp_path / "compiled", "finetune", *flags, "--model.compile", "true")
     assert compiled.column("train_loss") == pytest.approx(plain.column("train_loss"), abs=1e-4)
     assert_close(compiled.weights, plain.weights, rtol=0, atol=1e-4)
+
+
+def test_cuda_graphs_need_a_gpu(tmp_path, capsys):
+    flags = "--model.compile", "true", "--model.cuda_graphs", "true"
+    assert "needs a GPU" in refused(capsys, *tiny(tmp_path, "pretrain", *flags))

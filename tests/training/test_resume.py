@@ -1,10 +1,16 @@
 import multiprocessing
+import os
 import shutil
+import sys
 
+import psutil
 import pytest
 import torch
 
 from point2vec.configuration.settings import Settings
+from point2vec.datasets.config import DataConfig
+from point2vec.datasets.loading import make_loader, stop_workers
+from tests.support import folders
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
 
 
@@ -126,3 +132,40 @@ def test_a_saved_config_repeats_its_run(tmp_path, pretrained):
     earlier = Run(pretrained.parents[1])
     cli("fit", "-c", earlier.folder / "config.yaml", "--trainer.default_root_dir", tmp_path)
     assert_same_weights(Run.only(tmp_path).weights, earlier.weights)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "scans \N{ROCKET}",
+        "1e3",
+        "null",
+        "a: b #c",
+        "${HOME}",
+        "[x]",
+        os.fsdecode(b"caf\xe9"),
+        "a\x85\nb",
+    ],
+    ids=ascii,
+)
+def test_any_path_survives_a_checkpoint_and_a_config(workdir, capfdbinary, name):
+    folders.own_folder(workdir / name)
+    flags = "--data.data_dir", f"./{name}" if name == "null" else name, "--trainer.max_steps", 2
+    first = Run(stopped(workdir / f"runs {name}", "pretrain", *flags, step=1).parents[1])
+    resumed = resume(workdir / "resumed", first.last)
+    cli("fit", "-c", resumed.folder / "config.yaml", "--trainer.default_root_dir", "again")
+    assert_same_weights(Run.only("again").weights, resumed.weights)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere workers do not watch their parent")
+def test_workers_are_our_own_children_when_forkserver_is_the_default(monkeypatch):
+    """As in Python 3.14. A worker obeys its parent only, which must be the training process."""
+    default = multiprocessing.context._default_context
+    monkeypatch.setattr(default, "_actual_context", multiprocessing.get_context("forkserver"))
+    batches = make_loader(DataConfig("generated:3").open().train, 64, [[0, 1]], workers=1)
+    assert len(next(iter(batches)).points) == 2
+    (worker,) = batches._iterator._workers
+    parent = psutil.Process(worker.pid).ppid()
+    stop_workers(batches)
+    assert parent == os.getpid()

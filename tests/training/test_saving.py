@@ -10,7 +10,7 @@ import torch
 from point2vec import UserError
 from point2vec.callbacks import saver
 from point2vec.training import run_folder, saving
-from tests.support.runs import Run, cli, fit, refused, spy, tiny
+from tests.support.runs import Run, fit, refused, tiny
 
 
 def checkpoint(size):
@@ -97,42 +97,3 @@ def test_a_users_own_checkpoint_callback_works_beside_ours(tmp_path):
 def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder.time, "strftime", lambda _: "now")
     assert len({run_folder.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3
-
-
-@pytest.mark.parametrize("name", ["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"])
-def test_slurm_tasks_must_match_the_devices(tmp_path, monkeypatch, capsys, name):
-    for variable, value in {
-        "SLURM_NTASKS": "1",
-        "SLURM_PROCID": "0",
-        "SLURM_LOCALID": "0",
-        "SLURM_NODEID": "0",
-        name: "1",
-    }.items():
-        monkeypatch.setenv(variable, value)
-    assert "ntasks-per-node" in refused(capsys, *tiny(tmp_path, "pretrain", "--trainer.devices", 2))
-
-
-def test_a_requeued_job_continues_its_own_run_and_no_other(tmp_path, monkeypatch, classifier):
-    scontrol = tmp_path / "scontrol"
-    scontrol.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n')
-    scontrol.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    slurm = {"NTASKS": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0, "JOB_NAME": "test", "JOB_ID": 7}
-    for name, value in slurm.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    root = tmp_path / "runs"
-    root.mkdir()
-    (root / "hpc_ckpt_1.ckpt").write_bytes(classifier.read_bytes())  # Lightning would take this
-    arguments = tiny(root, "pretrain", *spy("Signal", step=3, name="SIGUSR1"))
-
-    with pytest.raises(SystemExit):
-        cli(*arguments)
-    assert (tmp_path / "asked").read_text() == "requeue 7\n"
-    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    cli(*arguments)
-    assert Run.only(root).column("lr") == fit(tmp_path / "whole", "pretrain").column("lr")
-
-    monkeypatch.setenv("SLURM_JOB_ID", "8")
-    with pytest.raises(SystemExit):  # it starts at step 0, and so meets the signal at step 3
-        cli(*arguments)
-    assert len(list(root.glob("*-job8-*/checkpoints/last.ckpt"))) == 1

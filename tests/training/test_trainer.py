@@ -1,8 +1,10 @@
 import pytest
 import torch
+from pytorch_lightning.accelerators import MPSAccelerator
 
 from point2vec.training import trainer
-from tests.support.runs import Run, fit, launch, tiny
+from point2vec.training.logging import exact
+from tests.support.runs import Run, cli, fit, spy
 
 
 @pytest.mark.parametrize(
@@ -32,11 +34,35 @@ def test_precision_and_batchnorm_follow_the_hardware(monkeypatch, cuda, bf16, ex
 @pytest.mark.slow
 def test_wandb_logs_beside_the_csv_inside_the_run_folder(workdir):
     fit(workdir / "earlier", "pretrain")  # must leave nothing behind in the environment
-    launch(workdir / "runs", tiny(workdir / "runs", "pretrain wandb"))
-    run = Run.only(workdir / "runs")
+    run = fit(workdir / "runs", "pretrain wandb")
     (log,) = run.folder.glob("wandb/offline-run-*/*.wandb")
     assert b"train_loss" in log.read_bytes()
     assert b"model.optimizer.lr" in log.read_bytes()
     assert len(run.column("train_loss")) == 8
     assert run.last.exists()
     assert not (workdir / "wandb").exists()
+
+
+@pytest.mark.slow
+def test_a_resumed_run_continues_its_wandb_run_and_a_new_one_does_not(workdir):
+    with pytest.raises(SystemExit):
+        fit("stopped", "pretrain wandb", *spy("Signal", step=3))
+    cli("fit", "-c", "wandb", "--ckpt_path", Run.only("stopped").last)
+    fit("new", "pretrain wandb")
+    stopped, resumed, new = (
+        next(workdir.glob(f"{root}/*/wandb/offline-run-*/*.wandb")).name
+        for root in ("stopped", "runs", "new")
+    )
+    assert stopped == resumed != new
+
+
+def test_auto_never_picks_apples_gpu(monkeypatch):
+    monkeypatch.setattr(trainer.CUDAAccelerator, "is_available", lambda: False)
+    monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
+    assert trainer.Trainer(accelerator="auto", logger=False).strategy.root_device.type == "cpu"
+
+
+def test_nothing_is_logged_in_float64_on_apples_gpu(monkeypatch):
+    monkeypatch.setattr(torch, "tensor", lambda value, dtype, device: dtype)
+    assert exact(0.1, torch.device("mps")) == torch.float32
+    assert exact(0.1, torch.device("cpu")) == torch.float64
