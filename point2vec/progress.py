@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from rich.console import Console
@@ -19,3 +20,9 @@ def progress(items: Sequence[T], description: str) -> Iterator[T]:
         return
     with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         yield from bar.track(items, description=description)
+
+
+def waiting(description: str) -> AbstractContextManager[object]:
+    """A spinner, for a library's call that cannot tell how far it is."""
+    console = Console(stderr=True)
+    return console.status(description) if console.is_terminal else nullcontext()

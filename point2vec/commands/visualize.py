@@ -1,5 +1,6 @@
 """Draw clouds coloured by their features or predicted parts, or a 2-D map of their embeddings."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,11 +10,16 @@ import torch
 from point2vec.atomic import replacing
 from point2vec.commands.arguments import Parser, list_inputs, load_model, positive
 from point2vec.commands.outputs import Outputs, earlier_outputs, require_suffix
+from point2vec.datasets.corpus import first_few
+from point2vec.datasets.layouts import label_table
 from point2vec.datasets.layouts.folder import class_folder
 from point2vec.datasets.preparation import prepare
-from point2vec.errors import import_extra, require
+from point2vec.errors import import_extra, require, warn
 from point2vec.inference import pictures
+from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model, interpolate_all
+
+_PANELS = 12
 
 
 def parser() -> Parser:
@@ -30,9 +36,9 @@ def parser() -> Parser:
     parser.add_argument(
         "--limit",
         type=positive,
-        default=12,
-        help="most clouds to draw, evenly picked (default: 12)",
+        help=f"most clouds to draw, evenly picked (default: {_PANELS}, and all on a map)",
     )
+    parser.add_labels()
     return parser
 
 
@@ -40,23 +46,26 @@ def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     output, is_map = options.output, options.show == "map"
     require_suffix(output, pictures.MAP_SUFFIXES if is_map else pictures.CLOUD_SUFFIXES)
+    require(options.labels is None or is_map, "--labels is for --show map.")
     files = list_inputs(options, earlier_outputs([(output, pictures.is_picture)]))
-    Outputs([options.checkpoint, *files.paths]).claim(output, pictures.is_picture)
+    Outputs([options.checkpoint, options.labels, *files.paths]).claim(output, pictures.is_picture)
     if output.suffix.lower() == ".html":
         import_extra("plotly", "html", "Drawing an HTML page")  # before the work
+    group_of: Callable[[Path], str] = class_folder
+    if options.labels is not None:
+        files, group_of = _labelled(files, options.labels, options.paths)
     model = load_model(options)
     show = options.show or ("parts" if model.task == "segment" else "features")
     require(options.category is None or show == "parts", "--category is for drawing parts.")
+    count = len(files.paths)
+    if (limit := options.limit or (count if is_map else _PANELS)) < count:
+        print(f"Drawing {limit:,} of {count:,} files; --limit changes that.")
+        files = replace(files, paths=[files.paths[i * count // limit] for i in range(limit)])
     if is_map:
         paths, embeddings = files.compute_all(model.embed, batch_size=32)
         with replacing(output) as draft:
-            groups = [class_folder(path) for path in paths]
-            pictures.save_map(embeddings, [str(path) for path in paths], groups, draft)
+            pictures.save_map(embeddings, [*map(str, paths)], [*map(group_of, paths)], draft)
     else:
-        count, limit = len(files.paths), options.limit
-        if count > limit:
-            print(f"Drawing {limit} of {count} files; --limit changes that.")
-            files = replace(files, paths=[files.paths[i * count // limit] for i in range(limit)])
         clouds = {path: cloud.points for path, cloud in files.read("Reading")}
         if show == "parts":
             panels = [_parts(model, *item, options.category) for item in clouds.items()]
@@ -65,6 +74,20 @@ def run(arguments: list[str]) -> None:
         with replacing(output) as draft:
             pictures.save_clouds(panels, draft)
     print(f"Wrote {output}")
+
+
+def _labelled(
+    files: CloudFiles, table_name: str, given: list[Path]
+) -> tuple[CloudFiles, Callable[[Path], str]]:
+    """The files without the table itself, and each one's class. A map may show unlabelled ones."""
+    root = given[0]
+    require(len(given) == 1 and root.is_dir(), "--labels needs one folder, whose files it names.")
+    table = label_table.locate(table_name, root)
+    files = replace(files, paths=label_table.without_table(files.paths, table))
+    places, problems = label_table.read_labels(table, root, files.paths)
+    if problems:
+        warn(first_few([f"{len(problems):,} file(s) lack a class or are missing:", *problems]))
+    return files, lambda path: str(places[path].class_name) if path in places else "(no class)"
 
 
 def _parts(model: Model, path: Path, points: np.ndarray, category: str | None) -> pictures.Panel:

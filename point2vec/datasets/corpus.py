@@ -51,9 +51,13 @@ class Corpus:
 def pack_all(catalog: Catalog, up_axis: Axis, scale: float | None) -> dict[str, Packed]:
     packed = {split: pack(catalog, split, up_axis, scale) for split in catalog.splits}
     if notes := [note for split in packed.values() for note in split.warnings]:
-        more = [f"and {len(notes) - 10} more warnings"] if len(notes) > 10 else []
-        warn("\n  ".join(notes[:10] + more))
+        warn(first_few(notes))
     return packed
+
+
+def first_few(notes: list[str]) -> str:
+    more = [f"and {len(notes) - 10} more warnings"] if len(notes) > 10 else []
+    return "\n  ".join(notes[:10] + more)
 
 
 def bad_files(catalog: Catalog, packed: dict[str, Packed]) -> str:

@@ -1,6 +1,7 @@
 """Embeddings and predictions as .npy and .csv files."""
 
 import csv
+import io
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -76,3 +77,12 @@ def test_results_for_each_point_follow_the_files_rows(workdir, gap):
     np.testing.assert_array_equal(rows[expected >= 0, 1:4], points)
     cli("embed", SEGMENTER, "a.csv", "--per", "point", "-o", "out.npy")
     np.testing.assert_array_equal(np.isnan(np.load("out.npy")).all(1), expected < 0)
+
+
+def test_a_name_that_the_console_cannot_show_is_escaped(workdir, monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", console)
+    folders.write_cloud(Path("Tür.xyz"), folders.cloud(0, 0))
+    cli("predict", CLASSIFIER, "Tür.xyz", "-o", "out.csv")
+    assert console.buffer.getvalue().startswith(rb"T\xfcr.xyz: ")
+    assert table("out.csv")[1][0] == "Tür.xyz"

@@ -92,13 +92,14 @@ def test_numbers_as_classes_and_as_names():
     [
         (table() + "1.xyz,chair", "lines 3 and 8 disagree about '1.xyz'"),
         (table().replace("chair", "Chair", 1), "'Chair' at line 2 is spelt 'chair' at line 4"),
+        ("0.xyz,1\n1.xyz,1.0", "'1' at line 1 is spelt '1.0' at line 2"),
         (table().replace("floor lamp", "lamp, floor"), "line 7 has more cells than the header"),
         (table("{stem}.xyz,{name},x", "file,class,split\n"), "line 2: the split is 'x'"),
         (table("{stem}.xyz,{name},a", "file,class,label\n"), "class and label could each be"),
         (table("{stem}.xyz,{name},a", ""), "2 columns that could be the class"),
         (table("{stem}.xyz,{name},test", "file,class,split\n"), "has test files, but no train"),
         (table("{stem}.xyz,{split}", "file,split\n"), "no column of classes"),
-        (table("other_{stem}.xyz,{name}"), "no row with both a class and a file"),
+        (table("other_{stem}.xyz,{name}"), "no row with both .* such as 0.xyz"),
         ("", "no row with both"),
     ],
     ids=lambda value: value[-30:],
@@ -157,3 +158,18 @@ def test_a_table_probes_as_class_folders_do():
     assert json.loads(Path("table.json").read_text()) == json.loads(
         Path("folders.json").read_text()
     )
+
+
+def test_a_map_takes_its_groups_from_a_table(monkeypatch):
+    checkpoint = Path(__file__).parents[1] / "promises" / "format_1" / "pretrain.ckpt"
+    Path("scans/mine.csv").write_text(table().replace("4.xyz,chair\n", ""), encoding="utf-8")
+    drawn = []
+    monkeypatch.setattr(
+        "point2vec.inference.pictures.png.write_map",
+        lambda *own: drawn.append(own) or own[1].touch(),
+    )
+    flags = "--show", "map", "--labels", "mine.csv", "--limit", 3, "-o", "map.png"
+    with pytest.warns(Point2VecWarning, match="4.xyz: is not in"):
+        cli("visualize", checkpoint, "scans", *flags)
+    members = {group.name: [Path(n).stem for n in group.members] for group in drawn[0][0].groups}
+    assert members == {"chair": ["0", "2"], "(no class)": ["4"]}

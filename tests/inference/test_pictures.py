@@ -17,6 +17,7 @@ from point2vec.inference.pictures import (
     CLOUD_SUFFIXES,
     MAP_SUFFIXES,
     Panel,
+    embedding_map,
     feature_colours,
     label_colours,
     save_clouds,
@@ -194,8 +195,9 @@ def test_a_single_point_with_an_undecodable_name_can_be_saved(tmp_path, suffix):
     assert (tmp_path / f"out{suffix}").stat().st_size
 
 
-@pytest.mark.parametrize(("count", "method"), [(6, "PCA"), (40, "t-SNE")])
-def test_a_map_is_repeatable_and_keeps_groups_apart(count, method):
+@pytest.mark.parametrize(("count", "method"), [(6, "PCA"), (40, "t-SNE"), (700, "t-SNE")])
+def test_a_map_is_repeatable_and_keeps_groups_apart(monkeypatch, count, method):
+    monkeypatch.setattr(embedding_map, "MOST_FOR_TSNE", 60)
     groups = ["b", "a"] * (count // 2)
     embeddings = np.random.default_rng(0).normal(size=(count, 16))
     embeddings[::2] += 10
@@ -204,11 +206,19 @@ def test_a_map_is_repeatable_and_keeps_groups_apart(count, method):
     a, b = first.groups
     assert first.title.startswith(method)
     assert (a.name, a.members) == ("a", names[1::2])
+    assert len(a.positions) == len(b.positions) == count // 2
     np.testing.assert_array_equal(a.positions, again.groups[0].positions)
     assert (
         np.linalg.norm(a.positions[:, None] - b.positions, axis=2).min()
         > np.ptp(a.positions, axis=0).max()
     )
+
+
+def test_a_map_merges_the_smallest_of_too_many_groups(monkeypatch):
+    monkeypatch.setattr(embedding_map, "MOST_GROUPS", 2)
+    groups = lay_out(np.eye(7), list("0123456"), list("adbdcbd")).groups
+    members = {group.name: "".join(group.members) for group in groups}
+    assert members == {"b": "25", "d": "136", "2 more": "04"}
 
 
 @pytest.mark.parametrize("suffix", MAP_SUFFIXES)

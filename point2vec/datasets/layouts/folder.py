@@ -59,7 +59,7 @@ def find(root: Path, request: Request) -> Catalog | None:
 def _data_files(root: Path, table: Path | None, request: Request) -> list[Path]:
     files = cloud_files(root)
     if table is not None:
-        files = [path for path in files if path.name != table.name or not _is_same(path, table)]
+        files = label_table.without_table(files, table)
     elif unused := [path for path in root.iterdir() if LABEL_TABLE.fullmatch(path.name)]:
         warn(
             f"{unused[0]}: passed over. To take the classes from it, name it with --data.labels "
@@ -68,10 +68,6 @@ def _data_files(root: Path, table: Path | None, request: Request) -> list[Path]:
     if any(path.parent != root for path in files):
         files = [path for path in files if path.parent != root or not _is_stray(path, request)]
     return files
-
-
-def _is_same(path: Path, other: Path) -> bool:
-    return path.resolve() == other.resolve()
 
 
 def _is_stray(path: Path, request: Request) -> bool:

@@ -106,7 +106,7 @@ def _header_and_body(rows: list[Row], files: FileNames) -> tuple[list[str], list
     if first is None:
         raise UserError(
             "has no row with both a class and a file of the data folder. Each row needs a file's "
-            "name, or its path within that folder, and then its class."
+            f"name, such as {files.example}, or its path within that folder, and then its class."
         )
     # The first rows may name files that are missing. They are no header, and must be reported.
     values = {cell for row in rows[first:] if is_data(row) for cell in row.cells if cell}

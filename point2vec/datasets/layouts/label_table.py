@@ -1,5 +1,7 @@
 """Each file's class, and perhaps its split, from a table such as labels.csv."""
 
+import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,11 @@ def locate(name: str, root: Path) -> Path:
         f"{table}: is over {MAX_BYTES // 2**20} MB, which is too large for a table of labels.",
     )
     return table
+
+
+def without_table(files: list[Path], table: Path) -> list[Path]:
+    """A table in the data folder has a cloud's suffix."""
+    return [path for path in files if path.name != table.name or path.resolve() != table.resolve()]
 
 
 def read_labels(table: Path, root: Path, files: list[Path]) -> Labelled:
@@ -76,10 +83,11 @@ def _check_repeat(first: Label, label: Label) -> None:
 
 
 def _check_spellings(labels: list[Label]) -> None:
-    """`Chair` beside `chair` is likelier a slip than a second class."""
+    """`Chair` beside `chair`, or `1.0` beside `1`, is likelier a slip than a second class."""
     seen: dict[str, Label] = {}
     for label in labels:
-        first = seen.setdefault(" ".join(label.class_name.casefold().split()), label)
+        words = unicodedata.normalize("NFKC", label.class_name).casefold().split()
+        first = seen.setdefault(re.sub(r"^(\d+)\.0+$", r"\1", " ".join(words)), label)
         require(
             first.class_name == label.class_name,
             f"the class {first.class_name!r} at line {first.line} is spelt {label.class_name!r} "

@@ -16,6 +16,7 @@ from point2vec.inference.pictures.thinning import thinned_rows
 _plotly = import_extra("plotly.offline", "html", "Drawing an HTML page")
 
 _MOST_POINTS_IN_PANEL, _MOST_POINTS_IN_PAGE = 50_000, 1_000_000
+_MOST_WITHOUT_WEBGL = 10_000  # a browser crawls with more dots than this as SVG
 _MARGIN = dict.fromkeys("lrtb", 0)
 
 Plot = dict[str, Any]  # the `data` and `layout` that plotly.js draws
@@ -29,16 +30,17 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
 
 
 def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
+    is_large = sum(len(group.members) for group in embedding_map.groups) > _MOST_WITHOUT_WEBGL
     traces = [
         {
-            "type": "scatter",
+            "type": "scattergl" if is_large else "scatter",
             "mode": "markers",
             "name": _literal(group.name),
             "x": group.positions[:, 0].tolist(),
             "y": group.positions[:, 1].tolist(),
             "text": [f"{_literal(name)}<br>{_literal(group.name)}" for name in group.members],
             "hoverinfo": "text",
-            "marker": {"color": _css(group.colour), "size": 8, "opacity": 0.85},
+            "marker": {"color": _css(group.colour), "size": 3 if is_large else 8, "opacity": 0.85},
         }
         for group in embedding_map.groups
     ]

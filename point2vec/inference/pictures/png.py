@@ -42,11 +42,11 @@ def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
     palette = np.array([group.colour for group in groups])
     colours = np.repeat(palette / 255, [len(group.members) for group in groups], axis=0)
     order = np.random.default_rng(0).permutation(len(positions))  # no group hides the others
-    area = np.clip(15_000 / len(positions), 5, 60)
+    area = np.clip(15_000 / len(positions), 5 if len(positions) < 20_000 else 1, 60)
     figure = Figure(figsize=(7, 7))
     axes = figure.add_subplot(xticks=[], yticks=[])
     x, y = positions[order].T
-    axes.scatter(x, y, c=colours[order], s=area, edgecolors="white", linewidths=0.3)
+    axes.scatter(x, y, c=colours[order], s=area, edgecolors="white", linewidths=0.3 * (area > 1))
     axes.set_aspect("equal", adjustable="datalim")
     axes.set_title(embedding_map.title)
     axes.spines[:].set_color("0.85")
