@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import StandardScaler, normalize
+from sklearn.utils import gen_batches
 
 from point2vec.datasets.batch import Batch, Batches
 from point2vec.datasets.cloud_set import CloudSet
@@ -20,6 +20,8 @@ from point2vec.progress import progress
 from point2vec.transforms import sample_for_evaluation
 
 SVM_C = 0.012
+MOST_CLASSES = 2000
+_QUERIES_AT_ONCE = 256
 
 
 class Embedded(NamedTuple):
@@ -29,8 +31,13 @@ class Embedded(NamedTuple):
 
 def probe_splits(corpus: Corpus, name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
     """The clouds to fit on, and those to score."""
-    held_out = corpus.held_out(prefer)
-    if held_out is None or len(np.unique(corpus.train.labels)) < 2:
+    held_out, classes = corpus.held_out(prefer), len(np.unique(corpus.train.labels))
+    require(
+        classes <= MOST_CLASSES,
+        f"{name}: has {classes:,} classes, and a probe takes at most {MOST_CLASSES:,}, since it "
+        "fits every pair of them. Is each cloud in a folder of its own?",
+    )
+    if held_out is None or classes < 2:
         raise UserError(f"{name}: a probe needs two or more classes, with several clouds each.")
     return corpus.train, held_out
 
@@ -45,9 +52,11 @@ def embed_batch(encoder: Encoder, batch: Batch, preprocessing: Preprocessing) ->
 def embed_set(
     encoder: Encoder, clouds: CloudSet, preprocessing: Preprocessing, batch_size: int
 ) -> Embedded:
-    batches = Batches(clouds, preprocessing.num_points)
-    order = progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding")
-    rows = [embed_batch(encoder, batches[indices], preprocessing) for indices in order]
+    rows = []
+    for indices in progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding"):
+        # A subset maps the cache anew, so the pages that have been read do not pile up.
+        batch = Batches(clouds.subset(indices), preprocessing.num_points)[[*range(len(indices))]]
+        rows.append(embed_batch(encoder, batch, preprocessing))
     return Embedded(np.concatenate(rows), clouds.labels)
 
 
@@ -56,12 +65,19 @@ def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:
 
 
 def _standardised_svm(train: Embedded, test: np.ndarray) -> np.ndarray:
-    scale = StandardScaler().fit(train.embeddings).transform
+    scaler = StandardScaler()
+    for rows in gen_batches(len(train.labels), svm.MOST_EXACT_ROWS):  # it copies them as float64
+        scaler.partial_fit(train.embeddings[rows])
+    scale = scaler.transform
     return _svm(Embedded(scale(train.embeddings), train.labels), scale(test))
 
 
 def _nearest_neighbour(train: Embedded, test: np.ndarray) -> np.ndarray:
-    return KNeighborsClassifier(1, metric="cosine").fit(*train).predict(test)
+    """By cosine. scikit-learn's classifier would take three gigabytes for a large set."""
+    directions = normalize(train.embeddings).T
+    pieces = progress([*gen_batches(len(test), _QUERIES_AT_ONCE)], "Searching")
+    nearest = [(normalize(test[rows]) @ directions).argmax(axis=1) for rows in pieces]
+    return train.labels[np.concatenate(nearest)]
 
 
 # Each gives a class for every test embedding.

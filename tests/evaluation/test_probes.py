@@ -5,6 +5,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
+from point2vec.datasets.cloud_set import CloudSet
+from point2vec.datasets.corpus import Corpus
 from point2vec.errors import UserError
 from point2vec.evaluation import probes, svm
 
@@ -37,7 +39,15 @@ def test_a_probe_predicts_what_scikit_learn_does(probe, classes):
     assert probes.score(probe, train, test) == np.mean(expected == test.labels)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("_LARGEST_GRAM_CLASS", 40), ("_MOST_CLASSES", 3)])
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [
+        ("_LARGEST_GRAM_CLASS", 40),
+        ("_MOST_PAIRED_CLASSES", 3),
+        ("_PAIRS_AT_ONCE", 5),
+        ("_ROWS_AT_ONCE", 7),
+    ],
+)
 def test_large_or_many_classes_change_no_prediction(monkeypatch, limit, value):
     train, test = overlapping(9)
     expected = svm.predict(*train, test.embeddings, 0.1)
@@ -46,8 +56,39 @@ def test_large_or_many_classes_change_no_prediction(monkeypatch, limit, value):
     assert (svm.predict(*train, test.embeddings, 0.1) == expected).all()
 
 
+@pytest.mark.parametrize("probe", ["svm", "svm_standardised"])
+@pytest.mark.parametrize(("classes", "memory"), [(9, 2**29), (2, 200_000)], ids=["whole", "shares"])
+def test_a_large_set_is_fitted_without_libsvm_to_nearly_the_same_predictions(
+    monkeypatch, probe, classes, memory
+):
+    train, test = overlapping(classes, count=2000)
+    expected = PLAIN[probe].fit(*train).predict(test.embeddings)
+    monkeypatch.setattr(svm, "MOST_EXACT_ROWS", 300)
+    monkeypatch.setattr(svm, "_WORKING_BYTES", memory)
+    monkeypatch.delattr(svm, "SVC")
+    found, again = (probes.PROBES[probe](train, test.embeddings) for _ in range(2))
+    assert np.mean(found == expected) > 0.98
+    assert (found == again).all()
+
+
+def test_a_class_with_fewer_rows_than_there_are_shares_is_still_learnt(monkeypatch):
+    rows = np.random.default_rng(0).normal(size=(500, 4))
+    rows[0] += 30
+    monkeypatch.setattr(svm, "MOST_EXACT_ROWS", 10)
+    monkeypatch.setattr(svm, "_WORKING_BYTES", 10_000)
+    labels = np.arange(500) == 0
+    assert (svm.predict(rows, labels, rows, 1.0) == labels).all()
+
+
 def test_a_diverged_encoder_gets_no_score():
     train, test = overlapping(2)
     train.embeddings[3, 0] = np.nan
     with pytest.raises(UserError, match="diverged"):
         probes.score("svm", train, test)
+
+
+def test_too_many_classes_are_refused_before_any_cloud_is_read():
+    labels = np.arange(probes.MOST_CLASSES + 1)
+    clouds = CloudSet(pytest.fail, np.zeros((len(labels), 2), int), labels)
+    with pytest.raises(UserError, match="has 2,001 classes"):
+        probes.probe_splits(Corpus("mine", clouds, test=clouds), "mine", "test")
