@@ -1,0 +1,1 @@
+"""The stages of `check_gpu.sh`, and what runs them."""

@@ -1,0 +1,51 @@
+"""A measured number beside its target, and the table of such numbers."""
+
+import os
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from point2vec.evaluation.tables import aligned
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"at least {self.at_least:,g}" + ": MISSED" * (not self.value >= self.at_least)
+        if self.at_most is not None:
+            return f"at most {self.at_most:,g}" + ": MISSED" * (not self.value <= self.at_most)
+        return ""
+
+    def row(self) -> tuple[str, str, str]:
+        shown = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
+        return self.name, shown, self.target()
+
+
+def table(hardware: str, figures: Iterable[Figure]) -> str:
+    rows = [("Figure", "Measured", "Target"), *(figure.row() for figure in figures)]
+    return f"{hardware}\n{aligned(rows)}"
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)}"
+    else:
+        name = f"{_processor()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} CPUs"
+    return f"{name}; torch {torch.__version__}, Python {platform.python_version()}"
+
+
+def _processor() -> str:
+    description = Path("/proc/cpuinfo")
+    lines = description.read_text().splitlines() if description.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields.get('cpu family')})"
