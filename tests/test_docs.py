@@ -41,8 +41,9 @@ def test_python_examples(page, workdir, monkeypatch, segmenter):
 
 
 def test_the_example_objective_trains(tmp_path, monkeypatch):
-    example = run_examples(REPOSITORY / "docs/objectives.md", tmp_path, monkeypatch)
-    flags = "--model.objective.name", f"{example.__name__}.Extent", "--model.objective.power", 1
+    example = run_examples(REPOSITORY / "docs/extending.md", tmp_path, monkeypatch)
+    flags = "--model.objective.name", f"{example.__name__}.Gist", "--model.objective.visible", 6
+    flags += "--model.augment.name", f"{example.__name__}.Jitter"
     run = fit(tmp_path / "runs", "pretrain", *flags, "--model.optimizer.lr", 0.01)
     losses = run.column("train_loss")
     assert losses[-1] < losses[0]

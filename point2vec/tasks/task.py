@@ -274,15 +274,19 @@ class Task(LightningModule, Generic[Config, Result]):
         every = logging_interval(self.trainer)
         if not every:  # barebones
             return
-        numbers = position(self, step) | self.schedule_metrics()
+        self._log_numbers(position(self, step))
         if step % every == 0 or step == self.plan.total_steps:
             means, self._means = self._means.over_ranks(step), RunningMeans()
             self.check_health(means, step)
+            speed = means.pop("clouds_per_second")
+            self._log_numbers(means)
             self.log("loss", means["train_loss"], prog_bar=True, logger=False)
-            self.log("clouds_per_second", means.pop("clouds_per_second"), prog_bar=True)
-            numbers |= means
+            self.log("clouds_per_second", speed, prog_bar=True)
         else:
             self.log_dict(self._means.on_this_rank())
+        self._log_numbers(self.schedule_metrics())
+
+    def _log_numbers(self, numbers: Mapping[str, float]) -> None:
         self.log_dict({name: exact(value, _CPU) for name, value in numbers.items()})
 
     def schedule_metrics(self) -> dict[str, float]:

@@ -139,9 +139,7 @@ def on_ranks(count, log, function, *arguments):
     They are forked from a server that has imported the package, which takes longer than a tiny run.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["point2vec.runs.fitting", "torch._dynamo", "tests.support.spies"]
-    )
+    context.set_forkserver_preload(["tests.support.warm"])
     shared = {**os.environ, **LOOPBACK, "PWD": str(Path.cwd()), "WORLD_SIZE": str(count)}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(count)]
