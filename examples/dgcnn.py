@@ -1,4 +1,4 @@
-"""A small DGCNN (Wang et al., arXiv 1801.07829) as a plug-in encoder.
+"""A small DGCNN (Wang et al., 2019) as a plug-in encoder.
 
 point2vec fit -c demo --model.encoder.name examples.dgcnn.Dgcnn
 """
