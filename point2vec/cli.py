@@ -34,11 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name in ("-h", "--help", "--version"):
         print(f"point2vec {__version__}" if name == "--version" else HELP)
         return
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may hold any character
     warnings.formatwarning = _format_warning
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the console
     try:
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."

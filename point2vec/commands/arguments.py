@@ -41,6 +41,14 @@ class Parser(argparse.ArgumentParser):
 
     def add_checkpoint(self) -> None:
         self.add_argument("checkpoint", type=Path, help="a checkpoint, export or published file")
+        self.add_encoder()
+
+    def add_encoder(self) -> None:
+        self.add_argument(
+            "--encoder",
+            metavar="MODULE.CLASS",
+            help="your own encoder class, if the model was trained with one",
+        )
 
     def add_model(self) -> None:
         self.add_checkpoint()
@@ -60,7 +68,8 @@ class Parser(argparse.ArgumentParser):
     def add_columns(self) -> None:
         self.add_argument(
             "--columns",
-            help="the columns of x, y and z in text, array and raw binary files, such as 1,2,3",
+            help="the columns of text, array and raw binary files: all of their names, such as "
+            "id,x,y,z, or the indices of x, y and z, such as 1,2,3",
         )
 
     def add_labels(self) -> None:
@@ -85,7 +94,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    return load(options.checkpoint, options.device, up_axis=options.up_axis)
+    return load(
+        options.checkpoint, options.device, up_axis=options.up_axis, encoder=options.encoder
+    )
 
 
 def list_inputs(options: argparse.Namespace, is_output: Callable[[Path], bool]) -> CloudFiles:

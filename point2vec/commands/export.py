@@ -21,7 +21,7 @@ def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     require_suffix(options.output, [".safetensors", ".onnx"])
     Outputs([options.checkpoint]).claim(options.output, is_export)
-    model = load(options.checkpoint)
+    model = load(options.checkpoint, encoder=options.encoder)
     if options.output.suffix.lower() == ".onnx":
         difference = export_onnx(model, options.output)
         print(f"Wrote {options.output}; onnxruntime matches PyTorch to {difference:.1e}")

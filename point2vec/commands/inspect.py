@@ -1,6 +1,7 @@
 """Say what a data folder, a point cloud file or a checkpoint holds, and what is wrong with it."""
 
 import argparse
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from point2vec.datasets import layouts
 from point2vec.datasets.catalog import Request
 from point2vec.datasets.corpus import bad_files, pack_all
 from point2vec.datasets.episodes import holds_published_episodes
+from point2vec.datasets.layouts import folder
 from point2vec.datasets.preparation import MOST_POINTS
 from point2vec.errors import require
 from point2vec.evaluation.tables import aligned
 from point2vec.formats import read_cloud
 from point2vec.inference.model import build
+from point2vec.nn.transformer_encoder import ENCODERS
 
 
 def parser() -> Parser:
@@ -27,6 +30,7 @@ def parser() -> Parser:
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
     parser.add_labels()
     parser.add_columns()
+    parser.add_encoder()
     return parser
 
 
@@ -45,11 +49,12 @@ def run(arguments: list[str]) -> None:
             )
         )
     elif layouts.exists(options.path):
+        _refuse_options(options, "a folder", *Request._fields)
         request = Request(options.variant, options.label_column, options.columns, options.labels)
         _folder(options.path, request)
     elif path.suffix.lower() in stored.SUFFIXES:
-        _refuse_options(options, "a checkpoint")
-        _checkpoint(path)
+        _refuse_options(options, "a checkpoint", "encoder")
+        _checkpoint(path, options.encoder)
     else:
         require(path.exists(), f"{path}: does not exist.")
         _refuse_options(options, "one file", "label_column", "columns")
@@ -66,8 +71,9 @@ def _folder(data_dir: str, request: Request) -> None:
     packed = pack_all(catalog, "y", None)
     sets = {name: split.clouds for name, split in packed.items() if len(split.clouds)}
     print(f"{data_dir}: {catalog.layout}")
+    counts = [Counter(clouds.labels.tolist()) for clouds in sets.values()]
     rows = [
-        (name, *((clouds.labels == label).sum() for clouds in sets.values()))
+        (name, *(of_split[label] for of_split in counts))
         for label, name in enumerate(catalog.class_names)
     ]
     total = ("all" if rows else "unlabelled", *map(len, sets.values()))
@@ -82,9 +88,18 @@ def _folder(data_dir: str, request: Request) -> None:
         }
         if seen:
             print(f"part labels: {', '.join(map(str, sorted(seen)))}")
+    if not catalog.is_benchmark:
+        _print_attributes(folder.sample_attributes(catalog, request))
     listing = bad_files(catalog, packed)
     require(not listing, listing)
     print("every file can be used")
+
+
+def _print_attributes(of_each: list[list[str]]) -> None:
+    counts = Counter(name for names in of_each for name in names)
+    listed = [name if n == len(of_each) else f"{name} (in {n})" for name, n in counts.items()]
+    if of_each:
+        print(f"attributes of {len(of_each)} sampled files: {', '.join(listed) or 'none'}")
 
 
 def _file(cloud: Cloud) -> None:
@@ -116,8 +131,8 @@ def _described(values: np.ndarray) -> str:
     )
 
 
-def _checkpoint(path: Path) -> None:
-    file = stored.read_stored(path)
+def _checkpoint(path: Path, encoder: str | None) -> None:
+    file = stored.read_stored(path, None if encoder is None else ENCODERS.admit(encoder))
     model, manifest = build(file), file.manifest
     facts: list[tuple[str, object]] = [("kind", file.origin), ("task", manifest.task)]
     if file.run is not None:

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -78,12 +78,12 @@ def _classes(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
     results = predictions.classify_files(model, files, options.batch_size)
-    for path, probabilities in results:
-        likeliest = islice(probabilities.items(), options.top)
-        print(f"{path}: " + ", ".join(f"{name} {share:.1%}" for name, share in likeliest))
+    for result in results:
+        likeliest = result.ranked(options.top).items()
+        print(f"{result.path}: " + ", ".join(f"{name} {share:.1%}" for name, share in likeliest))
     if table is not None:
         predictions.write_class_table(results, model.class_names, table)
-    return [result.record() for result in results]
+    return [result.record() for result in results] if options.json else []
 
 
 def _parts(

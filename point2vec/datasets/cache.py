@@ -49,7 +49,7 @@ def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Pa
     home = cache_root() / f"{split}-{_digest([_VERSION, *source, up_axis, scale])}"
     # A file that was left out for want of an extra becomes readable once that is installed.
     readers = [find_spec(name) is not None for name in _OPTIONAL_READERS]
-    files = [_fingerprint(entry) for entry in catalog.splits[split]]
+    files = [_fingerprint(entry, catalog.root) for entry in catalog.splits[split]]
     folder = home / _digest([catalog.class_names, readers, files])
     try:
         if not _is_whole(folder):
@@ -80,11 +80,13 @@ def _digest(description: list[object]) -> str:
     return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
 
 
-def _fingerprint(entry: Entry) -> list[object]:
+def _fingerprint(entry: Entry, root: Path) -> list[object]:
+    # With its folders, since files from an archive can share their name, size and time.
+    name = str(entry.path).removeprefix(f"{root}{os.sep}")
     if not entry.path.exists():  # generated, or a broken link that reading will report
-        return [entry.path.name, entry.label]
+        return [name, entry.label]
     status, readable = entry.path.stat(), os.access(entry.path, os.R_OK)
-    return [entry.path.name, entry.label, status.st_size, status.st_mtime_ns, readable]
+    return [name, entry.label, status.st_size, status.st_mtime_ns, readable]
 
 
 def _is_whole(folder: Path) -> bool:

@@ -50,7 +50,7 @@ class Corpus:
 
 def pack_all(catalog: Catalog, up_axis: Axis, scale: float | None) -> dict[str, Packed]:
     packed = {split: pack(catalog, split, up_axis, scale) for split in catalog.splits}
-    if notes := [note for split in packed.values() for note in split.warnings]:
+    if notes := list(dict.fromkeys(note for split in packed.values() for note in split.warnings)):
         warn(first_few(notes))
     return packed
 

@@ -23,11 +23,17 @@ _PARTS_HEADER = ["path", "row", "x", "y", "z", "predicted_part"]
 
 class Classified(NamedTuple):
     path: Path
-    probabilities: dict[str, float]  # the likeliest class first
+    class_names: list[str]
+    probabilities: np.ndarray  # (classes,)
+
+    def ranked(self, top: int | None = None) -> dict[str, float]:
+        """The likeliest class first."""
+        order = np.argsort(-self.probabilities, kind="stable")[:top]
+        return {self.class_names[index]: float(self.probabilities[index]) for index in order}
 
     def record(self) -> dict[str, Any]:
-        best = next(iter(self.probabilities))
-        return {"path": str(self.path), "class": best, "probabilities": self.probabilities}
+        ranked = self.ranked()
+        return {"path": str(self.path), "class": next(iter(ranked)), "probabilities": ranked}
 
 
 class Segmented(NamedTuple):
@@ -44,11 +50,8 @@ class Segmented(NamedTuple):
 
 def classify_files(model: Model, files: CloudFiles, batch_size: int) -> list[Classified]:
     paths, logits = files.compute_all(model.logits, batch_size)
-    results, names = [], model.class_names
-    for path, row in zip(paths, torch.from_numpy(logits).softmax(1).numpy(), strict=True):
-        ranked = sorted(zip(names, row.tolist(), strict=True), key=lambda pair: -pair[1])
-        results.append(Classified(path, dict(ranked)))
-    return results
+    names, rows = model.class_names, torch.from_numpy(logits).softmax(1).numpy()
+    return [Classified(path, names, row) for path, row in zip(paths, rows, strict=True)]
 
 
 def segment_files(model: Model, files: CloudFiles, category: str | None) -> Iterator[Segmented]:
@@ -59,9 +62,9 @@ def segment_files(model: Model, files: CloudFiles, category: str | None) -> Iter
 def write_class_table(results: Iterable[Classified], names: list[str], target: Path) -> None:
     def rows() -> Iterator[list[object]]:
         yield [*_CLASSES_HEADER, *(f"p({name})" for name in names)]
-        for path, probabilities in results:
-            best = next(iter(probabilities))
-            yield [str(path), best, *(np.float32(probabilities[name]) for name in [best, *names])]
+        for path, _, probabilities in results:
+            best = probabilities.argmax()
+            yield [str(path), names[best], probabilities[best], *probabilities]
 
     write_csv(target, rows())
 

@@ -63,7 +63,7 @@ def test_classes_as_a_table_in_which_formulas_stay_text(files):
 
 
 @pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")
-@pytest.mark.parametrize("gap", ["nan,nan,nan", "1,inf,2"])
+@pytest.mark.parametrize("gap", ["nan,nan,nan", "1,inf,2", ",,", "1,,2", "1,2,1.#QNAN"])
 def test_results_for_each_point_follow_the_files_rows(workdir, gap):
     points = folders.cloud(2, 0)
     lines = [",".join(map(str, point.tolist())) for point in points]

@@ -1,4 +1,5 @@
 import json
+import os
 import unicodedata
 from pathlib import Path
 
@@ -173,3 +174,13 @@ def test_a_map_takes_its_groups_from_a_table(monkeypatch):
         cli("visualize", checkpoint, "scans", *flags)
     members = {group.name: [Path(n).stem for n in group.members] for group in drawn[0][0].groups}
     assert members == {"chair": ["0", "2"], "(no class)": ["4"]}
+
+
+def test_files_that_differ_only_in_their_folder_are_told_apart_by_the_cache():
+    for seed, name in enumerate("ab"):
+        os.utime(folders.write_cloud(Path(f"twins/{name}/x.npy"), folders.cloud(seed, 0)), (0, 0))
+    trained_on = []
+    for first, second in (("train", "test"), ("test", "train")):
+        Path("labels.csv").write_text(f"a/x.npy,thing,{first}\nb/x.npy,thing,{second}")
+        trained_on.append(DataConfig("twins", labels="labels.csv").open().train.cloud(0).points)
+    assert (trained_on[0] != trained_on[1]).any()

@@ -2,8 +2,11 @@
 {train,val,test}/<class>/; or any folder with --data.labels. Or a benchmark's folder as it unpacks.
 """
 
+import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +15,12 @@ from point2vec.datasets.catalog import Catalog, Entry, Request
 from point2vec.datasets.layouts import label_table
 from point2vec.datasets.layouts.listing import LABEL_TABLE, cloud_files
 from point2vec.datasets.splitting import SPLIT_NAMES, Place, split_entries
-from point2vec.errors import UserError, require, warn
+from point2vec.errors import Point2VecWarning, UserError, require, warn
 from point2vec.formats import read_cloud
+from point2vec.formats.columns import parse_columns
 
 _BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
+_SAMPLED_FILES = 25
 _ALL_PURPOSE_SUFFIXES = (".txt", ".csv", ".tsv", ".asc", ".bin")
 
 
@@ -28,6 +33,8 @@ def class_folder(path: Path) -> str:
 def find(root: Path, request: Request) -> Catalog | None:
     if marks := [path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")]:
         raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {marks[0].parent}.")
+    if request.columns is not None:
+        parse_columns(request.columns)  # so that a slip is reported once, not for every file
     table = None if request.labels is None else label_table.locate(request.labels, root)
     files = _data_files(root, table, request)
     if not files:
@@ -54,6 +61,20 @@ def find(root: Path, request: Request) -> Catalog | None:
         version=repr((request.label_column, request.columns)),
         problems=tuple(problems),
     )
+
+
+def sample_attributes(catalog: Catalog, request: Request) -> list[list[str]]:
+    """The attributes' names in each of a few evenly picked files. Packing reports bad files."""
+    paths = sorted(str(entry.path) for entries in catalog.splits.values() for entry in entries)
+    names = []
+    for path in paths[:: math.ceil(len(paths) / _SAMPLED_FILES)]:
+        with (
+            suppress(UserError),
+            warnings.catch_warnings(action="ignore", category=Point2VecWarning),
+        ):
+            cloud = read_cloud(path, request.label_column, columns=request.columns)
+            names.append(list(cloud.attributes))
+    return names
 
 
 def _data_files(root: Path, table: Path | None, request: Request) -> list[Path]:
