@@ -6,6 +6,7 @@ Further arguments (-c OVERLAY, --model.*, --trainer.*) change configs/fewshot.ya
 from pathlib import Path
 
 from point2vec.commands.arguments import Parser, positive
+from point2vec.commands.outputs import Outputs
 from point2vec.errors import require
 from point2vec.runs.assembly import parse_settings
 from point2vec.runs.fewshot import Protocol, Sweep
@@ -51,8 +52,11 @@ def run(arguments: list[str]) -> None:
             flag.partition("=")[0] not in _DECIDED_HERE,
             f"{flag} does not apply to fewshot, which takes CHECKPOINT, DATA_DIR and --seed.",
         )
+    Outputs([options.checkpoint, options.data_dir]).claim_json(options.json)
     fixed = ["--model.pretrained_ckpt_path", str(options.checkpoint)]
     fixed += ["--data.data_dir", options.data_dir]
+    if options.encoder is not None:
+        fixed += ["--model.encoder.name", options.encoder]
     settings = parse_settings("fewshot", ["-c", "fewshot", *overrides, *fixed], __doc__)
     protocol = Protocol(
         options.way, options.shot, options.seed, options.frozen, options.from_scratch

@@ -88,6 +88,7 @@ def test_inspect_lists_attributes(capsys):
         "visualize own.safetensors plain/data -o out.ply",
         "probe own.safetensors plain/data --json out.json",
         "export own.safetensors -o out.safetensors",
+        "fewshot own.safetensors generated:3 --way 2 --shot 2 --folds 1 --frozen --json out.json",
         "inspect own.safetensors",
     ],
     ids=lambda command: command.split()[0],

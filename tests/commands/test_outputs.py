@@ -68,6 +68,8 @@ def write_users_file(path):
         ("export classify.ckpt -o a.safetensors", "a.safetensors"),
         ("export classify.ckpt -o a.onnx", "a.onnx"),
         ("probe classify.ckpt data --json data/mug/0.xyz", "data/mug/0.xyz"),
+        ("fewshot classify.ckpt data --json data/mug/0.xyz", "data/mug/0.xyz"),
+        ("fewshot classify.ckpt data --json classify.ckpt", "classify.ckpt"),
         ("probe classify.ckpt data --json data/list.json", "data/list.json"),
         ("probe classify.ckpt data --labels labels.csv --json labels.csv", "labels.csv"),
     ],
