@@ -1,6 +1,8 @@
 """Point-JEPA (Saito et al., arXiv 2404.16432) as a plug-in objective.
 
-point2vec fit -c demo --model.objective.name examples.point_jepa.PointJepa
+point2vec fit -c demo -c examples/point_jepa.yaml
+
+That overlay names this class. The defaults below are for a long run of a full-size model.
 """
 
 import math

@@ -16,9 +16,9 @@ from point2vec.configuration.settings import Settings
 from point2vec.configuration.shipped import shipped_configs
 from point2vec.objectives import OBJECTIVES
 from tests.support.runs import Run, cli
+from tests.support.scripts import loader, ragged, stock_trainer
 
 HERE = Path(__file__).parent
-FORMAT_1 = HERE / "format_1"
 OF_A_TASK = "from_config", "load_from_checkpoint", "to_model", "compute_losses", "collate"
 OF_A_PLUGIN = {
     "Augmentation": "Config apply",
@@ -28,6 +28,12 @@ OF_A_PLUGIN = {
 NOT_BUILT_BY_USERS = re.compile(
     r"\.(Model|Pretrain|Classify|Segment|\w+Error|\w+Warning|(Augment|Encoder|Objective)?Config)$"
 )
+
+
+@pytest.fixture(params=["format_1", "format_2"])
+def stored(request):
+    """The folder of files that were written when a format was defined."""
+    return HERE / request.param
 
 
 def parsers():
@@ -95,8 +101,8 @@ def test_every_option_has_help():
 @pytest.mark.parametrize(
     "name", ["pretrain.ckpt", "classify.ckpt", "classify.safetensors", "segment.safetensors"]
 )
-def test_format_1_gives_its_outputs(name):
-    expected, model = np.load(FORMAT_1 / "expected.npz"), point2vec.load(FORMAT_1 / name)
+def test_a_stored_model_gives_its_outputs(stored, name):
+    expected, model = np.load(stored / "expected.npz"), point2vec.load(stored / name)
     outputs = {
         "pretrain": model.embed,
         "classify": model.logits,
@@ -107,27 +113,37 @@ def test_format_1_gives_its_outputs(name):
     )
 
 
-def test_format_1_gives_its_part_logits():
+def test_a_stored_segmenter_gives_its_logits(stored):
     expected, model = (
-        np.load(FORMAT_1 / "expected.npz"),
-        point2vec.load(FORMAT_1 / "segment.safetensors"),
+        np.load(stored / "expected.npz"),
+        point2vec.load(stored / "segment.safetensors"),
     )
     logits = model(torch.from_numpy(model.preprocess(expected["cloud"])), torch.tensor([6]))
     np.testing.assert_allclose(logits[0, :8].detach(), expected["part_logits"], atol=1e-5)
 
 
-def test_format_1_onnx_gives_its_outputs():
-    expected = np.load(FORMAT_1 / "expected.npz")
-    points = point2vec.load(FORMAT_1 / "classify.safetensors").preprocess(expected["cloud"])
-    (logits,) = onnxruntime.InferenceSession(FORMAT_1 / "classify.onnx").run(
-        None, {"points": points}
-    )
+def test_a_stored_onnx_graph_gives_its_outputs(stored):
+    expected = np.load(stored / "expected.npz")
+    points = point2vec.load(stored / "classify.safetensors").preprocess(expected["cloud"])
+    (logits,) = onnxruntime.InferenceSession(stored / "classify.onnx").run(None, {"points": points})
     np.testing.assert_allclose(logits, expected["classify"], atol=1e-4)
 
 
 @pytest.mark.parametrize("task", ["pretrain", "classify"])
-def test_format_1_resumes_and_its_config_runs(workdir, task):
-    cli("fit", "--ckpt_path", FORMAT_1 / f"{task}.ckpt", "--trainer.max_epochs", 3)
+def test_a_stored_run_resumes_and_its_config_runs(workdir, stored, task):
+    cli("fit", "--ckpt_path", stored / f"{task}.ckpt", "--trainer.max_epochs", 3)
     assert len(Run.only("runs").column("train_loss")) == 4
-    cli("fit", "-c", FORMAT_1 / f"{task}.yaml", "--trainer.default_root_dir", "again")
+    then, now = torch.load(stored / f"{task}.ckpt"), Run.only("runs").checkpoint
+    moments = [list(file["optimizer_states"][0]["state"].values()) for file in (then, now)]
+    assert [state["step"] + 4 for state in moments[0]] == [state["step"] for state in moments[1]]
+    cli("fit", "-c", stored / f"{task}.yaml", "--trainer.default_root_dir", "again")
     assert Run.only("again").checkpoint["global_step"] == 8
+
+
+def test_a_stock_trainers_checkpoint_gives_its_outputs_and_resumes():
+    path, expected = HERE / "format_2/stock_trainer.ckpt", np.load(HERE / "format_2/expected.npz")
+    found = point2vec.load(path).embed(expected["cloud"])
+    np.testing.assert_allclose(found, expected["stock_trainer"], atol=1e-5)
+    task = point2vec.Pretrain.load_from_checkpoint(path)
+    stock_trainer(max_epochs=3).fit(task, loader(ragged(8)), ckpt_path=path)
+    assert task.teacher_updates == 6
