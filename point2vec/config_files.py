@@ -12,9 +12,10 @@ from point2vec.errors import UserError, require, warn
 from point2vec.formats.decoding import read_text
 
 MAX_BYTES = 256 * 1024
-MAX_VALUES = 100_000  # keys and values, with an alias counted as all that it stands for
+MAX_VALUES = 20_000  # keys and values, with an alias counted as all that it stands for
 MAX_DEPTH = 32
 
+_TOKENS_A_VALUE = 3  # with the marks around it
 _TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep."
 _TOO_MANY = f"holds over {MAX_VALUES:,} values once its aliases (*name) are written out."
 _CODE_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
@@ -83,7 +84,7 @@ def _load(text: str) -> dict[str, Any]:
     except UserError:
         raise
     except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # `!!bool x` and such
-        cause = str(error).splitlines()[0]
+        cause = re.split(r"[;\n]", str(error))[0]  # without advice for programmers
         raise UserError(f"is not readable YAML, as it holds a bad value: {cause}.") from error
     require(
         isinstance(settings, dict | None), "a config must be a YAML mapping, of lines `key: value`."
@@ -93,7 +94,8 @@ def _load(text: str) -> dict[str, Any]:
 
 class _Loader(yaml.SafeLoader):
     def fetch_more_tokens(self) -> None:
-        # The scanner's time grows with the square of the depth, so it cannot wait for the check.
+        # The scanner is slow, and its time grows with the square of the depth: check on the way.
+        require(self.tokens_taken <= _TOKENS_A_VALUE * MAX_VALUES, _TOO_MANY)
         require(self.flow_level + len(self.indents) <= MAX_DEPTH, _TOO_DEEP)
         super().fetch_more_tokens()
 

@@ -14,6 +14,7 @@ class FileNames:
         self._by_whole_name: dict[str, list[Path]] = defaultdict(list)
         self._by_tail: dict[str, list[Path]] = defaultdict(list)
         depth = len(root.parts)
+        self._deepest = max((len(path.parts) - depth for path in files), default=0)
         for path in files:
             name = _plain("/".join(path.parts[depth:])).casefold()
             for spelling in (name, name.rpartition(".")[0]):
@@ -24,9 +25,9 @@ class FileNames:
     def find(self, name: str) -> list[Path]:
         """The files that fit best. There are several if the name is ambiguous."""
         name = _plain(name)
-        whole, *tails = _tails(name.casefold())
+        whole = name.casefold()
         found = self._by_whole_name.get(whole) or self._by_tail.get(whole)
-        for tail in tails:
+        for tail in _tails("/".join(whole.rsplit("/", self._deepest)[1:])):
             found = found or self._by_whole_name.get(tail)
         if found and len(found) > 1:  # they may differ in letter case
             return [path for path in found if _is_spelt(path, name)] or found

@@ -20,7 +20,7 @@ from point2vec.errors import UserError, require
 from point2vec.formats import SUFFIXES
 
 _SEPARATORS = ",;\t| "
-_SAMPLED_ROWS = 1000
+_SAMPLED_ROWS, _SAMPLED_LETTERS = 1000, 200_000
 # Each column's usual headers, in letters only. An earlier group wins over a later one.
 _FILE_HEADERS = (("file", "filename", "filepath", "path"), ("name", "id", "fileid"))
 _CLASS_HEADERS = (
@@ -47,8 +47,7 @@ class Label(NamedTuple):
 
 
 def parse_labels(text: str, files: FileNames) -> list[Label]:
-    rows = list(_rows(text, max(_SEPARATORS, key=lambda one: _rows_with_a_file(text, one, files))))
-    header, rows = _header_and_body(rows, files)
+    header, rows = _header_and_body(list(_rows(text, _separator(text, files))), files)
     titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
     file = _file_column(rows, files, titles)
     others = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell} - {file})
@@ -89,11 +88,20 @@ def _plain(cell: str) -> str:
     return cell
 
 
-def _rows_with_a_file(text: str, separator: str, files: FileNames) -> int:
-    with suppress(UserError):
-        sample = islice(_rows(text, separator), _SAMPLED_ROWS)
-        return sum(len(row.cells) > 1 and any(map(files.find, row.cells)) for row in sample)
-    return 0
+def _separator(text: str, files: FileNames) -> str:
+    """Judged by the table's start, so that a large file of another kind is refused quickly."""
+    start = text[:_SAMPLED_LETTERS]
+    counts: Counter[str] = Counter()
+    for separator in _SEPARATORS:
+        with suppress(UserError):  # an open quote, which reading the whole table will report
+            for row in islice(_rows(start, separator), _SAMPLED_ROWS):
+                counts[separator] += len(row.cells) > 1 and any(map(files.find, row.cells))
+    require(
+        counts.total(),
+        "has no row with both a class and a file of the data folder near its top. Each row needs "
+        f"a file's name, such as {files.example}, or its path in that folder, and then its class.",
+    )
+    return max(_SEPARATORS, key=counts.__getitem__)
 
 
 def _header_and_body(rows: list[Row], files: FileNames) -> tuple[list[str], list[Row]]:
@@ -102,12 +110,7 @@ def _header_and_body(rows: list[Row], files: FileNames) -> tuple[list[str], list
     def is_data(row: Row) -> bool:
         return any(map(files.find, row.cells))
 
-    first = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and is_data(row)), None)
-    if first is None:
-        raise UserError(
-            "has no row with both a class and a file of the data folder. Each row needs a file's "
-            f"name, such as {files.example}, or its path within that folder, and then its class."
-        )
+    first = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and is_data(row)), 0)
     # The first rows may name files that are missing. They are no header, and must be reported.
     values = {cell for row in rows[first:] if is_data(row) for cell in row.cells if cell}
     while first and _looks_like_data(rows[first - 1], values):

@@ -11,7 +11,7 @@ from point2vec.datasets.splitting import SPLIT_NAMES, Place
 from point2vec.errors import UserError, require
 from point2vec.formats.decoding import read_text
 
-MAX_BYTES = 256 * 2**20
+MAX_BYTES = 64 * 2**20
 _NO_VALUE = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")  # as R, Excel, pandas and SQL write it
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
