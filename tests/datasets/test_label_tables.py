@@ -101,6 +101,7 @@ def test_numbers_as_classes_and_as_names():
         (table("{stem}.xyz,{name},test", "file,class,split\n"), "has test files, but no train"),
         (table("{stem}.xyz,{split}", "file,split\n"), "no column of classes"),
         (table("other_{stem}.xyz,{name}"), "no row with both .* such as 0.xyz"),
+        (table().replace("chair", "chair\0", 1), "line 2: .* invisible control character"),
         ("", "no row with both"),
         ("a/" * 60_000 + ",chair", "no row with both"),
         ("1.5,2.5,3.5\n" * 1_000_000, "no row with both"),

@@ -13,6 +13,7 @@ from point2vec.formats.decoding import read_text
 
 MAX_BYTES = 64 * 2**20
 _NO_VALUE = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")  # as R, Excel, pandas and SQL write it
+_INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
@@ -86,6 +87,11 @@ def _check_spellings(labels: list[Label]) -> None:
     """`Chair` beside `chair`, or `1.0` beside `1`, is likelier a slip than a second class."""
     seen: dict[str, Label] = {}
     for label in labels:
+        require(
+            not _INVISIBLE.search(label.class_name),
+            f"line {label.line}: the class {label.class_name!r} holds an invisible control "
+            "character. Delete it.",
+        )
         words = unicodedata.normalize("NFKC", label.class_name).casefold().split()
         first = seen.setdefault(re.sub(r"^(\d+)\.0+$", r"\1", " ".join(words)), label)
         require(
