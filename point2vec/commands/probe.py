@@ -53,10 +53,10 @@ def run(arguments: list[str]) -> None:
 
     torch.manual_seed(options.seed)
     untrained = build_encoder(model.manifest.encoder).to(next(model.parameters()).device).eval()
-    results = {}
-    for name, encoder in (("trained", model.encoder), ("untrained", untrained)):
-        train, test = (probes.embed_set(encoder, s, settings, options.batch_size) for s in sets)
-        results[name] = {probe: probes.score(probe, train, test) for probe in probes.PROBES}
+    results = {
+        name: probes.score_encoder(encoder, sets, settings, options.batch_size)
+        for name, encoder in (("trained", model.encoder), ("untrained", untrained))
+    }
 
     rows = [
         (title, *(f"{scores[probe]:.1%}" for scores in results.values()))

@@ -1,6 +1,6 @@
 """How well a frozen encoder's embeddings separate classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,12 +52,24 @@ def embed_batch(encoder: Encoder, batch: Batch, preprocessing: Preprocessing) ->
 def embed_set(
     encoder: Encoder, clouds: CloudSet, preprocessing: Preprocessing, batch_size: int
 ) -> Embedded:
-    rows = []
+    # One array from the start: many small ones would be held twice, and would scatter the heap.
+    rows = np.empty((len(clouds), 0), np.float32)
     for indices in progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding"):
         # A subset maps the cache anew, so the pages that have been read do not pile up.
         batch = Batches(clouds.subset(indices), preprocessing.num_points)[[*range(len(indices))]]
-        rows.append(embed_batch(encoder, batch, preprocessing))
-    return Embedded(np.concatenate(rows), clouds.labels)
+        embeddings = embed_batch(encoder, batch, preprocessing)
+        if not rows.size:
+            rows = np.empty((len(clouds), embeddings.shape[1]), np.float32)
+        rows[indices] = embeddings
+    return Embedded(rows, clouds.labels)
+
+
+def score_encoder(
+    encoder: Encoder, sets: Sequence[CloudSet], preprocessing: Preprocessing, batch_size: int
+) -> dict[str, float]:
+    """Every probe's accuracy on the second set, when it is fitted on the first."""
+    train, test = (embed_set(encoder, clouds, preprocessing, batch_size) for clouds in sets)
+    return {probe: score(probe, train, test) for probe in PROBES}
 
 
 def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:
