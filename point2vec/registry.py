@@ -42,13 +42,16 @@ class Registry(Generic[T]):
             return choice
         plugin = self._import(choice) if isinstance(choice, str) else choice
         require(
-            isinstance(plugin, type) and issubclass(plugin, self.base),
+            self._is_plugin(plugin),
             f"{self.key}: {choice} is not a subclass of point2vec.plugins.{self.base.__name__}.",
         )
         self._check_config(plugin)
         name = choice if isinstance(choice, str) else f"{plugin.__module__}.{plugin.__qualname__}"
         self._admitted[name] = plugin
         return name
+
+    def _is_plugin(self, value: object) -> bool:
+        return isinstance(value, type) and issubclass(value, self.base)
 
     def _import(self, path: str) -> Any:
         require(
@@ -60,7 +63,17 @@ class Registry(Generic[T]):
             sys.path.append(str(Path.cwd()))
         try:
             return pkgutil.resolve_name(path)
-        except (ImportError, AttributeError, ValueError) as error:
+        except AttributeError as error:
+            module, _, name = path.rpartition(".")
+            if module not in sys.modules:
+                raise  # a fault inside the user's module
+            members = vars(sys.modules[module]).items()
+            found = [key for key, x in members if self._is_plugin(x) and x is not self.base]
+            raise UserError(
+                f"{self.key}: the module {module} has no class {name}. Its subclasses of "
+                f"{self.base.__name__}: {', '.join(found) or 'none'}."
+            ) from error
+        except (ImportError, ValueError) as error:
             raise UserError(
                 f"{self.key}: {path} cannot be imported ({error}). Its module must be installed, "
                 "in the current folder, or on PYTHONPATH."
@@ -80,6 +93,11 @@ class Registry(Generic[T]):
 def _require_plain_fields(config: Any, name: str) -> None:
     """Settings are stored in checkpoints, so none may stand for a class or a function."""
     hints = get_type_hints(config)
+    for key, value in vars(config).items():
+        require(
+            key in hints or key.startswith("_") or not isinstance(value, int | float | str | tuple),
+            f"{name}.{key} needs a type annotation to be a setting, as in `{key}: int = 1`.",
+        )
     for field in fields(config):
         if is_dataclass(hints[field.name]):
             _require_plain_fields(hints[field.name], f"{name}.{field.name}")

@@ -40,9 +40,10 @@ def test_python_examples(page, workdir, monkeypatch, segmenter):
     assert any(name[0] != "_" for name in vars(run_examples(page, workdir, monkeypatch)))
 
 
-def test_the_example_objective_trains(tmp_path, monkeypatch):
+def test_the_example_plugins_train(tmp_path, monkeypatch):
     example = run_examples(REPOSITORY / "docs/extending.md", tmp_path, monkeypatch)
     flags = "--model.objective.name", f"{example.__name__}.Gist", "--model.objective.visible", 6
+    flags += "--model.encoder.name", f"{example.__name__}.Small"
     flags += "--model.augment.name", f"{example.__name__}.Jitter"
     run = fit(tmp_path / "runs", "pretrain", *flags, "--model.optimizer.lr", 0.01)
     losses = run.column("train_loss")

@@ -81,8 +81,9 @@ class Manifest:
             OverflowError,
             RecursionError,
         ) as error:
-            cause = error if isinstance(error, UserError) else repr(error)
-            message = f"{path}: its manifest cannot be used: {str(cause).removesuffix('.')}."
+            cause = str(error if isinstance(error, UserError) else repr(error)).removesuffix(".")
+            is_whole = isinstance(error, _WrongEncoder)
+            message = f"{path}: {'' if is_whole else 'its manifest cannot be used: '}{cause}."
             raise UserError(message) from error
 
     def describe_data(self) -> DataDescription:
@@ -114,16 +115,19 @@ class Manifest:
         return None
 
 
+class _WrongEncoder(UserError):
+    """The file is fine, and the caller has not named its encoder."""
+
+
 def _encoder_config(values: dict[str, Any], given: str | None) -> EncoderConfig:
     name = values.get("name", ENCODERS.default)  # format 1 has none
-    if name in ENCODERS.built_in:
-        require(given in (None, name), f"its encoder is the built-in {name}, not {given}")
-    else:
-        require(
-            given is not None and given not in ENCODERS.built_in,
+    if name in ENCODERS.built_in and given not in (None, name):
+        raise _WrongEncoder(f"its encoder is the built-in {name}, not {given}")
+    if name not in ENCODERS.built_in and given in (None, *ENCODERS.built_in):
+        raise _WrongEncoder(
             f"its encoder is the class {name}, and a file never makes point2vec import anything. "
             f"If you trust that class, name it: --encoder {shlex.quote(name)} (in fit, validate, "
-            "test and fewshot, --model.encoder.name), or encoder=... in Python",
+            "test and fewshot, --model.encoder.name), or encoder=... in Python"
         )
     name = given or name  # the class may have moved since
     return from_dict(ENCODERS.config_class(name), {**values, "name": name})

@@ -33,9 +33,9 @@ def settings_for_script(
     for key in values:
         require(
             any(f"{key}.".startswith(f"{group}.") for group in _OF_THE_TASK),
-            f"{key} is no setting of the task, whose keys begin with `model.`. Give data settings "
-            "to your DataLoader or DataModule, trainer settings to your Trainer, and the seed to "
-            "`seed_everything`.",
+            f"{key} is no setting of the task, which takes {', '.join(_OF_THE_TASK)} and what "
+            "lies under them, such as model.optimizer.lr. Give other data settings to your loader, "
+            "trainer settings to your Trainer, and the seed to `seed_everything`.",
         )
     for group, registry in REGISTRIES.items():
         if choice := classes[group] or values.get(registry.key):

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import re
+import textwrap
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -22,6 +24,10 @@ from point2vec.training.trainer import DEFAULTS, Trainer
 
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 _LIMITS = ("limit_train_batches", "limit_val_batches", "limit_test_batches", "val_check_interval")
+_PARSER_INSIDES = re.compile(
+    r"Does not validate against any of the Union subtypes Subtypes: .*? Errors: - "
+    r"| - Expected a <class 'NoneType'>| Given value type: .*?>(?= Given value)|Parser key "
+)
 # The keys under `model.optimizer` that each of LightningCLI's own flags takes the place of.
 _REPLACED_BY = {
     "optimizer": ("lr", "weight_decay", "min_lr", "warmup_epochs"),
@@ -42,7 +48,10 @@ class _CountOrShare:
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """One line, where jsonargparse would print pages of usage."""
-        raise UserError(f"{' '.join(message.split())[:400]} See `{self.prog} --help`.")
+        message = _PARSER_INSIDES.sub("", " ".join(message.split()))
+        if self.prog.startswith("point2vec "):  # and not the inner parser of a named class
+            message = f"{textwrap.shorten(message, 400).rstrip('.')}. See `{self.prog} --help`."
+        raise UserError(message)
 
 
 class Settings(LightningCLI):
@@ -135,6 +144,13 @@ class Settings(LightningCLI):
 
     def _require_known(self, key: str) -> None:
         if key.split(".")[0] in STOCK_CLASSES:  # their options are those of the class
+            stock, _, option = key.partition(".")
+            given = [*self.sources.beneath, *flag_keys(self.sources.flags)]
+            require(
+                option in ("", "help") or stock in given or f"{stock}.class_path" in given,
+                f"{key} sets an option of the class that `{stock}` names, and none is named."
+                f"{did_you_mean(f'model.optimizer.{option}', self.options)}",
+            )
             return
         # A whole group at once would hide a checkpoint or a class from `gather_sources`.
         members = [name for name in self.options if name.startswith(f"{key}.")]
@@ -146,8 +162,11 @@ class Settings(LightningCLI):
         require(
             key in self.options or is_trainers_own,
             f"{key} is not an option of task {self.task}."
-            f"{did_you_mean(key, self.options)} See `{self.parser.prog} --help`.",
+            f"{did_you_mean(key, self._single_options())} See `{self.parser.prog} --help`.",
         )
+
+    def _single_options(self) -> set[str]:
+        return set(self.options) - {name.rpartition(".")[0] for name in self.options}
 
     def instantiate_classes(self) -> None:
         values = self.config.as_dict()
@@ -168,8 +187,8 @@ class Settings(LightningCLI):
             for key in (f"model.optimizer.{name}" for name in names):
                 require(
                     not self.config.get(stock) or key not in flag_keys(self.sources.flags),
-                    f"--{key} has no effect beside --{stock}. Set --{stock}'s own options, which "
-                    f"`--{stock}.help CLASS` lists.",
+                    f"{key} has no effect beside {stock}. Set the class's own options, as in "
+                    f"{stock}.NAME. `point2vec fit --{stock}.help CLASS` lists them.",
                 )
 
     def _require_same_architecture(self, stored: Stored) -> None:

@@ -1,15 +1,17 @@
 """The paper's encoder: a small PointNet on each patch, and a transformer over the patches."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from point2vec import ops
 from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
 from point2vec.nn.pointnet import PointNet
-from point2vec.nn.transformer import Mlp, Transformer
+from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.registry import Registry
 from point2vec.transforms import take
 
@@ -102,4 +104,22 @@ ENCODERS = Registry[Encoder]("model.encoder.name", Encoder, {"transformer": Tran
 
 def build_encoder(config: EncoderConfig) -> Encoder:
     """An untrained encoder of the class that `config` names."""
-    return ENCODERS[config.name](config)
+    encoder = ENCODERS[config.name](config)
+    if config.name not in ENCODERS.built_in:
+        _check_plugin(encoder, config.name)
+    return encoder
+
+
+@torch.no_grad()
+def _check_plugin(encoder: Encoder, name: str) -> None:
+    """Mistakes that would otherwise surface deep inside an objective or a head."""
+    require(
+        "transformer.blocks" in dict(encoder.named_modules()),
+        f"{name} needs a module `self.transformer`, with its layers in a ModuleList `blocks`.",
+    )
+    tokens = torch.ones(2, encoder.config.num_patches, encoder.width)
+    layers = copy.deepcopy(encoder.transformer).eval()(tokens, tokens)
+    require(
+        isinstance(layers, Layers) and len(layers.blocks) == len(encoder.blocks),
+        f"{name}: its transformer must return Layers, with the output of each block.",
+    )

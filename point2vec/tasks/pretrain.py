@@ -64,8 +64,11 @@ class Pretrain(Task[PretrainConfig, float]):
 
     def forward(self, views: list[View]) -> Outcome:
         outcome = self.objective(self.encoder, views)
-        if not isinstance(outcome, Outcome):
-            raise UserError(f"{self.config.objective.name}: `forward` must return Outcome(loss).")
+        if not isinstance(outcome, Outcome) or outcome.loss.ndim:
+            raise UserError(
+                f"{self.config.objective.name}: `forward` must return Outcome(loss), where the "
+                "loss is a tensor of one number."
+            )
         return outcome
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -142,7 +145,15 @@ class Pretrain(Task[PretrainConfig, float]):
 
 
 def _spread(features: Tensor) -> Tensor:
-    """Each channel's standard deviation over a cloud's patches (B, P, C), averaged."""
+    """Each channel's standard deviation over a cloud's patches (B, P, C), averaged.
+
+    Of one vector for each cloud, (B, C) or (B, 1, C), it is that over the clouds.
+    """
+    require(
+        features.ndim in (2, 3), "An Outcome's predictions and targets are (B, P, C) or (B, C)."
+    )
     features = features.detach().float()
+    if features.ndim == 2 or features.shape[1] == 1:
+        features = features.reshape(1, len(features), -1)
     squares = (features - features.mean(1, keepdim=True)).square().sum(1)
     return (squares / max(features.shape[1] - 1, 1)).sqrt().mean()

@@ -26,13 +26,13 @@ from point2vec.datasets.batch import Batch
 from point2vec.datasets.description import DataDescription
 from point2vec.datasets.items import prepared_batch
 from point2vec.datasets.preparation import Preprocessing
-from point2vec.errors import require
+from point2vec.errors import UserError, require
 from point2vec.inference.model import Model, build
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.transformer_encoder import build_encoder
 from point2vec.objectives.objective import Objective
 from point2vec.objectives.teacher import Teacher
-from point2vec.settings import flatten
+from point2vec.settings import flatten, frozen
 from point2vec.threads import share_cpu
 from point2vec.training.cloud_results import CloudResults
 from point2vec.training.compiling import compiled
@@ -138,9 +138,18 @@ class Task(LightningModule, Generic[Config, Result]):
             task.start_from(settings.pretrained)
         if settings.checkpoint is not None:
             settings.checkpoint.require_same_head(task.manifest)
-            for part, module in task.named_children():
-                settings.checkpoint.load_into(module, part)
+            task._load_weights(settings.checkpoint)
         return task
+
+    def _load_weights(self, checkpoint: Stored) -> None:
+        try:
+            for part, module in self.named_children():
+                checkpoint.load_into(module, part)
+        except UserError as error:
+            now, then = flatten({"model": asdict(self.config)}), checkpoint.settings
+            changed = [key for key in now if frozen(then.get(key, now[key])) != now[key]]
+            hint = f" These settings differ from its own: {', '.join(changed)}." if changed else ""
+            raise UserError(f"{error}{hint}") from error
 
     def start_from(self, pretrained: Stored) -> None:
         pretrained.merged().load_into(self.encoder, "encoder", fresh_adapters=True)

@@ -6,6 +6,7 @@ import torch
 
 import point2vec
 from point2vec import UserError
+from point2vec.plugins import Objective, Outcome
 from tests.support import plugins
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
 from tests.support.scripts import loader, ragged, stock_trainer, tiny_task
@@ -83,12 +84,34 @@ def test_a_class_from_a_notebook_needs_no_import_path(workdir):
         ({"objective": plugins.KeepsTheEncoder}, "keeps the encoder"),
         ({"objective": plugins.ForgetsItsTeacher}, "must return each Teacher"),
         ({"objective": plugins.ReturnsATensor}, r"Outcome\(loss\)"),
+        ({"objective": plugins.LossForEachCloud}, "a tensor of one number"),
+        ({"objective": "tests.support.plugins.Shrnk"}, "no class Shrnk.*: Shrink, "),
+        ({"encoder": plugins.WithoutTransformer}, "needs a module `self.transformer`"),
+        ({"encoder": plugins.WithoutLayers}, "must return Layers"),
+        ({"augmentation": plugins.Untyped}, "sigma needs a type annotation"),
+        ({"overrides": {"optimizer.lr": 0.1}}, "Did you mean model.optimizer.lr"),
+        (
+            {"overrides": {"lr_scheduler": "StepLR"}},
+            '^"lr_scheduler": the following arguments are required: step_size',
+        ),
         ({"augmentation": plugins.DropsPoints}, "the shape that it was given"),
     ],
 )
 def test_mistakes_name_their_cause(arguments, cause):
     with pytest.raises(UserError, match=cause):
         tiny_task("Pretrain", **arguments).compute_losses(point2vec.collate(ragged(2)))
+
+
+@pytest.mark.parametrize("shape", [(4, -1), (4, 1, -1)])
+def test_one_vector_for_each_cloud_is_watched_across_the_clouds(shape):
+    class OfWholeClouds(Objective):
+        def forward(self, encoder, views):
+            varied = torch.tensor([0.0, 0, 0, 4])[:, None].expand(4, 5).reshape(shape)
+            return Outcome(torch.zeros(()), varied, torch.arange(5.0).expand(4, 5).reshape(shape))
+
+    task = tiny_task("Pretrain", objective=OfWholeClouds)
+    metrics = task.compute_losses(point2vec.collate(ragged(4)))
+    assert (metrics["prediction_std"], metrics["target_std"]) == (2, 0)
 
 
 def test_a_stock_optimizer_and_scheduler_run_and_resume(workdir):
@@ -128,4 +151,4 @@ def test_a_scheduler_by_the_epoch_resumes_exactly(workdir, step):
 
 def test_a_rate_that_the_optimizer_would_ignore_is_refused(tmp_path, capsys):
     flags = "--optimizer", "SGD", "--model.optimizer.lr", 0.1
-    assert "no effect beside --optimizer" in refused(capsys, *tiny(tmp_path, "pretrain", *flags))
+    assert "no effect beside optimizer" in refused(capsys, *tiny(tmp_path, "pretrain", *flags))

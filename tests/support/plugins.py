@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from point2vec.plugins import Augmentation, AugmentConfig, Objective, Outcome, Teacher
+from point2vec.plugins import Augmentation, AugmentConfig, Encoder, Objective, Outcome, Teacher
 
 
 @dataclass(frozen=True)
@@ -46,3 +46,28 @@ class ForgetsItsTeacher(Shrink):
 class ReturnsATensor(Shrink):
     def forward(self, encoder, views):
         return super().forward(encoder, views).loss
+
+
+class LossForEachCloud(Objective):
+    def forward(self, encoder, views):
+        return Outcome(encoder.embed(views[0].points).square().mean(1))
+
+
+class WithoutTransformer(Encoder):
+    pass
+
+
+class WithoutLayers(Encoder):
+    def __init__(self, config):
+        super().__init__(config)
+        self.transformer = nn.CosineSimilarity()
+        self.transformer.blocks = nn.ModuleList()
+
+
+@dataclass(frozen=True)
+class UntypedConfig(AugmentConfig):
+    sigma = 0.1
+
+
+class Untyped(Augmentation):
+    Config = UntypedConfig

@@ -83,6 +83,7 @@ def test_flags_and_changed_configs_are_obeyed_and_the_rest_is_remembered(tmp_pat
     [
         (["--model.encoder.dim", 32], "model.encoder.dim is 16"),
         (["--model.objective.decoder.depth", 1], "objective.decoder.transformer.blocks.1"),
+        (["--model.objective.decoder.depth", 1], "its own: model.objective.decoder.depth."),
         (["--model.objective.name", "byol"], "model.objective.name"),
         (["--model.pretrained_ckpt_path", "other.ckpt"], "pretrained_ckpt_path"),
         (["--data.batch_size", 4], "global_batch_size 8"),
