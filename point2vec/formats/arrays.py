@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from point2vec.formats.limits import MAX_COLUMNS, POINT_BYTES, check_count, chec
 from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
 
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
+_TOP_ROWS = 200
 _SMALLEST_CLOUD = 256  # a shorter row of an (H, W, 3) array is hardly a cloud of its own
 
 
@@ -25,7 +27,8 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], np.ndarray]
-    load_columns: Callable[[list[int]], np.ndarray] | None = None  # without the others
+    # Some columns of the first so many rows, where the format can leave the others alone.
+    load_part: Callable[[list[int], int], np.ndarray] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -102,27 +105,25 @@ def _check_shape(array: StoredArray) -> tuple[int, ...]:
 
 def _read_matrix(array: StoredArray, count: int, path: Path, request: Request) -> Geometry:
     width = array.shape[-1]
+    names = list(AXES)
     if request.columns and width <= MAX_COLUMNS:
         names = request.columns.rename([""] * width)
-        wanted = [names.index(axis) for axis in AXES]
-        wanted += [
-            i for i, name in enumerate(names) if request.attributes and name and name not in AXES
-        ]
     else:
         check_one_point_a_row(count, width)
-        wanted = list(range(min(width, 4)))  # the fourth shows whether the first is x
-    loaded = count * len(wanted) * 8
-    check_unpacked_size(loaded if array.load_columns else max(loaded, array.nbytes), path)
-    table = array.load_columns(wanted) if array.load_columns else array.load()[..., wanted]
-    table = table.reshape(count, len(wanted))
+    others = [i for i, name in enumerate(names) if request.attributes and name not in ("", *AXES)]
+    wanted = [*map(names.index, AXES), *others]
+    check_unpacked_size(max(count * len(wanted) * 8, 0 if array.load_part else array.nbytes), path)
+
+    load_part = array.load_part or partial(_part, array.load())
+    table = load_part(wanted, array.shape[0]).reshape(count, len(wanted))
     points = np.ascontiguousarray(table[:, :3], np.float64)
-    if request.columns:
-        return Geometry(
-            points, fields={names[i]: table[:, n] for n, i in enumerate(wanted) if n > 2}
-        )
-    if width > 3:
-        check_first_is_x(points, table[:, 3], width)
-    return Geometry(points)
+    if width > 3 and not request.columns:
+        check_first_is_x(points, load_part([3], _TOP_ROWS).ravel(), width)
+    return Geometry(points, fields={names[i]: table[:, n] for n, i in enumerate(others, 3)})
+
+
+def _part(array: np.ndarray, columns: list[int], rows: int) -> np.ndarray:
+    return array[:rows, ..., :3] if columns == [0, 1, 2] else array[:rows][..., columns]
 
 
 def _read_records(records: np.ndarray, request: Request) -> Geometry:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from point2vec.errors import require
 
@@ -19,6 +20,7 @@ _WEAK_SYNONYMS = {
     **dict.fromkeys(["latitude", "lat"], "y"),
     **dict.fromkeys(["height", "altitude", "alt", "up"], "z"),
 }
+_INITIALS = {"e": "x", "n": "y", "h": "z", "u": "z"}  # surveyors'; only as a set do they say so
 _AXIS_WORDS = {**dict(zip(AXES, AXES, strict=True)), **_SYNONYMS, **_WEAK_SYNONYMS}
 _UNITS = {
     **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], "metres"),
@@ -55,6 +57,11 @@ def hinted_axis(name: str) -> str | None:
 def candidates(names: Sequence[str]) -> list[list[int]]:
     """For each axis, the columns whose names say most plainly that they hold it."""
     claims = [_claim(name) for name in names]
+    if not any(claim and claim[0] != "z" for claim in claims):
+        initials = [_INITIALS.get(bare(name)) for name in names if name]
+        if "x" in initials and "y" in initials:
+            pairs = zip(claims, map(_INITIALS.get, map(bare, names)), strict=True)
+            claims = [(axis, 9) if axis else claim for claim, axis in pairs]
     found = []
     for axis in AXES:
         doubts = {i: claim[1] for i, claim in enumerate(claims) if claim and claim[0] == axis}
@@ -90,12 +97,15 @@ def _unit(name: str) -> str | None:
     return unit or ("degrees" if _WEAK_SYNONYMS.get(bare(name)) == "x" else None)
 
 
+@lru_cache(maxsize=1024)  # the files of a folder share their names
 def _claim(name: str) -> tuple[str, int] | None:
     """The axis that a name stands for, and how much doubt it leaves."""
     if (plain := bare(name)) in AXES:
         return plain, 0
     if component := _COMPONENT.fullmatch(plain):
         return AXES[int(component[1])], 1
+    if plain in ("px", "py", "pz"):
+        return plain[1], 4
     named = [word for word in words(_BRACKETS.sub("", name)) if word not in _UNITS]
     rest = [word for word in named if not _QUALIFIER.fullmatch(word)]
     if len(rest) != 1 or rest[0] not in _AXIS_WORDS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -43,8 +43,10 @@ def read(path: Path, request: Request) -> Geometry:
         return read_arrays(arrays, path, request)
 
 
-def _load(array: h5py.Dataset, path: Path, columns: list[int] | None = None) -> np.ndarray:
-    """An array, or only some columns of its last axis."""
+def _load(
+    array: h5py.Dataset, path: Path, columns: Sequence[int] = (), count: int | None = None
+) -> np.ndarray:
+    """An array, or only some `columns` of its first `count` rows."""
     require(not (array.external or array.is_virtual), "keeps its points in other files")
     step = max(1, _BLOCK_BYTES // max(1, array.nbytes // len(array)))
     if array.chunks:
@@ -56,15 +58,19 @@ def _load(array: h5py.Dataset, path: Path, columns: list[int] | None = None) -> 
         )
         bands = min(step // array.chunks[0], _BLOCK_CHUNKS // math.prod(others))
         step = array.chunks[0] * max(1, bands)  # so that no chunk is unpacked twice
-    shape = array.shape if columns is None else (*array.shape[:-1], len(columns))
-    values = np.empty(shape, array.dtype)
-    for start in range(0, len(array), step):
-        rows = slice(start, start + step)
-        if columns is None:
+    count = len(array) if count is None else min(count, len(array))
+    values = np.empty(
+        (count, *array.shape[1:-1], len(columns)) if columns else array.shape, array.dtype
+    )
+    span = slice(min(columns), max(columns) + 1) if columns else slice(None)
+    for start in range(0, count, step):
+        rows = slice(start, min(count, start + step))
+        if not columns:
             values[rows] = array[rows]
+        elif list(columns) == list(range(span.start, span.stop)):
+            array.read_direct(values, np.s_[rows, ..., span], rows)
         else:
-            span = array[rows, ..., min(columns) : max(columns) + 1]
-            values[rows] = span[..., np.subtract(columns, min(columns))]
+            values[rows] = array[rows, ..., span][..., np.subtract(columns, span.start)]
     return values
 
 

@@ -51,7 +51,6 @@ def _count_at_origin(points: np.ndarray) -> int:
 
 def _looks_geographic(points: np.ndarray) -> bool:
     """A degree is 111 km, so a scene in degrees and metres is far taller than it is wide."""
-    x, y, z = points[:: 1 + len(points) // 256].T
-    width = max(x.max() - x.min(), y.max() - y.min())
-    is_needle = 0 < 1000 * width < z.max() - z.min()
-    return bool(is_needle and 1 < max(abs(x[0]), abs(y[0])) <= 360)
+    sample = points[:: 1 + len(points) // 64]
+    (x, y, _), (x_range, y_range, z_range) = sample[0].tolist(), np.ptp(sample, axis=0).tolist()
+    return 0 < 1000 * max(x_range, y_range) < z_range and 1 < max(abs(x), abs(y)) <= 360

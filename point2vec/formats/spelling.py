@@ -4,12 +4,15 @@ import math
 import re
 import unicodedata
 
-_MSVC = r"[+-]?1[.,]#(?:QNAN|SNAN|IND|INF|QNB|QO|IO|J|R|\$)\w*(?:[+-]\d+)?"  # also when rounded
+_MSVC = (
+    r"[+-]?1[.,]#(?:QNAN|SNAN|IND|INF|QNB|QO|IO|J|R|\$)\w{0,30}(?:[+-]\d+)?"  # also when rounded
+)
 _SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-ZÄÖÜ/0]+[!?])(?=[,;\t|\"]|\s*$)"
 _HASHED_NAN = re.compile(rf"{_MSVC}|(?<!\w){_SPREADSHEET_ERROR}")
 _MISSING = re.compile(r"|n/?a|null|none|[-?.]|[+-]?[qs]?nanq?(\(\w*\))?", re.IGNORECASE)
 _DIGITS = r"(\d+([.,'\u2019\xa0\u202f]\d+)*\.?|[.,]\d+)([ed][+-]?\d+)?"
 _NUMBER = re.compile(rf"[+\u2212-]?({_DIGITS}|nan?|inf(inity)?)|\({_DIGITS}\)|{_DIGITS}-", re.I)
+_WHOLE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
 _GROUPED = {
     ".": re.compile(r"[+-]?\d{1,3}(([ ']\d{3})+(\.\d*)?|(,\d{3})+\.\d*)"),
     ",": re.compile(r"[+-]?\d{1,3}(([ ']\d{3})+(,\d*)?|(\.\d{3})+,\d*)"),
@@ -47,6 +50,17 @@ def parse_number(cell: str, decimal_mark: str = ".") -> float:
     if is_grouped(cell, decimal_mark):
         cell = re.sub(rf"[^\d{decimal_mark}-]", "", cell)
     return _parse_plain(cell.lower().replace("d", "e"), decimal_mark)  # Fortran's 1.5D+03
+
+
+def parse_field(cell: str, decimal_mark: str) -> float:
+    """Like `parse_number`, once the coordinates have shown the file's decimal mark."""
+    try:
+        return parse_number(cell, decimal_mark)
+    except ValueError:
+        other_mark = "," if decimal_mark == "." else "."
+        if _WHOLE_THOUSANDS.fullmatch(cell):
+            return float(cell.replace(other_mark, ""))
+        return parse_number(cell, other_mark)
 
 
 def parse_word(word: str) -> float:

@@ -2,33 +2,41 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
+from point2vec.formats.axes import REMEDY
 from point2vec.formats.decoding import open_text
 from point2vec.formats.geometry import Geometry, Request
-from point2vec.formats.limits import check_count, check_line_count
-from point2vec.formats.spelling import is_number, parse_number
+from point2vec.formats.limits import (
+    MAX_TOP_LENGTH,
+    MAX_TOP_LINE_LENGTH,
+    MAX_TOP_LINES,
+    check_count,
+    check_line_count,
+)
+from point2vec.formats.spelling import is_number, parse_field, parse_number
 from point2vec.formats.text_header import names_axes
 from point2vec.formats.text_layout import Layout, find_layout
 from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
 
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
-_MAX_PREAMBLE_LINES = 10_000
+_PIECE_LINES = 100
 
 
 def read(path: Path, request: Request) -> Geometry:
     check_line_count(path)
     with open_text(path) as file:
-        preamble, sample = _read_top(dialect.whole_rows(file, file))
+        preamble, sample = _read_top(file)
         counts = [count for count in map(dialect.point_count, preamble) if count is not None]
         check_count(sum(counts))
         layout = find_layout(preamble, sample, path.name, request)
@@ -55,22 +63,40 @@ def read(path: Path, request: Request) -> Geometry:
     )
 
 
-def _read_top(lines: Iterator[str]) -> tuple[list[str], list[str]]:
+def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
     """The lines above the first row of numbers, and some lines from that row on."""
+    short_lines = iter(partial(_read_short_line, file), "")
+    lines = dialect.whole_rows(short_lines, short_lines)
     preamble: list[str] = []
-    for line in islice(lines, _MAX_PREAMBLE_LINES):
+    length = 0
+    for line in islice(lines, MAX_TOP_LINES):
         require(
             preamble or not line.lower().startswith("ncols "),
             "is a raster in Esri's ASCII format, not a table of points. Export it as XYZ.",
         )
         if dialect.is_row(line):
             sample = [line, *islice(lines, _SAMPLE_LINES - 1)]
-            while dialect.is_blank(sample[-1]) and (more := next(lines, None)):
-                sample.append(more)  # `lines` may still owe the stand-ins for a joined cell
+            # `lines` may still owe the stand-ins for a joined cell.
+            for _ in range(dialect.MAX_LINES_OF_A_CELL):
+                if not dialect.is_blank(sample[-1]):
+                    break
+                sample += islice(lines, 1)
             start = 0 if any(map(names_axes, preamble[-3:])) else _end_of_details(sample)
             return preamble + sample[:start], sample[start:]
         preamble.append(line)
+        if (length := length + len(line)) > MAX_TOP_LENGTH:
+            break
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
+
+
+def _read_short_line(file: TextIO) -> str:
+    line = file.readline(MAX_TOP_LINE_LENGTH + 1)
+    if len(line) > MAX_TOP_LINE_LENGTH:
+        raise UserError(
+            f"has a line longer than the limit of {MAX_TOP_LINE_LENGTH:,} characters. "
+            "A row must be one point. Is it transposed?"
+        )
+    return line
 
 
 def _end_of_details(sample: list[str]) -> int:
@@ -101,9 +127,18 @@ class _Parser:
                 blocks.append(self._parse_tidy(block))
             except ValueError:
                 block = list(dialect.whole_rows(block, lines))
-                blocks.append(self._parse_untidy(block, number))
+                for start in range(0, len(block), _PIECE_LINES):  # most of it may still be tidy
+                    blocks.append(
+                        self._parse_piece(block[start : start + _PIECE_LINES], number + start)
+                    )
             number += len(block)
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def _parse_piece(self, lines: list[str], start: int) -> np.ndarray:
+        try:
+            return self._parse_tidy(lines)
+        except ValueError:
+            return self._parse_untidy(lines, start)
 
     def _parse_tidy(self, lines: list[str]) -> np.ndarray:
         layout = self.layout
@@ -117,7 +152,7 @@ class _Parser:
         if 0 not in layout.required and any(map(_may_be_comment, lines)):
             raise ValueError("NumPy would take a comment for a row")
         # Unlike `usecols`, a field for every column makes NumPy refuse ragged rows.
-        wanted = layout.wanted
+        wanted = dict.fromkeys(layout.wanted)
         fields = [(str(i), "f8" if i in wanted else "U1") for i in range(layout.width)]
         table = np.loadtxt(
             lines,
@@ -130,7 +165,9 @@ class _Parser:
         )
         if len(table) != len(lines) and len(table) != len(lines) - lines.count("\n"):
             raise ValueError("an unclosed quote swallowed rows")
-        return np.stack([table[str(i)] for i in wanted], axis=1)
+        if any((table[str(i)] != "").any() for i in layout.gaps):
+            raise ValueError("a column that was passed over as empty is not")
+        return np.stack([table[str(i)] for i in layout.wanted], axis=1)
 
     def _parse_untidy(self, lines: list[str], start: int) -> np.ndarray:
         """Parse the lines from number `start` on."""
@@ -151,6 +188,9 @@ class _Parser:
 
     def _parse_row(self, line: str) -> list[float]:
         cells, values = self._cells(line), []
+        for column in self.layout.gaps:
+            if cells[column]:
+                raise UserError(f"has a value in a column that is empty above it. {REMEDY}")
         for column in self.layout.required:
             try:
                 values.append(parse_number(cells[column], self.layout.decimal_mark))
@@ -163,11 +203,11 @@ class _Parser:
 
     def _parse_field(self, cells: list[str], column: int) -> float:
         """A word in a field is no reason to refuse the points."""
-        for decimal_mark in (self.layout.decimal_mark, ".", ","):
-            with suppress(ValueError):
-                return parse_number(cells[column], decimal_mark)
-        self.words.setdefault(column, cells[column])
-        return math.nan
+        try:
+            return parse_field(cells[column], self.layout.decimal_mark)
+        except ValueError:
+            self.words.setdefault(column, cells[column])
+            return math.nan
 
     def _cells(self, line: str) -> list[str]:
         delimiter, width = self.layout.delimiter, self.layout.width

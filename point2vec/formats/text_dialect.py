@@ -10,7 +10,7 @@ Delimiter = str | None  # None is any run of spaces and tabs, as in `str.split`
 
 _DELIMITERS = (";", ",", None, "\t", "|")
 _COMMENT_MARKS = ("#", "//", "%", "```")
-_MAX_LINES_OF_A_CELL = 100
+MAX_LINES_OF_A_CELL = 100
 _OPENING_QUOTE = r'(?<![^\s,;|])"'  # elsewhere it means inches
 _QUOTATION = re.compile(rf'{_OPENING_QUOTE}((?:[^"]|"")*+)"')
 _COMMENT_AFTER_ROW = re.compile(r"(?<=[\s\d])#")
@@ -21,6 +21,8 @@ _HALF_A_DECIMAL = re.compile(r"-0|0\d+")
 
 def split(line: str, delimiter: Delimiter, comments: bool = True) -> list[str]:
     """The cells of a line without their quotes, and up to a comment at its end."""
+    if delimiter is None and line.isascii() and "#" not in line and '"' not in line:
+        return line.split()
     line = respell_nans(line)
     if not line.isascii() and "\t" in line:
         line = _NO_BREAK_IN_NUMBER.sub("", line)
@@ -55,7 +57,7 @@ def whole_rows(lines: Iterable[str], following: Iterator[str]) -> Iterator[str]:
         joined = 0
         while has_open_quote(line):
             more = next(lines, None) or next(following, None)
-            if more is None or joined == _MAX_LINES_OF_A_CELL or _is_swallowed_row(more):
+            if more is None or joined == MAX_LINES_OF_A_CELL or _is_swallowed_row(more):
                 raise UserError(f"has a quotation mark that is not closed, in {line.strip()!r:.80}")
             line, joined = f"{line.rstrip()} {more}", joined + 1
         yield line

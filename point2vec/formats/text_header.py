@@ -1,6 +1,7 @@
 """Finds the header of a text file among the titles and comments above its rows."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from point2vec.errors import UserError, require
@@ -10,6 +11,10 @@ from point2vec.formats.text_dialect import Delimiter, is_blank, is_comment, poin
 
 _LEAD_IN = re.compile(r"^ *(#+|//|%+) *(\w+: )?")  # as in "//X" and "# columns: x"
 _WORD = re.compile(r"[^\s,;|\"'(\[]+(?: ?(?:\([^()]*\)|\[[^\[\]]*\]))?")  # with any unit
+# A sentence may mention the axes, and happen to have a word for each column.
+_SENTENCE = re.compile(r"\w (is|are|of|the|and|with|for|from|to|by) \w", re.IGNORECASE)
+_DIRECTION = re.compile(r"\b[xyz]\W{1,3}(right|left|up|down|forward|back)", re.IGNORECASE)
+_DETAIL = re.compile(r"\w: |\d[-/:]\d\d")  # as in "Site: Bridge, Berlin" and "Date,2024-03-01"
 _COLUMN_WORDS = {"id", "index", "time", "timestamp", "range", "azimuth", "theta", "phi", "depth"}
 
 
@@ -58,7 +63,7 @@ def check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
     lines = [(number, line) for number, line in enumerate(preamble, 1) if re.search(r"\w", line)]
     for number, line in reversed(lines):
         listed = _WORD.findall(_LEAD_IN.sub("", line))
-        if all(candidates(listed)) and not any(map(is_number, listed)):
+        if all(candidates(listed)) and not any(map(is_number, listed)) and not _is_legend(line):
             # Names with spaces outnumber the columns, and a comment need not list them all.
             axes = [found[0] for found in candidates(listed)]
             in_order = axes == (sorted(axes) if shape.filled == 3 else [0, 1, 2])
@@ -70,8 +75,9 @@ def check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
             return
     texts = [number for number, line in lines if point_count(line) is None]
     for number, line in lines:
-        is_far_comment = is_comment(line) and number != texts[-1]
-        for names in [] if is_far_comment else _readings(line, shape)[:1]:
+        for names in _readings(line, shape)[:1]:
+            if is_comment(line) and number != texts[-1] and not _has_column_words(names):
+                continue  # a comment further up
             if _is_header(line, names, shape) and not _implies_order(line, names, shape):
                 raise UserError(
                     f"is ambiguous: line {number} ({line.strip():.60}) does not say which "
@@ -92,12 +98,15 @@ def label_index(column: int | str, names: list[str], width: int) -> int:
 
 def _readings(line: str, shape: Shape) -> list[list[str]]:
     """The ways to read a line as a name for each column. Its delimiter may be another."""
-    if is_blank(line):
+    if is_blank(line) or _is_legend(line):
         return []
     text = re.split(r"\s# ", _LEAD_IN.sub("", line), maxsplit=1)[0]
     by_words = _WORD.findall(text)
     readings = []
+    is_prose = _SENTENCE.search(line)
     for cells in (split(text, shape.delimiter, False), split(text, "\t", False), by_words):
+        if is_prose and not any(" " in cell for cell in cells):  # "Number of Returns" is a name
+            continue
         names = [cell.strip("'") for cell in cells]
         if len(names) == shape.width - 1 and shape.has_row_names and not is_comment(line):
             readings.append(["", *names])
@@ -107,17 +116,31 @@ def _readings(line: str, shape: Shape) -> list[list[str]]:
     return [names for names in readings if not any(name and not bare(name) for name in names)]
 
 
+def _is_legend(line: str) -> bool:
+    """Whether a line says where the axes point, as in "x right, y up, z forward"."""
+    return len(_DIRECTION.findall(line)) > 1
+
+
 def _is_header(line: str, names: list[str], shape: Shape) -> bool:
     """Whether a line is more likely a header than a title that happens to have as many words."""
-    if sum(bool(name) and not is_number(name) for name in names) < 3:
-        return False
     text = _LEAD_IN.sub("", line).strip()
+    if sum(bool(name) and not is_number(name) for name in names) < 3 or _DETAIL.search(text):
+        return False
+    if is_comment(line) and any(map(is_number, names)):
+        return False
     if len(split(text, shape.delimiter, False)) >= 3 and (
         shape.delimiter or (shape.filled > 3 and not is_comment(line))
     ):
         return not is_comment(line) or not any(name.count(" ") > 1 for name in names)
-    has_column_word = any(hinted_axis(n) or _COLUMN_WORDS & set(words(n)) for n in names)
-    return has_column_word or bool(re.search(r'[\t"]|_.*\s.*_', text))
+    is_technical = "\t" in text or '"' in text or sum("_" in name for name in names) > 1
+    return is_technical or _has_column_words(names)
+
+
+def _has_column_words(names: list[str]) -> bool:
+    """A title may have one such word. Names such as "xc yc zc" differ only in their axis."""
+    known = [name for name in names if hinted_axis(name) or _COLUMN_WORDS & set(words(name))]
+    stems = Counter(re.sub("[xyz]", "?", name) for name in set(map(bare, names)))
+    return len(known) > 1 or max(stems.values()) >= 3
 
 
 def _implies_order(line: str, names: list[str], shape: Shape) -> bool:

@@ -1,5 +1,6 @@
 """Works out, from the top of a text file, how its rows are to be read."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _IMPLIED = {
     (".pts", 7): ["intensity", "red", "green", "blue"],
     (".pts", 10): ["intensity", "red", "green", "blue", "nx", "ny", "nz"],
 }
+_DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d\d?|\d{4,}))")
 _COLMAP_NAMES = ["point3d_id", "x", "y", "z", "red", "green", "blue", "error"]
 
 
@@ -35,6 +37,7 @@ class Layout:
     decimal_mark: str
     required: list[int]  # the columns of x, y, z and any label
     fields: dict[int, str]  # further columns to read, with their names
+    gaps: list[int]  # the columns before z that were passed over because they are empty
     first_line: int  # the index of the first row, which may be one without coordinates
     header_line: str | None
     units: tuple[str, str] | None
@@ -72,9 +75,10 @@ def find_layout(preamble: list[str], sample: list[str], name: str, request: Requ
 
     given = header.names if header else [""] * shape.width
     names = request.columns.rename(given) if request.columns else given
-    axes, fourth = find_axes(names), None
+    axes, fourth, gaps = find_axes(names), None, []
     if axes is None:
         axes, fourth = _unnamed_axes(rows, shape, bool(header))
+        gaps = [i for i in range(axes[2]) if i not in axes and not any(row[i] for row in rows)]
         implied = _IMPLIED.get((name[name.rfind(".") :], shape.filled))
         if implied and axes == [0, 1, 2] and request.label_column is None:
             names = [*AXES, *implied]
@@ -92,9 +96,10 @@ def find_layout(preamble: list[str], sample: list[str], name: str, request: Requ
         shape.delimiter,
         shape.width,
         is_colmap,
-        dialect.find_decimal_mark([row[i] for row in rows for i in required]),
+        _decimal_mark(rows, required, list(fields)),
         required,
         fields,
+        gaps,
         _first_line(preamble, header, shape, axes),
         preamble[header.line] if header and header.line < len(preamble) else None,
         differing_units(given[axes[0]], given[axes[2]]) if header else None,
@@ -161,16 +166,25 @@ def _unnamed_axes(
         start += 1  # a spreadsheet's empty margin, or the points' names
     if start + 3 > shape.width or any(row[start] and " " in row[start] for row in rows[:1]):
         start = 0
-    axes = [start, start + 1, start + 2]
-    if shape.filled <= start + 3:
+    used = [i for i in range(start, shape.filled) if any(row[i] for row in rows)]
+    axes = used[:3] if len(used) >= 3 else [start, start + 1, start + 2]
+    if len(used) <= 3:
         return axes, None
     fourth = []
     for row in rows:
         with suppress(ValueError):
-            fourth.append(parse_number(row[start + 3].replace(",", ".")))
+            fourth.append(parse_number(row[used[3]].replace(",", ".")))
     if not has_index and any(any(row[:start]) for row in rows) and np.isfinite(fourth).any():
         raise UserError(f"is ambiguous: more than three numbers follow a name in a row. {REMEDY}")
     return axes, np.array(fourth)
+
+
+def _decimal_mark(rows: list[list[str]], required: list[int], fields: list[int]) -> str:
+    values = [row[i] for row in rows for i in required]
+    if any("." in value or "," in value for value in values):
+        return dialect.find_decimal_mark(values)
+    # Whole coordinates say nothing, but a field's 0,5 or 12,25 does.
+    return "," if any(_DECIMAL_COMMA.fullmatch(row[i]) for row in rows for i in fields) else "."
 
 
 def _is_numeric(cells: list[str]) -> bool:

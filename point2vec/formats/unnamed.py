@@ -1,5 +1,7 @@
 """Whether the first three columns of a table without names can be taken for x, y and z."""
 
+import math
+
 import numpy as np
 
 from point2vec.errors import require
@@ -25,7 +27,13 @@ def check_first_is_x(first_three: np.ndarray, fourth: np.ndarray, width: int) ->
     `first_three` is (N, 3), and `fourth` has some or all values of the next of `width` columns.
     """
     # The top rows clear most tables. Doubt needs all rows, since a grid's first line also rises.
-    if _other_role(first_three[:200], fourth[:200], width):
+    top = [
+        value for value in first_three[:_ENOUGH_TO_BE_SORTED, 0].tolist() if math.isfinite(value)
+    ]
+    is_measured = any(value % 1 and abs(value) < _BEYOND_ANY_MAP for value in top)
+    if is_measured and sorted(top) not in (top, top[::-1]):
+        return
+    if _other_role(first_three[:200], fourth[:200], width) or len(top) < _ENOUGH_TO_BE_SORTED:
         role = _other_role(first_three, fourth, width)
         require(not role, f"is ambiguous: its first column seems to {role}. {REMEDY}")
 
@@ -43,7 +51,7 @@ def _other_role(first_three: np.ndarray, fourth: np.ndarray, width: int) -> str 
     is_sorted = steps.min() >= 0 and steps.any()
     if _is_whole(first):
         fractions = [not _is_whole(column) and np.ptp(column) for column in (second, third, fourth)]
-        counts_up = is_sorted and steps.min() > 0 and (steps.max() == 1 or any(fractions))
+        counts_up = is_sorted and steps.min() > 0 and (steps.max() == 1 or any(fractions[:2]))
         if counts_up or (all(fractions) and np.ptp(first)):
             return "number the rows"
     if is_sorted and len(first) >= _ENOUGH_TO_BE_SORTED:
