@@ -26,6 +26,7 @@ _NORMALS = [
 _INTENSITIES = ["intensity", "intensities", "reflectance", "remission", "i"]
 _RETURNS = ["returnnumber numberofreturns", "returnnum numreturns", "returns"]
 _CLASSES = ["classification", "class"]
+_PREFIX = re.compile(r"^(scalar_|field\.)")  # CloudCompare's, and that of ROS
 _STANDARD_NAMES = ("color", "normal", "intensity", "returns", "classification")
 _TYPE_RANGES = {"uint8": (0, 255), "uint16": (0, 65535)}
 _SPLAT_BASIS = 0.5 / np.pi**0.5  # the spherical harmonic of degree 0
@@ -49,7 +50,7 @@ def standardize(fields: Fields) -> Fields:
     """The attributes of a `Cloud`, from the fields of a file."""
     if not fields:
         return {}
-    rest = named_fields(fields.items())
+    rest = named_fields((_PREFIX.sub("", name), values) for name, values in fields.items())
     attributes = {}
     if (color := _take(rest, _COLORS, widths=(3, 4))) is not None:
         # LAS has 16 bits a channel, but many programs fill in 8-bit values.
@@ -118,8 +119,7 @@ def _unpack_colors(packed: np.ndarray) -> np.ndarray:
 
 
 def _key(name: str) -> str:
-    """CloudCompare writes "scalar_Return_Number", and ROS writes "field.intensity"."""
-    return re.sub(r"^scalar_|^field\.|[\W_]", "", name)
+    return re.sub(r"[\W_]", "", name)
 
 
 def _own_copy(values: np.ndarray) -> np.ndarray:

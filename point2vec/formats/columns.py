@@ -26,6 +26,10 @@ class Columns:
 
     def rename(self, header: Sequence[str]) -> list[str]:
         """New names for a table's columns, with x, y and z once each. "" stands for no name."""
+        require(
+            set(self.types) <= {"float32"},
+            "is not raw binary. In --columns, types are for raw binary only.",
+        )
         own_axes = candidates(header)
         picks = self.picks
         if self.layout and all(len(found) == 1 for found in own_axes):

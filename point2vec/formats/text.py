@@ -37,9 +37,10 @@ def read(path: Path, request: Request) -> Geometry:
     check_line_count(path)
     with open_text(path) as file:
         preamble, sample = _read_top(file)
-        counts = [count for count in map(dialect.point_count, preamble) if count is not None]
-        check_count(sum(counts))
         layout = find_layout(preamble, sample, path.name, request)
+        top = preamble[: layout.first_line]
+        counts = [count for count in map(dialect.point_count, top) if count is not None]
+        check_count(sum(counts))
         parser = _Parser(layout, counts)
         table = parser.parse(chain([*preamble, *sample][layout.first_line :], file))
 

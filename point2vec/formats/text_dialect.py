@@ -82,7 +82,7 @@ def is_blank(line: str) -> bool:
 
 def point_count(line: str) -> int | None:
     """The number on a line that has nothing else, which is how PTS announces its rows."""
-    match = re.fullmatch(r"\s*(\d{1,18})[\s,;]*", line)
+    match = re.fullmatch(r" *(?:\t *)?(\d{1,18})[\s,;]*", line)
     return int(match[1]) if match else None
 
 

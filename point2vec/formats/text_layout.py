@@ -205,9 +205,8 @@ def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: 
             continue
         values = [cells[i] for i in axes] if len(cells) == shape.width else ["a title"]
         is_row = all(is_missing(value) or is_number(value) for value in values)
-        if dialect.point_count(line) is None and (
-            is_row or (header and any(map(is_number, values)))
-        ):
+        is_count = 0 in axes and dialect.point_count(line) is not None  # or else "7,,," is point 7
+        if not is_count and (is_row or (header and any(map(is_number, values)))):
             first = index
         elif not header:
             # Below a title, an empty row only sets the table off.

@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
-from point2vec.errors import UserError
-from point2vec.formats import read_points
+from point2vec.errors import Point2VecWarning, UserError
+from point2vec.formats import limits, read_cloud, read_points
 from point2vec.formats.hdf5 import open_hdf5
 from tests.formats.forms import random_points, refusal, write_example
 
@@ -20,6 +20,8 @@ POINTS = random_points()
         np.hstack([POINTS, -POINTS]),
         POINTS[None],
         np.rec.fromarrays(POINTS.T[::-1], names="Z,Y,X"),
+        np.rec.fromarrays(POINTS.T[:, None]),
+        np.rec.fromarrays([np.arange(30), POINTS], [("id", "i4"), ("position", "f8", 3)]),
     ],
 )
 def test_arrays_that_are_one_cloud(tmp_path, array):
@@ -86,3 +88,56 @@ def test_open_hdf5_leaves_the_callers_errors_alone(tmp_path, error):
     with pytest.raises(type(error)) as caught, open_hdf5(write_example(tmp_path, "plain.h5")):
         raise error
     assert caught.value is error
+
+
+def depth_image():
+    rows, columns = np.mgrid[:24, :320] / 100
+    return np.dstack([columns, rows, 2 + np.sin(columns + rows)])
+
+
+@pytest.mark.parametrize("as_records", [False, True])
+def test_an_organised_cloud_is_read_row_by_row(tmp_path, as_records):
+    image = depth_image()
+    image[:5] = np.nan
+    colors = np.random.default_rng(0).integers(0, 256, image.shape, np.uint8)
+    stored = np.rec.fromarrays(image.transpose(2, 0, 1), names="x,y,z") if as_records else image
+    np.savez(tmp_path / "a.npz", xyz=stored, rgb=colors)
+    with pytest.warns(Point2VecWarning, match="dropped 1600 of 7680") as caught:
+        cloud = read_cloud(tmp_path / "a.npz")
+    assert len(caught) == 1
+    np.testing.assert_array_equal(cloud.points, image[5:].reshape(-1, 3))
+    np.testing.assert_allclose(
+        cloud.attributes["color"] * 255, colors[5:].reshape(-1, 3), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("shape", [(8, 1024), (300, 512)])
+def test_a_batch_is_not_taken_for_an_organised_cloud(tmp_path, shape):
+    generator = np.random.default_rng(0)
+    frames = generator.random((shape[1], 3)) + 0.01 * generator.random((*shape, 3))
+    for batch in (frames, generator.random((*shape, 3))):
+        np.save(tmp_path / "a.npy", batch)
+        assert "several clouds" in refusal(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"shape": (90_000_000, 3), "chunks": (10_000, 3)}, "the limit is 512 MiB"),
+        ({"shape": (9, 3), "maxshape": (None, 3), "chunks": (90_000_000, 3)}, "limit is 512 MiB"),
+        ({"shape": (1_000_000, 3), "chunks": (1, 1)}, "never written"),
+    ],
+)
+def test_a_small_hdf5_file_cannot_ask_for_gigabytes(tmp_path, options, cause):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("points", dtype="f4", **options)
+    assert cause in refusal(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize(
+    "name", ["compressed.npz", "plain.laz", "plain.e57", "binary_compressed.pcd"]
+)
+def test_every_compressed_form_keeps_the_limit(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_EXPANSION", 0)
+    assert "would unpack to" in refusal(write_example(tmp_path, name))

@@ -13,6 +13,7 @@ from point2vec.formats.polygons import triangulate
 from tests.formats.forms import (
     MESH_FORMS,
     POLYGON_FORMS,
+    as_text,
     random_points,
     refusal,
     seeded,
@@ -67,6 +68,8 @@ def test_triangles_have_the_area_of_their_polygon(seed, size):
     triangles = triangulate(vertices, np.arange(size), [size])
     area = (star.conj() * np.roll(star, -1)).imag.sum() / 2
     assert trimesh.triangles.area(vertices[triangles]).sum() == pytest.approx(area)
+    a, b, c = vertices[triangles.T]
+    assert (np.cross(b - a, c - a) @ np.cross(rotation[0], rotation[1]) >= 0).all()
 
 
 @pytest.mark.parametrize("name", POLYGON_FORMS)
@@ -181,3 +184,45 @@ def test_glb_that_would_be_misread_is_refused(tmp_path, edit, cause):
     path = write_example(tmp_path, "plain.glb")
     edit_glb(path, edit)
     assert cause in refusal(path)
+
+
+@pytest.mark.parametrize(("count", "padding"), [(0, b""), (2**32 - 1, b""), (4, b"\r\n")])
+def test_binary_stl_without_a_count_or_with_padding(tmp_path, count, padding):
+    path = write_example(tmp_path, "binary.stl")
+    expected, data = read_points(path), path.read_bytes()
+    path.write_bytes(data[:80] + struct.pack("<I", count) + data[84:] + padding)
+    np.testing.assert_array_equal(read_points(path), expected)
+
+
+@pytest.mark.parametrize("name", ["plain.obj", "plain.off", "ascii.stl"])
+def test_meshes_with_decimal_commas(tmp_path, name):
+    path = write_example(tmp_path, name)
+    expected = read_points(path)
+    path.write_text(path.read_text().replace(".", ","))
+    np.testing.assert_array_equal(read_points(path), expected)
+
+
+def test_ply_strips_restart_at_minus_one_and_keep_their_side(tmp_path):
+    squares = [[x, y, z] for z in (0, 1) for y in (0, 1) for x in (0, 1)]
+    (tmp_path / "a.ply").write_text(
+        "ply\nformat ascii 1.0\nelement vertex 8\nproperty float x\nproperty float y\n"
+        "property float z\nelement tristrips 1\nproperty list int int vertex_indices\n"
+        f"end_header\n{as_text(squares)}9 0 1 2 3 -1 4 5 6 7\n"
+    )
+    cloud = read_cloud(tmp_path / "a.ply")
+    assert set(cloud.points[:, 2]) == {0, 1}
+    np.testing.assert_allclose(cloud.points.mean(axis=0), 0.5, atol=0.02)
+    assert (cloud.attributes["normal"] == UP).all()
+
+
+@pytest.mark.parametrize("name", POLYGON_FORMS)
+def test_a_cloud_with_a_few_faces_is_not_lost_in_silence(tmp_path, name):
+    POLYGON_FORMS[name](tmp_path / name, random_points(), [[0, 1, 2]])
+    with pytest.warns(Point2VecWarning, match="27 of its 30 vertices belong to no face"):
+        read_points(tmp_path / name)
+
+
+def test_a_concave_face_has_a_limit(tmp_path):
+    vertices = np.random.default_rng(0).random((10_001, 3))
+    write_off(tmp_path / "a.off", vertices, [range(len(vertices))])
+    assert "10,001 corners, and the limit is 10,000" in refusal(tmp_path / "a.off")

@@ -19,7 +19,16 @@ from tests.formats.forms import (
 def test_importing_loads_no_heavy_library():
     code = "import sys, point2vec.formats; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "trimesh", "h5py", "laspy", "lzf"} & set(loaded)
+    assert not {
+        "torch",
+        "trimesh",
+        "h5py",
+        "laspy",
+        "lzf",
+        "pye57",
+        "pyproj",
+        "mapbox_earcut",
+    } & set(loaded)
 
 
 def test_a_suffix_may_have_any_case_and_a_path_may_be_a_string(tmp_path):
@@ -93,6 +102,7 @@ def test_a_header_alone_can_exceed_the_limit(tmp_path, name, header):
 @pytest.mark.parametrize(
     ("name", "module", "extra"),
     [
+        ("plain.e57", "pye57", "e57"),
         ("plain.las", "laspy", "las"),
         ("plain.laz", "lazrs", "las"),
         ("binary_compressed.pcd", "lzf", "pcd"),

@@ -1,6 +1,8 @@
 """What is special to PLY, PCD, LAS and LAZ."""
 
+import re
 import struct
+from functools import partial
 
 import lzf
 import numpy as np
@@ -8,7 +10,14 @@ import pytest
 
 from point2vec.errors import Point2VecWarning
 from point2vec.formats import las, read_points, records
-from tests.formats.forms import as_text, random_points, refusal, write_example
+from tests.formats.forms import (
+    MESH_FORMS,
+    POINT_FORMS,
+    as_text,
+    random_points,
+    refusal,
+    write_example,
+)
 
 POINTS = random_points()
 
@@ -35,6 +44,7 @@ def test_blocks_join_in_order(tmp_path, monkeypatch, name):
         ("ascii.ply", b"property uchar red\n", b"", "4 values"),
         ("ascii.ply", b"uchar red", b"list uchar uchar red", "lacks values"),
         ("ascii.ply", b"face 0", b"tristrips 1", "0 of 1 faces"),
+        ("ascii.ply", b"uchar red", b"colour red", "unknown type 'colour'"),
         ("ascii.pcd", b"WIDTH 30", b"WIDTH 29", "WIDTH times HEIGHT"),
         ("ascii.pcd", b" 30\n", b" 29\n", "more lines"),
         ("binary.pcd", b"SIZE 2 ", b"SIZE ", "do not fit"),
@@ -112,3 +122,41 @@ def test_las_points_outside_the_declared_bounds_warn(tmp_path):
     patch(path, 179, "<d", 0.0)  # the largest x
     with pytest.warns(Point2VecWarning, match=r"plain\.las: has points outside"):
         read_points(path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_las_that_was_never_finished_is_counted_by_its_size(tmp_path):
+    path = write_example(tmp_path, "plain.las")
+    patch(path, 107, "<I", 0)
+    patch(path, 179, "<d", 0.0)
+    np.testing.assert_array_equal(read_points(path), POINTS)
+    path.write_bytes(path.read_bytes()[:-1])
+    assert "the last one is cut off" in refusal(path)
+
+
+def test_las_with_more_points_than_its_header_counts_warns(tmp_path):
+    path = write_example(tmp_path, "plain.las")
+    patch(path, 107, "<I", 20)
+    with pytest.warns(Point2VecWarning, match="room for 30 points, but only the 20"):
+        np.testing.assert_array_equal(read_points(path), POINTS[:20])
+
+
+@pytest.mark.parametrize("name", ["ascii.ply", "ascii.pcd", "plain.obj", "plain.off", "plain.ptx"])
+@pytest.mark.parametrize("word", ["1.#QNAN0", "-1.#IND", "1,#INF00", "-nan(ind)", "1.#J"])
+def test_visual_cs_nan_is_not_one(tmp_path, name, word):
+    points = POINTS.copy()
+    points[3, 2] = 7777.25
+    write = POINT_FORMS.get(name) or partial(MESH_FORMS[name], faces=[])
+    write(tmp_path / name, points)
+    (tmp_path / name).write_text(re.sub(r"7777\.250*", word, (tmp_path / name).read_text()))
+    with pytest.warns(Point2VecWarning, match="dropped 1 of 30"):
+        np.testing.assert_array_equal(read_points(tmp_path / name), np.delete(POINTS, 3, axis=0))
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
+def test_binary_ply_may_start_with_a_line_feed(tmp_path, newline):
+    header = [b"ply", b"format binary_little_endian 1.0", b"comment " + b"long " * 9999]
+    header += [b"element vertex 2", *(b"property uchar " + axis for axis in (b"x", b"y", b"z"))]
+    data = newline.join([*header, b"end_header", bytes([10, 13, 10, 4, 5, 6])])
+    (tmp_path / "a.ply").write_bytes(data)
+    assert read_points(tmp_path / "a.ply").tolist() == [[10, 13, 10], [4, 5, 6]]

@@ -44,6 +44,15 @@ def saved(tmp_path):
         "x,y,z,elevation\nm,m,m,m\n1.5,2,-3,\n4,5.25,6,9\n",
         '"i","Points:0","Points:1","Points:2"\n9,1.5,2,-3\n9,4,5.25,6\n',
         '"x" "y" "z"\n"1" 1.5 2 -3\n"2" 4 5.25 6\n',
+        "P,N,E,Z,D\n1,2,1.5,-3,TREE\n2,5.25,4,6,TREE\n",
+        "px pz py\n1.5 -3 2\n4 6 5.25\n",
+        "z_m|x_m|y_m\n-3|1.5|2\n6|4|5.25\n",
+        "# x right, y up, z forward\n1.5 2 -3 0 0 1\n4 5.25 6 0 0 1\n",
+        "# z is up\n1.5 2 -3\n4 5.25 6\n",
+        "Survey north side\n1.5 2 -3\n4 5.25 6\n",
+        "Site: Bridge, Berlin, Mitte\n1.5,2,-3\n4,5.25,6\n",
+        ",1.5,,2,-3\n,4,,5.25,6\n",
+        'x,y,z,note\n1.5,2,-3,"two\nlines"\n4,5.25,6,ok\n',
         "a,b,c\n1.5,2,-3\n4,5.25,6\n",
     ],
 )
@@ -92,6 +101,10 @@ def test_any_mix_of_habits(
         ("x,y,z\n1,5,2,5,3,5\n4,5,5,5,6,5\n", "names 3 columns, but the rows have 6"),
         ("id,a,b,c\n7,1,2,3\n9,4,5,6\n", "which columns are x, y and z"),
         ("y,x,h\n1,2,3\n4,5,6\n", "which columns are x, y and z"),
+        ("# shot time range\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
+        ("xc zc yc\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
+        ("// X Depth Y\n# note\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
+        (",,,255,0,0\n" * 30 + "1,2,3,255,0,0\n", "line 31"),
         ("x,y,z,X\n1,2,3,4\n4,5,6,7\n", "more than once"),
         ("0,1,2\n0.5,1.5,2.5\n3.5,4.5,5.5\n", "header of column numbers"),
         (as_text([i, 0.5, i / 3, 2] for i in range(9)), "number the rows"),
@@ -134,3 +147,37 @@ def test_labels_stay_aligned_with_the_points(saved, column):
 )
 def test_bad_labels_are_refused(saved, content, column, cause):
     assert cause in refusal(saved(content), label_column=column)
+
+
+@pytest.mark.filterwarnings("ignore:.*dropped 1 of 3 points")
+@pytest.mark.parametrize("position", range(3))
+@pytest.mark.parametrize(
+    ("header", "rows", "empty"),
+    [
+        ("x,y,z\n", ["1.5,2,-3", "4,5.25,6"], ",,"),
+        ("x,y,z\n", ["1.5,2,-3", "4,5.25,6"], "NA,NA,NA"),
+        ("x,y,z,name\n", ["1.5,2,-3,a", "4,5.25,6,b"], ",,,wall"),
+        ("x\ty\tz\ti\n", ["1.5\t2\t-3\t9", "4\t5.25\t6\t9"], "\t\t\t9"),
+        ("id,x,y,z\n", ["1,1.5,2,-3", "2,4,5.25,6"], "7,,,"),
+        ("", ["1.5,2,-3", "4,5.25,6"], "1,,3"),
+        ("", ["1.5,2,-3,9", "4,5.25,6,9"], ",,,9"),
+        ("", ["1.5;2;-3", "4;5.25;6"], "#N/A;5;6"),
+        ("", ["1.5,2,-3", "4,5.25,6"], "#DIV/0!,2,3"),
+        ("", ["1.5 2 -3", "4 5.25 6"], "-1.#IND -1.#IND 1.#QNAN"),
+    ],
+)
+def test_a_row_without_coordinates_keeps_its_place(saved, header, rows, empty, position):
+    lines = [*rows[:position], empty, *rows[position:]]
+    cloud = read_cloud(saved(header + "\n".join(lines) + "\n"))
+    assert cloud.points.tolist() == POINTS
+    assert cloud.finite.tolist() == [row != position for row in range(3)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "cp1251", "shift_jis"])
+def test_numbers_read_in_any_encoding(saved, encoding):
+    assert read_points(saved("# Облако\n" + as_text(POINTS), encoding)).tolist() == POINTS
+
+
+def test_the_top_of_a_file_has_limits(saved):
+    assert "limit of 250,000 characters" in refusal(saved("1.5 " * 100_000))
+    assert "none of its first 10000 lines" in refusal(saved("#\n" * 10_001 + as_text(POINTS)))
