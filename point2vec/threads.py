@@ -1,40 +1,25 @@
-"""Keeps PyTorch's CPU threads from fighting other programs, and each other, for the cores.
+"""Fits the number of PyTorch's CPU threads to a container's quota.
 
-Between two operators, GNU OpenMP's threads spin for milliseconds. If another program has taken one
-thread's core, the others burn their turn waiting for it, and training runs ten times slower. The
-same happens in a container that shows many cores but may use only a few.
-
-Whatever the user has set in the environment stays. This module does not import torch.
+A container may show many cores and allow only a few. A thread for each would use up the quota on
+waiting. What the user has set stays. This module does not import torch.
 """
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
 import sys
-import threading
-from functools import cache
 from pathlib import Path
 
-SPINS = 1000  # some tens of microseconds, which bridges the gap between most operators
-_WAITING_VARIABLES = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
 _COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 _OUR_COUNT = "_POINT2VEC_NUM_THREADS"  # tells child processes that the count is not the user's
 
-_openmp_missed_the_setting = False
-
 
 def configure_threads() -> None:
-    """Set the defaults that OpenMP reads when torch is imported. `import point2vec` calls this."""
-    global _openmp_missed_the_setting
+    """Set the default that OpenMP reads when torch is imported. `import point2vec` calls this."""
     if sys.platform != "linux":
         return
     torch = sys.modules.get("torch")
-    if not any(name in os.environ for name in _WAITING_VARIABLES):
-        os.environ["GOMP_SPINCOUNT"] = str(SPINS)
-        _openmp_missed_the_setting = torch is not None
-
     count, visible = usable_cpus(), _visible_cpus()
     if count < visible and not any(name in os.environ for name in _COUNT_VARIABLES):
         os.environ["OMP_NUM_THREADS"] = os.environ[_OUR_COUNT] = str(count)
@@ -48,8 +33,6 @@ def share_cpu(processes: int = 1) -> None:
     torch = sys.modules["torch"]
     if os.environ.get(_OUR_COUNT) == str(torch.get_num_threads()):
         torch.set_num_threads(max(1, usable_cpus() // processes))
-    if _openmp_missed_the_setting and torch.get_num_threads() > 1:
-        _park_idle_threads(os.getpid())
 
 
 def usable_cpus() -> int:
@@ -84,25 +67,3 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
-
-
-@cache
-def _park_idle_threads(process_id: int) -> None:
-    """Shorten the spinning of an OpenMP that has already read its environment.
-
-    By its manual, GNU OpenMP spins only 100 times once it has more threads than there are CPUs. A
-    team that does nothing and then sleeps for good brings that about.
-    """
-    try:
-        openmp = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:  # this torch is built on another OpenMP
-        return
-    parked = threading.Event()
-
-    def lead_the_team() -> None:
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, _visible_cpus() + 1, 0)
-        parked.set()
-        threading.Event().wait()  # the team ends with this thread
-
-    threading.Thread(target=lead_the_team, name="point2vec-idle", daemon=True).start()
-    parked.wait()

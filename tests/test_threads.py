@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 
 import pytest
@@ -7,8 +6,8 @@ import torch
 
 from point2vec import threads
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP and control groups")
-VARIABLES = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="control groups")
+VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 @pytest.fixture
@@ -19,19 +18,9 @@ def container(monkeypatch):
     count = [8]
     monkeypatch.setattr(threads, "_visible_cpus", lambda: 16)
     monkeypatch.setattr(threads, "cpu_quota", lambda: 3.5)
-    monkeypatch.setattr(threads, "_openmp_missed_the_setting", False)
-    monkeypatch.setattr(threads, "_park_idle_threads", lambda _: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: count[-1])
     monkeypatch.setattr(torch, "set_num_threads", count.append)
     return count
-
-
-def run_python(code, **environment):
-    clean = {name: value for name, value in os.environ.items() if name not in VARIABLES}
-    command = [sys.executable, "-c", code]
-    return subprocess.run(
-        command, env=clean | environment, capture_output=True, text=True, check=True
-    )
 
 
 @pytest.mark.parametrize(
@@ -77,33 +66,3 @@ def test_a_count_given_to_torch_stays(container):
     threads.configure_threads()
     threads.share_cpu(processes=2)
     assert container[-1] == 6
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("GOMP_SPINCOUNT", "7"), ("OMP_WAIT_POLICY", "active")]
-)
-def test_the_users_way_of_waiting_stays(container, name, value):
-    os.environ[name] = value
-    threads.configure_threads()
-    assert {key: os.environ[key] for key in VARIABLES[:2] if key in os.environ} == {name: value}
-    assert not threads._openmp_missed_the_setting
-
-
-@pytest.mark.slow
-def test_openmp_reads_our_setting_and_importing_us_does_not_import_torch():
-    code = "import sys, point2vec; assert 'torch' not in sys.modules; import torch"
-    shown = run_python(code, OMP_DISPLAY_ENV="verbose").stderr
-    assert f"GOMP_SPINCOUNT = '{threads.SPINS}'" in shown
-
-
-@pytest.mark.slow
-def test_an_openmp_that_started_first_gets_more_threads_than_cpus_once():
-    code = """
-import os, torch
-from point2vec import threads
-torch.set_num_threads(2)
-before = len(os.listdir("/proc/self/task"))
-threads.share_cpu(), threads.share_cpu()
-print(len(os.listdir("/proc/self/task")) - before)
-"""
-    assert int(run_python(code).stdout) == len(os.sched_getaffinity(0)) + 1

@@ -22,6 +22,7 @@ from point2vec.nn.classifier import Classifier
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, interpolate
 from point2vec.nn.transformer_encoder import ENCODERS, build_encoder
+from point2vec.spinning import adapt_spinning
 from point2vec.transforms import Frame, sample_for_evaluation
 
 
@@ -180,6 +181,8 @@ class Model(nn.Module):
     def _sample(self, clouds: list[np.ndarray]) -> tuple[Tensor, Frame]:
         require(not self.training, "The model is in training mode: call model.eval() first.")
         settings, device = self.manifest.preprocessing, next(self.parameters()).device
+        if device.type == "cpu":
+            adapt_spinning(torch.get_num_threads())
         points = torch.from_numpy(stack(clouds)).to(device)
         return sample_for_evaluation(points, settings.num_points, settings.unit_sphere)
 

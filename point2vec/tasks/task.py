@@ -33,12 +33,13 @@ from point2vec.nn.transformer_encoder import build_encoder
 from point2vec.objectives.objective import Objective
 from point2vec.objectives.teacher import Teacher
 from point2vec.settings import flatten, frozen
+from point2vec.spinning import adapt_spinning
 from point2vec.threads import share_cpu
 from point2vec.training.cloud_results import CloudResults
 from point2vec.training.compiling import compiled
 from point2vec.training.datamodule import DataModule
 from point2vec.training.lightning_private import logging_interval
-from point2vec.training.logging import exact, log_agreed, position
+from point2vec.training.logging import exact, is_read_between_rows, log_agreed, position
 from point2vec.training.optimizer import Optimization
 from point2vec.training.planning import plan_of
 from point2vec.training.running_means import RunningMeans
@@ -188,6 +189,8 @@ class Task(LightningModule, Generic[Config, Result]):
     def on_before_batch_transfer(
         self, batch: Batch | list[Cloud], dataloader_idx: int = 0
     ) -> Batch:
+        if self.device.type == "cpu":
+            adapt_spinning(torch.get_num_threads())
         if not isinstance(batch, Batch):
             require(
                 isinstance(batch, list) and all(isinstance(cloud, Cloud) for cloud in batch),
@@ -283,16 +286,18 @@ class Task(LightningModule, Generic[Config, Result]):
         every = logging_interval(self.trainer)
         if not every:  # barebones
             return
-        self._log_numbers(position(self, step))
         if step % every == 0 or step == self.plan.total_steps:
             means, self._means = self._means.over_ranks(step), RunningMeans()
             self.check_health(means, step)
             speed = means.pop("clouds_per_second")
-            self._log_numbers(means)
+            self._log_numbers(position(self, step) | means)
             self.log("loss", means["train_loss"], prog_bar=True, logger=False)
             self.log("clouds_per_second", speed, prog_bar=True)
-        else:
+        elif is_read_between_rows(self.trainer):
+            self._log_numbers(position(self, step))
             self.log_dict(self._means.on_this_rank())
+        else:
+            return
         self._log_numbers(self.schedule_metrics())
 
     def _log_numbers(self, numbers: Mapping[str, float]) -> None:

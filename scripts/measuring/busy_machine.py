@@ -12,7 +12,7 @@ from measuring.timing import in_turns, speed_up
 from measuring.workload import Workload
 
 OPENMP_DEFAULT = {"GOMP_SPINCOUNT": "300000"}  # by the manual of GNU OpenMP
-STEPS_A_TURN = 6
+STEPS_A_TURN = 8
 
 
 def measure(workload: Workload) -> Iterator[Figure]:
@@ -26,7 +26,7 @@ def measure(workload: Workload) -> Iterator[Figure]:
             "busy": partial(_beside_a_busy_process, ours),
             "spinning busy": partial(_beside_a_busy_process, spinning),
         }
-        seconds = in_turns(timers, 3 * workload.rounds)
+        seconds = in_turns(timers, 2 * workload.rounds)
 
     def percent(name: str, of: str) -> float:
         return 100 * speed_up(seconds[name], over=seconds[of])

@@ -12,6 +12,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from measuring.timing import now
 
 REPORT_MARK = "turn: "
+SETTLING_SECONDS = 0.25  # untimed at a turn's start: caches refill, and threads adapt to the load
 
 
 class StepClock(Callback):
@@ -21,6 +22,7 @@ class StepClock(Callback):
         torch.backends.mkldnn.set_flags(onednn)
         self.steps = self.done = 0  # of this turn
         self.began = self.ended = self.waiting = 0.0
+        self.settled = False
 
     def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
         self._report({})
@@ -30,7 +32,10 @@ class StepClock(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
         self.ended, self.done = now(), self.done + 1
-        if self.done == self.steps:
+        if not self.settled:
+            if self.ended - self.began >= SETTLING_SECONDS:
+                self.settled, self.began, self.done, self.waiting = True, self.ended, 0, 0.0
+        elif self.done == self.steps:
             seconds = (self.ended - self.began) / self.steps
             times = {"seconds": seconds, "waiting": self.waiting / self.steps}
             self._report(times | _memory(task.device))
@@ -40,7 +45,7 @@ class StepClock(Callback):
         request = sys.stdin.readline()
         if not request:
             sys.exit()
-        self.steps, self.done, self.waiting = int(request), 0, 0.0
+        self.steps, self.settled = int(request), False
         self.began = self.ended = now()
 
 

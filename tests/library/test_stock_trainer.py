@@ -166,3 +166,21 @@ def test_bad_batches_name_their_cause(kind, batches, cause):
 def test_bad_arguments_name_their_cause(configs, arguments, cause):
     with pytest.raises(UserError, match=cause):
         point2vec.Classify.from_config(*configs, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "fresh"), [("val_loss", [3, 4, 6, 8]), ("train_loss", [*range(1, 9)])]
+)
+def test_training_metrics_are_logged_when_they_may_be_read(workdir, monitor, fresh):
+    seen = set()
+
+    class Reader(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if "train_loss" in trainer.callback_metrics:
+                seen.add(int(trainer.callback_metrics["step"]))
+
+    reader = Reader()
+    reader.monitor = monitor
+    trainer = stock_trainer(max_epochs=2, log_every_n_steps=3, callbacks=[reader])
+    trainer.fit(tiny_task("Pretrain"), loader(ragged(16)))
+    assert sorted(seen) == fresh
