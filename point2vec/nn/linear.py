@@ -40,7 +40,13 @@ _LEAST_WORK = 2**22  # multiply-adds; below this, setting oneDNN up costs more t
 
 def is_eager_cpu(x: Tensor) -> bool:
     """Whether the CPU's fast paths apply. A GPU, a compiler or a fake tensor needs fixed shapes."""
-    return x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor
+    return (
+        x.is_cpu
+        and not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and not torch.jit.is_tracing()  # neither a trace nor `vmap` can follow into numba
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from point2vec.nn.linear import is_eager_cpu, linear
-from point2vec.nn.precision import at_least_float32, is_autocast, without_autocast
+from point2vec.nn.precision import at_least_float32, without_autocast
 
 
 def first_maximum(
@@ -25,7 +25,8 @@ def first_maximum(
     if _suits_cpu_kernels(points):
         from point2vec.nn import maximum_cpu  # imports numba, which a GPU does without
 
-        return maximum_cpu.first_maximum(points, first, weight, with_moments)
+        with without_autocast(points):
+            return maximum_cpu.first_maximum(points, first, weight, with_moments)
     hidden = (points @ first.T).relu()
     peak = linear(hidden, weight).amax(1)
     if not with_moments:
@@ -44,7 +45,8 @@ def second_maximum(
     if _suits_cpu_kernels(points):
         from point2vec.nn import maximum_cpu
 
-        return maximum_cpu.second_maximum(points, per_patch, first, per_point, last)
+        with without_autocast(points):
+            return maximum_cpu.second_maximum(points, per_patch, first, per_point, last)
     wide = linear((points @ first.T).relu(), per_point)
     wide = (wide + per_patch[:, None].to(wide.dtype)).relu_()  # stays half under autocast
     return linear(wide, last).amax(1)
@@ -54,7 +56,6 @@ def _suits_cpu_kernels(points: Tensor) -> bool:
     return (
         is_eager_cpu(points)
         and points.dtype in (torch.float32, torch.float64)
-        and not is_autocast(points.device)
         and not points.requires_grad
     )
 

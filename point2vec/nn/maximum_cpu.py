@@ -53,6 +53,7 @@ class _FirstMaximum(torch.autograd.Function):
         return peak, means, scatter
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # some training loops call backward under autocast
     def backward(
         ctx: Any, to_peak: Tensor, to_means: Tensor, to_scatter: Tensor
     ) -> tuple[Tensor | None, ...]:
@@ -65,7 +66,7 @@ class _FirstMaximum(torch.autograd.Function):
             to_hidden = linear(hidden, symmetric)
             per_patch = torch.addmm(to_means, means, symmetric, beta=1 / hidden.shape[1], alpha=-1)
         to_weight = through_maximum(to_peak, winners, hidden, weight, to_hidden, per_patch)
-        return None, outer_sum(to_hidden, points), to_weight, None, None
+        return None, _to_first(to_hidden, points), to_weight, None, None
 
 
 class _SecondMaximum(torch.autograd.Function):
@@ -85,18 +86,30 @@ class _SecondMaximum(torch.autograd.Function):
         return maxima
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # some training loops call backward under autocast
     def backward(ctx: Any, to_maxima: Tensor) -> tuple[Tensor | None, ...]:
         points, first, per_point, last, wide, winners = ctx.saved_tensors
+        to_per_patch = torch.zeros_like(wide[:, 0])
+        used = to_maxima.any(1).nonzero()[:, 0]  # a patch that every mask hides has no gradient
+        if len(used) < len(points):
+            of_patches = points, wide, winners, to_maxima
+            points, wide, winners, to_maxima = (x.index_select(0, used) for x in of_patches)
         to_wide, nothing = torch.zeros_like(wide), torch.zeros_like(wide[:, 0])
         to_last = through_maximum(to_maxima, winners, wide, last, to_wide, nothing)
         hidden = _hidden(points, first)
         to_per_point = outer_sum(to_wide, hidden)
         to_hidden = linear(to_wide, per_point.T).mul_(hidden.sign_())
-        return None, to_wide.sum(1), outer_sum(to_hidden, points), to_per_point, to_last, None
+        to_per_patch.index_copy_(0, used, to_wide.sum(1))
+        return None, to_per_patch, _to_first(to_hidden, points), to_per_point, to_last, None
 
 
 def _hidden(points: Tensor, first: Tensor) -> Tensor:
     return (points @ first.T).relu_()
+
+
+def _to_first(to_hidden: Tensor, points: Tensor) -> Tensor:
+    """MKL is ten times slower at this product the other way round."""
+    return (points.flatten(0, 1).T @ to_hidden.flatten(0, 1)).T
 
 
 def _maximum(x: Tensor, with_winners: bool) -> tuple[Tensor, Tensor | None]:

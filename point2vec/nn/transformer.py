@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from point2vec.nn.attention import Attention, chosen_kernels
 from point2vec.nn.linear import Linear, is_eager_cpu
 from point2vec.nn.precision import cast_together
+from point2vec.nn.recomputing import without_keeping
 from point2vec.transforms import take
 
 
@@ -21,7 +22,7 @@ class Mlp(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.dropout(F.gelu(self.fc1(x))))
+        return without_keeping(F.gelu, self.fc1(x), lambda hidden: self.fc2(self.dropout(hidden)))
 
 
 class DropPath(nn.Module):

@@ -56,7 +56,9 @@ def test_the_pointnet_passes_a_gradient_to_its_points():
 
 
 @pytest.mark.parametrize("how", ["autocast", "backward under autocast", "half weights"])
-def test_the_folded_moments_do_not_overflow_in_float16(how):
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_the_folded_moments_do_not_overflow_in_float16(how, on_cpu, monkeypatch):
+    monkeypatch.setattr(maximum, "is_eager_cpu", lambda _: on_cpu)
     net = pointnet.PointNet((8, 12, 20), 6)
     offsets = torch.randn(8, 64, 512, 3)  # the squares of 262,144 rows sum to more than 65,504
     plain = copy.deepcopy(net)
