@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from point2vec.errors import require
-
 
 def compiled(forward: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
     """Compile `forward(module, *inputs)`."""
@@ -27,20 +25,11 @@ def _replayable(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A replay overwrites the last one's memory, so move out of it whatever must live longer."""
 
     def step(module: nn.Module, *inputs: Any) -> Any:
-        _require_cuda(module)
         _copy_gradients(module)  # they outlive a call when they accumulate
         torch.compiler.cudagraph_mark_step_begin()
         return tree_map_only(Tensor, Tensor.clone, forward(module, *inputs))
 
     return step
-
-
-def _require_cuda(module: nn.Module) -> None:
-    device = next(module.parameters()).device
-    require(
-        device.type == "cuda",
-        f"model.cuda_graphs needs a CUDA device, and this run is on {device.type}. Leave it false.",
-    )
 
 
 def _copy_gradients(module: nn.Module) -> None:

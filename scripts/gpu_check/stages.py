@@ -59,7 +59,7 @@ def cuda_graphs(stage: Stage) -> str:
     command = _fit(stage, "pretrain", "--model.compile=true", "--model.cuda_graphs=true")
     if not stage.machine.has_gpu:
         stage.python(*command, code=2)
-        if "cuda_graphs needs a CUDA device" not in stage.log.read_text():
+        if "cuda_graphs needs a GPU" not in stage.log.read_text():
             raise StageFailedError("it was refused for another reason than the lack of a GPU")
         return "refused on a CPU, as it should be"
     # With accumulation, since gradients must then survive a replay.

@@ -7,7 +7,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.utils._pytree import tree_leaves
 
-from point2vec.errors import UserError
 from point2vec.training import compiling
 from tests.support.tasks import task_and_batch
 
@@ -31,8 +30,7 @@ def test_torchs_own_rules_allow_both_passes_to_be_captured(config):
         assert {x.device.type for x in values if isinstance(x, torch.Tensor)} == {"meta"}
 
 
-def test_outputs_and_accumulated_gradients_survive_a_replay(monkeypatch):
-    monkeypatch.setattr(compiling, "_require_cuda", lambda _: None)
+def test_outputs_and_accumulated_gradients_survive_a_replay():
     layer, output, gradient = torch.nn.Linear(1, 1, bias=False), torch.zeros(1), torch.zeros(1, 1)
 
     def replay(_, value):
@@ -45,9 +43,3 @@ def test_outputs_and_accumulated_gradients_survive_a_replay(monkeypatch):
     layer.weight.grad = gradient
     second = step(layer, 2.0)
     assert (first["loss"].item(), layer.weight.grad.item(), second["loss"].item()) == (1, 1, 2)
-
-
-def test_cuda_graphs_are_refused_on_a_cpu():
-    task, batch = task_and_batch("pretrain", "--model.compile=true", "--model.cuda_graphs=true")
-    with pytest.raises(UserError, match="needs a CUDA device"):
-        task.losses(batch)
