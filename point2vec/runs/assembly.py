@@ -104,7 +104,6 @@ def build_trainer(
     saver: Saver | None = None,
     **overrides: Any,
 ) -> Trainer:
-    ranks.die_with_launcher()
     keep_freed_memory()
     arguments = settings.trainer_arguments() | overrides
     stopper = StopOnSignal()

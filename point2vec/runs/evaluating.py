@@ -11,6 +11,7 @@ from point2vec.errors import require
 from point2vec.runs import assembly
 from point2vec.training.datamodule import held_out
 from point2vec.training.logging import describe, evaluation_metrics
+from point2vec.training.ranks import dying_with_launcher
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class EvaluationReport:
         return f"{summary}\nResults: {self.folder}"
 
 
+@dying_with_launcher()
 def evaluate(command: Literal["validate", "test"], settings: Settings) -> EvaluationReport | None:
     """Only rank 0 reports."""
     require(settings.checkpoint, f"`point2vec {command}` needs --ckpt_path, the model to evaluate.")

@@ -39,6 +39,7 @@ class Validations(Callback):
             self.rows.append(position | evaluation_metrics(trainer.callback_metrics))
 
 
+@ranks.dying_with_launcher()
 def fit(settings: Settings) -> FitReport | None:
     """Train, or continue `settings.checkpoint`. Only rank 0 of a run with work to do reports."""
     resumed = settings.checkpoint

@@ -4,8 +4,9 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -87,15 +88,23 @@ def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
     return gather(result)[0]
 
 
-def die_with_launcher() -> None:
+@contextmanager
+def dying_with_launcher() -> Iterator[None]:
     """Nothing else would end the ranks that Lightning starts, if their launcher were killed."""
-    if os.environ.get("LOCAL_RANK", "0") == "0":  # any value it inherited is another run's
-        os.environ[_LAUNCHER] = str(os.getpid())
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        if _LAUNCHER in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+            _watch_parent(int(os.environ[_LAUNCHER]))
+        yield
         return
-    if _LAUNCHER not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
-        return
-    parent = int(os.environ[_LAUNCHER])
+    os.environ[_LAUNCHER] = str(os.getpid())
+    try:
+        yield
+    finally:  # or the ranks of a job that this program starts later would take it for theirs
+        os.environ.pop(_LAUNCHER, None)
 
+
+@cache
+def _watch_parent(parent: int) -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(1)

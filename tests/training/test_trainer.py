@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from pytorch_lightning.accelerators import MPSAccelerator
@@ -29,6 +31,15 @@ def test_precision_and_batchnorm_follow_the_hardware(monkeypatch, cuda, bf16, ex
         cuda,
         cuda,
     )
+
+
+def test_a_run_leaves_none_of_our_variables_to_later_jobs(workdir):
+    def ours():
+        return {name: value for name, value in os.environ.items() if "POINT2VEC" in name}
+
+    before = ours()
+    fit(workdir / "runs", "pretrain")
+    assert ours() == before
 
 
 @pytest.mark.slow
