@@ -34,6 +34,8 @@ from point2vec.training.run_folder import new_run_folder
 from point2vec.training.schedule import Plan
 from point2vec.training.trainer import Trainer, quieten_lightning
 
+_HARDWARE = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "precision": None}
+
 
 def parse_settings(command: str, arguments: list[str], description: str | None = None) -> Settings:
     quieten_lightning()
@@ -127,8 +129,11 @@ def build_trainer(
 
 
 def _resume_command(settings: Settings) -> list[str]:
-    """A checkpoint cannot name the user's own classes by itself."""
+    """A checkpoint neither chooses the hardware nor names the user's own classes by itself."""
     command = ["point2vec", "fit"]
+    for key, default in _HARDWARE.items():
+        value = settings.config.trainer[key]
+        command += [] if value == default else [f"--trainer.{key}", str(value)]
     for registry in REGISTRIES.values():
         name = settings.config.get(registry.key, registry.default)
         command += [] if name in registry.built_in else [f"--{registry.key}", name]

@@ -65,7 +65,7 @@ def test_a_signal_saves_and_stops_everyone_and_the_run_resumes_exactly(
     tmp_path, whole, workers, signal
 ):
     printed = disturbed(tmp_path / "stopped", "--data.num_workers", workers, **signal)
-    assert "Continue with" in printed
+    assert "--trainer.devices 2 " in printed.split("Continue with")[1]
     assert "Traceback" not in printed, printed
     stopped = Run.only(tmp_path / "stopped")
     assert stopped.checkpoint["global_step"] == signal["step"]
