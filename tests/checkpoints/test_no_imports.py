@@ -72,6 +72,7 @@ def test_the_stranger_is_imported_when_a_flag_names_it():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_no_remembered_setting_imports(workdir, pretrained, key, value):
     (workdir / "names_it.yaml").write_text(json.dumps({"trainer": {"callbacks": [AS_CLASS]}}))
     path = remembering(pretrained, key, value)

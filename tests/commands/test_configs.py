@@ -32,6 +32,7 @@ def test_no_config_is_left_out():
 @pytest.mark.parametrize(
     ("first", "second"), list(zip(PRETRAINING, FINE_TUNING, strict=True)), ids=list(FINE_TUNING)
 )
+@pytest.mark.slow
 def test_pretrain_fine_tune_and_test(tmp_path, first, second):
     data = "--data.data_dir", PRETRAINING[first](tmp_path / "unlabelled")
     start = "--model.pretrained_ckpt_path", fit(tmp_path / "a", first, *data).last

@@ -45,6 +45,7 @@ def test_columns_give_the_result_of_plain_files(workdir, command, columns):
 
 
 @pytest.mark.parametrize("columns", ["3,2,1", "[3, 2, 1]", "[id, z, y, x]"])
+@pytest.mark.slow
 def test_columns_reach_training(columns):
     def losses(folder, *flags):
         flags = "--data.data_dir", f"{folder}/data", "--trainer.max_steps", 1, *flags

@@ -16,6 +16,7 @@ def test_every_objective_is_under_contract():
 
 
 @pytest.mark.parametrize("settings", OBJECTIVES.values(), ids=OBJECTIVES)
+@pytest.mark.slow
 def test_it_resumes_exactly_and_its_checkpoint_fine_tunes(tmp_path, settings):
     whole = fit(tmp_path / "whole", *settings)
     with pytest.raises(SystemExit):

@@ -106,6 +106,7 @@ def test_another_architecture_task_or_class_list_is_refused(
     assert "other classes" in refused(capsys, *tiny(tmp_path, "finetune", *flags, command="test"))
 
 
+@pytest.mark.slow
 def test_a_published_classifier_is_tested_directly(tmp_path, published):
     flags = (
         "-c",

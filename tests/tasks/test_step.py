@@ -60,6 +60,7 @@ def test_a_deep_copy_works_by_itself(settings):
 
 @every_task
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
 def test_mixed_precision_stays_close(settings, dtype):
     task, batch = task_and_batch(*settings)
     expected = loss_of(task, batch)

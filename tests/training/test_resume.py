@@ -149,6 +149,7 @@ def test_a_saved_config_repeats_its_run(tmp_path, pretrained):
     ],
     ids=ascii,
 )
+@pytest.mark.slow
 def test_any_path_survives_a_checkpoint_and_a_config(workdir, capfdbinary, name):
     folders.own_folder(workdir / name)
     flags = "--data.data_dir", f"./{name}" if name == "null" else name, "--trainer.max_steps", 2
