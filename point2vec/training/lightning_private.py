@@ -35,7 +35,7 @@ def logging_interval(trainer: Trainer) -> int:
 
 
 def checkpoint_of(trainer: Trainer) -> dict[str, Any]:
-    """What `trainer.save_checkpoint` would write."""
+    """What `trainer.save_checkpoint` would write, optimizer state included. It reads no file."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
