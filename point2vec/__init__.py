@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from point2vec.errors import Point2VecWarning, UserError
     from point2vec.formats import read_cloud, read_points
     from point2vec.inference.model import Model, load
-    from point2vec.tasks import Classify, Pretrain, Segment
+    from point2vec.tasks import Classify, Pretrain, Segment, SegmentScenes
     from point2vec.training.datamodule import DataModule
 
 __version__ = "0.1.0"
@@ -29,6 +29,7 @@ __all__ = [
     "Point2VecWarning",
     "Pretrain",
     "Segment",
+    "SegmentScenes",
     "UserError",
     "callbacks",
     "collate",
@@ -48,6 +49,7 @@ _HOMES = {
     "Point2VecWarning": "errors",
     "Pretrain": "tasks",
     "Segment": "tasks",
+    "SegmentScenes": "tasks",
     "UserError": "errors",
     "collate": "datasets.items",
     "load": "inference.model",

@@ -20,6 +20,7 @@ class Cloud:
         attributes: Further fields by name, such as `color`, each with a row for each point.
         kind: `mesh` if the points are samples of a file's surface.
         finite: Which of a file's rows became points. None if all did.
+        name: What messages call it, such as its file's path.
     """
 
     points: np.ndarray
@@ -28,6 +29,7 @@ class Cloud:
     attributes: dict[str, np.ndarray] = field(default_factory=dict)
     kind: Literal["points", "mesh"] = "points"
     finite: np.ndarray | None = None
+    name: str = ""
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """The same cloud with these rows only, in everything that has a row for each point."""

@@ -13,6 +13,10 @@ class UserError(ValueError):
     """A mistake in a file, option or argument. The message names the cause and the remedy."""
 
 
+class NoPoints(UserError):
+    """A file is sound, but empty. That is no mistake in a tile at the edge of a survey."""
+
+
 class Point2VecWarning(UserWarning):
     """Something that the user should know, but that does not stop the work."""
 

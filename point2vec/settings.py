@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import is_dataclass
 from numbers import Integral, Real
 from os import PathLike
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from point2vec.errors import require
 
 T = TypeVar("T")
+CLASSES = "data.classes"  # the one setting whose value is itself a mapping
 
 
 def from_dict(config_class: type[T], values: Mapping[str, Any], **classes: type) -> T:
@@ -38,6 +39,10 @@ def _has_type(value: Any, hint: Any) -> bool:
         return any(_has_type(value, member) for member in members)
     if origin is Literal:
         return value in members
+    if origin is dict:
+        return isinstance(value, dict) and all(
+            _has_type(item, GenericAlias(tuple, members)) for item in value.items()
+        )
     if origin in (tuple, list):
         if not isinstance(value, tuple):
             return False
@@ -58,6 +63,8 @@ def is_plain_type(hint: Any) -> bool:
 
 def frozen(value: Any) -> Any:
     """JSON and YAML have only lists, and configs hold tuples."""
+    if isinstance(value, dict):
+        return {key: frozen(member) for key, member in value.items()}
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
@@ -65,7 +72,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """{"a": {"b": 1}} -> {"a.b": 1}. A class with its arguments stays in one piece."""
     flat = {}
     for key, value in values.items():
-        if isinstance(value, Mapping) and "class_path" not in value:
+        if isinstance(value, Mapping) and "class_path" not in value and f"{prefix}{key}" != CLASSES:
             flat.update(flatten(value, f"{prefix}{key}."))
         else:
             flat[f"{prefix}{key}"] = value

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec import ops
+from point2vec.augmentation import AugmentConfig, augment
 from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
-from point2vec.transforms import AugmentConfig, augment, take
+from point2vec.transforms import take
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

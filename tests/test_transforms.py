@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from point2vec.transforms import AugmentConfig, augment, sample_for_evaluation, sample_for_training
+from point2vec.augmentation import AugmentConfig, augment
+from point2vec.transforms import sample_for_evaluation, sample_for_training
 
 COPIES = torch.randn(1, 50, 3, generator=torch.Generator().manual_seed(0)).expand(4, -1, -1)
 

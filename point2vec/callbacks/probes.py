@@ -42,8 +42,13 @@ class LinearProbes(Callback):
 
     def open(self, task: LightningModule) -> None:
         settings = as_task(task).manifest.preprocessing
+        require(
+            settings.voxel_size is None, "A probe classifies objects, and this task has scenes."
+        )
         for name in self._configs.keys() - self._sets.keys():
-            config = replace(self._configs[name], scale=settings.scale)
+            config = replace(
+                self._configs[name], scale=settings.scale, channels=settings.channel_names
+            )
             corpus = config.open(settings.up_axis)
             self._sets[name] = probes.probe_splits(corpus, str(config.data_dir), "val")
 

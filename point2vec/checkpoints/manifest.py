@@ -2,18 +2,22 @@
 
 import json
 import shlex
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
 
+from point2vec.channels import Channel, count_columns
 from point2vec.datasets.catalog import Parts
+from point2vec.datasets.config import DataConfig
 from point2vec.datasets.description import DataDescription
-from point2vec.datasets.preparation import Preprocessing
+from point2vec.datasets.preparation import SCENE_SCALE, Preprocessing
 from point2vec.errors import UserError, require
 from point2vec.nn.classifier import Classifier, ClassifierConfig
 from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.scene_head import SceneHead, SceneHeadConfig
 from point2vec.nn.segmenter import Segmenter, SegmenterConfig
 from point2vec.nn.transformer_encoder import ENCODERS, TransformerEncoderConfig
 from point2vec.settings import checked, from_dict
@@ -27,6 +31,7 @@ _HEADS: dict[str, Any] = {
     "pretrain": None,
     "classify": ClassifierConfig,
     "segment": SegmenterConfig,
+    "segment_scenes": SceneHeadConfig,
 }
 
 
@@ -35,7 +40,7 @@ class Manifest:
     task: str
     encoder: EncoderConfig
     preprocessing: Preprocessing
-    head: ClassifierConfig | SegmenterConfig | None = None
+    head: ClassifierConfig | SegmenterConfig | SceneHeadConfig | None = None
     class_names: tuple[str, ...] = ()
     parts: Parts | None = None
 
@@ -45,10 +50,21 @@ class Manifest:
             "num_patches and patch_size must not exceed num_points.",
         )
         require(self.head is None or self.class_names, "a head needs class_names.")
-        if self.task == "segment":
+        require(
+            self.task == "pretrain" or self.is_for_scenes == (self.task == "segment_scenes"),
+            "Scenes and objects have tasks of their own. For tiles, use -c segment_scenes; for "
+            "objects, leave data.voxel_size out.",
+        )
+        if self.task in ("segment", "segment_scenes"):
             parts = self.parts or ()
-            require(len(parts) == len(self.class_names), "each category needs its parts.")
+            require(
+                len(parts) == len(self.class_names) and all(parts), "each category needs its parts."
+            )
             require(all(0 <= x < 2**31 for own in parts for x in own), "a part is out of range.")
+
+    @property
+    def is_for_scenes(self) -> bool:
+        return self.preprocessing.voxel_size is not None
 
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
@@ -68,7 +84,7 @@ class Manifest:
             return cls(
                 values["task"],
                 _encoder_config(values["encoder"], encoder),
-                from_dict(Preprocessing, values["preprocessing"]),
+                _preprocessing(**values["preprocessing"]),
                 head and from_dict(head, values["head"]),
                 checked("class_names", values["class_names"], tuple[str, ...]),
                 checked("parts", values["parts"], Parts | None),
@@ -87,8 +103,23 @@ class Manifest:
             raise UserError(message) from error
 
     def describe_data(self) -> DataDescription:
-        settings = self.preprocessing
-        return DataDescription(settings.up_axis, settings.scale, self.class_names, self.parts)
+        how = self.preprocessing
+        return DataDescription(
+            how.up_axis, how.scale, self.class_names, self.parts, how.channels, how.voxel_size
+        )
+
+    def data_config(self) -> DataConfig:
+        """The settings with which data is opened for this model."""
+        how, classes = self.preprocessing, None
+        if self.task == "segment_scenes":
+            classes = dict[str, Any](zip(self.class_names, self.parts or (), strict=True))
+        return DataConfig(
+            up_axis=how.up_axis,
+            scale=None if self.is_for_scenes else how.scale,
+            channels=how.channel_names,
+            voxel_size=how.voxel_size,
+            classes=classes,
+        )
 
     def least_weights(self) -> float:
         """A lower bound on the model's size, known without building it."""
@@ -105,18 +136,32 @@ class Manifest:
         elif isinstance(head, SegmenterConfig):
             labels = len({label for own in self.parts or () for label in own})
             count += head.width**2 / 2 + (head.width / 2 + len(self.class_names) / 8) * labels
-        return count
+        elif isinstance(head, SceneHeadConfig):
+            count += head.depth * (head.width**2 + _BYTES_OF_KEYS) + head.width * len(
+                self.class_names
+            )
+        return count + count_columns(self.preprocessing.channels)
 
     def build_head(self, encoder: Encoder) -> nn.Module | None:
         if isinstance(self.head, ClassifierConfig):
             return Classifier(self.head, encoder.width, len(self.class_names))
         if isinstance(self.head, SegmenterConfig):
             return Segmenter(self.head, encoder.width, len(encoder.blocks), self.parts or ())
+        if isinstance(self.head, SceneHeadConfig):
+            columns = count_columns(self.preprocessing.channels)
+            return SceneHead(
+                self.head, encoder.width, columns, len(self.class_names), 1 / SCENE_SCALE
+            )
         return None
 
 
 class _WrongEncoder(UserError):
     """The file is fine, and the caller has not named its encoder."""
+
+
+def _preprocessing(channels: Iterable[dict[str, Any]] = (), **values: Any) -> Preprocessing:
+    scaled = tuple(from_dict(Channel, channel) for channel in channels)
+    return replace(from_dict(Preprocessing, values), channels=scaled)
 
 
 def _encoder_config(values: dict[str, Any], given: str | None) -> EncoderConfig:

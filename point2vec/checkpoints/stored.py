@@ -12,10 +12,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from point2vec.channels import Channel, count_columns
 from point2vec.checkpoints import published
 from point2vec.checkpoints.manifest import MANIFEST_KEY, RUN_KEY, SETTINGS_KEY, Manifest
 from point2vec.errors import UserError, require
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
+from point2vec.nn.transformer_encoder import build_encoder
 
 SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
 _CHEAP_TO_BUILD = 1_000_000  # weights; any mismatch in such a model is then listed by key
@@ -39,8 +41,24 @@ class Stored:
         except (KeyError, RuntimeError) as error:
             raise UserError(f"{self.path}: its adapters do not fit ({error}).") from error
 
+    def with_channels(self, channels: tuple[Channel, ...]) -> "Stored":
+        """The same encoder, taking further channels after its own. At first it ignores them."""
+        own = self.manifest.preprocessing.channels
+        if channels == own:
+            return self
+        with torch.random.fork_rng(devices=[]):
+            encoder = build_encoder(self.manifest.encoder, own)
+            self.load_into(encoder, "encoder")
+            encoder.add_channels(count_columns(channels[len(own) :]))
+        return replace(self, weights=encoder.state_dict(prefix="encoder."))
+
     def require_same_head(self, ours: Manifest) -> None:
         theirs = self.manifest
+        require(
+            ours.preprocessing.channels == theirs.preprocessing.channels,
+            f"{self.path}: data.channels cannot change here. To add some to its encoder, start a "
+            "new run from it with --model.pretrained_ckpt_path.",
+        )
         heads = [asdict(head) if head else {} for head in (ours.head, theirs.head)]
         for name in heads[0].keys() - {"dropout"}:
             require(

@@ -84,9 +84,12 @@ class Parser(argparse.ArgumentParser):
             "--skip_bad_files", action="store_true", help="leave out unreadable files and warn"
         )
 
-    def add_batch_size(self) -> None:
+    def add_batch_size(self, default: int | None = 32, more: str = "") -> None:
         self.add_argument(
-            "--batch_size", type=positive, default=32, help="clouds at once (default: 32)"
+            "--batch_size",
+            type=positive,
+            default=default,
+            help=f"clouds at once (default: 32{more})",
         )
 
     def add_json(self) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from point2vec import __version__
 from point2vec.commands.arguments import Parser
-from point2vec.datasets.cache import cache_root
+from point2vec.datasets.cache_folders import cache_root
 from point2vec.evaluation.tables import aligned
 from point2vec.ops import diagnosis
 

@@ -1,24 +1,29 @@
 """Say what a data folder, a point cloud file or a checkpoint holds, and what is wrong with it."""
 
 import argparse
+import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+from point2vec.channels import STANDARD, is_blank
 from point2vec.checkpoints import stored
 from point2vec.cloud import Cloud
 from point2vec.commands.arguments import Parser, column
 from point2vec.datasets import layouts
 from point2vec.datasets.catalog import Request
-from point2vec.datasets.corpus import bad_files, pack_all
+from point2vec.datasets.corpus import bad_files, list_problems, pack_all
 from point2vec.datasets.episodes import holds_published_episodes
 from point2vec.datasets.layouts import folder
 from point2vec.datasets.preparation import MOST_POINTS
 from point2vec.errors import require
 from point2vec.evaluation.tables import aligned
 from point2vec.formats import read_cloud
+from point2vec.formats.columns import parse_columns
+from point2vec.formats.scans import read_scan
+from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import build
 from point2vec.nn.transformer_encoder import ENCODERS
 
@@ -31,13 +36,22 @@ def parser() -> Parser:
     parser.add_labels()
     parser.add_columns()
     parser.add_encoder()
+    parser.add_argument(
+        "--scenes",
+        action="store_true",
+        default=None,
+        help="take the files as scenes, and count the points of each code",
+    )
     return parser
 
 
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     path = Path(options.path)
-    if holds_published_episodes(path):
+    if options.scenes:
+        _refuse_options(options, "scenes", "scenes", "label_column", "columns")
+        _scenes(path, options.columns, options.label_column)
+    elif holds_published_episodes(path):
         _refuse_options(options, "episodes")
         print(f"{path}: episodes for `point2vec fewshot`")
         print(
@@ -90,9 +104,33 @@ def _folder(data_dir: str, request: Request) -> None:
             print(f"part labels: {', '.join(map(str, sorted(seen)))}")
     if not catalog.is_benchmark:
         _print_attributes(folder.sample_attributes(catalog, request))
-    listing = bad_files(catalog, packed)
-    require(not listing, listing)
+    problems = bad_files(catalog, packed)
+    require(not problems, list_problems(catalog.root, problems))
     print("every file can be used")
+
+
+def _scenes(root: Path, columns: str | None, label_column: int | str | None) -> None:
+    parsed = None if columns is None else parse_columns(columns)
+
+    def describe(path: Path) -> tuple[str, ...]:
+        codes, filled, count = Counter[int](), dict[str, None](), 0
+        corners = []
+        for piece in read_scan(path, parsed, label_column):
+            count += len(piece.points)
+            corners += [piece.points.min(0), piece.points.max(0)]
+            filled |= {name: None for name, of in piece.attributes.items() if not is_blank(of)}
+            if piece.parts is not None:
+                codes.update(dict(zip(*np.unique(piece.parts, return_counts=True), strict=True)))
+        size = " x ".join(f"{side:.0f}" for side in np.ptp(corners, axis=0)) if count else ""
+        listed = ", ".join(f"{code}: {codes[code]:,}" for code in sorted(codes))
+        return f"{count:,}", size, " ".join(name for name in STANDARD if name in filled), listed
+
+    tiles = CloudFiles.find([root]).each(describe, "Reading", despite_problems=True)
+    rows = [
+        (os.path.relpath(path, root if root.is_dir() else root.parent), *facts)
+        for path, facts in tiles
+    ]
+    print(aligned([("tile", "points", "metres", "channels", "points of each code"), *rows]))
 
 
 def _print_attributes(of_each: list[list[str]]) -> None:
@@ -138,10 +176,13 @@ def _checkpoint(path: Path, encoder: str | None) -> None:
     if file.run is not None:
         facts.append(("step", f"{file.step} of {file.run.get('total_steps')}"))
     facts.append(("parameters", f"{sum(weight.numel() for weight in model.parameters()):,}"))
-    facts += asdict(manifest.preprocessing).items()
+    how = manifest.preprocessing
+    facts += (asdict(how) | {"channels": ", ".join(how.channel_names) or "none"}).items()
     for group, settings in (("encoder", manifest.encoder), ("head", manifest.head)):
         if settings is not None:
             facts += [(f"{group}.{name}", value) for name, value in asdict(settings).items()]
     if manifest.class_names:
         facts.append(("classes", ", ".join(manifest.class_names)))
+    if manifest.task == "segment_scenes":
+        facts.append(("codes", ", ".join(str(list(own)) for own in manifest.parts or ())))
     print(aligned(facts))

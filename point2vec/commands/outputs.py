@@ -38,6 +38,14 @@ class Outputs:
                 "Choose another output, or delete that file first.",
             )
 
+    def claim_scan(self, path: Path, overwrite: bool) -> None:
+        """Nothing in a classified scan shows who wrote it, or that nobody has corrected it."""
+        self.claim(path, lambda path: True)
+        require(
+            overwrite or not path.exists() or not path.stat().st_size,
+            f"{path}: exists. Choose another output, or add --overwrite.",
+        )
+
     def claim_json(self, path: Path | None) -> None:
         """Results may have any suffix, and may replace a .json file outside the data."""
         if path is not None:

@@ -1,4 +1,4 @@
-"""Classify files, or label each of their points with a part, using a fine-tuned model."""
+"""With a fine-tuned model, classify objects, label their parts, or classify a scan's points."""
 
 import argparse
 from collections.abc import Iterator
@@ -10,32 +10,74 @@ import numpy as np
 
 from point2vec.commands.arguments import Parser, list_inputs, load_model, positive, write_json
 from point2vec.commands.outputs import Outputs, earlier_outputs, holds_results
-from point2vec.errors import require
+from point2vec.commands.predict_scenes import predict_scenes
+from point2vec.errors import require, warn
+from point2vec.formats.scans import LAS_SUFFIXES
 from point2vec.inference import prediction_files as predictions
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model
 from point2vec.inference.prediction_files import holds_predictions
 
 Records = list[dict[str, Any]]
+_MEANT_FOR = {
+    "category": ("segment", "segmenters of parts"),
+    "confidence": ("segment_scenes", "models of scenes"),
+    "overwrite": ("segment_scenes", "models of scenes"),
+}
 
 
 def parser() -> Parser:
     parser = Parser("predict", __doc__)
     parser.add_model()
     parser.add_files()
-    parser.add_batch_size()
+    parser.add_batch_size(None, "; of a scene, 4 crops on a CPU")
     parser.add_json()
-    parser.add_argument("--top", type=positive, default=3, help="classes to print (default: 3)")
+    parser.add_argument("--top", type=positive, help="classes to print (default: 3)")
     parser.add_argument("--category", help="for a segmenter of several categories: which one")
     parser.add_argument(
-        "-o", "--output", type=Path, help="a .csv; or for a segmenter, a folder for labels and PLYs"
+        "-o",
+        "--output",
+        type=Path,
+        help="a .csv; for a part segmenter also a folder for labels and PLYs; "
+        "for scenes a .laz, .las or .txt, or a folder",
+    )
+    parser.add_argument(
+        "--confidence", action="store_true", help="for scenes: also write each class's probability"
+    )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="for scenes: replace outputs that exist, but never an input",
     )
     return parser
 
 
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
+    model = load_model(options)
+    require(
+        model.task != "pretrain",
+        f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
+        f"(point2vec fit -c {'segment_scenes' if model.manifest.is_for_scenes else 'finetune'}), "
+        "or use `point2vec embed`.",
+    )
+    for flag, (task, kind) in _MEANT_FOR.items():
+        require(not getattr(options, flag) or model.task == task, f"--{flag} is for {kind}.")
+    if options.top and model.task != "classify":
+        warn("--top has no effect: it is for classifiers.")
+    if model.task == "segment_scenes":
+        predict_scenes(model, options)
+    else:
+        _objects(model, options)
+
+
+def _objects(model: Model, options: argparse.Namespace) -> None:
     output = options.output
+    require(
+        output is None or output.suffix.lower() not in LAS_SUFFIXES,
+        f"{options.checkpoint}: is a model of single objects, and cannot classify a scan's points. "
+        "Train one with `point2vec fit -c segment_scenes`.",
+    )
     is_table = output is not None and output.suffix.lower() == ".csv" and not output.is_dir()
     table, folder = (output, None) if is_table else (None, output)
     is_earlier = earlier_outputs([(options.json, holds_results), (table, holds_predictions)])
@@ -45,14 +87,7 @@ def run(arguments: list[str]) -> None:
     if table is not None:
         outputs.claim(table, holds_predictions)
 
-    model = load_model(options)
-    require(
-        model.task != "pretrain",
-        f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
-        "(point2vec fit -c finetune), or use `point2vec embed`.",
-    )
     if model.task == "classify":
-        require(options.category is None, "--category is for segmenters.")
         require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
         records = _classes(model, files, options, table)
     else:
@@ -77,9 +112,9 @@ def _is_part_file(path: Path, folder: Path | None) -> bool:
 def _classes(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
-    results = predictions.classify_files(model, files, options.batch_size)
+    results = predictions.classify_files(model, files, options.batch_size or 32)
     for result in results:
-        likeliest = result.ranked(options.top).items()
+        likeliest = result.ranked(options.top or 3).items()
         print(f"{result.path}: " + ", ".join(f"{name} {share:.1%}" for name, share in likeliest))
     if table is not None:
         predictions.write_class_table(results, model.class_names, table)

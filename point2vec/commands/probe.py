@@ -36,12 +36,14 @@ def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     Outputs([options.checkpoint, options.data_dir, options.labels]).claim_json(options.json)
     model = load_model(options)
+    model.require_objects("A probe")
     settings = model.manifest.preprocessing
     corpus = DataConfig(
         options.data_dir,
         options.variant,
         up_axis=options.up_axis,
         scale=settings.scale,
+        channels=settings.channel_names,
         labels=options.labels,
         columns=options.columns,
         val_fraction=options.val_fraction,
@@ -52,7 +54,8 @@ def run(arguments: list[str]) -> None:
     sets = probes.probe_splits(corpus, options.data_dir, split)
 
     torch.manual_seed(options.seed)
-    untrained = build_encoder(model.manifest.encoder).to(next(model.parameters()).device).eval()
+    untrained = build_encoder(model.manifest.encoder, settings.channels)
+    untrained.to(next(model.parameters()).device).eval()
     results = {
         name: probes.score_encoder(encoder, sets, settings, options.batch_size)
         for name, encoder in (("trained", model.encoder), ("untrained", untrained))

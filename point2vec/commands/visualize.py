@@ -1,14 +1,16 @@
-"""Draw clouds coloured by their features or predicted parts, or a 2-D map of their embeddings."""
+"""Draw objects or scenes, coloured by features or predictions, or a 2-D map of embeddings."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from point2vec.atomic import replacing
-from point2vec.commands.arguments import Parser, list_inputs, load_model, positive
+from point2vec.cloud import Cloud
+from point2vec.commands.arguments import Parser, column, list_inputs, load_model, positive
 from point2vec.commands.outputs import Outputs, earlier_outputs, require_suffix
 from point2vec.datasets.corpus import first_few
 from point2vec.datasets.layouts import label_table
@@ -18,8 +20,10 @@ from point2vec.errors import import_extra, require, warn
 from point2vec.inference import pictures
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model, interpolate_all
+from point2vec.inference.scene_pictures import sample_tile, scene_panels
 
 _PANELS = 12
+_PREDICTIONS = {"segment": "parts", "segment_scenes": "classes"}
 
 
 def parser() -> Parser:
@@ -29,8 +33,9 @@ def parser() -> Parser:
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .png, .html or .ply")
     parser.add_argument(
         "--show",
-        choices=["features", "parts", "map"],
-        help="what to draw (default: parts for a segmenter, and otherwise features)",
+        choices=["features", "parts", "map", "classes", "errors"],
+        help="classes and errors are for scenes, and parts and map for objects "
+        "(default: what the model predicts for each point, or else features)",
     )
     parser.add_argument("--category", help="for a segmenter of several categories: which one")
     parser.add_argument(
@@ -39,6 +44,11 @@ def parser() -> Parser:
         help=f"most clouds to draw, evenly picked (default: {_PANELS}, and all on a map)",
     )
     parser.add_labels()
+    parser.add_argument(
+        "--label_column",
+        type=column,
+        help="for errors: the field with the true codes, if not the classification",
+    )
     return parser
 
 
@@ -55,7 +65,17 @@ def run(arguments: list[str]) -> None:
     if options.labels is not None:
         files, group_of = _labelled(files, options.labels, options.paths)
     model = load_model(options)
-    show = options.show or ("parts" if model.task == "segment" else "features")
+    show = options.show or _PREDICTIONS.get(model.task, "features")
+    if show in ("parts", "map"):
+        model.require_objects(f"--show {show}")
+    require(
+        show not in ("classes", "errors") or model.task == "segment_scenes",
+        f"--show {show} needs a model from `point2vec fit -c segment_scenes`.",
+    )
+    require(
+        options.label_column is None or show == "errors", "--label_column is for --show errors."
+    )
+    files = files.for_model(model)
     require(options.category is None or show == "parts", "--category is for drawing parts.")
     count = len(files.paths)
     if (limit := options.limit or (count if is_map else _PANELS)) < count:
@@ -66,11 +86,13 @@ def run(arguments: list[str]) -> None:
         with replacing(output) as draft:
             pictures.save_map(embeddings, [*map(str, paths)], [*map(group_of, paths)], draft)
     else:
-        clouds = {path: cloud.points for path, cloud in files.read("Reading")}
-        if show == "parts":
-            panels = [_parts(model, *item, options.category) for item in clouds.items()]
+        if model.manifest.is_for_scenes:
+            sample = partial(sample_tile, model, show, files.columns, options.label_column)
+            panels = scene_panels(model, show, [one for _, one in files.each(sample, "Reading")])
+        elif show == "parts":
+            panels = [_parts(model, *item, options.category) for item in files.read("Reading")]
         else:
-            panels = _features(model, clouds)
+            panels = _features(model, dict(files.read("Reading")))
         with replacing(output) as draft:
             pictures.save_clouds(panels, draft)
     print(f"Wrote {output}")
@@ -90,23 +112,24 @@ def _labelled(
     return files, lambda path: str(places[path].class_name) if path in places else "(no class)"
 
 
-def _parts(model: Model, path: Path, points: np.ndarray, category: str | None) -> pictures.Panel:
-    labels = model.segment(points, category)
+def _parts(model: Model, path: Path, cloud: Cloud, category: str | None) -> pictures.Panel:
+    labels = model.segment(cloud, category)
     present = np.unique(labels)
     colours = pictures.label_colours(present).tolist()
     legend = {f"part {part}": tuple(rgb) for part, rgb in zip(present, colours, strict=True)}
     up_axis = model.manifest.preprocessing.up_axis
     return pictures.Panel(
-        path.name, points, pictures.label_colours(labels), up_axis, legend, labels
+        path.name, cloud.points, pictures.label_colours(labels), up_axis, legend, labels
     )
 
 
-def _features(model: Model, clouds: dict[Path, np.ndarray]) -> list[pictures.Panel]:
+def _features(model: Model, clouds: dict[Path, Cloud]) -> list[pictures.Panel]:
     """Colour the patches and spread that: a feature for each point could fill the memory."""
-    patches = [model.embed_patches(points) for points in clouds.values()]
+    patches = [model.embed_patches(cloud) for cloud in clouds.values()]
     colours = pictures.feature_colours([features for features, _ in patches])
     up_axis, panels = model.manifest.preprocessing.up_axis, []
-    for (path, points), (_, rows), of_patches in zip(clouds.items(), patches, colours, strict=True):
+    for (path, cloud), (_, rows), of_patches in zip(clouds.items(), patches, colours, strict=True):
+        points = cloud.points
         queries = torch.from_numpy(prepare(points, "y", None, path))
         spread = interpolate_all(queries[rows], torch.from_numpy(of_patches).float(), queries)
         panels.append(pictures.Panel(path.name, points, spread.round().astype(np.uint8), up_axis))

@@ -9,6 +9,7 @@ from point2vec.checkpoints.stored import Stored
 from point2vec.configuration.choices import REGISTRIES, STOCK_CLASSES, Flat, keep_settings_of
 from point2vec.errors import UserError, require
 from point2vec.objectives import OBJECTIVES
+from point2vec.settings import CLASSES
 
 # The hardware, loggers and callbacks are chosen anew.
 _OF_THE_TRAINER = (
@@ -39,7 +40,7 @@ def recall(stored: Stored, given: Flat, flags: Collection[str], command: str) ->
             del settings[key]
     for key, value in settings.items():
         require(
-            key in STOCK_CLASSES or _is_plain(value),
+            key in STOCK_CLASSES or _is_plain(_class_codes(value) if key == CLASSES else value),
             f"{stored.path}: is damaged: its setting {key} is not a plain value.",
         )
     for group in REGISTRIES:
@@ -64,6 +65,13 @@ def _with_given_class(
             f"{shlex.quote(then)}, or {registry.base.__name__.lower()}=... in Python."
         )
     return keep_settings_of(settings, group, now) | {registry.key: now}  # it may have moved
+
+
+def _class_codes(classes: Any) -> Any:
+    """Names and whole numbers cannot make the parser import anything. Any other value could."""
+    lists = classes.values() if isinstance(classes, dict) else [[]]
+    codes = [code for own in lists for code in (own if isinstance(own, list) else [own])]
+    return codes if isinstance(classes, dict) and all(type(x) is int for x in codes) else classes
 
 
 def _is_plain(value: Any) -> bool:

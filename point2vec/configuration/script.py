@@ -11,7 +11,11 @@ from point2vec.configuration.shipped import read_named_config
 from point2vec.errors import require
 from point2vec.settings import flatten
 
-_OF_THE_TASK = ("model", *STOCK_CLASSES, "data.up_axis", "data.scale")
+_OF_THE_TASK = (
+    "model",
+    *STOCK_CLASSES,
+    *(f"data.{name}" for name in ("up_axis", "scale", "channels", "voxel_size", "classes")),
+)
 
 
 def settings_for_script(
@@ -28,7 +32,9 @@ def settings_for_script(
             "A config is a name or a path. Pass single settings as overrides={...}.",
         )
         meant = read_named_config(str(name)).get("task", task)
-        require(meant == task, f"{name}: is a config for {str(meant).title()}, not {task.title()}.")
+        require(
+            meant == task, f"{name}: is a config for {_class_name(meant)}, not {_class_name(task)}."
+        )
     values = flatten(overrides)
     for key in values:
         require(
@@ -43,6 +49,10 @@ def settings_for_script(
     values |= {"task": task, "ckpt_path": checkpoint}
     flags = [f"--{key}={_as_flag(value)}" for key, value in values.items()]
     return Settings("script", [*(f"--config={name}" for name in configs), *flags])
+
+
+def _class_name(task: object) -> str:
+    return str(task).title().replace("_", "")
 
 
 def _as_flag(value: Any) -> str:

@@ -30,7 +30,7 @@ _PARSER_INSIDES = re.compile(
 )
 # The keys under `model.optimizer` that each of LightningCLI's own flags takes the place of.
 _REPLACED_BY = {
-    "optimizer": ("lr", "weight_decay", "min_lr", "warmup_epochs"),
+    "optimizer": ("name", "lr", "weight_decay", "min_lr", "warmup_epochs"),
     "lr_scheduler": ("min_lr", "warmup_epochs"),
 }
 
@@ -176,7 +176,7 @@ class Settings(LightningCLI):
             self.model_config.optimizer, *map(values.get, STOCK_CLASSES)
         )
         self._require_no_replaced_flag()
-        self.up_axis: Axis = "y"  # of data that does not say
+        self.up_axis: Axis = "z" if self.data_config.voxel_size else "y"  # unless the data says
         if stored := self.checkpoint or self.pretrained:
             self._require_same_architecture(stored)
             self.up_axis = stored.manifest.preprocessing.up_axis
@@ -192,6 +192,15 @@ class Settings(LightningCLI):
                 )
 
     def _require_same_architecture(self, stored: Stored) -> None:
+        kinds = {True: "scenes", False: "single objects"}
+        is_for_scenes = self.data_config.voxel_size is not None or self.task == "segment_scenes"
+        require(
+            stored.manifest.is_for_scenes == is_for_scenes
+            and (self.task == "pretrain" or is_for_scenes == (self.task == "segment_scenes")),
+            f"{stored.path}: is a model of {kinds[stored.manifest.is_for_scenes]}, and this run is "
+            f"for {kinds[not stored.manifest.is_for_scenes]}. A model from -c pretrain_scenes "
+            "goes with -c segment_scenes, and any other with the configs for objects.",
+        )
         for name in sorted(vars(stored.manifest.encoder).keys() - FREE_SETTINGS):
             asked, found = (getattr(c.encoder, name) for c in (self.model_config, stored.manifest))
             require(

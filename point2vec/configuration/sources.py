@@ -75,6 +75,8 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
             beneath = _continue(beneath, files, early, checkpoint.run)
     elif pretrained is not None:
         beneath = _architecture(pretrained, with_head=False) | beneath
+    elif given.get("task") == "segment_scenes":
+        beneath = overlay(without_replaced(_usual_scene_model(), early), beneath)
     beneath = overlay(beneath, early)
 
     task = beneath.get("task", "pretrain")
@@ -106,14 +108,22 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
     manifest = stored.manifest
     encoder = {k: v for k, v in asdict(manifest.encoder).items() if k not in DROPOUTS}
     model = {"encoder": encoder, "num_points": manifest.preprocessing.num_points}
-    data = {"scale": manifest.preprocessing.scale}
+    config = manifest.data_config()
+    data = {name: getattr(config, name) for name in ("scale", "channels", "voxel_size")}
     if not with_head:
         return flatten({"model": model, "data": data})
+    data["classes"] = config.classes
     if manifest.head is not None:
         model["head"] = asdict(manifest.head)
     elif stored.origin.endswith("data2vec-pc"):
         model["objective"] = {"name": "data2vec"}
     return flatten({"task": manifest.task, "model": model, "data": data})
+
+
+def _usual_scene_model() -> Flat:
+    """Not in segment_scenes.yaml, where it would override that of a pretrained checkpoint."""
+    kept = "model.num_points", "model.encoder.", "data.voxel_size", "data.channels"
+    return {k: v for k, v in read_named_config("pretrain_scenes").items() if k.startswith(kept)}
 
 
 def _continue(settings: Flat, files: Flat, early: Flat, run: Flat | None) -> Flat:

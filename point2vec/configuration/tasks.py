@@ -3,23 +3,24 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from point2vec.augmentation import AugmentConfig
 from point2vec.datasets.preparation import MOST_POINTS
 from point2vec.errors import require
 from point2vec.nn.classifier import ClassifierConfig
 from point2vec.nn.encoder import EncoderConfig
 from point2vec.nn.lora import LoraConfig
+from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.nn.segmenter import SegmenterConfig
 from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.objectives.objective import ObjectiveConfig
 from point2vec.objectives.point2vec import Point2VecConfig
 from point2vec.training.optimizer import OptimizerConfig
-from point2vec.transforms import AugmentConfig
 
 
 @dataclass(frozen=True)
 class TaskConfig:
     num_points: int = 1024
-    """Points sampled from each cloud."""
+    """Points sampled from each cloud, or voxels in each crop of a scene."""
     encoder: EncoderConfig = field(default_factory=TransformerEncoderConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -79,8 +80,30 @@ class SegmentConfig(FineTuneConfig):
     head: SegmenterConfig = field(default_factory=SegmenterConfig)
 
 
+@dataclass(frozen=True)
+class SegmentScenesConfig(FineTuneConfig):
+    """A class for every point of a scene."""
+
+    head: SceneHeadConfig = field(default_factory=SceneHeadConfig)
+    iou_weight: float = 1.0
+    """Weight of a loss on the mean IoU, in which each class counts alike, beside cross-entropy."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.iou_weight >= 0, "model.iou_weight must not be negative.")
+        require(
+            self.head.neighbours <= self.num_points,
+            "model.head.neighbours must not exceed model.num_points.",
+        )
+        require(
+            self.augment.sampling == AugmentConfig.sampling,
+            "model.augment.sampling is for objects and pretraining. Here a crop is used whole.",
+        )
+
+
 TASK_CONFIGS: dict[str, type[TaskConfig]] = {
     "pretrain": PretrainConfig,
     "classify": ClassifyConfig,
     "segment": SegmentConfig,
+    "segment_scenes": SegmentScenesConfig,
 }

@@ -14,6 +14,14 @@ from point2vec.datasets.preparation import fitting_rows, stack
 from point2vec.errors import require
 
 
+class Asked(NamedTuple):
+    """Labelled points of a scene. They are the last Q of their crop's points in the batch."""
+
+    heights: Tensor  # (B, N, H), above the ground, of the points before them
+    anchors: Tensor  # (B, Q): which of those stands for each
+    labels: Tensor  # (B, Q), or -1 where a crop has too few
+
+
 class Batch(NamedTuple):
     points: Tensor  # (B, N, 3), padded to the longest cloud
     lengths: Tensor  # (B,)
@@ -22,6 +30,7 @@ class Batch(NamedTuple):
     attributes: dict[str, Tensor]  # float32 (B, N, ...)
     whole: Sequence[Cloud]  # with parts: the clouds before thinning and padding, to be scored
     indices: list[int] | None = None  # into a CloudSet; empty if it only keeps a rank in step
+    asked: Asked | None = None
 
     def to(self, device: torch.device | str) -> Self:
         def moved(tensor: Tensor) -> Tensor:
@@ -33,12 +42,16 @@ class Batch(NamedTuple):
             labels=moved(self.labels),
             parts=None if self.parts is None else moved(self.parts),
             attributes={name: moved(values) for name, values in self.attributes.items()},
+            asked=None if self.asked is None else Asked(*map(moved, self.asked)),
         )
 
 
-def make_batch(clouds: Sequence[Cloud], num_points: int) -> Batch:
+def make_batch(clouds: Sequence[Cloud], num_points: int, is_fitted: bool = False) -> Batch:
     """Stack prepared clouds, each brought to at least `num_points` points."""
-    fitted = [cloud.take(fitting_rows(cloud.points, num_points)) for cloud in clouds]
+    fitted = [
+        cloud if is_fitted else cloud.take(fitting_rows(cloud.points, num_points))
+        for cloud in clouds
+    ]
     parts = [cloud.parts for cloud in fitted if cloud.parts is not None]
     require(len(parts) in (0, len(clouds)), "Only some clouds have a label for each point.")
     return Batch(

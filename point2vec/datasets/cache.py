@@ -1,33 +1,26 @@
-"""Clouds packed once into memory-mapped files, which ranks, workers and later runs share."""
+"""Clouds packed once into memory-mapped files."""
 
-import hashlib
-import json
 import os
-import shutil
 import sys
-import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
+from point2vec.channels import require_width
 from point2vec.cloud import Cloud
+from point2vec.datasets.cache_folders import cache_root, cached, file_state
 from point2vec.datasets.catalog import Catalog, Entry
 from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.preparation import Axis, fitting_rows, prepare
-from point2vec.errors import Point2VecWarning, UserError, require
+from point2vec.datasets.preparation import Axis, fitting_rows, prepare_cloud
+from point2vec.errors import UserError, require
 from point2vec.progress import progress
 
-_VERSION = 2  # raise it when the same files would be packed differently
-_KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last opened
-_OPTIONAL_READERS = ("laspy", "lazrs", "lzf", "pye57", "pyproj")
+_VERSION = 3  # raise it when the same files would be packed differently
 
 
 class Packed(NamedTuple):
@@ -37,83 +30,42 @@ class Packed(NamedTuple):
     warnings: list[str]  # from reading, kept so that later runs show them too
 
 
-def cache_root() -> Path:
-    if chosen := os.environ.get("POINT2VEC_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "point2vec"
-
-
 def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Packed:
     """Open the split's cache, building it first if the files have changed."""
     source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
-    home = cache_root() / f"{split}-{_digest([_VERSION, *source, up_axis, scale])}"
-    # A file that was left out for want of an extra becomes readable once that is installed.
-    readers = [find_spec(name) is not None for name in _OPTIONAL_READERS]
     files = [_fingerprint(entry, catalog.root) for entry in catalog.splits[split]]
-    folder = home / _digest([catalog.class_names, readers, files])
-    try:
-        if not _is_whole(folder):
-            home.mkdir(parents=True, exist_ok=True)
-            with FileLock(home / "lock"):
-                if not _is_whole(folder):  # another rank may have built it meanwhile
-                    _clear_away(home, folder)
-                    _build(catalog, split, up_axis, scale, home / "draft")
-                    (home / "draft").rename(folder)
-        with suppress(OSError):  # a shared cache may be read-only
-            os.utime(folder)
-        return _open(folder)
-    except OSError as error:
-        raise UserError(
-            f"{home}: the data cache cannot be written ({error.strerror or error}). "
-            "Set POINT2VEC_CACHE to a writable folder with enough space."
-        ) from error
-
-
-def _clear_away(home: Path, damaged: Path) -> None:
-    """Remove wrecks, and outdated caches once no run can still be reading them."""
-    for folder in filter(Path.is_dir, list(home.iterdir())):
-        if folder in (damaged, home / "draft") or time.time() - folder.stat().st_mtime > _KEEP_FOR:
-            shutil.rmtree(folder)
-
-
-def _digest(description: list[object]) -> str:
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+    folder, contents = cached(
+        split,
+        [_VERSION, *source, up_axis, scale, catalog.channels],
+        [catalog.class_names, files],
+        partial(_build, catalog, split, up_axis, scale),
+    )
+    index = np.load(folder / "index.npy")
+    mapped = partial(_map, folder, contents["channels"])
+    clouds = CloudSet(mapped, index[:, :2], index[:, 2].copy())
+    return Packed(clouds, dict(contents["parts_seen"]), contents["problems"], contents["warnings"])
 
 
 def _fingerprint(entry: Entry, root: Path) -> list[object]:
     # With its folders, since files from an archive can share their name, size and time.
     name = str(entry.path).removeprefix(f"{root}{os.sep}")
-    if not entry.path.exists():  # generated, or a broken link that reading will report
-        return [name, entry.label]
-    status, readable = entry.path.stat(), os.access(entry.path, os.R_OK)
-    return [name, entry.label, status.st_size, status.st_mtime_ns, readable]
+    return [name, entry.label, *file_state(entry.path)]
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / "contents.json").read_text())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
-
-
-def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, folder: Path) -> None:
-    entries = catalog.splits[split]
+def _build(
+    catalog: Catalog, split: str, up_axis: Axis, scale: float | None, folder: Path
+) -> dict[str, Any]:
     source = catalog.root if catalog.root.exists() else "the generated shapes"
     print(f"Packing the {split} split of {source} into {cache_root()}", file=sys.stderr)
-    folder.mkdir()
     rows: list[tuple[int, int, int]] = []  # first, end, label
     seen: dict[int, set[int]] = defaultdict(set)
-    problems = []
-    with (
-        (folder / "points").open("wb") as points,
-        (folder / "parts").open("wb") as parts,
-        warnings.catch_warnings(record=True, action="always", category=Point2VecWarning) as caught,
-    ):
-        for entry in progress(entries, "Packing"):
+    problems, channels = [], _ChannelFiles(folder)
+    with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
+        for entry in progress(catalog.splits[split], "Packing"):
             try:
                 for sample in _prepared(catalog, entry, up_axis, scale):
                     first = rows[-1][1] if rows else 0
+                    channels.append(sample, first, entry.path)
                     rows.append((first, first + len(sample.points), sample.label))
                     points.write(sample.points.tobytes())
                     if sample.parts is not None:
@@ -122,47 +74,63 @@ def _build(catalog: Catalog, split: str, up_axis: Axis, scale: float | None, fol
             except UserError as error:
                 problems.append(str(error))
     np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 3))
-    contents = {
-        "sizes": {path.name: path.stat().st_size for path in folder.iterdir()},
+    return {
         "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
         "problems": problems,
-        "warnings": [str(warning.message) for warning in caught],
+        "channels": list(channels.widths.items()),
     }
-    (folder / "contents.json").write_text(json.dumps(contents))
+
+
+class _ChannelFiles:
+    """A file for each channel that some cloud has, with NaN in the rows of the other clouds."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.widths: dict[str, int] = {}
+
+    def append(self, cloud: Cloud, rows_before: int, name: Path) -> None:
+        for key, values in cloud.attributes.items():
+            require_width(key, values.shape[1], self.widths.get(key) or values.shape[1], name)
+        self.widths |= {key: values.shape[1] for key, values in cloud.attributes.items()}
+        for index, (key, width) in enumerate(self.widths.items()):
+            blank = np.full((len(cloud.points), width), np.nan, np.float32)
+            with (self.folder / f"channel_{index}").open("ab") as file:
+                while (lacking := rows_before - file.tell() // blank[0].nbytes) > 0:
+                    file.write(blank[:lacking].tobytes())
+                file.write(cloud.attributes.get(key, blank).tobytes())
 
 
 def _prepared(
     catalog: Catalog, entry: Entry, up_axis: Axis, scale: float | None
 ) -> Iterator[Cloud]:
     for index, cloud in enumerate(catalog.read(entry)):
-        raw, label, parts = cloud.points, cloud.label, cloud.parts
+        label, parts = cloud.label, cloud.parts
         name = f"{entry.path}, cloud {index}" if index else entry.path
         classes = len(catalog.class_names)
         require(
             not classes or 0 <= label < classes,
             f"{name}: label {label} is out of range; there are {classes} classes.",
         )
-        points = prepare(raw, up_axis, scale, name)
+        cloud = prepare_cloud(cloud, up_axis, scale, name, catalog.channels)
+        wanted = {key: of for key, of in cloud.attributes.items() if key in catalog.channels}
+        cloud = replace(cloud, attributes=wanted)
         if parts is None:  # with parts, every point is kept, because every point is scored
-            points = points[fitting_rows(points, least=0)]
+            cloud = cloud.take(fitting_rows(cloud.points, least=0))
         else:
             require(
                 parts.min() >= 0 and parts.max() < 2**31,
                 f"{name}: part labels must lie between 0 and 2**31 - 1.",
             )
-        yield Cloud(points, label, parts)
+        yield cloud
 
 
-def _open(folder: Path) -> Packed:
-    index = np.load(folder / "index.npy")
-    contents = json.loads((folder / "contents.json").read_text())
-    clouds = CloudSet(partial(_map, folder), index[:, :2], index[:, 2].copy())
-    return Packed(clouds, dict(contents["parts_seen"]), contents["problems"], contents["warnings"])
-
-
-def _map(folder: Path) -> Cloud:
+def _map(folder: Path, channels: list[tuple[str, int]]) -> Cloud:
     has_parts = (folder / "parts").stat().st_size > 0
     return Cloud(
         np.memmap(folder / "points", np.float32, mode="r").reshape(-1, 3),
         parts=np.memmap(folder / "parts", np.int32, mode="r") if has_parts else None,
+        attributes={
+            name: np.memmap(folder / f"channel_{index}", np.float32, mode="r").reshape(-1, width)
+            for index, (name, width) in enumerate(channels)
+        },
     )

@@ -19,6 +19,7 @@ class Request(NamedTuple):
     label_column: int | str | None = None
     columns: Columns = None
     labels: str | None = None
+    channels: tuple[str, ...] = ()
 
 
 class Entry(NamedTuple):
@@ -37,6 +38,7 @@ class Catalog:
     variant: str | None = None
     is_benchmark: bool = True  # y up, and never to be used with files left out
     version: str = ""  # anything else that the clouds depend on
+    channels: tuple[str, ...] = ()  # the attributes to pack
     problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from point2vec.cloud import Cloud, shared_attributes
 
+_SAMPLE = 100_000
+
 
 @dataclass
 class CloudSet:
@@ -43,6 +45,13 @@ class CloudSet:
     def cloud(self, index: int) -> Cloud:
         rows = self._joined.take(slice(*self.spans[index]))
         return replace(rows, points=np.array(rows.points), label=int(self.labels[index]))
+
+    def sample_attributes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Their values at a few evenly spaced points of each cloud."""
+        attributes = {name: of for name, of in self._joined.attributes.items() if name in names}
+        (firsts, ends), count = self.spans.T, max(_SAMPLE // len(self), 1)
+        rows = firsts + np.arange(count)[:, None] * (ends - firsts) // count
+        return {name: values[rows.ravel()] for name, values in attributes.items()}
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         return replace(self, spans=self.spans[indices], labels=self.labels[indices])

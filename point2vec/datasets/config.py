@@ -1,12 +1,23 @@
 """The `data` section of a config, and the data set that it describes."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from point2vec.channels import channel_names, fit_channels
+from point2vec.datasets import scene_folder
 from point2vec.datasets.catalog import Columns, Request
+from point2vec.datasets.class_codes import codes_of
+from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus, open_corpus
 from point2vec.datasets.layouts import recognise
-from point2vec.datasets.preparation import Axis
+from point2vec.datasets.preparation import SCENE_SCALE, Axis
+from point2vec.datasets.scene_set import SceneSet
 from point2vec.errors import require
+from point2vec.scenes.reading import TileRecipe
+
+_OF_OBJECTS = ("variant", "scale", "labels", "probes")
+_OF_SCENES = ("voxel_size", "classes", "labels_per_class")
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,8 @@ class DataConfig:
     num_workers: int | None = None
     """Loader processes a device. By default none on a CPU, and up to 4 on a GPU."""
     up_axis: Axis | None = None
-    """The files' up axis. By default y for a benchmark, and otherwise the checkpoint's, or y."""
+    """The files' up axis. By default y for a benchmark, and otherwise the checkpoint's, or y.
+    For scenes it is z."""
     scale: float | None = None
     """Divide every cloud by this length, not by its own radius, so that its size counts."""
     labels: str | None = None
@@ -34,7 +46,18 @@ class DataConfig:
     columns: Columns = None
     """The columns of x, y and z in text, array and raw binary files that do not say so clearly."""
     label_column: int | str | None = None
-    """The text column with each point's part: a header name, or an index from 0 (-1 is last)."""
+    """The text column with each point's part: a header name, or an index from 0 (-1 is last).
+    For scenes, the column or field with the codes, if it is not the classification."""
+    channels: tuple[str, ...] | None = None
+    """What the model sees beside xyz: color, normal, intensity, returns, or a field's name.
+    By default those of the checkpoint, or none."""
+    voxel_size: float | None = None
+    """Makes the files scenes: they are thinned to voxels of this many metres and cut into crops."""
+    classes: dict[str, int | tuple[int, ...]] | None = None
+    """For scenes: each class's codes, such as {ground: [2], vegetation: [5, 3, 4]}. Other codes
+    are ignored. A prediction is written as its class's first code."""
+    labels_per_class: int | None = None
+    """For scenes: train on only this many labelled points of each class, drawn by the seed."""
     val_fraction: float = 0.0
     """Validate on this part of the training split, and leave the test split for `test`."""
     skip_bad_files: bool = False
@@ -43,17 +66,71 @@ class DataConfig:
     """Labelled folders on which pretraining fits a linear probe at each validation."""
 
     def __post_init__(self) -> None:
-        for name in ("global_batch_size", "batch_size", "eval_batch_size", "scale"):
+        for name in (
+            "global_batch_size",
+            "batch_size",
+            "eval_batch_size",
+            "scale",
+            "voxel_size",
+            "labels_per_class",
+        ):
             value = getattr(self, name)
             require(value is None or value > 0, f"data.{name} must be positive.")
         require((self.num_workers or 0) >= 0, "data.num_workers must not be negative.")
         require(0 <= self.val_fraction < 1, "data.val_fraction must be in [0, 1).")
+        require(
+            str(self.label_column).lower() not in self.channel_names,
+            "data.channels must not name data.label_column: a model would learn to copy it.",
+        )
+        if self.classes is not None:
+            codes_of(self.classes)
 
-    def open(self, usual_up_axis: Axis = "y") -> Corpus:
-        """Recognise and pack the data. A user's folder has `usual_up_axis` unless one is set."""
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        return channel_names(self.channels or ())
+
+    def open(self, usual_up_axis: Axis = "y") -> Corpus[CloudSet]:
+        """Recognise and pack objects. A user's folder has `usual_up_axis` unless one is set."""
         require(self.data_dir, "No data: give --data.data_dir, or try `point2vec fit -c demo`.")
-        request = Request(self.variant, self.label_column, self.columns, self.labels)
+        self._refuse(_OF_SCENES, "scenes. Start from -c pretrain_scenes or -c segment_scenes")
+        request = Request(
+            self.variant, self.label_column, self.columns, self.labels, self.channel_names
+        )
         catalog = recognise(str(self.data_dir), request)
         up_axis = self.up_axis or ("y" if catalog.is_benchmark else usual_up_axis)
         corpus = open_corpus(catalog, up_axis, self.scale, self.skip_bad_files)
         return corpus.with_validation(self.val_fraction) if self.val_fraction else corpus
+
+    def open_scenes(self, usual_up_axis: Axis = "z") -> Corpus[SceneSet]:
+        require(self.data_dir, "No data: give --data.data_dir, a folder of tiles.")
+        self._refuse(_OF_OBJECTS, "objects, and data.voxel_size makes these files scenes")
+        require(self.classes or not self.labels_per_class, "data.labels_per_class needs classes.")
+        assert self.voxel_size is not None
+        root, up_axis = Path(str(self.data_dir)).expanduser(), self.up_axis or usual_up_axis
+        names = self.channel_names
+        recipe = TileRecipe(self.voxel_size, up_axis, names, self.columns, self.label_column)
+        files = scene_folder.find_tiles(root, self.val_fraction)
+        sets = scene_folder.open_tiles(root, files, recipe, self.skip_bad_files)
+        class_names, codes = tuple(self.classes or ()), None
+        if self.classes is not None:
+            codes = codes_of(self.classes)
+            sets = scene_folder.with_classes(sets, class_names, codes, self.labels_per_class)
+        return Corpus(
+            "scenes",
+            sets["train"],
+            sets.get("val"),
+            sets.get("test"),
+            class_names,
+            codes,
+            up_axis,
+            SCENE_SCALE * self.voxel_size,
+            fit_channels(names, sets["train"].sample_attributes(names)),
+            self.voxel_size,
+        )
+
+    def open_any(self, usual_up_axis: Axis) -> Corpus[Any]:
+        return (self.open if self.voxel_size is None else self.open_scenes)(usual_up_axis)
+
+    def _refuse(self, names: tuple[str, ...], meant_for: str) -> None:
+        for name in names:
+            require(not getattr(self, name), f"data.{name} is for {meant_for}.")

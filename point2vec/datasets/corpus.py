@@ -1,33 +1,40 @@
 """A whole data set, packed and ready: its splits, classes and parts."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from pathlib import Path
+from typing import Generic, TypeVar
 
+from point2vec.channels import Channel, fit_channels
 from point2vec.datasets.cache import Packed, pack
 from point2vec.datasets.catalog import Catalog, Parts
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.preparation import Axis
+from point2vec.datasets.scene_set import SceneSet
 from point2vec.datasets.splitting import held_out
 from point2vec.errors import require, warn
 
+Split = TypeVar("Split", CloudSet, SceneSet)
+
 
 @dataclass(frozen=True)
-class Corpus:
+class Corpus(Generic[Split]):
     name: str
-    train: CloudSet
-    val: CloudSet | None = None
-    test: CloudSet | None = None
+    train: Split
+    val: Split | None = None
+    test: Split | None = None
     class_names: tuple[str, ...] = ()
     parts: Parts | None = None
     up_axis: Axis = "y"
     scale: float | None = None
+    channels: tuple[Channel | str, ...] = ()
+    voxel_size: float | None = None
 
-    def held_out(self, prefer: str) -> CloudSet | None:
+    def held_out(self, prefer: str) -> Split | None:
         """The "val" or "test" split, or else the other one."""
         first, second = (self.val, self.test) if prefer == "val" else (self.test, self.val)
         return second if first is None else first
 
-    def with_validation(self, fraction: float) -> Self:
+    def with_validation(self: "Corpus[CloudSet]", fraction: float) -> "Corpus[CloudSet]":
         """Move a stratified part of the training split into a validation split."""
         require(self.val is None, "data.val_fraction is set, but the data has a val split.")
         everything = range(len(self.train))
@@ -38,12 +45,18 @@ class Corpus:
 
     def summary(self) -> str:
         splits = {"train": self.train, "val": self.val, "test": self.test}
-        facts = [f"{len(clouds):,} {name}" for name, clouds in splits.items() if clouds is not None]
+        facts = [
+            of.describe(name) if isinstance(of, SceneSet) else f"{len(of):,} {name}"
+            for name, of in splits.items()
+            if of is not None
+        ]
         facts.append(f"{len(self.class_names)} classes" if self.class_names else "unlabelled")
-        if self.parts:
+        if self.parts and not self.voxel_size:
             facts.append(f"{len({label for own in self.parts for label in own})} parts")
         facts.append(f"{self.up_axis} up")
-        if self.scale:
+        if self.voxel_size:
+            facts.append(f"voxels of {self.voxel_size:g} m")
+        elif self.scale:
             facts.append(f"scale {self.scale:g}")
         return f"{self.name}: {', '.join(facts)}"
 
@@ -60,26 +73,35 @@ def first_few(notes: list[str]) -> str:
     return "\n  ".join(notes[:10] + more)
 
 
-def bad_files(catalog: Catalog, packed: dict[str, Packed]) -> str:
-    """All of them in one message, which is empty if there are none."""
-    problems = [*catalog.problems, *(one for split in packed.values() for one in split.problems)]
-    heading = f"{len(problems)} bad file(s) in {catalog.root}:"
-    return "\n  ".join([heading, *problems]) if problems else ""
+def bad_files(catalog: Catalog, packed: dict[str, Packed]) -> list[str]:
+    return [*catalog.problems, *(one for split in packed.values() for one in split.problems)]
+
+
+def list_problems(root: Path, problems: list[str]) -> str:
+    return "\n  ".join([f"{len(problems)} bad file(s) in {root}:", *problems])
+
+
+def require_no_bad_files(root: Path, problems: list[str], skip_bad_files: bool) -> None:
+    if problems:
+        require(
+            skip_bad_files,
+            f"{list_problems(root, problems)}\nFix them, or leave them out: "
+            "--data.skip_bad_files true in `fit`, and --skip_bad_files elsewhere.",
+        )
+        warn(f"Left out {list_problems(root, problems)}")
 
 
 def open_corpus(
     catalog: Catalog, up_axis: Axis, scale: float | None, skip_bad_files: bool = False
-) -> Corpus:
+) -> Corpus[CloudSet]:
     is_doomed = catalog.problems and not skip_bad_files  # so say it before the slow packing
     packed = {} if is_doomed else pack_all(catalog, up_axis, scale)
-    if listing := bad_files(catalog, packed):
-        require(not catalog.is_benchmark, f"{listing}\nFetch the data set again.")
-        require(
-            skip_bad_files,
-            f"{listing}\nFix them, or leave them out: --data.skip_bad_files true in `fit`, and "
-            "--skip_bad_files elsewhere.",
-        )
-        warn(f"Left out {listing}")
+    problems = bad_files(catalog, packed)
+    require(
+        not (problems and catalog.is_benchmark),
+        f"{list_problems(catalog.root, problems)}\nFetch the data set again.",
+    )
+    require_no_bad_files(catalog.root, problems, skip_bad_files)
     sets = {name: split.clouds for name, split in packed.items() if len(split.clouds)}
     require("train" in sets, f"{catalog.root}: has no readable cloud to train on.")
     return Corpus(
@@ -91,6 +113,7 @@ def open_corpus(
         parts=catalog.parts or _parts_seen(list(packed.values()), catalog),
         up_axis=up_axis,
         scale=scale,
+        channels=fit_channels(catalog.channels, sets["train"].sample_attributes(catalog.channels)),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from point2vec.channels import fit_channels, with_same_channels
 from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.datasets.catalog import Parts
 from point2vec.datasets.cloud_set import CloudSet
@@ -15,7 +16,12 @@ from point2vec.datasets.preparation import Axis, prepare_cloud
 from point2vec.errors import require
 
 
-def corpus_of(splits: Mapping[str, Sequence[Any]], up_axis: Axis, scale: float | None) -> Corpus:
+def corpus_of(
+    splits: Mapping[str, Sequence[Any]],
+    up_axis: Axis,
+    scale: float | None,
+    channels: Sequence[str] = (),
+) -> Corpus[CloudSet]:
     """Items are those that `collate` takes, except that a label may also be a class's name."""
     items = {name: [split_item(of[i]) for i in range(len(of))] for name, of in splits.items()}
     names = sorted({x for of in items.values() for item in of for x in item[1:2] if _is_name(x)})
@@ -28,7 +34,7 @@ def corpus_of(splits: Mapping[str, Sequence[Any]], up_axis: Axis, scale: float |
                 require(labels and _is_name(labels[0]), f"{name}: has no class name, as others do.")
                 labels[0] = names.index(labels[0])
             cloud = as_labelled_cloud((points, *labels) if labels else points, name)
-            clouds[split].append(prepare_cloud(cloud, up_axis, scale, name))
+            clouds[split].append(prepare_cloud(cloud, up_axis, scale, name, channels))
 
     everything = [cloud for of in clouds.values() for cloud in of]
     found = {cloud.label for cloud in everything}
@@ -37,7 +43,9 @@ def corpus_of(splits: Mapping[str, Sequence[Any]], up_axis: Axis, scale: float |
         "Either every cloud or none must have a label, and labels count from 0.",
     )
     class_names = tuple(map(str, names or range(max(found) + 1)))
-    sets = {split: CloudSet.in_memory(of) for split, of in clouds.items()}
+    sets = {
+        split: CloudSet.in_memory(with_same_channels(of, channels)) for split, of in clouds.items()
+    }
     parts = _parts(everything, len(class_names))
     return Corpus(
         "arrays",
@@ -48,6 +56,7 @@ def corpus_of(splits: Mapping[str, Sequence[Any]], up_axis: Axis, scale: float |
         parts,
         up_axis,
         scale,
+        fit_channels(channels, sets["train"].sample_attributes(channels)),
     )
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from point2vec.channels import with_same_channels
 from point2vec.cloud import Cloud
 from point2vec.datasets.batch import Batch, make_batch
 from point2vec.datasets.preparation import Preprocessing, prepare_cloud
 from point2vec.errors import UserError, require
-from point2vec.formats import read_points
+from point2vec.formats import read_cloud
 
 CloudLike = np.ndarray | Tensor | Cloud | str | PathLike[str]
 
@@ -28,18 +29,24 @@ def collate(items: Iterable[Any]) -> list[Cloud]:
 
 
 def prepared_batch(preprocessing: Preprocessing, items: Iterable[Any]) -> Batch:
+    how, names = preprocessing, preprocessing.channel_names
+    require(
+        how.voxel_size is None,
+        "This task learns from scenes, which it cuts up itself. In place of a DataLoader, give "
+        "the Trainer point2vec.DataModule(folder).",
+    )
     clouds = [
-        prepare_cloud(cloud, preprocessing.up_axis, preprocessing.scale, f"item {row} of a batch")
+        prepare_cloud(cloud, how.up_axis, how.scale, cloud.name or f"item {row} of a batch", names)
         for row, cloud in enumerate(collate(items))
     ]
-    return make_batch(clouds, preprocessing.num_points)
+    return make_batch(with_same_channels(clouds, names), how.num_points)
 
 
-def as_cloud(cloud: CloudLike, name: str) -> Cloud:
+def as_cloud(cloud: CloudLike, name: str, attributes: bool = True) -> Cloud:
     if isinstance(cloud, Cloud):
         return cloud
     if isinstance(cloud, str | PathLike):
-        return Cloud(read_points(cloud))
+        return read_cloud(cloud, attributes=attributes)
     if isinstance(cloud, Tensor):
         cloud = cloud.detach().cpu().double().numpy()
     try:

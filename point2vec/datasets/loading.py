@@ -7,21 +7,19 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from point2vec.datasets.batch import Batch, Batches
-from point2vec.datasets.cloud_set import CloudSet
+from point2vec.datasets.batch import Batch
 
 
 def make_loader(
-    clouds: CloudSet,
-    num_points: int,
+    batches: Dataset[Any],
     sampler: Iterable[list[int]],
     workers: int = 0,
     pinned: bool = False,
 ) -> DataLoader[Batch]:
     return DataLoader(
-        Batches(clouds, num_points),
+        batches,
         batch_size=None,
         sampler=sampler,
         collate_fn=_unchanged,

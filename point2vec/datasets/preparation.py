@@ -1,15 +1,19 @@
 """What happens to a cloud once, before it is batched: in training and at inference alike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from point2vec.channels import Channel, channel_names, channel_values
 from point2vec.cloud import Cloud
-from point2vec.errors import require
+from point2vec.errors import require, warn
 
 Axis = Literal["x", "y", "z"]
 MOST_POINTS = 32_768  # longer clouds are thinned before farthest point sampling
+_WIDEST_OBJECT = 40  # metres
+SCENE_SCALE = 20  # voxels in the length that becomes 1, so that a crop's radius is about 1
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Preprocessing:
     num_points: int = 1024
     up_axis: Axis = "y"
     scale: float | None = None  # a length that becomes 1; None puts each cloud in the unit sphere
+    channels: tuple[Channel, ...] = ()
+    voxel_size: float | None = None  # in metres, for a model of scenes; None for one of objects
 
     def __post_init__(self) -> None:
         require(
@@ -26,6 +32,15 @@ class Preprocessing:
         )
         require(self.up_axis in ("x", "y", "z"), f"up_axis is {self.up_axis!r}, not x, y or z.")
         require(self.scale is None or self.scale > 0, "data.scale must be positive.")
+        require(
+            self.voxel_size is None or (self.voxel_size > 0 and self.scale),
+            "A model of scenes needs a positive voxel_size, and a scale.",
+        )
+        channel_names(self.channel_names)
+
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        return tuple(channel.name for channel in self.channels)
 
     @property
     def unit_sphere(self) -> bool:
@@ -40,20 +55,41 @@ def prepare(points: np.ndarray, up_axis: Axis, scale: float | None, name: object
     )
     require(np.isfinite(points).all(), f"{name}: has NaN or infinite coordinates.")
     require((points != points[0]).any(), f"{name}: all of its points are the same.")
-    centred = points - points.mean(0, dtype=np.float64)
+    centre = points.mean(0, dtype=np.float64)
+    centred = points - centre
+    if _looks_like_a_scene(centred, centre, name):
+        warn(
+            f"{name}: looks like a whole scan, and is taken as a single object. For scenes, train "
+            "with -c pretrain_scenes and -c segment_scenes."
+        )
     centred /= scale or np.sqrt(np.einsum("ij,ij->i", centred, centred).max())
-    return _turn_y_up(centred.astype(np.float32), up_axis)
+    return turn_y_up(centred.astype(np.float32), up_axis)
 
 
-def prepare_cloud(cloud: Cloud, up_axis: Axis, scale: float | None, name: object) -> Cloud:
-    """`prepare` for the whole record, whose normals turn with its points."""
-    attributes = dict(cloud.attributes)
+def _looks_like_a_scene(centred: np.ndarray, centre: np.ndarray, name: object) -> bool:
+    """Many points, spread over more ground than a building, and from a survey."""
+    if len(centred) <= MOST_POINTS:
+        return False
+    _, width, length = np.sort(np.ptp(centred[:: len(centred) // 1000], axis=0))
+    is_surveyed = str(name).lower().endswith((".las", ".laz", ".e57"))
+    return bool(width > _WIDEST_OBJECT and (is_surveyed or np.abs(centre).max() > 100 * length))
+
+
+def prepare_cloud(
+    cloud: Cloud, up_axis: Axis, scale: float | None, name: object, channels: Sequence[str] = ()
+) -> Cloud:
+    """`prepare` for the whole record. Its normals turn with it, and its `channels` are scaled."""
+    points = prepare(cloud.points, up_axis, scale, name)
+    attributes = {key: values for key, values in cloud.attributes.items() if key not in channels}
+    attributes |= channel_values(cloud.attributes, channels, name)
+    for key, values in attributes.items():
+        require(len(values) == len(points), f"{name}: its {key} lacks a row for each point.")
     if "normal" in attributes:
-        attributes["normal"] = _turn_y_up(attributes["normal"], up_axis)
-    return replace(cloud, points=prepare(cloud.points, up_axis, scale, name), attributes=attributes)
+        attributes["normal"] = turn_y_up(attributes["normal"], up_axis)
+    return replace(cloud, points=points, attributes=attributes)
 
 
-def _turn_y_up(vectors: np.ndarray, up_axis: Axis) -> np.ndarray:
+def turn_y_up(vectors: np.ndarray, up_axis: Axis) -> np.ndarray:
     if up_axis == "y":
         return vectors
     x, y, z = vectors.T  # a rotation, not a swap, which would mirror the shape

@@ -27,6 +27,7 @@ class TrainingSampler(DistributedSampler[list[int]]):
     world_size: int
     seed: int
     current_step: Callable[[], int]
+    is_endless: bool = False  # each epoch has items of its own, which are numbered on
 
     def __len__(self) -> int:
         global_batch_size = self.batch_size * self.world_size * self.accumulation
@@ -35,6 +36,7 @@ class TrainingSampler(DistributedSampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         epoch, step = divmod(self.current_step(), self.steps_per_epoch)
         order = np.random.default_rng([self.seed, epoch]).permutation(self.length)
+        order += epoch * self.length * self.is_endless
         for batch in range(step * self.accumulation, len(self)):
             first = (batch * self.world_size + self.rank) * self.batch_size
             yield order[first : first + self.batch_size].tolist()

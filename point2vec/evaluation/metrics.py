@@ -25,6 +25,24 @@ def accuracies(truth: np.ndarray, ranked: np.ndarray) -> dict[str, float]:
     }
 
 
+def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Each class's scores, from a confusion matrix. One that would divide by zero is NaN."""
+    right, true, predicted = counts.diagonal(), counts.sum(1), counts.sum(0)
+    with np.errstate(invalid="ignore"):
+        return {
+            "iou": right / (true + predicted - right),
+            "precision": right / predicted,
+            "recall": right / true,
+            "f1": 2 * right / (true + predicted),
+        }
+
+
+def mean_of_known(scores: np.ndarray) -> float:
+    """A class that neither occurs nor is predicted does not count."""
+    known = scores[~np.isnan(scores)]
+    return float(known.mean()) if known.size else 0.0
+
+
 def shape_iou(truth: np.ndarray, predicted: np.ndarray, parts: Sequence[int]) -> float:
     """Mean IoU over a category's `parts`. One that is absent from both labellings counts 1."""
     scores = []

@@ -8,6 +8,7 @@ import torch
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils import gen_batches
 
+from point2vec.channels import encode
 from point2vec.datasets.batch import Batch, Batches
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus
@@ -29,7 +30,7 @@ class Embedded(NamedTuple):
     labels: np.ndarray  # (clouds,)
 
 
-def probe_splits(corpus: Corpus, name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
+def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
     """The clouds to fit on, and those to score."""
     held_out, classes = corpus.held_out(prefer), len(np.unique(corpus.train.labels))
     require(
@@ -45,6 +46,7 @@ def probe_splits(corpus: Corpus, name: str, prefer: str) -> tuple[CloudSet, Clou
 @torch.no_grad()
 def embed_batch(encoder: Encoder, batch: Batch, preprocessing: Preprocessing) -> np.ndarray:
     points = batch.points.to(next(encoder.parameters()).device)
+    points = encode(points, batch.attributes, preprocessing.channels)
     points, _ = sample_for_evaluation(points, preprocessing.num_points, preprocessing.unit_sphere)
     return encoder.embed(points).float().cpu().numpy()
 

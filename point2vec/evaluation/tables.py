@@ -1,7 +1,9 @@
 """Result tables, as CSV files and as aligned text."""
 
 import csv
+import math
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 
 from point2vec.atomic import replacing
@@ -22,6 +24,15 @@ def _as_text(cell: object) -> object:
     """A spreadsheet would run a name such as `=cmd` as a formula."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell
+
+
+def as_percentages(rows: Rows) -> Rows:
+    def shown(cell: object) -> object:
+        if isinstance(cell, float):
+            return "-" if math.isnan(cell) else f"{100 * cell:.1f}"
+        return f"{cell:,}" if isinstance(cell, Integral) else cell
+
+    return [[shown(cell) for cell in row] for row in rows]
 
 
 def aligned(rows: Rows) -> str:

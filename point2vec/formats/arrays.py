@@ -10,9 +10,15 @@ import numpy as np
 
 from point2vec.errors import require, warn
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.axes import AXES, REMEDY, differing_units, find_axes
+from point2vec.formats.axes import AXES, REMEDY, find_axes, named_units
 from point2vec.formats.geometry import Geometry, Request
-from point2vec.formats.limits import MAX_COLUMNS, POINT_BYTES, check_count, check_unpacked_size
+from point2vec.formats.limits import (
+    MAX_COLUMNS,
+    POINT_BYTES,
+    check_count,
+    check_unpacked_size,
+    require_points,
+)
 from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
 
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
@@ -93,7 +99,7 @@ def _check_shape(array: StoredArray) -> tuple[int, ...]:
     dtype, shape = array.dtype, array.shape
     require(not dtype.hasobject, "holds Python objects, which are unsafe to load. Save numbers.")
     require(dtype.names or dtype.kind in "fiu", f"holds values of type {dtype}, not real numbers")
-    require(math.prod(shape), "holds no points")
+    require_points(math.prod(shape))
     grid = shape if dtype.names else shape[:-1]
     require(
         len(grid) in (1, 2) and (dtype.names or shape[-1] >= 3),
@@ -150,7 +156,7 @@ def _read_records(records: np.ndarray, request: Request) -> Geometry:
     return Geometry(
         points,
         fields=named_fields((names[i], columns[i]) for i in others if request.attributes),
-        units=differing_units(given[axes[0]], given[axes[2]]),
+        units=named_units(given[axes[0]], given[axes[2]]),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from point2vec.errors import require
+from point2vec.formats.units import DEGREES, FEET, METRES, Unit, Units
 
 AXES = ("x", "y", "z")
 REMEDY = "Say what the columns are with --columns, as in --columns id,x,y,z."
@@ -23,12 +24,12 @@ _WEAK_SYNONYMS = {
 _INITIALS = {"e": "x", "n": "y", "h": "z", "u": "z"}  # surveyors'; only as a set do they say so
 _AXIS_WORDS = {**dict(zip(AXES, AXES, strict=True)), **_SYNONYMS, **_WEAK_SYNONYMS}
 _UNITS = {
-    **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], "metres"),
-    **dict.fromkeys(["ft", "ftus", "foot", "feet"], "feet"),
-    **dict.fromkeys(["deg", "degree", "degrees"], "degrees"),
-    "mm": "millimetres",
-    "cm": "centimetres",
-    "km": "kilometres",
+    **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], METRES),
+    **dict.fromkeys(["ft", "ftus", "foot", "feet"], FEET),
+    **dict.fromkeys(["deg", "degree", "degrees"], DEGREES),
+    "mm": Unit("millimetres", 0.001),
+    "cm": Unit("centimetres", 0.01),
+    "km": Unit("kilometres", 1000.0),
 }
 # Unlike "normal" or "velocity", these leave an axis a position: "field.x" and "X_coord" are x.
 _QUALIFIER = re.compile(
@@ -84,17 +85,14 @@ def find_axes(names: Sequence[str]) -> list[int] | None:
     return [columns[0] for columns in found]
 
 
-def differing_units(x_name: str, z_name: str) -> tuple[str, str] | None:
-    """The units of two columns, if their names give them and they differ."""
-    across, up = _unit(x_name), _unit(z_name)
-    if across == "degrees":
-        return across, up or "metres"
-    return (across, up) if across and up and across != up else None
+def named_units(x_name: str, z_name: str) -> Units:
+    """The units of two columns, as far as their names give them."""
+    return Units.stated(_unit(x_name), _unit(z_name))
 
 
-def _unit(name: str) -> str | None:
+def _unit(name: str) -> Unit | None:
     unit = next((_UNITS[word] for word in words(name) if word in _UNITS), None)
-    return unit or ("degrees" if _WEAK_SYNONYMS.get(bare(name)) == "x" else None)
+    return unit or (DEGREES if _WEAK_SYNONYMS.get(bare(name)) == "x" else None)
 
 
 @lru_cache(maxsize=1024)  # the files of a folder share their names

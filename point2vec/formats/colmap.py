@@ -8,7 +8,7 @@ import numpy as np
 from point2vec.errors import require
 from point2vec.formats.damage import parsing
 from point2vec.formats.geometry import Geometry, Request
-from point2vec.formats.limits import check_count
+from point2vec.formats.limits import check_count, require_points
 from point2vec.formats.records import gather
 
 _POINT = np.dtype([("point3d_id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")])
@@ -21,7 +21,7 @@ def read(path: Path, request: Request) -> Geometry:
     with parsing("COLMAP's points3D.bin"):
         (count,) = _COUNT.unpack_from(data)
         check_count(count)
-        require(count, "holds no points")
+        require_points(count)
         starts, offset = [], _COUNT.size
         for _ in range(count):  # each point is followed by the list of images that show it
             starts.append(offset)

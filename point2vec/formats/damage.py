@@ -16,7 +16,7 @@ def parsing(format_name: str) -> Iterator[None]:
     """Blame the file for any failure: parsers raise errors of every type on damaged input."""
     try:
         yield
-    except (UserError, PermissionError, Warning, KeyboardInterrupt, SystemExit):
+    except (UserError, PermissionError, Warning, KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except MemoryError as error:
         raise UserError("needs more memory than there is, or is damaged. Thin it.") from error

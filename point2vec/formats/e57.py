@@ -10,7 +10,7 @@ from point2vec.errors import import_extra, require
 from point2vec.formats.attributes import to_unit_range
 from point2vec.formats.damage import parsing
 from point2vec.formats.geometry import Fields, Geometry, Request, join
-from point2vec.formats.limits import POINT_BYTES, check_count, check_unpacked_size
+from point2vec.formats.limits import POINT_BYTES, check_count, check_unpacked_size, require_points
 from point2vec.formats.rotations import from_quaternion
 
 _BLOCK_POINTS = 1 << 16
@@ -30,7 +30,7 @@ def read(path: Path, request: Request) -> Geometry:
             listed = image.root()["data3D"]
             scans = [listed[i] for i in range(len(listed))]
             scans = [scan for scan in scans if scan["points"].childCount()]
-            require(scans, "holds no points")
+            require_points(scans)
             count = sum(scan["points"].childCount() for scan in scans)
             check_count(count)
             check_unpacked_size(count * POINT_BYTES, path)

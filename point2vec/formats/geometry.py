@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from point2vec.formats.columns import Columns
+from point2vec.formats.units import Units
 
 Fields = dict[str, np.ndarray]
 
@@ -28,7 +29,7 @@ class Geometry:
     triangle_fields: Fields = field(default_factory=dict)  # (T, ...)
     labels: np.ndarray | None = None  # float64 (V,)
     placeholders: int = 0  # how many of the NaN rows never held a point, such as a scan's sky
-    units: tuple[str, str] | None = None  # of x and y, and of z, if the file says that they differ
+    units: Units = field(default_factory=Units)
 
 
 def join(parts: list[Geometry]) -> Geometry:

@@ -2,13 +2,14 @@
 
 import os
 import struct
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from point2vec.errors import import_extra, require, warn
-from point2vec.formats.crs import differing_units
+from point2vec.formats.crs import stated_units
 from point2vec.formats.damage import parsing
 from point2vec.formats.geometry import Fields, Geometry, Request
 from point2vec.formats.limits import (
@@ -16,10 +17,12 @@ from point2vec.formats.limits import (
     POINT_BYTES,
     check_count,
     check_unpacked_size,
+    require_points,
 )
 from point2vec.formats.records import check_bytes_left
 
 _BLOCK_BYTES = 1 << 24
+_EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
 _VLR_HEADER_BYTES = 54
 _EVLR_HEADER = struct.Struct("<2x16sHQ32x")
 _WKT_RECORD = 2112
@@ -27,28 +30,68 @@ _DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
 
 
 def read(path: Path, request: Request) -> Geometry:
-    laspy = import_extra("laspy", "las", "reading LAS and LAZ")
     with path.open("rb") as file, parsing("LAS or LAZ"):
+        blocks = Blocks(file, path, check_count)
+        points, start = np.empty((blocks.count, 3)), 0
+        fields: Fields = {}
+        for block in blocks.read(request.attributes):
+            rows = slice(start, start := start + len(block.vertices))
+            points[rows] = block.vertices
+            for name, values in block.fields.items():
+                if name not in fields:
+                    fields[name] = np.empty((blocks.count, *values.shape[1:]), values.dtype)
+                fields[name][rows] = values
+    return Geometry(points, fields=fields, units=blocks.units)
+
+
+class Blocks:
+    """A file's points, a few megabytes at a time. `check` may refuse their number."""
+
+    def __init__(
+        self,
+        file: BinaryIO,
+        path: Path,
+        check: Callable[[int], None] = lambda count: None,
+        may_be_empty: bool = False,
+    ) -> None:
+        laspy = import_extra("laspy", "las", "reading LAS and LAZ")
         _check_record_count(file)
         # The parallel decoder's threads would not survive the fork of a data loader.
-        reader = laspy.LasReader(file, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
-        header = reader.header
-        is_finished = header.point_count > 0  # a writer fills in the count and the bounds last
-        header.point_count = _count_points(file, header, path)
-        points, fields = _read_points(reader, request)
-        units = differing_units(_find_wkt(file, header), _geo_keys(header))
+        self._reader = laspy.LasReader(file, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
+        self._path, self.header = path, self._reader.header
+        self._is_finished = self.header.point_count > 0  # a writer fills in the header last
+        check(self.header.point_count)
+        self.count = self.header.point_count = _count_points(file, self.header, path)
+        require_points(self.count or may_be_empty)
+        check(self.count)
+        start = file.tell()
+        self.units = stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
+        file.seek(start)
 
-    # LAZ has no checksum, so stray points are the only sign of damage within the data.
-    margin = np.abs(header.scales)
-    if is_finished and ((points < header.mins - margin) | (points > header.maxs + margin)).any():
-        warn(f"{path}: has points outside the bounds in its header. It may be damaged.")
-    return Geometry(points, fields=fields, units=units)
+    def records(self) -> Iterator[Any]:
+        """As laspy has them."""
+        step = max(1, _BLOCK_BYTES // self.header.point_format.size)
+        for _ in range(0, self.count, step):
+            yield self._reader.read_points(step)
+
+    def read(self, attributes: bool) -> Iterator[Geometry]:
+        margin, has_strays = np.abs(self.header.scales), False
+        low, high = self.header.mins - margin, self.header.maxs + margin
+        for block in self.records():
+            points = np.stack([block.x, block.y, block.z], axis=1)
+            has_strays = has_strays or bool(((points < low) | (points > high)).any())
+            yield Geometry(points, fields=_fields(block) if attributes else {}, units=self.units)
+        # LAZ has no checksum, so stray points are the only sign of damage within the data.
+        if has_strays and self._is_finished:
+            warn(f"{self._path}: has points outside the bounds in its header. It may be damaged.")
 
 
 def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
     count, point_bytes = header.point_count, header.point_format.size
-    check_count(count)
     if header.are_points_compressed:
+        rest = (header.start_of_first_evlr or path.stat().st_size) - file.tell()
+        if not count and rest <= _EMPTY_CHUNK_TABLE_BYTES:
+            return 0
         require(count, "holds no points, or its header does not count them. Export it again.")
         import_extra("lazrs", "las", "reading LAZ")
         check_unpacked_size(count * POINT_BYTES, path)
@@ -62,34 +105,20 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
     ]
     stored, rest = divmod(min(e for e in ends if e >= file.tell()) - file.tell(), point_bytes)
     if not count:
-        require(stored, "holds no points")
         require(not rest, "is truncated: its header counts no points, and the last one is cut off")
-        check_count(stored)
         return stored
     if stored > count and not rest:
         warn(f"{path}: has room for {stored} points, but only the {count} in its header are read.")
     return count
 
 
-def _read_points(reader: Any, request: Request) -> tuple[np.ndarray, Fields]:
-    point_format, count = reader.header.point_format, reader.header.point_count
-    names = list(point_format.dimension_names)[3:] if request.attributes else []
-    points = np.empty((count, 3))
-    fields: Fields = {}
-    step = max(1, _BLOCK_BYTES // point_format.size)
-    for start in range(0, count, step):
-        block = reader.read_points(step)
-        points[start : start + step] = np.stack([block.x, block.y, block.z], axis=1)
-        for name in names:
-            values = np.asarray(block[name])
-            if name not in fields:
-                fields[name] = np.empty((count, *values.shape[1:]), values.dtype)
-            fields[name][start : start + step] = values
-    if names and point_format.id < 6:
+def _fields(block: Any) -> Fields:
+    fields = {name: np.asarray(block[name]) for name in [*block.point_format.dimension_names][3:]}
+    if block.point_format.id < 6:
         fields["scan_angle"] = fields.pop("scan_angle_rank").astype(np.float32)
-    elif names:
+    else:
         fields["scan_angle"] = fields["scan_angle"] * np.float32(_DEGREES_A_STEP)
-    return points, fields
+    return fields
 
 
 def _geo_keys(header: Any) -> dict[int, int]:

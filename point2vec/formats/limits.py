@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from point2vec.errors import require
+from point2vec.errors import NoPoints, require
 
 MAX_POINTS = 100_000_000  # 2.4 GB as float64
 POINT_BYTES = 24
@@ -14,6 +14,11 @@ MAX_TOP_LENGTH = 1_000_000
 MAX_CONCAVE_CORNERS = 10_000
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
+
+
+def require_points(has_some: object) -> None:
+    if not has_some:
+        raise NoPoints("holds no points")
 
 
 def check_count(count: int, what: str = "points") -> None:

@@ -14,7 +14,7 @@ from point2vec.formats.attributes import named_fields
 from point2vec.formats.axes import AXES
 from point2vec.formats.damage import parsing
 from point2vec.formats.geometry import Fields, Geometry, Request
-from point2vec.formats.limits import MAX_COLUMNS, check_count, check_unpacked_size
+from point2vec.formats.limits import MAX_COLUMNS, check_count, check_unpacked_size, require_points
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
@@ -90,7 +90,7 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
     require(counts, "is damaged: it has neither POINTS nor WIDTH")
     check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
-    require(counts[0], "holds no points")
+    require_points(counts[0])
     return _Header(entries["data"][0], counts[0], records.record_type(names, types), columns, width)
 
 

@@ -29,10 +29,10 @@ def find_pitfalls(geometry: Geometry, finite: np.ndarray | None, cloud: Cloud) -
             f"is read as a mesh, but {unused} of its {len(geometry.vertices)} vertices belong to "
             "no face and are left out. To read them as points, export it without faces."
         )
-    if geometry.units:
-        across, up = geometry.units
+    if geometry.units.differ:
+        across, up = (unit.name for unit in geometry.units)
         yield f"has x and y in {across} but z in {up}, which distorts the shape. {_ONE_UNIT}"
-    elif _looks_geographic(cloud.points):
+    elif looks_geographic(cloud.points):
         yield f"seems to have x and y in degrees, so that its shape is a line. {_ONE_UNIT}"
 
 
@@ -49,8 +49,10 @@ def _count_at_origin(points: np.ndarray) -> int:
     return int(np.count_nonzero(at_zero & (points[:, 1] == 0) & (points[:, 2] == 0)))
 
 
-def _looks_geographic(points: np.ndarray) -> bool:
+def looks_geographic(points: np.ndarray) -> bool:
     """A degree is 111 km, so a scene in degrees and metres is far taller than it is wide."""
+    if not len(points):
+        return False
     sample = points[:: 1 + len(points) // 64]
     (x, y, _), (x_range, y_range, z_range) = sample[0].tolist(), np.ptp(sample, axis=0).tolist()
     return 0 < 1000 * max(x_range, y_range) < z_range and 1 < max(abs(x), abs(y)) <= 360

@@ -11,7 +11,7 @@ from point2vec.formats import records
 from point2vec.formats.damage import parsing
 from point2vec.formats.decoding import open_text
 from point2vec.formats.geometry import Geometry, Request, join
-from point2vec.formats.limits import check_count
+from point2vec.formats.limits import check_count, require_points
 from point2vec.formats.text_rows import TextRows
 
 _FIELDS = ("intensity", "red", "green", "blue", "nx", "ny", "nz")
@@ -33,7 +33,7 @@ def read(path: Path, request: Request) -> Geometry:
                 "is damaged: lines 7 to 10 of a scan are not a matrix that ends in a position",
             )
             scans += _read_scan(lines, columns * rows, matrix, request)
-    require(scans, "holds no points")
+    require_points(scans)
     filled = [scan for scan in scans if scan.placeholders < len(scan.vertices)]
     for scan in scans:  # a block of empty cells must not cost the others their fields
         if filled and scan.placeholders == len(scan.vertices):

@@ -1,7 +1,9 @@
 """Picks the reader for a file, and checks what it returns."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +14,26 @@ from point2vec.formats import e57, gltf, hdf5, las, npy, obj, off, pcd, ply, ptx
 from point2vec.formats.attributes import standardize
 from point2vec.formats.columns import parse_columns
 from point2vec.formats.geometry import Geometry, Request
-from point2vec.formats.limits import check_count
+from point2vec.formats.limits import check_count, require_points
 from point2vec.formats.pitfalls import find_pitfalls
 from point2vec.formats.surface import sample_surface
 
-_TEXT = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
+TEXT_SUFFIXES = (
+    ".asc",
+    ".csv",
+    ".neu",
+    ".pts",
+    ".tsv",
+    ".txt",
+    ".xyz",
+    ".xyzi",
+    ".xyzn",
+    ".xyzrgb",
+)
 # A reader's UserError continues a sentence that starts with the file's path.
 Reader = Callable[[Path, Request], Geometry]
 _TABLE_READERS: dict[str, Reader] = {  # these take `columns`
-    **dict.fromkeys(_TEXT, text.read),
+    **dict.fromkeys(TEXT_SUFFIXES, text.read),
     ".bin": raw.read,
     ".h5": hdf5.read,
     ".hdf5": hdf5.read,
@@ -74,34 +87,42 @@ def read_cloud(
         attributes: Whether to read colour, normals and the other fields.
     """
     request = Request(None if columns is None else parse_columns(columns), label_column, attributes)
+    with blaming(path):
+        return checked_cloud(read_geometry(Path(path), request), path, attributes)
+
+
+@contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """Begin each reader's message with the file's path."""
     try:
-        # Damaged bytes can be any number, and the checks below deal with that.
-        with np.errstate(all="ignore"):
-            geometry = _read_geometry(Path(path), request)
-            check_count(len(geometry.vertices))
-            finite = _finite_rows(geometry.vertices)
-            if geometry.triangles is not None and len(geometry.triangles):
-                cloud = sample_surface(geometry, attributes)
-            else:
-                cloud = _point_cloud(geometry, finite)
-            pitfalls = list(find_pitfalls(geometry, finite, cloud))
+        with np.errstate(all="ignore"):  # damaged bytes can be any number, and checks follow
+            yield
     except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+        raise type(error)(f"{path}: {error}") from error
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
-    for pitfall in pitfalls:
+
+
+def checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
+    check_count(len(geometry.vertices))
+    finite = _finite_rows(geometry.vertices)
+    if geometry.triangles is not None and len(geometry.triangles):
+        cloud = sample_surface(geometry, attributes)
+    else:
+        cloud = _point_cloud(geometry, finite)
+    for pitfall in find_pitfalls(geometry, finite, cloud):
         warn(f"{path}: {pitfall}")
-    return cloud
+    return replace(cloud, name=str(path))
 
 
-def _read_geometry(path: Path, request: Request) -> Geometry:
+def read_geometry(path: Path, request: Request) -> Geometry:
     require(path.exists(), "does not exist")
     require(path.is_file(), "is not a file")
     suffix = path.suffix.lower()
     require(suffix in READERS, f"has an unknown format. Readable are {' '.join(sorted(READERS))}")
     require(path.stat().st_size, "is empty")
     require(
-        request.label_column is None or suffix in _TEXT,
+        request.label_column is None or suffix in TEXT_SUFFIXES,
         "has no label column: labels are read from text files only",
     )
     if request.columns and suffix not in _TABLE_READERS:
@@ -112,7 +133,7 @@ def _read_geometry(path: Path, request: Request) -> Geometry:
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
     """Which rows are finite, or None if all are."""
-    require(len(vertices), "holds no points")
+    require_points(len(vertices))
     is_finite = np.isfinite(vertices)
     if is_finite.all():
         return None

@@ -11,6 +11,7 @@ from point2vec.errors import UserError, require
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.axes import AXES
 from point2vec.formats.geometry import Fields
+from point2vec.formats.limits import require_points
 from point2vec.formats.spelling import parse_word, respell_nans
 
 _BLOCK_BYTES = 1 << 22
@@ -59,7 +60,7 @@ def text_table(
     lines: Iterator[str], count: int, width: int | None, columns: list[int] | slice
 ) -> np.ndarray:
     """Some `columns` of `count` rows. The others never pile up in memory."""
-    require(count, "holds no points")
+    require_points(count)
     blocks = []
     for table in map(parse_lines, take(lines, count, "points")):
         found, width = table.shape[1], width or table.shape[1]

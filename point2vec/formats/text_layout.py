@@ -10,11 +10,12 @@ import numpy as np
 from point2vec.errors import UserError, require
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats import text_header as headers
-from point2vec.formats.axes import AXES, REMEDY, differing_units, find_axes
+from point2vec.formats.axes import AXES, REMEDY, find_axes, named_units
 from point2vec.formats.geometry import Request
 from point2vec.formats.limits import MAX_COLUMNS
 from point2vec.formats.spelling import is_missing, is_number, parse_number
 from point2vec.formats.text_header import Header, Shape
+from point2vec.formats.units import Units
 
 # What follows x, y and z where the suffix says so, by the number of columns.
 _IMPLIED = {
@@ -40,7 +41,7 @@ class Layout:
     gaps: list[int]  # the columns before z that were passed over because they are empty
     first_line: int  # the index of the first row, which may be one without coordinates
     header_line: str | None
-    units: tuple[str, str] | None
+    units: Units
     fourth: np.ndarray | None  # the top of the next column, if nothing names x, y and z
 
     @property
@@ -102,7 +103,7 @@ def find_layout(preamble: list[str], sample: list[str], name: str, request: Requ
         gaps,
         _first_line(preamble, header, shape, axes),
         preamble[header.line] if header and header.line < len(preamble) else None,
-        differing_units(given[axes[0]], given[axes[2]]) if header else None,
+        named_units(given[axes[0]], given[axes[2]]) if header else Units(),
         fourth,
     )
 

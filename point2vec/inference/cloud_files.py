@@ -1,9 +1,10 @@
 """Many files that are read one after another, with all bad ones reported together."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from point2vec.datasets.layouts.listing import cloud_files, cloud_files_of_each
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import read_cloud
 from point2vec.formats.columns import parse_columns
+from point2vec.inference.model import Model
 from point2vec.progress import progress
 
+T = TypeVar("T")
 _POINTS_AT_ONCE = 2_000_000
 
-Compute = Callable[[list[np.ndarray], int], np.ndarray]  # such as `Model.embed`
+Compute = Callable[[list[Cloud], int], np.ndarray]  # such as `Model.embed`
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class CloudFiles:
     paths: list[Path]
     columns: str | None = None
     skip_bad: bool = False
+    attributes: bool = False  # whether to read them too
 
     @classmethod
     def find(
@@ -50,16 +54,29 @@ class CloudFiles:
         require(paths, f"{given[0]}: holds no point cloud files, apart from earlier outputs.")
         return cls(paths, columns, skip_bad)
 
+    def for_model(self, model: Model) -> Self:
+        return replace(self, attributes=bool(model.manifest.preprocessing.channels))
+
     def read(self, doing: str) -> Iterator[tuple[Path, Cloud]]:
+        return self.each(
+            partial(read_cloud, columns=self.columns, attributes=self.attributes), doing
+        )
+
+    def each(
+        self, work: Callable[[Path], T], doing: str, despite_problems: bool = False
+    ) -> Iterator[tuple[Path, T]]:
+        """What `work` gives for each file that it does not refuse."""
         problems = []
         for path in progress(self.paths, doing):
             try:
-                cloud = read_cloud(path, columns=self.columns, attributes=False)
+                result = work(path)
             except UserError as error:
                 problems.append(str(error))
                 continue
-            if self.skip_bad or not problems:  # otherwise only look for further problems
-                yield path, cloud
+            if (
+                self.skip_bad or despite_problems or not problems
+            ):  # otherwise only look for further problems
+                yield path, result
         if len(self.paths) == len(problems) == 1:
             raise UserError(problems[0])
         if problems:
@@ -84,11 +101,11 @@ class CloudFiles:
             paths.append(path)
         return paths, rows[: len(paths)]
 
-    def _batches(self, size: int) -> Iterator[list[tuple[Path, np.ndarray]]]:
+    def _batches(self, size: int) -> Iterator[list[tuple[Path, Cloud]]]:
         """Large clouds go in smaller batches, to bound the memory."""
         batch, points = [], 0
         for path, cloud in self.read("Computing"):
-            batch.append((path, cloud.points))
+            batch.append((path, cloud))
             points += len(cloud.points)
             if len(batch) == size or points > _POINTS_AT_ONCE:
                 yield batch

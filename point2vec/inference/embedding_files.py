@@ -7,6 +7,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from point2vec.atomic import replacing
 from point2vec.evaluation.tables import write_csv
 from point2vec.inference.cloud_files import CloudFiles, by_file_row
 from point2vec.inference.model import Model
+from point2vec.inference.scene_files import scan_features
 
 Per = Literal["cloud", "patch", "point"]
 Shape = tuple[int, ...]
@@ -34,16 +36,23 @@ class Embedding(NamedTuple):
 
 
 def embed_files(model: Model, files: CloudFiles, per: Per, batch_size: int) -> Iterator[Embedding]:
+    files = files.for_model(model)
+    if per != "point":
+        model.require_objects(f"--per {per}")
     if per == "cloud":
         for path, vector in files.compute_each(model.embed, batch_size):
             yield Embedding(path, vector[None])
         return
+    if model.manifest.is_for_scenes:
+        for path, features in files.each(partial(scan_features, model, files.columns), "Embedding"):
+            yield Embedding(path, features)
+        return
     for path, cloud in files.read("Embedding"):
         if per == "patch":
-            features, rows = model.embed_patches(cloud.points)
+            features, rows = model.embed_patches(cloud)
             yield Embedding(path, features[None], cloud.points[rows][None])
         else:
-            yield Embedding(path, by_file_row(model.embed_points(cloud.points), cloud, np.nan))
+            yield Embedding(path, by_file_row(model.embed_points(cloud), cloud, np.nan))
 
 
 @dataclass

@@ -4,11 +4,13 @@ import logging
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from point2vec.atomic import replacing
 from point2vec.checkpoints.manifest import MANIFEST_KEY
+from point2vec.cloud import Cloud
 from point2vec.errors import UserError, import_extra
 from point2vec.inference.model import Model
 from point2vec.transforms import farthest_first
@@ -27,6 +29,7 @@ class _Graph(nn.Module):
 
 def export_onnx(model: Model, path: Path) -> float:
     """Write the graph, and return how far onnxruntime is from PyTorch on fresh clouds."""
+    model.require_objects("An ONNX graph")
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx", "Exporting to ONNX")
     runtime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")
@@ -69,7 +72,14 @@ def _inputs(model: Model, batch: int) -> dict[str, Tensor]:
     count = model.manifest.preprocessing.num_points
     clouds = torch.randn(batch, count, 3, generator=torch.Generator().manual_seed(batch))
     clouds *= (model.manifest.preprocessing.scale or 1) / 4
-    inputs = {"points": torch.from_numpy(model.preprocess(clouds))}
+    channels, random = model.manifest.preprocessing.channels, np.random.default_rng(batch)
+    attributes = {
+        one.name: random.normal(one.centre, one.spread, (count, one.width)) for one in channels
+    }
+    prepared = model.preprocess(
+        [Cloud(cloud.double().numpy(), attributes=attributes) for cloud in clouds]
+    )
+    inputs = {"points": torch.from_numpy(prepared)}
     if model.task == "segment" and len(model.class_names) > 1:
         inputs["categories"] = torch.arange(batch) % len(model.class_names)
     return inputs

@@ -1,6 +1,7 @@
 """The model that users hold."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import islice
 from os import PathLike
@@ -14,14 +15,17 @@ from torch import Tensor, nn
 from point2vec.atomic import replacing
 from point2vec.checkpoints.manifest import MANIFEST_KEY, Manifest
 from point2vec.checkpoints.stored import Stored, read_stored
-from point2vec.datasets.items import CloudLike
+from point2vec.datasets.items import CloudLike, as_cloud
 from point2vec.datasets.preparation import Axis, fitting_rows, stack
 from point2vec.errors import UserError, require
 from point2vec.inference.clouds import Clouds, as_list, prepared
+from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile
 from point2vec.nn.classifier import Classifier
 from point2vec.nn.encoder import Encoder
+from point2vec.nn.scene_head import SceneHead
 from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, interpolate
 from point2vec.nn.transformer_encoder import ENCODERS, build_encoder
+from point2vec.scenes.tile import Tile
 from point2vec.spinning import adapt_spinning
 from point2vec.transforms import Frame, sample_for_evaluation
 
@@ -69,27 +73,29 @@ class Model(nn.Module):
     """An encoder, its head if it has one, and the preprocessing that they were trained with.
 
     A cloud is an (N, 3) array or tensor in any position and unit, or a file's path. `clouds` is
-    one cloud, a (B, N, 3) array, or a list of clouds of any sizes.
+    one cloud, a (B, N, 3) array, or a list of clouds of any sizes. A model with channels takes
+    them from a file, or from the attributes of a `Cloud`. A scene's array must be in metres.
     """
 
     def __init__(self, manifest: Manifest) -> None:
         super().__init__()
         self.manifest = manifest
-        self.encoder = build_encoder(manifest.encoder)
+        self.encoder = build_encoder(manifest.encoder, manifest.preprocessing.channels)
         self.head = manifest.build_head(self.encoder)
 
     @property
     def task(self) -> str:
-        """`pretrain`, `classify` or `segment`."""
+        """`pretrain`, `classify`, `segment` or `segment_scenes`."""
         return self.manifest.task
 
     @property
     def class_names(self) -> list[str]:
-        """A classifier's classes, or a segmenter's categories."""
+        """A classifier's or a scene model's classes, or a part segmenter's categories."""
         return list(self.manifest.class_names)
 
     def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
-        """Preprocessed points (B, N, 3) -> embeddings, or class or part logits."""
+        """Preprocessed points (B, N, 3 + C) -> embeddings, or class or part logits."""
+        self.require_objects("`forward`")
         if self.head is None:
             return self.encoder.embed(points)
         if isinstance(self.head, Classifier):
@@ -109,7 +115,7 @@ class Model(nn.Module):
             draft.write_bytes(save(weights, {MANIFEST_KEY: self.manifest.to_json()}))
 
     def preprocess(self, clouds: Clouds) -> np.ndarray:
-        """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3)."""
+        """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3 + C)."""
         return self._for_each(clouds, lambda points: points, batch_size=32)
 
     def embed(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
@@ -132,6 +138,10 @@ class Model(nn.Module):
     @torch.no_grad()
     def embed_points(self, cloud: CloudLike) -> np.ndarray:
         """A feature for each input point, from its three nearest patches: float32 (N, C)."""
+        if self.manifest.is_for_scenes:
+            with self._tile(cloud) as tile:
+                runs = self.scene_runner().features(tile)
+                return in_file_order(tile, runs, (self.encoder.width,), np.float32)
         queries, points = self._one(cloud)
         patches = self.encoder.group(points)
         return interpolate_all(patches.centres[0], self.encoder(patches).final[0], queries)
@@ -141,7 +151,15 @@ class Model(nn.Module):
         """A segmenter's part label for each input point: int64 (N,).
 
         `category` is one of `class_names`, or its index. A model with one category needs none.
+        A model of scenes gives each point the first code of its class, and takes no category.
         """
+        if isinstance(self.head, SceneHead):
+            require(category is None, "A model of scenes takes no category.")
+            codes = np.array([own[0] for own in self.manifest.parts or ()])
+            with self._tile(cloud) as tile:
+                scores = self.scene_runner().probabilities(tile, self.head)
+                runs = ((points, codes[run.argmax(1)]) for points, run in scores)
+                return in_file_order(tile, runs, (), np.int64)
         self._require_task("segment", "segment")
         assert isinstance(self.head, Segmenter)
         index = self._category(category)
@@ -155,10 +173,29 @@ class Model(nn.Module):
         ]
         return torch.cat(labels).cpu().numpy()
 
+    def scene_runner(self, crops_at_once: int | None = None) -> SceneRunner:
+        """Internal."""
+        require(not self.training, "The model is in training mode: call model.eval() first.")
+        return SceneRunner(self.encoder, self.manifest.preprocessing, crops_at_once)
+
+    def require_objects(self, job: str) -> None:
+        """Internal."""
+        require(
+            not self.manifest.is_for_scenes,
+            f"{job} is for single objects, and this is a model of scenes. It gives results for "
+            "each point: use `predict`, `embed --per point` or `visualize`, or in Python "
+            "`segment` or `embed_points`.",
+        )
+
+    def _tile(self, cloud: CloudLike) -> AbstractContextManager[Tile]:
+        scan = Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
+        return temporary_tile(scan, self.manifest.preprocessing)
+
     @torch.no_grad()
     def _for_each(
         self, clouds: Clouds, compute: Callable[[Tensor], Tensor], batch_size: int
     ) -> np.ndarray:
+        self.require_objects("One result for a whole cloud")
         require(batch_size > 0, "batch_size must be positive.")
         fitted, results = self._fitted(as_list(clouds)), []
         while batch := list(islice(fitted, batch_size)):
@@ -169,14 +206,16 @@ class Model(nn.Module):
         settings = self.manifest.preprocessing
         for index, cloud in enumerate(clouds):
             points = prepared(cloud, settings, f"cloud {index}")
-            yield points[fitting_rows(points, settings.num_points)]
+            yield points[fitting_rows(points[:, :3], settings.num_points)]
 
     def _one(self, cloud: CloudLike) -> tuple[Tensor, Tensor]:
-        """All points (N, 3) and the encoder's sample of them (1, n, 3), in the same frame."""
+        """All points (N, 3) and the encoder's sample of them (1, n, 3 + C), in one frame."""
+        self.require_objects("One set of patches for a whole cloud")
         settings = self.manifest.preprocessing
         everything = prepared(cloud, settings, "cloud")
-        points, frame = self._sample([everything[fitting_rows(everything, settings.num_points)]])
-        return frame.apply(torch.from_numpy(everything).to(points.device))[0], points
+        xyz = np.ascontiguousarray(everything[:, :3])
+        points, frame = self._sample([everything[fitting_rows(xyz, settings.num_points)]])
+        return frame.apply(torch.from_numpy(xyz).to(points.device))[0], points
 
     def _sample(self, clouds: list[np.ndarray]) -> tuple[Tensor, Frame]:
         require(not self.training, "The model is in training mode: call model.eval() first.")

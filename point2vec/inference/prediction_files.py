@@ -49,14 +49,14 @@ class Segmented(NamedTuple):
 
 
 def classify_files(model: Model, files: CloudFiles, batch_size: int) -> list[Classified]:
-    paths, logits = files.compute_all(model.logits, batch_size)
+    paths, logits = files.for_model(model).compute_all(model.logits, batch_size)
     names, rows = model.class_names, torch.from_numpy(logits).softmax(1).numpy()
     return [Classified(path, names, row) for path, row in zip(paths, rows, strict=True)]
 
 
 def segment_files(model: Model, files: CloudFiles, category: str | None) -> Iterator[Segmented]:
-    for path, cloud in files.read("Segmenting"):
-        yield Segmented(path, cloud, model.segment(cloud.points, category))
+    for path, cloud in files.for_model(model).read("Segmenting"):
+        yield Segmented(path, cloud, model.segment(cloud, category))
 
 
 def write_class_table(results: Iterable[Classified], names: list[str], target: Path) -> None:

@@ -50,7 +50,7 @@ class Classifier(nn.Module):
             )
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
-        """Clouds (B, N, 3) -> logits (B, classes)."""
+        """Clouds (B, N, 3 + C) -> logits (B, classes)."""
         patches = encoder.group(points)
         tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
         if "token" in self.pooling:

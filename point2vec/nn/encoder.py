@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from point2vec import ops
-from point2vec.errors import require
+from point2vec.errors import UserError, require
 from point2vec.nn.transformer import Layers
-from point2vec.transforms import take
+from point2vec.transforms import take, with_xyz
 
 # Settings that belong to a run. All others give the weights their meaning.
 DROPOUTS = ("dropout", "attention_dropout", "drop_path")
@@ -37,7 +37,7 @@ class EncoderConfig:
 
 class Patches(NamedTuple):
     centres: Tensor  # (B, P, 3)
-    offsets: Tensor  # (B, P, K, 3), from the centre
+    offsets: Tensor  # (B, P, K, 3 + C): from the centre, and then the points' channels
     centre_index: Tensor  # (B, P), into the cloud
 
 
@@ -67,14 +67,25 @@ class Encoder(nn.Module):
         return list(self.transformer.get_submodule("blocks").children())
 
     def group(self, points: Tensor) -> Patches:
-        """Cut clouds (B, N, 3) into patches. The first centre is point 0."""
-        centre_index = ops.farthest_point_sample(points, self.config.num_patches)
-        centres = take(points, centre_index)
-        return Patches(centres, self._offsets(centres, points), centre_index)
+        """Cut clouds (B, N, 3 + C) into patches. The first centre is point 0."""
+        xyz = points[..., :3]
+        centre_index = ops.farthest_point_sample(xyz, self.config.num_patches)
+        centres = take(xyz, centre_index)
+        members = take(points, self._members(centres, xyz))
+        return Patches(centres, with_xyz(members, self._offsets(members, centres)), centre_index)
 
-    def _offsets(self, centres: Tensor, points: Tensor) -> Tensor:
-        members = ops.knn(centres, points, self.config.patch_size)
-        return take(points, members) - centres[:, :, None]
+    def _members(self, centres: Tensor, xyz: Tensor) -> Tensor:
+        return ops.knn(centres, xyz, self.config.patch_size)
+
+    def _offsets(self, members: Tensor, centres: Tensor) -> Tensor:
+        return members[..., :3] - centres[:, :, None]
+
+    def add_channels(self, count: int) -> None:
+        """Take `count` more values a point, after those taken so far, with the same outputs."""
+        raise UserError(
+            f"The encoder {self.config.name} takes only x, y and z. Leave data.channels out, or "
+            "give it the method `add_channels`."
+        )
 
     def tokenize(self, patches: Patches) -> Tensor:
         """A token (B, P, width) for each patch, from that patch's points alone."""
@@ -92,7 +103,7 @@ class Encoder(nn.Module):
         return self.transform(self.tokenize(patches), self.positions(patches.centres))
 
     def embed(self, points: Tensor) -> Tensor:
-        """Clouds (B, N, 3) -> one vector each (B, 2 * width)."""
+        """Clouds (B, N, 3 + C) -> one vector each (B, 2 * width)."""
         return pool(self(self.group(points)).final)
 
     # Internal shortcuts for our masked objectives, in which our encoder skips unwanted work.

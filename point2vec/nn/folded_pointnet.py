@@ -36,8 +36,8 @@ class PointNetLayers(Protocol):
 class FoldedPatches:
     """A token is `max(relu(relu(points @ first.T) @ per_point.T + per_patch) @ last.T) + bias`."""
 
-    points: Tensor  # (B, P, K, 4)
-    first: Tensor  # (hidden, 4)
+    points: Tensor  # (B, P, K, inputs + 1)
+    first: Tensor  # (hidden, inputs + 1)
     per_point: Tensor  # (wide, hidden)
     per_patch: Tensor  # (B, P, wide)
     last: Tensor  # (dim, wide)
@@ -66,11 +66,11 @@ def can_fold(net: PointNetLayers) -> bool:
 
 
 def fold(net: PointNetLayers, offsets: Tensor) -> FoldedPatches:
-    """Fold the layers for patches (B, P, K, 3). Training updates BatchNorm's statistics."""
+    """Fold the layers for patches (B, P, K, inputs). Training updates BatchNorm's statistics."""
     dtype, patches = net.linear2.bias.dtype, offsets.flatten(0, 1)
     with without_autocast(offsets):
         first = _fold_first_layer(net, at_least_float32(patches)).to(dtype)
-    # The shift rides along as a fourth coordinate, which saves a pass over the output.
+    # The shift rides along as a last input, which saves a pass over the output.
     points = F.pad(offsets, (0, 1), value=1.0)
     weight2 = net.linear2.weight
     peak, means, scatter = first_maximum(points.flatten(0, 1), first, weight2, net.norm2.training)
@@ -96,7 +96,7 @@ def fold(net: PointNetLayers, offsets: Tensor) -> FoldedPatches:
 
 
 def _fold_first_layer(net: PointNetLayers, patches: Tensor) -> Tensor:
-    """`linear1` and `norm1` as one matrix (hidden, 4), whose last column is the shift."""
+    """`linear1` and `norm1` as one matrix (hidden, inputs + 1), whose last column is the shift."""
     weight = at_least_float32(net.linear1.weight)
     if net.norm1.training:
         rows = patches.flatten(0, 1)

@@ -1,6 +1,6 @@
 """The two passes of the folded PointNet over its points, each ending in a maximum over a patch.
 
-`points` is (patches, K, 4), and both passes begin with `hidden = relu(points @ first.T)`, which is
+`points` is (patches, K, inputs). Both passes begin with `hidden = relu(points @ first.T)`, which is
 cheaper to compute twice than to keep. The plain functions say what is computed. On a CPU,
 `maximum_cpu` computes the same in pieces that stay in the cache.
 """

@@ -30,7 +30,7 @@ class PointNet(nn.Module):
         self.linear4 = nn.Linear(wide, dim)
 
     def plain(self, offsets: Tensor) -> Tensor:
-        """(B, P, K, 3) -> (B, P, dim), calling every layer on every point."""
+        """(B, P, K, 3 + C) -> (B, P, dim), calling every layer on every point."""
         hidden = _over_points(self.norm1, self.linear1(offsets)).relu()
         features = self.linear2(hidden)
         peak = features.amax(2, keepdim=True).expand_as(features)

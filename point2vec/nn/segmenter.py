@@ -81,8 +81,8 @@ class Segmenter(nn.Module):
         )
 
     def forward(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Tensor:
-        """Clouds (B, N, 3) of categories (B,) -> logits (B, N, labels)."""
-        return self.classify(self.describe(encoder, points, categories), points)
+        """Clouds (B, N, 3 + C) of categories (B,) -> logits (B, N, labels)."""
+        return self.classify(self.describe(encoder, points, categories), points[..., :3])
 
     def describe(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Shapes:
         patches = encoder.group(points)

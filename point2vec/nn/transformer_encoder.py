@@ -1,19 +1,20 @@
 """The paper's encoder: a small PointNet on each patch, and a transformer over the patches."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from point2vec import ops
+from point2vec.channels import Channel, count_columns
 from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
 from point2vec.nn.pointnet import PointNet
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.registry import Registry
-from point2vec.transforms import take
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,19 @@ class TransformerEncoder(Encoder):
         self.position = Mlp(3, config.position_width, config.dim)
         self.transformer = config.make_transformer(config.depth)
 
-    def _offsets(self, centres: Tensor, points: Tensor) -> Tensor:
-        radius = self.config.radius
-        if radius is None:
-            return super()._offsets(centres, points)
-        members = ops.ball_query(centres, points, self.config.patch_size, radius)
-        return (take(points, members) - centres[:, :, None]) / radius
+    def _members(self, centres: Tensor, xyz: Tensor) -> Tensor:
+        if self.config.radius is None:
+            return super()._members(centres, xyz)
+        return ops.ball_query(centres, xyz, self.config.patch_size, self.config.radius)
+
+    def _offsets(self, members: Tensor, centres: Tensor) -> Tensor:
+        offsets = super()._offsets(members, centres)
+        return offsets if self.config.radius is None else offsets / self.config.radius
+
+    def add_channels(self, count: int) -> None:
+        first = self.pointnet.linear1
+        first.weight = nn.Parameter(F.pad(first.weight.detach(), (0, count)))
+        first.in_features += count
 
     def tokenize(self, patches: Patches) -> Tensor:
         return self.pointnet(patches.offsets)
@@ -102,9 +110,11 @@ class TransformerEncoder(Encoder):
 ENCODERS = Registry[Encoder]("model.encoder.name", Encoder, {"transformer": TransformerEncoder})
 
 
-def build_encoder(config: EncoderConfig) -> Encoder:
+def build_encoder(config: EncoderConfig, channels: Sequence[Channel] = ()) -> Encoder:
     """An untrained encoder of the class that `config` names."""
     encoder = ENCODERS[config.name](config)
+    if channels:
+        encoder.add_channels(count_columns(channels))
     if config.name not in ENCODERS.built_in:
         _check_plugin(encoder, config.name)
     return encoder

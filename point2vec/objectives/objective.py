@@ -18,8 +18,8 @@ class ObjectiveConfig:
 
 
 class View(NamedTuple):
-    points: Tensor  # (B, N, 3), sampled and augmented
-    source: Tensor  # (B, N, 3), the same points before augmenting
+    points: Tensor  # (B, N, 3 + C), sampled and augmented; any channels follow x, y and z
+    source: Tensor  # (B, N, 3), where the same points were before augmenting
 
 
 class Outcome(NamedTuple):

@@ -49,7 +49,7 @@ class PointMae(Objective):
         encoded = encoder.transform(tokens, encoder.positions(take(patches.centres, mask.visible)))
         decoded = self.decoder(encoded.final, self.position(patches.centres), mask)
         rebuilt = self.regressor(decoded).float().unflatten(-1, (-1, 3))  # (B, H, K, 3)
-        return Outcome(chamfer(rebuilt, take(patches.offsets, mask.hidden)))
+        return Outcome(chamfer(rebuilt, take(patches.offsets[..., :3], mask.hidden)))
 
 
 def chamfer(first: Tensor, second: Tensor) -> Tensor:

@@ -22,14 +22,13 @@ from point2vec.datasets import layouts
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.description import DataDescription
-from point2vec.datasets.samplers import evaluation_batches
 from point2vec.errors import Point2VecWarning, require, warn
 from point2vec.runs.wandb_run import continuing_wandb
 from point2vec.tasks import TASKS, Task
 from point2vec.training import ranks
 from point2vec.training.allocator import keep_freed_memory
 from point2vec.training.csv_log import CsvLog
-from point2vec.training.datamodule import DataModule, held_out
+from point2vec.training.datamodule import DataModule, dealt_batches, held_out
 from point2vec.training.run_folder import new_run_folder
 from point2vec.training.schedule import Plan
 from point2vec.training.trainer import Trainer, quieten_lightning
@@ -44,13 +43,13 @@ def parse_settings(command: str, arguments: list[str], description: str | None =
     return Settings(command, arguments, description)
 
 
-def open_data(settings: Settings) -> Corpus:
-    corpus = settings.data_config.open(settings.up_axis)
+def open_data(settings: Settings) -> Corpus[Any]:
+    corpus = settings.data_config.open_any(settings.up_axis)
     ranks.say(f"{settings.data_config.data_dir} is {corpus.summary()}")
     return corpus
 
 
-def build_task(settings: Settings, corpus: Corpus, seed: int) -> tuple[Task, DataModule]:
+def build_task(settings: Settings, corpus: Corpus[Any], seed: int) -> tuple[Task, DataModule]:
     seed_everything(seed, verbose=False)
     description = DataDescription.of(corpus)
     task = TASKS[settings.task].from_settings(settings, description)
@@ -141,14 +140,14 @@ def _resume_command(settings: Settings) -> list[str]:
 
 
 def require_enough_batches(
-    trainer: Trainer, corpus: Corpus, batch_size: int, stage: str, plan: Plan | None
+    trainer: Trainer, corpus: Corpus[Any], batch_size: int, stage: str, plan: Plan | None
 ) -> None:
     """Lightning would find these out later, and with a traceback."""
     limit = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
     if not limit:
         return
     clouds = held_out(corpus, stage)
-    batches = len(evaluation_batches(len(clouds), batch_size, 0, trainer.world_size))
+    batches = len(dealt_batches(trainer, clouds, batch_size))
     require(
         limit * batches >= 1,
         f"trainer.limit_{stage}_batches {limit} leaves none of the {batches} batch(es).",

@@ -8,6 +8,7 @@ from typing import Literal
 from point2vec.atomic import write_text
 from point2vec.configuration.settings import Settings
 from point2vec.errors import require
+from point2vec.evaluation.tables import Rows, aligned, as_percentages
 from point2vec.runs import assembly
 from point2vec.training.datamodule import held_out
 from point2vec.training.logging import describe, evaluation_metrics
@@ -17,13 +18,16 @@ from point2vec.training.ranks import dying_with_launcher
 @dataclass(frozen=True)
 class EvaluationReport:
     split: str
-    clouds: int
+    count: int
+    items: str  # what was counted, such as clouds
     metrics: dict[str, float]
+    classes: Rows
     folder: Path
 
     def __str__(self) -> str:
-        summary = f"On {self.clouds:,} {self.split} clouds: {describe(self.metrics)}"
-        return f"{summary}\nResults: {self.folder}"
+        summary = f"On {self.count:,} {self.split} {self.items}: {describe(self.metrics)}"
+        table = [aligned(as_percentages(self.classes))] if self.classes else []
+        return "\n".join([summary, *table, f"Results: {self.folder}"])
 
 
 @dying_with_launcher()
@@ -46,4 +50,5 @@ def evaluate(command: Literal["validate", "test"], settings: Settings) -> Evalua
             folder / "results.json", json.dumps({"split": split, **metrics}, indent=1) + "\n"
         )
         task.write_details(folder)
-        return EvaluationReport(split, len(task.results), metrics, folder)
+        count, classes = len(task.results), task.class_table()
+        return EvaluationReport(split, count, task.evaluates, metrics, classes, folder)

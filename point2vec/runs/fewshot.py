@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from point2vec.atomic import write_text
+from point2vec.channels import fit_channels, warn_of_missing
 from point2vec.configuration.remembered import recipe
 from point2vec.configuration.settings import Settings
 from point2vec.datasets import episodes
 from point2vec.datasets.corpus import Corpus
-from point2vec.datasets.preparation import Preprocessing
+from point2vec.datasets.description import DataDescription
 from point2vec.errors import UserError, require
 from point2vec.evaluation import probes
 from point2vec.inference.model import usable_device
@@ -92,12 +93,15 @@ class Sweep:
     def _probe(self, episode: Corpus, seed: int) -> Scores:
         settings = self._settings
         torch.manual_seed(seed)
-        encoder = build_encoder(settings.model_config.encoder)
-        if settings.pretrained is not None:
-            settings.pretrained.merged().load_into(encoder, "encoder")
+        start = settings.pretrained
+        known = start.manifest.preprocessing.channels if start else ()
+        data = DataDescription.of(episode).with_channels(known)
+        how = data.preprocessing(settings.model_config.num_points)
+        encoder = build_encoder(settings.model_config.encoder, how.channels)
+        if start is not None:
+            start.merged().with_channels(how.channels).load_into(encoder, "encoder")
         on_cpu = settings.config.trainer.accelerator == "cpu"
         encoder.to(usable_device("cpu" if on_cpu else "auto")).eval()
-        how = Preprocessing(settings.model_config.num_points, episode.up_axis, episode.scale)
         train, test = (
             probes.embed_set(encoder, clouds, how, settings.data_config.eval_batch_size)
             for clouds in probes.probe_splits(episode, "The episode", "test")
@@ -113,7 +117,12 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
     files = [root / f"{way}way_{shot}shot" / f"{fold}.pkl" for fold in range(folds)]
     for file in files:
         require(file.is_file(), f"{file}: this episode is missing.")
-    return lambda fold: episodes.read_episode(files[fold], way, settings.data_config.scale)
+    config = settings.data_config
+    warn_of_missing(config.channel_names, (), root)
+    channels = fit_channels(config.channel_names, {})
+    return lambda fold: replace(
+        episodes.read_episode(files[fold], way, config.scale), channels=channels
+    )
 
 
 def _identity(

@@ -26,7 +26,10 @@ _FIXED = {
     "training_clouds": "Use the same data.",
     "steps_per_epoch": "Keep trainer.limit_train_batches, or scale it with the accumulation.",
 }
-_FIXED_KEYS = ("model.objective.name", "model.pretrained_ckpt_path", "model.lora.alpha")
+_FIXED_KEYS = (
+    *("model.objective.name", "model.pretrained_ckpt_path", "model.lora.alpha"),
+    *("model.optimizer.name", "data.voxel_size", "data.labels_per_class"),
+)
 _ABOUT_BATCHES = ("data.batch_size", "data.global_batch_size")
 
 
@@ -62,7 +65,8 @@ def check_settings(stored: Stored, settings: Settings) -> None:
         f"{stored.path}: holds weights, but no training state of `point2vec fit` to resume. "
         "To start from its encoder, pass it as --model.pretrained_ckpt_path.",
     )
-    then, now = stored.settings | settings.sources.remembered, settings.flat()
+    unstated = {"model.optimizer.name": "adamw"}  # by format 1
+    then, now = unstated | stored.settings | settings.sources.remembered, settings.flat()
     fixed = {key: (then.get(key), now.get(key)) for key in _FIXED_KEYS}
     for key in STOCK_CLASSES:
         fixed[key] = then.get(key), now.get(key)

@@ -57,7 +57,7 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         self.require_classes(batch)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        points = take(batch.points, self.sample(batch))
+        points = take(self.inputs(batch), self.sample(batch))
         points = self.augment(points)
         logits = self.training_forward(self, points)
         return {
@@ -71,8 +71,9 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
 
     def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
         count, unit_sphere = self.config.num_points, self.preprocessing.unit_sphere
+        points = self.inputs(batch)
         passes = [
-            self(sample_for_evaluation(batch.points, count, unit_sphere, vote)[0]).log_softmax(1)
+            self(sample_for_evaluation(points, count, unit_sphere, vote)[0]).log_softmax(1)
             for vote in range(self.config.votes if self.trainer.testing else 1)
         ]
         logits = torch.stack(passes).logsumexp(0)  # the log of the summed probabilities

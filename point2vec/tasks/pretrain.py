@@ -34,6 +34,11 @@ class Pretrain(Task[PretrainConfig, float]):
         self, config: PretrainConfig, data: DataDescription, optimization: Optimization
     ) -> None:
         super().__init__(config, data, optimization)
+        require(
+            data.voxel_size is None or data.parts is None,
+            "Pretraining uses no labels: leave data.classes for -c segment_scenes.",
+        )
+        self.evaluates = "clouds" if data.voxel_size is None else "crops"
         self.objective = OBJECTIVES[config.objective.name](config.objective, self.encoder)
         self.compares_clouds = self.objective.compares_clouds
         self.teacher_updates = 0
@@ -81,8 +86,8 @@ class Pretrain(Task[PretrainConfig, float]):
         return metrics
 
     def _view(self, batch: Batch) -> View:
-        source = take(batch.points, self.sample(batch))
-        return View(self.augment(source), source)
+        source = take(self.inputs(batch), self.sample(batch))
+        return View(self.augment(source), source[..., :3])
 
     def check_health(self, means: dict[str, float], step: int) -> None:
         for name, least in _HEALTHY.items():
@@ -134,9 +139,11 @@ class Pretrain(Task[PretrainConfig, float]):
 
     def evaluate(self, batch: Batch, seed: int) -> list[float]:
         settings = self.preprocessing
-        points, _ = sample_for_evaluation(batch.points, settings.num_points, settings.unit_sphere)
+        points, _ = sample_for_evaluation(
+            self.inputs(batch), settings.num_points, settings.unit_sphere
+        )
         with seeded(seed, points.device):  # the same masks at every validation
-            views = [View(points, points)]
+            views = [View(points, points[..., :3])]
             views += [self._view(batch) for _ in range(self.objective.views - 1)]
             return [self(views).loss.item()] * len(points)
 

@@ -81,7 +81,7 @@ class Segment(FineTune[SegmentConfig, ShapeScore]):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.parts is not None
         index = self.sample(batch)
-        points = take(batch.points, index)
+        points = take(self.inputs(batch), index)
         points = self.augment(points)
         logits = self.training_forward(self, points, self._categories(batch)).flatten(0, 1)
         return {"train_loss": self._loss(logits, take(batch.parts, index).flatten())}
@@ -93,7 +93,7 @@ class Segment(FineTune[SegmentConfig, ShapeScore]):
         """Score every point of each shape, also those that the encoder's sample left out."""
         settings, categories = self.preprocessing, self._categories(batch)
         points, frame = sample_for_evaluation(
-            batch.points, settings.num_points, settings.unit_sphere
+            self.inputs(batch), settings.num_points, settings.unit_sphere
         )
         shapes = self.head.describe(self.encoder, points, categories)
         scores = []

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -16,6 +16,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from point2vec.augmentation import AUGMENTATIONS, Augmentation
+from point2vec.channels import encode
 from point2vec.checkpoints.manifest import MANIFEST_KEY, SETTINGS_KEY, Manifest
 from point2vec.checkpoints.stored import Stored
 from point2vec.cloud import Cloud
@@ -25,8 +26,8 @@ from point2vec.configuration.tasks import TaskConfig
 from point2vec.datasets.batch import Batch
 from point2vec.datasets.description import DataDescription
 from point2vec.datasets.items import prepared_batch
-from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import UserError, require
+from point2vec.evaluation.tables import Rows
 from point2vec.inference.model import Model, build
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.transformer_encoder import build_encoder
@@ -58,15 +59,16 @@ class Task(LightningModule, Generic[Config, Result]):
 
     name: ClassVar[str]
     best_by: ClassVar[str | None] = None  # the metric by which an epoch is best
+    evaluates = "clouds"
     compares_clouds = False  # True where BatchNorm runs over whole clouds, and so needs two
     plan: Plan
 
     def __init__(self, config: Config, data: DataDescription, optimization: Optimization) -> None:
         super().__init__()
         self.config, self.optimization = config, optimization
-        self.encoder = build_encoder(config.encoder)
+        self.preprocessing = data.preprocessing(config.num_points)
+        self.encoder = build_encoder(config.encoder, self.preprocessing.channels)
         self.augmentation = AUGMENTATIONS[config.augment.name](config.augment)
-        self.preprocessing = Preprocessing(config.num_points, data.up_axis, data.scale)
         self.manifest = Manifest("pretrain", config.encoder, self.preprocessing)  # so far, no head
         self.results: list[Result] = []  # of the latest evaluation, in the data set's order
         self._cloud_results = CloudResults[Result]()
@@ -95,7 +97,7 @@ class Task(LightningModule, Generic[Config, Result]):
         Args:
             configs: Shipped configs' names or YAML files. Later ones override earlier ones.
             overrides: Settings by their dotted keys, such as `{"model.optimizer.lr": 3e-4}`.
-            data: A DataModule to take the classes, parts, up axis and scale from.
+            data: A DataModule to take the classes, parts, channels, up axis and scale from.
             classes: Without `data`: a classifier's classes or a segmenter's categories, as a
                 number or as names.
             parts: Without `data`: a segmenter's part labels, as a number, a list, or a list for
@@ -106,13 +108,11 @@ class Task(LightningModule, Generic[Config, Result]):
         """
         plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
         settings = settings_for_script(cls.name, configs, overrides or {}, plugins)
-        up_axis, scale = settings.up_axis, settings.data_config.scale
+        usual = replace(settings.data_config, up_axis=settings.up_axis)
         if data is None:
-            return cls.from_settings(
-                settings, DataDescription.given(up_axis, scale, classes, parts)
-            )
+            return cls.from_settings(settings, DataDescription.given(usual, classes, parts))
         require(classes is None and parts is None, "`data` already tells the classes and parts.")
-        return cls.from_settings(settings, DataDescription.of(data.open(up_axis, scale)))
+        return cls.from_settings(settings, DataDescription.of(data.open(usual)))
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -134,7 +134,9 @@ class Task(LightningModule, Generic[Config, Result]):
     @classmethod
     def from_settings(cls, settings: Settings, data: DataDescription) -> Self:
         config: Any = settings.model_config
-        task = cls(config, data, settings.optimization)
+        start = settings.checkpoint or settings.pretrained
+        known = start.manifest.preprocessing.channels if start else ()
+        task = cls(config, data.with_channels(known), settings.optimization)
         if settings.pretrained is not None:
             task.start_from(settings.pretrained)
         if settings.checkpoint is not None:
@@ -153,7 +155,8 @@ class Task(LightningModule, Generic[Config, Result]):
             raise UserError(f"{error}{hint}") from error
 
     def start_from(self, pretrained: Stored) -> None:
-        pretrained.merged().load_into(self.encoder, "encoder", fresh_adapters=True)
+        widened = pretrained.merged().with_channels(self.preprocessing.channels)
+        widened.load_into(self.encoder, "encoder", fresh_adapters=True)
 
     def to_model(self) -> Model:
         """A copy of the current weights for inference, on the CPU and with any adapters merged."""
@@ -172,6 +175,10 @@ class Task(LightningModule, Generic[Config, Result]):
 
     def summarise(self, results: list[Result]) -> dict[str, float]:
         raise NotImplementedError
+
+    def class_table(self) -> Rows:
+        """Each class's scores in the latest evaluation, if they are few enough to print."""
+        return []
 
     def write_details(self, folder: Path) -> None:
         """Tables and pictures of the latest evaluation."""
@@ -201,12 +208,18 @@ class Task(LightningModule, Generic[Config, Result]):
             self.check_labels(batch)
         return batch
 
+    def inputs(self, batch: Batch) -> Tensor:
+        """The points, each followed by its channels: (B, N, 3 + C)."""
+        return encode(batch.points, batch.attributes, self.preprocessing.channels)
+
     def sample(self, batch: Batch) -> Tensor:
         how = self.config.augment.sampling
         return sample_for_training(batch.points, batch.lengths, self.config.num_points, how)
 
     def augment(self, points: Tensor) -> Tensor:
-        return self.augmentation(points, self.preprocessing.unit_sphere)
+        return self.augmentation(
+            points, self.preprocessing.unit_sphere, self.preprocessing.channels
+        )
 
     # The schedule
 

@@ -7,17 +7,18 @@ from os import PathLike
 from typing import Any
 
 from pytorch_lightning import LightningDataModule, Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from point2vec.checkpoints.manifest import Manifest
-from point2vec.datasets.batch import Batch
+from point2vec.datasets.batch import Batch, Batches
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.in_memory import corpus_of
 from point2vec.datasets.loading import make_loader, stop_workers
-from point2vec.datasets.preparation import Axis
 from point2vec.datasets.samplers import EvaluationSampler, TrainingSampler, evaluation_batches
+from point2vec.datasets.scene_batches import CropBatches, TileBatches
+from point2vec.datasets.scene_set import SceneSet
 from point2vec.errors import UserError, did_you_mean, require
 from point2vec.settings import from_dict
 from point2vec.threads import usable_cpus
@@ -27,8 +28,9 @@ from point2vec.training.task_protocol import as_task
 
 _ABOUT_ANY_DATA = {
     *("global_batch_size", "batch_size", "eval_batch_size", "num_workers"),
-    *("up_axis", "scale", "val_fraction"),
+    *("up_axis", "scale", "val_fraction", "channels"),
 }
+_ABOUT_THE_TASK = ("scale", "channels", "voxel_size", "classes")
 _ABOUT_FOLDERS = {field.name for field in fields(DataConfig)} - {"data_dir", "probes"}
 
 
@@ -42,7 +44,7 @@ class DataModule(LightningDataModule):
         test: Test clouds, likewise.
         seed: Of the order. By default the one given to `seed_everything`, or 0.
         settings: Any key of a config's `data` section, such as `batch_size` or `val_fraction`.
-            Unless `up_axis` and `scale` are given, they are the task's.
+            `up_axis`, `scale`, `channels`, `voxel_size` and `classes` are by default the task's.
     """
 
     trainer: Trainer
@@ -74,33 +76,41 @@ class DataModule(LightningDataModule):
             {} if isinstance(data, str | PathLike) else {"train": data, "val": val, "test": test}
         )
         self._arrays = {split: clouds for split, clouds in given.items() if clouds is not None}
-        self._opened: dict[tuple[Axis, float | None], Corpus] = {}
+        self._opened: dict[str, Corpus[Any]] = {}
+        self._given: Corpus[Any] | None = None
         self._training_loaders: list[DataLoader[Batch]] = []
 
     @classmethod
-    def of_corpus(cls, corpus: Corpus, config: DataConfig, seed: int) -> "DataModule":
+    def of_corpus(cls, corpus: Corpus[Any], config: DataConfig, seed: int) -> "DataModule":
         """For data that is open already."""
         module = cls(str(config.data_dir), seed=seed)
-        module.config = replace(config, up_axis=corpus.up_axis, scale=corpus.scale)
-        module._opened[corpus.up_axis, corpus.scale] = corpus
+        module.config, module._given = config, corpus
         return module
 
-    def open(self, up_axis: Axis, scale: float | None) -> Corpus:
-        """The arguments count where our own settings are silent."""
-        key = self.config.up_axis or up_axis, self.config.scale or scale
-        if key not in self._opened:
-            if self._arrays:
-                corpus, share = corpus_of(self._arrays, *key), self.config.val_fraction
-                self._opened[key] = corpus.with_validation(share) if share else corpus
-            else:
-                self._opened[key] = replace(self.config, scale=key[1]).open(key[0])
+    def open(self, usual: DataConfig) -> Corpus[Any]:
+        """`usual` counts where our own settings are silent."""
+        if self._given is not None:
+            return self._given
+        silent = [name for name in _ABOUT_THE_TASK if getattr(self.config, name) is None]
+        config = replace(self.config, **{name: getattr(usual, name) for name in silent})
+        up_axis = config.up_axis or usual.up_axis or "y"
+        key = repr([up_axis, replace(config, channels=tuple(sorted(config.channel_names)))])
+        if key in self._opened:
+            return self._opened[key]
+        if self._arrays:
+            require(not config.voxel_size, "Scenes are read from files: give DataModule a folder.")
+            corpus = corpus_of(self._arrays, up_axis, config.scale, config.channel_names)
+            share = config.val_fraction
+            self._opened[key] = corpus.with_validation(share) if share else corpus
+        else:
+            self._opened[key] = config.open_any(up_axis)
         return self._opened[key]
 
     def setup(self, stage: str) -> None:
         manifest = as_task(self.trainer.lightning_module).manifest
-        self._corpus = self.open(manifest.preprocessing.up_axis, manifest.preprocessing.scale)
+        self._corpus = self.open(manifest.data_config())
         self._num_points = manifest.preprocessing.num_points
-        _require_agreement(self._corpus, manifest)
+        _require_agreement(self._corpus, manifest, self.config)
 
     def batch_size(self, trainer: Trainer) -> int:
         """Clouds a training batch on each device."""
@@ -127,11 +137,13 @@ class DataModule(LightningDataModule):
             trainer.world_size,
             self.seed,
             current_step=lambda: trainer.global_step,
+            is_endless=isinstance(clouds, SceneSet),
         )
         on_gpu, workers = trainer.strategy.root_device.type == "cuda", self.config.num_workers
         if workers is None:
             workers = min(4, usable_cpus() // trainer.num_devices) if on_gpu else 0
-        loader = make_loader(clouds, self._num_points, sampler, workers, pinned=on_gpu)
+        batches = _batches(clouds, self._num_points, self.seed)
+        loader = make_loader(batches, sampler, workers, pinned=on_gpu)
         self._training_loaders.append(loader)
         return loader
 
@@ -163,7 +175,7 @@ def plan_with(trainer: Trainer, length: int, batch_size: int) -> Plan:
     return plan_for(trainer, count_batches(length, trainer.world_size, batch_size, accumulation))
 
 
-def held_out(corpus: Corpus, prefer: str) -> CloudSet:
+def held_out(corpus: Corpus[Any], prefer: str) -> CloudSet | SceneSet:
     clouds = corpus.held_out(prefer)
     if clouds is None:
         raise UserError(f"The data ({corpus.name}) has no val or test split to evaluate on.")
@@ -171,17 +183,40 @@ def held_out(corpus: Corpus, prefer: str) -> CloudSet:
 
 
 def evaluation_loader(
-    trainer: Trainer, clouds: CloudSet, num_points: int, batch_size: int
+    trainer: Trainer, clouds: CloudSet | SceneSet, num_points: int, batch_size: int
 ) -> DataLoader[Batch]:
-    batches = evaluation_batches(len(clouds), batch_size, trainer.global_rank, trainer.world_size)
-    return make_loader(clouds, num_points, EvaluationSampler(batches))
+    sampler = EvaluationSampler(dealt_batches(trainer, clouds, batch_size))
+    if isinstance(clouds, SceneSet) and clouds.is_scored:
+        return make_loader(TileBatches(clouds, batch_size), sampler)
+    return make_loader(_batches(clouds, num_points, seed=0), sampler)
 
 
-def _require_agreement(corpus: Corpus, manifest: Manifest) -> None:
+def dealt_batches(
+    trainer: Trainer, clouds: CloudSet | SceneSet, batch_size: int
+) -> list[list[int]]:
+    """This rank's. A whole tile is a batch by itself."""
+    size = 1 if isinstance(clouds, SceneSet) and clouds.is_scored else batch_size
+    return evaluation_batches(len(clouds), size, trainer.global_rank, trainer.world_size)
+
+
+def _batches(clouds: CloudSet | SceneSet, num_points: int, seed: int) -> Dataset[Batch]:
+    if isinstance(clouds, SceneSet):
+        return CropBatches(clouds, num_points, seed)
+    return Batches(clouds, num_points)
+
+
+def _require_agreement(corpus: Corpus[Any], manifest: Manifest, config: DataConfig) -> None:
     remedy = "Build the task for this data, with from_config(..., data=datamodule)."
-    for name in ("up_axis", "scale"):
-        ours, theirs = getattr(corpus, name), getattr(manifest.preprocessing, name)
-        require(ours == theirs, f"The data has {name} {ours}, but the task has {theirs}. {remedy}")
+    given, seen = sorted(config.channel_names), sorted(manifest.preprocessing.channel_names)
+    require(
+        config.channels is None or given == seen,
+        f"The data has the channels {given}, but the task has {seen}. {remedy}",
+    )
+    for name in ("voxel_size", "up_axis", "scale"):
+        found, wanted = getattr(corpus, name), getattr(manifest.preprocessing, name)
+        require(
+            found == wanted, f"The data has {name} {found}, but the task has {wanted}. {remedy}"
+        )
     if manifest.task == "pretrain":
         return
     ours, theirs = corpus.class_names or manifest.class_names[:1], manifest.class_names

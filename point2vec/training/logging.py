@@ -9,7 +9,7 @@ from torch import Tensor
 
 from point2vec.training.lightning_private import callbacks_of
 
-_SHOWN_IN_THE_BAR = ("val_loss", "val_acc", "val_instance_miou")
+_SHOWN_IN_THE_BAR = ("val_loss", "val_acc", "val_instance_miou", "val_miou")
 _OF_EVALUATION = ("val_", "test_", "probe_")
 
 

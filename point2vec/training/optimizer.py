@@ -1,8 +1,8 @@
-"""AdamW with a warm-up and a cosine, or the optimizer and scheduler that the user names."""
+"""AdamW or Muon with a warm-up and a cosine, or the optimizer and scheduler that the user names."""
 
 from dataclasses import dataclass
 from itertools import groupby, product
-from typing import Any
+from typing import Any, Literal
 
 from pytorch_lightning.cli import instantiate_class
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR
 
 from point2vec.errors import UserError, require
 from point2vec.nn.encoder import Encoder
+from point2vec.training.muon import Muon
 from point2vec.training.schedule import Plan, learning_rate
 
 ClassChoice = dict[str, Any]  # `class_path` and `init_args`, as LightningCLI parses them
@@ -19,8 +20,10 @@ ClassChoice = dict[str, Any]  # `class_path` and `init_args`, as LightningCLI pa
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """AdamW, with a linear warm-up and a cosine decay."""
+    """The optimizer, with a linear warm-up and a cosine decay."""
 
+    name: Literal["adamw", "muon"] = "adamw"
+    """Muon learns more from a short run, at the same rate. It leaves vectors to AdamW."""
     lr: float = 1e-3
     """Peak learning rate."""
     encoder_lr: float | None = None
@@ -32,7 +35,7 @@ class OptimizerConfig:
     warmup_epochs: float | None = None
     """Length of the warm-up. When null or over half the run, a tenth of the run."""
     weight_decay: float = 0.05
-    """AdamW's weight decay."""
+    """Decoupled weight decay."""
     decay_vectors: bool = True
     """Also decay biases, norms and tokens."""
 
@@ -56,10 +59,12 @@ class Optimization:
     ) -> OptimizerLRScheduler:
         """What `configure_optimizers` returns, for the encoder and the task's other parameters."""
         config, groups = self.config, parameter_groups(encoder, others, self.config)
-        if self.optimizer is None:
-            optimizer = AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=fused)
-        else:
+        if self.optimizer is not None:
             optimizer = _instantiate("optimizer", self.optimizer, groups)
+        elif config.name == "muon":
+            optimizer = Muon(groups, config.lr, config.weight_decay)
+        else:
+            optimizer = AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=fused)
         for group in optimizer.param_groups:
             group["lr"] *= group.pop("share")
 

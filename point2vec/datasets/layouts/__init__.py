@@ -1,5 +1,6 @@
 """Recognises what a data folder holds. Each layout is one module with a `find` function."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from point2vec.datasets.catalog import Catalog, Request
@@ -28,7 +29,7 @@ def recognise(data_dir: str, request: Request) -> Catalog:
             getattr(request, option) is None or not catalog.is_benchmark,
             f"data.{option} is for your own folders, but {data_dir} is {catalog.layout}.",
         )
-    return catalog
+    return replace(catalog, channels=request.channels)
 
 
 def exists(data_dir: str) -> bool:

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -154,5 +155,6 @@ def _places(folders: list[tuple[str, ...]]) -> Iterator[Place]:
 
 
 def _read(request: Request, entry: Entry) -> list[Cloud]:
-    cloud = read_cloud(entry.path, request.label_column, columns=request.columns, attributes=False)
-    return [Cloud(cloud.points, entry.label, cloud.parts)]
+    with_channels, columns = bool(request.channels), request.columns
+    cloud = read_cloud(entry.path, request.label_column, columns=columns, attributes=with_channels)
+    return [replace(cloud, label=entry.label)]

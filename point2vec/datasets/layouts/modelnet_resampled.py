@@ -3,10 +3,11 @@
 It is the Hugging Face data set Pointcept/modelnet40_normal_resampled-compressed.
 """
 
+from functools import partial
 from pathlib import Path
 
 from point2vec.datasets.catalog import Catalog, Entry, Request, read_lines, require_files
-from point2vec.datasets.layouts.readers import read_whole
+from point2vec.datasets.layouts.readers import normal_columns, read_whole
 from point2vec.errors import require
 
 FOLDER_HINT = "modelnet40"
@@ -24,4 +25,5 @@ def find(root: Path, request: Request) -> Catalog | None:
             require(name in names, f"{listing}: {shape} belongs to no listed class.")
             entries.append(Entry(root / name / f"{shape}.txt", names.index(name)))
         splits[split] = require_files(entries, listing)
-    return Catalog("ModelNet40 resampled", root, splits, read_whole, tuple(names))
+    read = partial(read_whole, columns=normal_columns(request))
+    return Catalog("ModelNet40 resampled", root, splits, read, tuple(names))

@@ -1,10 +1,11 @@
 """Ways of reading a benchmark's files that several layouts share."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from point2vec.cloud import Cloud
-from point2vec.datasets.catalog import Entry
+from point2vec.datasets.catalog import Entry, Request
 from point2vec.errors import require
 from point2vec.formats import read_cloud
 from point2vec.formats.hdf5 import open_hdf5
@@ -12,14 +13,19 @@ from point2vec.formats.hdf5 import open_hdf5
 _CLOUDS_AT_ONCE = 512
 
 
-def read_whole(entry: Entry) -> list[Cloud]:
+def read_whole(entry: Entry, columns: str | None = None) -> list[Cloud]:
     """A file with one cloud."""
-    return [Cloud(read_intact(entry.path).points, entry.label)]
+    return [replace(read_intact(entry.path, columns=columns), label=entry.label)]
 
 
-def read_intact(path: Path, label_column: int | None = None) -> Cloud:
+def normal_columns(request: Request) -> str | None:
+    """Of the benchmarks whose text files have normals, if the model is to see them."""
+    return "x,y,z,nx,ny,nz" if "normal" in request.channels else None
+
+
+def read_intact(path: Path, label_column: int | None = None, columns: str | None = None) -> Cloud:
     """Dropping points would quietly change a benchmark, so here it is an error."""
-    cloud = read_cloud(path, label_column, attributes=False)
+    cloud = read_cloud(path, label_column, columns=columns, attributes=columns is not None)
     require(cloud.finite is None, f"{path}: has NaN or infinite coordinates.")
     return cloud
 

@@ -4,6 +4,7 @@ It is Google Drive file 1W3SEE-dY1sxvlECcOwWSDYemwHEUbJIS.
 """
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from point2vec.datasets.catalog import (
     read_lines,
     require_files,
 )
-from point2vec.datasets.layouts.readers import read_intact
+from point2vec.datasets.layouts.readers import normal_columns, read_intact
 from point2vec.errors import UserError, require
 
 FOLDER_HINT = "partanno"
@@ -53,7 +54,8 @@ def find(root: Path, request: Request) -> Catalog | None:
         "train": _listed(root, "train", synsets) + _listed(root, "val", synsets),
         "test": _listed(root, "test", synsets),
     }
-    return Catalog("ShapeNetPart", root, splits, partial(_read, parts), names, parts)
+    read = partial(_read, parts, normal_columns(request))
+    return Catalog("ShapeNetPart", root, splits, read, names, parts)
 
 
 def _listed(root: Path, split: str, synsets: list[str]) -> list[Entry]:
@@ -69,12 +71,12 @@ def _listed(root: Path, split: str, synsets: list[str]) -> list[Entry]:
     return require_files(entries, listing)
 
 
-def _read(parts: Parts, entry: Entry) -> list[Cloud]:
-    cloud, own = read_intact(entry.path, label_column=6), parts[entry.label]
+def _read(parts: Parts, columns: str | None, entry: Entry) -> list[Cloud]:
+    cloud, own = read_intact(entry.path, label_column=6, columns=columns), parts[entry.label]
     assert cloud.parts is not None
     strange = sorted(set(cloud.parts.tolist()) - set(own))
     require(
         not strange,
         f"{entry.path}: part label(s) {strange} are out of range; its category has {list(own)}.",
     )
-    return [Cloud(cloud.points, entry.label, cloud.parts)]
+    return [replace(cloud, label=entry.label)]

@@ -16,6 +16,7 @@ from point2vec.inference.pictures.thinning import thinned_rows
 _plotly = import_extra("plotly.offline", "html", "Drawing an HTML page")
 
 _MOST_POINTS_IN_PANEL, _MOST_POINTS_IN_PAGE = 50_000, 1_000_000
+_MOST_POINTS_IN_SCENE = 200_000
 _MOST_WITHOUT_WEBGL = 10_000  # a browser crawls with more dots than this as SVG
 _MARGIN = dict.fromkeys("lrtb", 0)
 
@@ -23,7 +24,8 @@ Plot = dict[str, Any]  # the `data` and `layout` that plotly.js draws
 
 
 def write_clouds(panels: Sequence[Panel], path: Path) -> None:
-    limit = min(_MOST_POINTS_IN_PANEL, _MOST_POINTS_IN_PAGE // len(panels))
+    most = _MOST_POINTS_IN_SCENE if panels[0].is_scene else _MOST_POINTS_IN_PANEL
+    limit = min(most, _MOST_POINTS_IN_PAGE // len(panels))
     captions = [escape(panel.title) + _legend(panel) for panel in panels]
     plots = [_cloud_plot(panel, limit) for panel in panels]
     _write_page("Drag to rotate, scroll to zoom", captions, plots, path)
@@ -63,7 +65,8 @@ def _cloud_plot(panel: Panel, limit: int) -> Plot:
     }
     trace = {"type": "scatter3d", "mode": "markers", "hoverinfo": "skip", "marker": marker}
     scene = {f"{axis}axis": {"visible": False, "range": [-1, 1]} for axis in "xyz"}
-    view = {"aspectmode": "cube", "camera": {"eye": {"x": 1.05, "y": 0.74, "z": 0.52}}}
+    eye = (0, -0.7, 0.8) if panel.is_scene else (1.05, 0.74, 0.52)
+    view = {"aspectmode": "cube", "camera": {"eye": dict(zip("xyz", eye, strict=True))}}
     return {
         "data": [trace | {"x": x, "y": y, "z": z}],
         "layout": {"scene": scene | view, "margin": _MARGIN},

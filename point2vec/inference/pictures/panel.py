@@ -16,6 +16,7 @@ class Panel:
     up_axis: str  # "x", "y" or "z"
     legend: dict[str, Colour] | None = None
     labels: NDArray[np.int64] | None = None  # (N,)
+    is_scene: bool = False  # and so is seen from above
 
     def normalised(self, up_axis: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The points in `rows`, centred, fitted to the unit sphere and with `up_axis` up."""

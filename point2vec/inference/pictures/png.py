@@ -31,7 +31,8 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
         row, column = divmod(index, columns)
         bottom = 1 - (row * cell_height + _TITLE_INCHES + _PANEL_INCHES) / height
         axes = figure.add_axes((column / columns, bottom, 1 / columns, _PANEL_INCHES / height))
-        _draw_cloud(axes, panel)
+        (_draw_from_above if panel.is_scene else _draw_cloud)(axes, panel)
+        _label(axes, panel)
     dpi = min(np.clip(1600 / width, 130, 300), _MOST_PIXELS / max(width, height))
     figure.savefig(path, format="png", dpi=dpi)
 
@@ -69,6 +70,19 @@ def _draw_cloud(axes: Axes, panel: Panel) -> None:
     reach = 0.55 * (max(np.ptp(right), np.ptp(up)) or 1)
     x, y = (right.min() + right.max()) / 2, (up.min() + up.max()) / 2
     axes.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach))
+
+
+def _draw_from_above(axes: Axes, panel: Panel) -> None:
+    order = np.argsort(panel.points[:, 2])
+    x, y, _ = panel.normalised("z", order).T
+    shade = np.linspace(0.85, 1.0, len(order))  # higher points are brighter, and painted last
+    area = np.clip(110_000 / len(order), 0.5, 22)
+    axes.scatter(x, y, c=panel.colours[order] / 255 * shade[:, None], s=area, linewidths=0)
+    reach = 1.1 * (max(x.max(), y.max()) or 1)
+    axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
+
+
+def _label(axes: Axes, panel: Panel) -> None:
     axes.set_axis_off()
     axes.set_title(_shortened(panel.title, 44), fontsize=9, pad=2, parse_math=False)
     if panel.legend:

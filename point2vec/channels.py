@@ -1,0 +1,185 @@
+"""What a model sees of a point beside its position, such as colour or intensity. Internal.
+
+`channel_values` takes a file's attributes to the batch, with NaN for what is missing. `encode`
+turns those into the columns that follow x, y and z.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from point2vec.cloud import Cloud
+from point2vec.errors import did_you_mean, require, warn
+
+Attributes = dict[str, np.ndarray]
+MOST_WIDTH = 64
+_MOST_SPREADS = 4.0  # a wild value counts as this far from the usual ones
+_SPELLINGS = {
+    **dict.fromkeys(["colour", "colors", "colours", "rgb"], "color"),
+    "normals": "normal",
+}
+
+
+@dataclass(frozen=True)
+class Channel:
+    """An attribute, and the scaling `(value - centre) / spread` of each of its columns."""
+
+    name: str
+    centre: tuple[float, ...] = (0.0,)
+    spread: tuple[float, ...] = (1.0,)
+
+    def __post_init__(self) -> None:
+        require(
+            0 < len(self.centre) == len(self.spread) <= MOST_WIDTH,
+            f"The channel {self.name} must have between 1 and {MOST_WIDTH} values a point.",
+        )
+        require(
+            np.isfinite([self.centre, self.spread]).all() and min(self.spread) > 0,
+            f"The channel {self.name} has no usable scaling.",
+        )
+
+    @property
+    def width(self) -> int:
+        return len(self.centre)
+
+
+# Their ranges are known. Any other field is scaled by what the training data holds.
+STANDARD = {
+    "color": Channel("color", (0.5,) * 3, (0.25,) * 3),
+    "normal": Channel("normal", (0.0,) * 3, (1.0,) * 3),
+    "intensity": Channel("intensity"),  # each file is scaled by its own range, before this
+    "returns": Channel("returns", (1.0, 1.0), (1.5, 1.5)),
+}
+
+
+def channel_names(given: Iterable[str]) -> tuple[str, ...]:
+    """As the readers spell attributes."""
+    spelt = ["_".join(name.lower().split()) for name in given]
+    names = tuple(_SPELLINGS.get(name, name) for name in spelt)
+    require(len(set(names)) == len(names), "data.channels names a channel twice.")
+    require(
+        {"classification", "class"}.isdisjoint(names),
+        "data.channels must not name the classification: a model would learn to copy it.",
+    )
+    return names
+
+
+def count_columns(channels: Sequence[Channel]) -> int:
+    """Each channel has one more than its width, which says whether it is there."""
+    return sum(channel.width + 1 for channel in channels)
+
+
+def first_column(channels: Sequence[Channel], name: str) -> int | None:
+    """Where a channel begins, counted from the x of a point."""
+    names = [channel.name for channel in channels]
+    return 3 + count_columns(channels[: names.index(name)]) if name in names else None
+
+
+def usual_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and spread of each column of (N, w) that take its deciles to -1 and 1."""
+    centres, spreads = np.zeros(values.shape[1]), np.ones(values.shape[1])
+    for index, column in enumerate(values.T):
+        if (known := column[np.isfinite(column)]).size:
+            low, high = np.percentile(known, [10, 90])
+            if low == high:  # such as a flag that is rarely set
+                low, high = known.min(), known.max()
+            centres[index], spreads[index] = (low + high) / 2, (high - low) / 2 or 1
+    return centres, spreads
+
+
+def as_columns(
+    attributes: Mapping[str, np.ndarray], names: Sequence[str], of: object
+) -> Attributes:
+    """Those of the named attributes that a cloud has, as float32 (N, w)."""
+    columns = {}
+    for name in names:
+        if name in attributes:
+            values = np.asarray(attributes[name])
+            require(values.dtype.kind in "biuf", f"{of}: its {name} is not a number.")
+            columns[name] = values.reshape(len(values), -1).astype(np.float32)
+            width = STANDARD[name].width if name in STANDARD else columns[name].shape[1]
+            require_width(name, columns[name].shape[1], width, of)
+    return columns
+
+
+def require_width(name: str, found: int, expected: int, of: object) -> None:
+    require(found == expected, f"{of}: its {name} has {found} value(s) a point, not {expected}.")
+
+
+def is_blank(values: np.ndarray) -> bool:
+    """Programs fill a field that they know nothing of with zeros."""
+    return not np.nan_to_num(values).any()
+
+
+def file_scaling(name: str, sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and spread that undo what differs from one sensor or program to the next."""
+    if name == "intensity":
+        return usual_range(np.where(sample == 0, np.nan, sample))  # made-up points have none
+    is_8_bits_of_16 = name == "color" and np.nanmax(sample) <= 255.5 / 65535
+    return np.zeros(1), np.full(1, 255 / 65535 if is_8_bits_of_16 else 1.0)
+
+
+def warn_of_missing(missing: Sequence[str], available: Iterable[str], of: object) -> None:
+    if missing:
+        others = set(available) - set(missing)
+        hints = "".join(did_you_mean(name, others) for name in missing if name not in STANDARD)
+        warn(f"{of}: has no {' or '.join(missing)}, or only zeros. It counts as missing.{hints}")
+
+
+def channel_values(
+    attributes: Mapping[str, np.ndarray], names: Sequence[str], of: object
+) -> Attributes:
+    """One cloud's channels as float32 (N, w). Those that it lacks are left out, with a warning."""
+    scaled = {}
+    for name, values in as_columns(attributes, names, of).items():
+        if not is_blank(values):
+            centre, spread = file_scaling(name, values)
+            scaled[name] = ((values - centre) / spread).astype(np.float32)
+    warn_of_missing([name for name in names if name not in scaled], attributes, of)
+    return scaled
+
+
+def with_same_channels(clouds: Sequence[Cloud], names: Sequence[str]) -> list[Cloud]:
+    """Where some clouds have a channel, the others get NaN for it, so that all can be stacked."""
+    clouds = list(clouds)
+    for name in names:
+        widths = [cloud.attributes[name].shape[1] for cloud in clouds if name in cloud.attributes]
+        for index, cloud in enumerate(clouds if widths else ()):
+            blank = np.broadcast_to(np.float32(np.nan), (len(cloud.points), widths[0]))
+            values = cloud.attributes.get(name, blank)
+            require_width(name, values.shape[1], widths[0], f"cloud {index}")
+            clouds[index] = replace(cloud, attributes=cloud.attributes | {name: values})
+    return clouds
+
+
+def fit_channels(
+    names: Sequence[str], samples: Mapping[str, np.ndarray]
+) -> tuple[Channel | str, ...]:
+    """`samples` are values (N, w) of the training data. A field that they lack has only a name."""
+    fitted = {
+        name: Channel(name, *(tuple(row.tolist()) for row in usual_range(values)))
+        for name, values in samples.items()
+        if np.isfinite(values).any()
+    }
+    return tuple((fitted | STANDARD).get(name, name) for name in names)
+
+
+def encode(points: Tensor, attributes: Mapping[str, Tensor], channels: Sequence[Channel]) -> Tensor:
+    """Points (..., 3) and their channels (..., w) -> (..., 3 + columns).
+
+    A channel's scaled values are followed by a 1. Where it is missing, all of these are 0.
+    """
+    columns = [points]
+    for channel in channels:
+        if channel.name not in attributes:
+            columns.append(points.new_zeros(*points.shape[:-1], channel.width + 1))
+            continue
+        values = attributes[channel.name].to(points.device)
+        require_width(channel.name, values.shape[-1], channel.width, "The data")
+        is_there = values.isfinite().all(-1, keepdim=True)
+        scaled = (values - values.new_tensor(channel.centre)) / values.new_tensor(channel.spread)
+        columns += [scaled.clamp(-_MOST_SPREADS, _MOST_SPREADS).where(is_there, 0), is_there]
+    return torch.cat(columns, dim=-1) if channels else points

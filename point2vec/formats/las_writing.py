@@ -1,0 +1,163 @@
+"""Writes a copy of a LAS or LAZ file in which only the classes differ.
+
+It works on the bytes. laspy would recompute the header, and rewrite the records that it knows.
+Field positions are those of the LAS 1.4 specification, revision 15.
+"""
+
+import struct
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from point2vec.errors import import_extra, require
+from point2vec.formats.las import Blocks
+
+_RECORD = struct.Struct("<H16sHH32s")  # the head of a variable-length record
+_LONG_RECORD = struct.Struct("<H16sHQ32s")  # and of one after the points
+_LASZIP, _EXTRA_BYTES = (b"laszip encoded", 22204), (b"LASF_Spec", 4)
+_COPC = b"copc"  # its index points into the compressed data, which we write anew
+_LAYOUT_AT, _LAYOUT = 94, struct.Struct("<HIIBH")  # sizes and counts of header, records and points
+_WAVEFORM_AT, _LONG_RECORDS_AT = 227, 235
+_COMPRESSED = 0x80
+_DESCRIPTOR = struct.Struct("<2xBB32s124x32s")  # of an extra field: type, options, name, meaning
+_UNDOCUMENTED, _FLOAT = 0, 9
+_TYPE_SIZES = (1, 1, 2, 2, 4, 4, 8, 8, 4, 8)
+
+
+class Record(NamedTuple):
+    reserved: int
+    owner: bytes
+    number: int
+    description: bytes
+    data: bytes
+
+    @property
+    def key(self) -> tuple[bytes, int]:
+        return self.owner.split(b"\0")[0], self.number
+
+    def packed(self) -> bytes:
+        require(len(self.data) < 2**16, "has too many extra fields to take another.")
+        return _RECORD.pack(*self[:3], len(self.data), self.description) + self.data
+
+
+def largest_code(point_format: int) -> int:
+    """The older formats keep three flags in the same byte."""
+    return 31 if point_format < 6 else 255
+
+
+def write_classified(
+    source: Path, target: Path, codes: np.ndarray, confidence: np.ndarray | None
+) -> None:
+    """`target`'s suffix decides whether it is compressed. `confidence` becomes an extra field."""
+    with source.open("rb") as file, source.open("rb") as of_points, target.open("w+b") as copy:
+        blocks = Blocks(of_points, source, may_be_empty=True)
+        point_format = blocks.header.point_format
+        header, records, padding = _read_start(file)
+        extra_bytes = point_format.num_extra_bytes
+        records = [one for one in records if one.key != _LASZIP and one.key[0] != _COPC]
+        if confidence is not None:
+            records = _with_confidence(records, extra_bytes)
+            extra_bytes += 4
+        laszip = None
+        if target.suffix.lower() == ".laz":
+            lazrs = import_extra("lazrs", "las", "writing LAZ")
+            laszip = lazrs.LazVlr.new_for_compression(point_format.id, extra_bytes)
+            records.append(Record(0, *_LASZIP, b"lazrs", laszip.record_data()))
+
+        start = header + b"".join(record.packed() for record in records) + padding
+        format_byte = point_format.id | (0 if laszip is None else _COMPRESSED)
+        size = point_format.num_standard_bytes + extra_bytes
+        _LAYOUT.pack_into(
+            start, _LAYOUT_AT, len(header), len(start), len(records), format_byte, size
+        )
+        copy.write(start)
+        points = _classified_points(blocks, codes, confidence)
+        if laszip is None:
+            copy.writelines(points)
+        else:
+            compressor = lazrs.LasZipCompressor(copy, laszip)
+            for block in points:
+                compressor.compress_many(block)
+            compressor.done()
+            copy.seek(0, 2)
+        _copy_long_records(file, copy, blocks.header, start)
+        copy.seek(0)
+        copy.write(start)
+
+
+def _read_start(file: BinaryIO) -> tuple[bytearray, list[Record], bytes]:
+    """The header, the records, and whatever lies between them and the points."""
+    header = bytearray(file.read(_LAYOUT_AT + _LAYOUT.size))
+    size, points_start, record_count, _, _ = _LAYOUT.unpack_from(header, _LAYOUT_AT)
+    header += file.read(size - len(header))
+    records = []
+    for _ in range(record_count):
+        reserved, owner, number, length, description = _RECORD.unpack(file.read(_RECORD.size))
+        records.append(Record(reserved, owner, number, description, file.read(length)))
+    return header, records, file.read(max(points_start - file.tell(), 0))
+
+
+def _classified_points(
+    blocks: Blocks, codes: np.ndarray, confidence: np.ndarray | None
+) -> Iterator[bytes]:
+    first = 0
+    for block in blocks.records():
+        rows = slice(first, first := first + len(block))
+        raw = block.array.view(np.uint8).reshape(len(block), -1).copy()
+        if block.point_format.id < 6:
+            raw[:, 15] = raw[:, 15] & 0b1110_0000 | codes[rows]
+        else:
+            raw[:, 16] = codes[rows]
+        if confidence is not None:
+            raw = np.c_[raw, confidence[rows].astype("<f4")[:, None].view(np.uint8)]
+        yield raw.tobytes()
+
+
+def _with_confidence(records: list[Record], extra_bytes: int) -> list[Record]:
+    """Readers go by the first list of extra fields, so that one must account for all the bytes."""
+    if all(record.key != _EXTRA_BYTES for record in records):
+        records = [*records, Record(0, *_EXTRA_BYTES, b"Extra fields", b"")]
+    lists = [index for index, record in enumerate(records) if record.key == _EXTRA_BYTES]
+    data = records[lists[0]].data
+    rest = extra_bytes - sum(_field_size(*field[:2]) for field in _DESCRIPTOR.iter_unpack(data))
+    require(0 <= rest < 256, "describes its extra fields wrongly, so that none can be added.")
+    if rest:
+        data += _DESCRIPTOR.pack(_UNDOCUMENTED, rest, b"ExtraBytes", b"")
+    fields = (field for index in lists for field in _DESCRIPTOR.iter_unpack(records[index].data))
+    taken = {field[2].split(b"\0")[0].lower() for field in fields}
+    names = (b"confidence_%d" % number if number > 1 else b"confidence" for number in count(1))
+    name = next(name for name in names if name not in taken)
+    data += _DESCRIPTOR.pack(_FLOAT, 0, name, b"Probability of the class")
+    return [one._replace(data=data) if i == lists[0] else one for i, one in enumerate(records)]
+
+
+def _field_size(kind: int, options: int) -> int:
+    more_values, of_value = divmod(kind - 1, len(_TYPE_SIZES))
+    return options if kind == _UNDOCUMENTED else _TYPE_SIZES[of_value] * (1 + more_values)
+
+
+def _copy_long_records(file: BinaryIO, copy: BinaryIO, header: Any, start: bytearray) -> None:
+    """Append those that follow the points, and enter their new places in `start`."""
+    waveform_place = header.start_of_waveform_data_packet_record
+    place, record_count = header.start_of_first_evlr, header.number_of_evlrs
+    if waveform_place and not record_count:  # LAS 1.3 has this one only
+        place, record_count = waveform_place, 1
+    places = []
+    for _ in range(record_count):
+        file.seek(place)
+        head = file.read(_LONG_RECORD.size)
+        _, owner, _, left, _ = _LONG_RECORD.unpack(head)
+        if place == waveform_place:
+            struct.pack_into("<Q", start, _WAVEFORM_AT, copy.tell())
+        place += len(head) + left
+        if owner.split(b"\0")[0] != _COPC:
+            places.append(copy.tell())
+            copy.write(head)
+            while left:
+                left -= (written := copy.write(file.read(min(left, 1 << 24))))
+                require(written, "is truncated: a record after its points is cut off.")
+    if header.number_of_evlrs:
+        struct.pack_into("<QI", start, _LONG_RECORDS_AT, places[0] if places else 0, len(places))
