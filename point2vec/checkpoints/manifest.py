@@ -66,6 +66,14 @@ class Manifest:
     def is_for_scenes(self) -> bool:
         return self.preprocessing.voxel_size is not None
 
+    def require_objects(self, job: str) -> None:
+        require(
+            not self.is_for_scenes,
+            f"{job} is for single objects, and this is a model of scenes. It gives results for "
+            "each point: use `predict`, `embed --per point` or `visualize`, or in Python "
+            "`segment` or `embed_points`.",
+        )
+
     def to_json(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
 

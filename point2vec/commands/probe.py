@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
     Outputs([options.checkpoint, options.data_dir, options.labels]).claim_json(options.json)
     model = load_model(options)
-    model.require_objects("A probe")
+    model.manifest.require_objects("A probe")
     settings = model.manifest.preprocessing
     corpus = DataConfig(
         options.data_dir,

@@ -67,7 +67,7 @@ def run(arguments: list[str]) -> None:
     model = load_model(options)
     show = options.show or _PREDICTIONS.get(model.task, "features")
     if show in ("parts", "map"):
-        model.require_objects(f"--show {show}")
+        model.manifest.require_objects(f"--show {show}")
     require(
         show not in ("classes", "errors") or model.task == "segment_scenes",
         f"--show {show} needs a model from `point2vec fit -c segment_scenes`.",

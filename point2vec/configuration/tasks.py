@@ -87,6 +87,9 @@ class SegmentScenesConfig(FineTuneConfig):
     head: SceneHeadConfig = field(default_factory=SceneHeadConfig)
     iou_weight: float = 1.0
     """Weight of a loss on the mean IoU, in which each class counts alike, beside cross-entropy."""
+    estimate_shares: bool | None = None
+    """Estimate how common each class is from unlabelled points, and predict accordingly.
+    By default when under a tenth of the training points have a label."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

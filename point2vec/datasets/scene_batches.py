@@ -77,6 +77,15 @@ class CropBatches(Dataset[Batch]):
         anchors = torch.from_numpy(crop.anchors[chosen])
         return cloud, (crop_heights(tile, crop), anchors, torch.from_numpy(labels))
 
+    def anywhere(self, random: np.random.Generator, count: int) -> tuple[Tile, crops.Crop]:
+        """A crop that is drawn without a look at the labels, and asks about `count` points."""
+        index, row = self._any_point(random)
+        tile = self.scenes.tiles[index]
+        crop = crops.cut(tile, tile.array("points")[row, :2], self.num_points)
+        some = random.integers(len(crop.asked), size=count)
+        asked, anchors, weights = crop.asked[some], crop.anchors[some], crop.weights[some]
+        return tile, crop._replace(asked=asked, anchors=anchors, weights=weights)
+
     def _asked_count(self) -> int:
         return min(self.num_points // 2, len(self.labelled))
 
@@ -85,6 +94,9 @@ class CropBatches(Dataset[Batch]):
         if self.pools and (self.scenes.labels_per_class or random.random() < _BY_CLASS):
             index, row, _ = random.choice(self.pools[random.integers(len(self.pools))])
             return index, row
+        return self._any_point(random)
+
+    def _any_point(self, random: np.random.Generator) -> tuple[int, int]:
         voxel = random.integers(self.voxel_ends[-1])
         index = int(self.voxel_ends.searchsorted(voxel, side="right"))
         from_the_end = voxel - self.voxel_ends[index]

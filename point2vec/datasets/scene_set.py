@@ -47,6 +47,10 @@ class SceneSet:
             ]
         )
 
+    def labelled_share(self) -> float:
+        counts = self.class_counts().sum(0).clip(max=self.labels_per_class)
+        return counts.sum() / sum(tile.point_count for tile in self.tiles)
+
     def draw_labelled(self, most: int, random: np.random.Generator) -> np.ndarray:
         """Up to `most` points of each class, all equally likely, as sorted (tile, row, class)."""
         assert self.classes is not None

@@ -24,6 +24,7 @@ _WAVEFORM_AT, _LONG_RECORDS_AT = 227, 235
 _COMPRESSED = 0x80
 _DESCRIPTOR = struct.Struct("<2xBB32s124x32s")  # of an extra field: type, options, name, meaning
 _UNDOCUMENTED, _FLOAT = 0, 9
+_MOST_UNDOCUMENTED = 7  # bytes in one field; laspy takes the bits of a larger size for flags
 _TYPE_SIZES = (1, 1, 2, 2, 4, 4, 8, 8, 4, 8)
 
 
@@ -118,20 +119,25 @@ def _classified_points(
 
 def _with_confidence(records: list[Record], extra_bytes: int) -> list[Record]:
     """Readers go by the first list of extra fields, so that one must account for all the bytes."""
-    if all(record.key != _EXTRA_BYTES for record in records):
-        records = [*records, Record(0, *_EXTRA_BYTES, b"Extra fields", b"")]
-    lists = [index for index, record in enumerate(records) if record.key == _EXTRA_BYTES]
-    data = records[lists[0]].data
-    rest = extra_bytes - sum(_field_size(*field[:2]) for field in _DESCRIPTOR.iter_unpack(data))
-    require(0 <= rest < 256, "describes its extra fields wrongly, so that none can be added.")
-    if rest:
-        data += _DESCRIPTOR.pack(_UNDOCUMENTED, rest, b"ExtraBytes", b"")
-    fields = (field for index in lists for field in _DESCRIPTOR.iter_unpack(records[index].data))
-    taken = {field[2].split(b"\0")[0].lower() for field in fields}
-    names = (b"confidence_%d" % number if number > 1 else b"confidence" for number in count(1))
-    name = next(name for name in names if name not in taken)
+    lists = [record for record in records if record.key == _EXTRA_BYTES]
+    data = b"".join(record.data for record in lists)
+    fields = list(_DESCRIPTOR.iter_unpack(data))
+    rest = extra_bytes - sum(_field_size(kind, options) for kind, options, _, _ in fields)
+    require(rest >= 0, "describes its extra fields wrongly, so that none can be added.")
+    taken = {name.split(b"\0")[0].lower() for _, _, name, _ in fields}
+    names = _free_names(b"ExtraBytes", taken)
+    for first in range(0, rest, _MOST_UNDOCUMENTED):
+        size = min(rest - first, _MOST_UNDOCUMENTED)
+        data += _DESCRIPTOR.pack(_UNDOCUMENTED, size, next(names), b"")
+    name = next(_free_names(b"confidence", taken))
     data += _DESCRIPTOR.pack(_FLOAT, 0, name, b"Probability of the class")
-    return [one._replace(data=data) if i == lists[0] else one for i, one in enumerate(records)]
+    others = [record for record in records if record.key != _EXTRA_BYTES]
+    return [*others, Record(0, *_EXTRA_BYTES, b"Extra fields", data)]
+
+
+def _free_names(stem: bytes, taken: set[bytes]) -> Iterator[bytes]:
+    names = (b"%s_%d" % (stem, number) if number > 1 else stem for number in count(1))
+    return (name for name in names if name.lower() not in taken)
 
 
 def _field_size(kind: int, options: int) -> int:

@@ -38,7 +38,7 @@ class Embedding(NamedTuple):
 def embed_files(model: Model, files: CloudFiles, per: Per, batch_size: int) -> Iterator[Embedding]:
     files = files.for_model(model)
     if per != "point":
-        model.require_objects(f"--per {per}")
+        model.manifest.require_objects(f"--per {per}")
     if per == "cloud":
         for path, vector in files.compute_each(model.embed, batch_size):
             yield Embedding(path, vector[None])

@@ -29,7 +29,7 @@ class _Graph(nn.Module):
 
 def export_onnx(model: Model, path: Path) -> float:
     """Write the graph, and return how far onnxruntime is from PyTorch on fresh clouds."""
-    model.require_objects("An ONNX graph")
+    model.manifest.require_objects("An ONNX graph")
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx", "Exporting to ONNX")
     runtime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")

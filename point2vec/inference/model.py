@@ -95,7 +95,7 @@ class Model(nn.Module):
 
     def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
         """Preprocessed points (B, N, 3 + C) -> embeddings, or class or part logits."""
-        self.require_objects("`forward`")
+        self.manifest.require_objects("`forward`")
         if self.head is None:
             return self.encoder.embed(points)
         if isinstance(self.head, Classifier):
@@ -140,7 +140,7 @@ class Model(nn.Module):
         """A feature for each input point, from its three nearest patches: float32 (N, C)."""
         if self.manifest.is_for_scenes:
             with self._tile(cloud) as tile:
-                runs = self.scene_runner().features(tile)
+                runs = SceneRunner(self.encoder, self.manifest.preprocessing).features(tile)
                 return in_file_order(tile, runs, (self.encoder.width,), np.float32)
         queries, points = self._one(cloud)
         patches = self.encoder.group(points)
@@ -157,7 +157,9 @@ class Model(nn.Module):
             require(category is None, "A model of scenes takes no category.")
             codes = np.array([own[0] for own in self.manifest.parts or ()])
             with self._tile(cloud) as tile:
-                scores = self.scene_runner().probabilities(tile, self.head)
+                scores = SceneRunner(self.encoder, self.manifest.preprocessing).probabilities(
+                    tile, self.head
+                )
                 runs = ((points, codes[run.argmax(1)]) for points, run in scores)
                 return in_file_order(tile, runs, (), np.int64)
         self._require_task("segment", "segment")
@@ -173,20 +175,6 @@ class Model(nn.Module):
         ]
         return torch.cat(labels).cpu().numpy()
 
-    def scene_runner(self, crops_at_once: int | None = None) -> SceneRunner:
-        """Internal."""
-        require(not self.training, "The model is in training mode: call model.eval() first.")
-        return SceneRunner(self.encoder, self.manifest.preprocessing, crops_at_once)
-
-    def require_objects(self, job: str) -> None:
-        """Internal."""
-        require(
-            not self.manifest.is_for_scenes,
-            f"{job} is for single objects, and this is a model of scenes. It gives results for "
-            "each point: use `predict`, `embed --per point` or `visualize`, or in Python "
-            "`segment` or `embed_points`.",
-        )
-
     def _tile(self, cloud: CloudLike) -> AbstractContextManager[Tile]:
         scan = Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
         return temporary_tile(scan, self.manifest.preprocessing)
@@ -195,7 +183,7 @@ class Model(nn.Module):
     def _for_each(
         self, clouds: Clouds, compute: Callable[[Tensor], Tensor], batch_size: int
     ) -> np.ndarray:
-        self.require_objects("One result for a whole cloud")
+        self.manifest.require_objects("One result for a whole cloud")
         require(batch_size > 0, "batch_size must be positive.")
         fitted, results = self._fitted(as_list(clouds)), []
         while batch := list(islice(fitted, batch_size)):
@@ -210,7 +198,7 @@ class Model(nn.Module):
 
     def _one(self, cloud: CloudLike) -> tuple[Tensor, Tensor]:
         """All points (N, 3) and the encoder's sample of them (1, n, 3 + C), in one frame."""
-        self.require_objects("One set of patches for a whole cloud")
+        self.manifest.require_objects("One set of patches for a whole cloud")
         settings = self.manifest.preprocessing
         everything = prepared(cloud, settings, "cloud")
         xyz = np.ascontiguousarray(everything[:, :3])

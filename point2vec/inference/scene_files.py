@@ -17,7 +17,7 @@ from point2vec.formats.las_converting import write_as_las
 from point2vec.formats.las_writing import largest_code, write_classified
 from point2vec.formats.scans import LAS_SUFFIXES
 from point2vec.inference.model import Model
-from point2vec.inference.scenes import in_file_order, temporary_tile
+from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile
 from point2vec.nn.scene_head import SceneHead
 
 OUTPUT_SUFFIXES = (*LAS_SUFFIXES, ".txt")
@@ -37,7 +37,9 @@ def classify_scan(
     with temporary_tile(path, model.manifest.preprocessing, columns) as tile:
         classes = np.empty(tile.point_count, np.min_scalar_type(len(model.class_names)))
         confidence = np.empty(tile.point_count, np.float32)
-        for points, scores in model.scene_runner(crops_at_once).probabilities(tile, model.head):
+        for points, scores in SceneRunner(
+            model.encoder, model.manifest.preprocessing, crops_at_once
+        ).probabilities(tile, model.head):
             rows = tile.array("rows")[points]
             classes[rows], confidence[rows] = scores.argmax(1), scores.max(1)
         return ClassifiedScan(classes, confidence, tile.left_out())
@@ -46,7 +48,7 @@ def classify_scan(
 def scan_features(model: Model, columns: str | None, path: Path) -> np.ndarray:
     """A row for each of the file's, with NaN where it has no point."""
     with temporary_tile(path, model.manifest.preprocessing, columns) as tile:
-        runs = model.scene_runner().features(tile)
+        runs = SceneRunner(model.encoder, model.manifest.preprocessing).features(tile)
         features = in_file_order(tile, runs, (model.encoder.width,), np.float32)
         return _with_rows_at(features, tile.left_out(), np.nan)
 

@@ -13,7 +13,7 @@ from point2vec.inference.model import Model
 from point2vec.inference.pictures import Panel, feature_colours, label_colours
 from point2vec.inference.pictures.panel import Colour
 from point2vec.inference.pictures.thinning import thinned_rows
-from point2vec.inference.scenes import Runs, temporary_tile
+from point2vec.inference.scenes import Runs, SceneRunner, temporary_tile
 from point2vec.nn.scene_head import SceneHead
 
 MOST_POINTS = 200_000  # of a tile; the model still sees them all
@@ -52,10 +52,12 @@ def sample_tile(
         rows = thinned_rows(tile.point_count, MOST_POINTS)
         rows = rows[_is_in_view(tile.array("points")[rows, 2])]
         if show == "features":
-            runs = model.scene_runner().features(tile)
+            runs = SceneRunner(model.encoder, model.manifest.preprocessing).features(tile)
         else:
             assert isinstance(model.head, SceneHead)
-            runs = model.scene_runner().probabilities(tile, model.head)
+            runs = SceneRunner(model.encoder, model.manifest.preprocessing).probabilities(
+                tile, model.head
+            )
         values = np.concatenate([*_at_rows(runs, rows)])
         return TileSample(path, tile.array("points")[rows], tile.array("codes")[rows], values)
 

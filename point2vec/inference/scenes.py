@@ -15,7 +15,7 @@ from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import Columns
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.datasets.scene_batches import crop_cloud, crop_heights
-from point2vec.errors import UserError, warn
+from point2vec.errors import UserError, require, warn
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.scene_head import SceneHead, centred
 from point2vec.nn.segmenter import QUERIES_AT_ONCE, interpolate
@@ -63,19 +63,28 @@ class SceneRunner:
     preprocessing: Preprocessing
     crops_at_once: int | None = None  # by default what suits the device
 
+    def __post_init__(self) -> None:
+        require(
+            not self.encoder.training, "The model is in training mode: call model.eval() first."
+        )
+
     def probabilities(self, tile: Tile, head: SceneHead) -> Runs:
         """Of each class."""
 
         def compute(tile: Tile, crops: list[Crop]) -> Iterator[Tensor]:
-            heights = torch.stack([crop_heights(tile, crop) for crop in crops]).to(self._device)
-            described = head.describe(self.encoder, self._shown(tile, crops), heights)
-            for index, crop in enumerate(crops):
-                anchors = torch.from_numpy(crop.anchors + index * len(crop.shown)).to(self._device)
-                asked = self._inputs(tile, crop, crop.asked)
-                pieces = zip(*(x.split(QUERIES_AT_ONCE) for x in (asked, anchors)), strict=True)
-                yield torch.cat([head.classify(described, *piece) for piece in pieces]).softmax(1)
+            return ((logits + head.shift).softmax(1) for logits in self.logits(head, tile, crops))
 
         return self._blend(tile, compute)
+
+    def logits(self, head: SceneHead, tile: Tile, crops: list[Crop]) -> Iterator[Tensor]:
+        """Those of each crop's asked points."""
+        heights = torch.stack([crop_heights(tile, crop) for crop in crops]).to(self._device)
+        described = head.describe(self.encoder, self._shown(tile, crops), heights)
+        for index, crop in enumerate(crops):
+            anchors = torch.from_numpy(crop.anchors + index * len(crop.shown)).to(self._device)
+            asked = self._inputs(tile, crop, crop.asked)
+            pieces = zip(asked.split(QUERIES_AT_ONCE), anchors.split(QUERIES_AT_ONCE), strict=True)
+            yield torch.cat([head.classify(described, *piece) for piece in pieces])
 
     def features(self, tile: Tile) -> Runs:
         """Those of the three nearest patches, as for an object's points."""

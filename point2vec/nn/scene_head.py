@@ -55,6 +55,9 @@ class Described(NamedTuple):
 class SceneHead(nn.Module):
     """`voxel` is a voxel's side in the encoder's units, and `columns` those of the channels."""
 
+    labels_seen: Tensor  # (classes,): how many of each training has shown
+    shift: Tensor  # (classes,): added to the logits outside training; see callbacks/class_shares.py
+
     def __init__(
         self, config: SceneHeadConfig, dim: int, columns: int, classes: int, voxel: float
     ) -> None:
@@ -66,6 +69,8 @@ class SceneHead(nn.Module):
         self.from_patches = nn.Sequential(nn.Dropout(config.dropout), Linear(dim, width))
         self.after = nn.ModuleList(EdgeBlock(width) for _ in range(config.depth))
         self.finish = nn.Sequential(nn.BatchNorm1d(width), Linear(width, width))
+        self.register_buffer("labels_seen", torch.zeros(classes))
+        self.register_buffer("shift", torch.zeros(classes))
         self.from_point = Linear(of_point + 2, width)
         self.decide = nn.Sequential(
             nn.ReLU(), Linear(width, width), nn.ReLU(), Linear(width, classes)

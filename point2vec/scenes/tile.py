@@ -1,6 +1,7 @@
 """A scan on disk, sorted so that any crop of it can be read without the rest."""
 
 import json
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -41,8 +42,12 @@ class Tile:
         return cls(folder, **values | {"code_counts": dict(values["code_counts"])})
 
     def array(self, name: str) -> np.ndarray:
-        """Mapped anew each time, so that neither open files nor read pages pile up."""
-        return np.asarray(np.memmap(self.folder / name, _ARRAYS[name], mode="r"))
+        return self._map(name, _ARRAYS[name])
+
+    def _map(self, name: str, dtype: Any) -> np.ndarray:
+        """Anew each time, so that no open files and read pages pile up. np.memmap is slower."""
+        with open(f"{self.folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
 
     def left_out(self) -> np.ndarray:
         """The file's rows that have no finite coordinates. `rows` counts without them."""
@@ -52,7 +57,6 @@ class Tile:
     def attributes(self, rows: np.ndarray | slice) -> Attributes:
         attributes = {}
         for name, (file, centre, spread) in self.channels.items():
-            values = np.asarray(np.memmap(self.folder / file, np.float32, mode="r"))
-            values = values.reshape(self.point_count, -1)[rows]
+            values = self._map(file, np.float32).reshape(self.point_count, -1)[rows]
             attributes[name] = ((values - centre) / spread).astype(np.float32)
         return attributes

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
+from pytorch_lightning import Callback
 from torch import Tensor
 
 from point2vec.atomic import replacing
+from point2vec.callbacks.class_shares import EstimateClassShares
 from point2vec.cloud import UNLABELLED
 from point2vec.configuration.tasks import SegmentScenesConfig
 from point2vec.datasets.batch import Batch
@@ -58,6 +61,11 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
         assert isinstance(head, SceneHead)
         self.head = head
 
+    def configure_callbacks(self) -> list[Callback]:
+        estimates = self.config.estimate_shares
+        own = [] if estimates is False else [EstimateClassShares(always=bool(estimates))]
+        return [*super().configure_callbacks(), *own]
+
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         return batch if isinstance(batch, WholeTiles) else super().on_before_batch_transfer(batch)
 
@@ -72,6 +80,8 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
         )
         logits = self.training_forward(self, shown, heights, asked, anchors).flatten(0, 1)
         labels = labels.flatten()
+        is_class = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+        self.head.labels_seen += is_class.sum(0)
         loss = F.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum")
         loss = loss / (labels != UNLABELLED).sum().clamp_min(1)
         return {"train_loss": loss + self.config.iou_weight * (1 - soft_miou(logits, labels))}

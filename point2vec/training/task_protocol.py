@@ -17,6 +17,6 @@ class HasEncoder(Protocol):
 def as_task(module: LightningModule) -> HasEncoder:
     require(
         isinstance(getattr(module, "manifest", None), Manifest),
-        f"This needs a Pretrain, Classify or Segment task, not {type(module).__name__}.",
+        f"This needs a task of point2vec, such as Pretrain, not {type(module).__name__}.",
     )
     return cast(HasEncoder, module)

@@ -26,7 +26,15 @@ FINE_TUNING = {
 
 def test_no_config_is_left_out():
     covered = " ".join([*PRETRAINING, *FINE_TUNING]).split()
-    assert set(shipped_configs()) - set(covered) == {"wandb", "segment"}  # tests of their own
+    with_own_tests = {
+        "wandb",
+        "segment",
+        "pretrain_scenes",
+        "segment_scenes",
+        "indoors",
+        "scenes_gpu",
+    }
+    assert set(shipped_configs()) - set(covered) == with_own_tests
 
 
 @pytest.mark.parametrize(

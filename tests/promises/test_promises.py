@@ -21,12 +21,12 @@ from tests.support.scripts import loader, ragged, stock_trainer
 HERE = Path(__file__).parent
 OF_A_TASK = "from_config", "load_from_checkpoint", "to_model", "compute_losses", "collate"
 OF_A_PLUGIN = {
-    "Augmentation": "Config apply",
-    "Encoder": "Config width blocks group tokenize positions transform forward embed",
+    "Augmentation": "Config apply apply_with_normals",
+    "Encoder": "Config width blocks group tokenize positions transform forward embed add_channels",
     "Objective": "Config views compares_clouds forward teachers",
 }
 NOT_BUILT_BY_USERS = re.compile(
-    r"\.(Model|Pretrain|Classify|Segment|\w+Error|\w+Warning|(Augment|Encoder|Objective)?Config)$"
+    r"\.(Model|Pretrain|Classify|Segment\w*|\w+Error|\w+Warning|(Augment|Encoder|Objective)?Config)$"
 )
 
 
@@ -42,7 +42,7 @@ def parsers():
             yield name, module.parser()
     for name in OBJECTIVES.built_in:
         yield f"fit {name}", Settings("fit", ["--model.objective.name", name]).parser
-    for name in ("classify", "segment"):
+    for name in ("classify", "segment", "segment_scenes"):
         yield f"fit {name}", Settings("fit", ["--task", name]).parser
 
 
