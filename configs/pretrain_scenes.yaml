@@ -12,13 +12,7 @@ model:
     depth: 3
     heads: 4
     mlp_ratio: 2.0
-  objective:
-    name: point2vec
-    masks_per_cloud: 2
-    mask: {ratio: 0.6}
-    decoder: {depth: 1, cross_attention: true}
-    target: {layer_norm: batch}
-    teacher: {decay_start: 0.995, decay_end: 0.999, ramp_epochs: null}
+  objective: {name: maskfeat}
   augment:
     sampling: random
     scale: [0.85, 1.15]

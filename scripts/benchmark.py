@@ -15,6 +15,7 @@ from measuring import (
     kernels,
     operators,
     probe_cost,
+    scenes,
     small_step,
 )
 from measuring.figures import Figure, describe_hardware, table
@@ -30,10 +31,11 @@ PARTS = {
     "probes": probe_cost.measure,  # after "step", whose speed it uses
     "inference": inference.measure,
     "kernels": kernels.measure,
+    "scenes": scenes.measure,
     "profile": dearest_kernels.measure,
     "compiled": full_step.measure_compiled,
 }
-ON_REQUEST = ("profile", "compiled")
+ON_REQUEST = ("scenes", "profile", "compiled")
 
 
 def parse_options() -> argparse.Namespace:
@@ -45,9 +47,10 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         choices=PARTS,
         default=[part for part in PARTS if part not in ON_REQUEST],
-        help=f"the parts to run (default: all but {' and '.join(ON_REQUEST)})",
+        help=f"the parts to run (default: all but {', '.join(ON_REQUEST)})",
     )
     parser.add_argument("--clouds", type=Path, help="a folder to use in place of generated clouds")
+    parser.add_argument("--tile", type=Path, help="a LAS or LAZ file to repeat for `scenes`")
     parser.add_argument("--release", type=Path, help="a checkout to compare pretrain_cpu with")
     parser.add_argument("--batch_size", type=int, default=32, help="clouds a step (default: 32)")
     parser.add_argument("--rounds", type=int, default=5, help="of taking turns (default: 5)")
@@ -61,6 +64,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"--release: {options.release} is not a checkout of point2vec.")
     if options.release and "small" not in options.only:
         parser.error("--release is used by the part `small`, which --only leaves out.")
+    if options.tile and "scenes" not in options.only:
+        parser.error("--tile is used by the part `scenes`: add --only scenes.")
     return options
 
 
@@ -70,7 +75,7 @@ def main() -> None:
     device, release = torch.device(options.device), options.release and options.release.resolve()
     with tempfile.TemporaryDirectory() as folder:
         sizes = options.batch_size, options.rounds
-        workload = Workload(device, Path(folder), *sizes, options.clouds, release)
+        workload = Workload(device, Path(folder), *sizes, options.clouds, release, options.tile)
         for name in (part for part in PARTS if part in options.only):
             print(f"Measuring: {name}", file=sys.stderr, flush=True)
             figures += PARTS[name](workload)

@@ -171,7 +171,7 @@ def test_normals_turn_with_the_up_axis(workdir):
     assert columns[:, 0, 3:].tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
 
 
-@pytest.mark.parametrize("objective", ["point2vec", "data2vec", "point_mae", "byol"])
+@pytest.mark.parametrize("objective", ["point2vec", "data2vec", "point_mae", "byol", "maskfeat"])
 def test_every_objective_learns_from_channels(workdir, objective):
     clouds = [Cloud(p, attributes={"depth": 40 * p[:, :2]}) for p in folders.clouds(8)[0]]
     data = point2vec.DataModule(clouds, channels=["depth"], batch_size=4)

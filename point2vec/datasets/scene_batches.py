@@ -30,7 +30,7 @@ def crop_cloud(tile: Tile, rows: np.ndarray, origin: np.ndarray) -> Cloud:
 
 
 def crop_heights(tile: Tile, crop: crops.Crop) -> torch.Tensor:
-    return torch.from_numpy(crop.heights / (SCENE_SCALE * tile.voxel_size)).float()
+    return torch.from_numpy(crops.heights(tile, crop) / (SCENE_SCALE * tile.voxel_size)).float()
 
 
 class CropBatches(Dataset[Batch]):

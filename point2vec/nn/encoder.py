@@ -51,6 +51,7 @@ class Encoder(nn.Module):
 
     Config: ClassVar[type[EncoderConfig]] = EncoderConfig
     transformer: nn.Module
+    channel_columns = 0  # how many values follow each point's x, y and z
 
     def __init__(self, config: Any) -> None:
         super().__init__()

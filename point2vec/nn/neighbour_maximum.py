@@ -1,6 +1,6 @@
 """The maximum over each point's neighbours, compiled for a CPU.
 
-`F.embedding_bag(neighbours, values, mode="max")` gives the same, and takes ten times as long.
+`F.embedding_bag(neighbours, values, mode="max")` gives the same, and takes many times as long.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from point2vec.ops.backends.numba.compiling import kernel
+from point2vec.ops.backends.numba.compiling import kernel, subroutine
 from point2vec.ops.backends.numba.threads import run_in_parts
 
 
@@ -45,17 +45,25 @@ def _maxima(
     first: int,
     stop: int,
 ) -> None:
-    channels = values.shape[1]
-    for row in range(np.uint64(first), np.uint64(stop)):  # unsigned, or each index is checked
-        for channel in range(channels):
-            peaks[row, channel], winners[row, channel] = -np.inf, row
-        for place in range(neighbours.shape[1]):
-            other = np.uint32(neighbours[row, place])
-            for channel in range(channels):
-                value, peak = values[other, channel], peaks[row, channel]
-                winner = winners[row, channel]
-                winners[row, channel] = np.int32(other) if value > peak else winner
-                peaks[row, channel] = value if value > peak else peak
+    """Four neighbours a pass: with one, the loop over the channels does not vectorise."""
+    last = neighbours.shape[1] - 1
+    for row in range(first, stop):
+        peak, winner, own = peaks[row], winners[row], neighbours[row]
+        peak[:], winner[:] = -np.inf, row
+        for place in range(0, last + 1, 4):
+            a, b = own[place], own[min(place + 1, last)]
+            c, d = own[min(place + 2, last)], own[min(place + 3, last)]
+            of_a, of_b, of_c, of_d = values[a], values[b], values[c], values[d]
+            for channel in range(len(peak)):
+                best, at = _larger(peak[channel], winner[channel], of_a[channel], a)
+                best, at = _larger(best, at, of_b[channel], b)
+                best, at = _larger(best, at, of_c[channel], c)
+                peak[channel], winner[channel] = _larger(best, at, of_d[channel], d)
+
+
+@subroutine
+def _larger(best: float, at: np.int32, value: float, row: int) -> tuple[float, np.int32]:
+    return value if value > best else best, np.int32(row) if value > best else at
 
 
 @kernel

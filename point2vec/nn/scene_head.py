@@ -11,17 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec import ops
 from point2vec.errors import require
 from point2vec.nn.classifier import dense
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.linear import Linear, is_eager_cpu
+from point2vec.nn.local_shape import MEASURES, local_shape, nearest_rows, squash
 from point2vec.nn.precision import without_autocast
 from point2vec.nn.segmenter import interpolate
 from point2vec.transforms import frame_of
 
 HEIGHTS = 3  # above the ground, as it is estimated at three scales
-_OF_SHAPE = 7
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class SceneHead(nn.Module):
         super().__init__()
         self.config, self.voxel = config, voxel
         width, of_point = config.width, columns + HEIGHTS + 2
-        self.embed = nn.Sequential(*dense(of_point + _OF_SHAPE, width))
+        self.embed = nn.Sequential(*dense(of_point + MEASURES, width))
         self.before = nn.ModuleList(EdgeBlock(width) for _ in range(config.depth))
         self.from_patches = nn.Sequential(nn.Dropout(config.dropout), Linear(dim, width))
         self.after = nn.ModuleList(EdgeBlock(width) for _ in range(config.depth))
@@ -92,15 +91,13 @@ class SceneHead(nn.Module):
         of_patches = self.from_patches(encoder(patches).final)
         context = interpolate(patches.centres, of_patches, for_encoder[..., :3]).flatten(0, 1)
 
-        neighbours = ops.knn(xyz, xyz, self.config.neighbours)  # (B, N, K)
-        firsts = torch.arange(len(points), device=points.device)[:, None, None] * points.shape[1]
-        neighbours = (neighbours + firsts).flatten(0, 1)
+        neighbours = nearest_rows(xyz, self.config.neighbours)
         positions = xyz.flatten(0, 1) / self.voxel
         with without_autocast(points):
             shape, slopes, above = local_shape(positions, neighbours)
         above = torch.cat([heights.flatten(0, 1) / self.voxel, above], dim=1)
 
-        features = self.embed(torch.cat([rest.flatten(0, 1), _squash(above), shape], dim=1))
+        features = self.embed(torch.cat([rest.flatten(0, 1), squash(above), shape], dim=1))
         for block in self.before:
             features = block(features, positions, neighbours)
         features = features + context
@@ -115,7 +112,7 @@ class SceneHead(nn.Module):
         offsets = positions - of_anchor.positions
         rise = (offsets[:, ::2] * of_anchor.slopes).sum(1, keepdim=True)  # of the surface
         above = positions[:, 1:2] - rise - of_anchor.levels
-        own = [asked[:, 3:], _squash(torch.cat([above, offsets[:, 1:2], rise], dim=1))]
+        own = [asked[:, 3:], squash(torch.cat([above, offsets[:, 1:2], rise], dim=1))]
         return self.decide(of_anchor.features + self.from_point(torch.cat(own, dim=1)))
 
 
@@ -151,31 +148,3 @@ def _maximum(values: Tensor, neighbours: Tensor) -> Tensor:
 
         return neighbour_maximum(values, neighbours)
     return F.embedding_bag(neighbours, values, mode="max")
-
-
-def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Fit a plane to each point's neighbours (M, K) among the positions (M, 3), which are y up.
-
-    Returns measures of their shape (M, 7), the plane's slopes along x and z (M, 2), and the
-    point's height above the plane and above the lowest neighbour (M, 2).
-    """
-    x, y, z = (axis[neighbours.T] - axis for axis in positions.T.contiguous())  # each (K, M)
-    lowest, highest = y.amin(0), y.amax(0)
-    mean_x, mean_y, mean_z = x.mean(0), y.mean(0), z.mean(0)
-    x, y, z = x - mean_x, y - mean_y, z - mean_z
-    pairs = (x, x), (z, z), (x, z), (x, y), (z, y), (y, y)
-    xx, zz, xz, xy, zy, yy = ((first * second).mean(0) for first, second in pairs)
-    across = xx + zz
-    narrow = (across - ((xx - zz) ** 2 + 4 * xz**2).sqrt()) / 2  # next to nothing on a wall
-    xx, zz = xx + 0.01 * across + 1e-4, zz + 0.01 * across + 1e-4  # or a wall has no slope
-    slopes = torch.stack([xy * zz - zy * xz, zy * xx - xy * xz], 1) / (xx * zz - xz**2)[:, None]
-    rough = yy - slopes[:, 0] * xy - slopes[:, 1] * zy
-    over_plane = slopes[:, 0] * mean_x + slopes[:, 1] * mean_z - mean_y
-    squares = [rough, yy, across, narrow, mean_x**2 + mean_z**2, slopes.square().sum(1)]
-    shape = torch.cat([torch.stack(squares, 1).clamp_min(0).sqrt(), highest[:, None]], dim=1)
-    return _squash(shape), slopes.clamp(-1, 1), torch.stack([over_plane, -lowest], 1)
-
-
-def _squash(voxels: Tensor) -> Tensor:
-    """Tells a tenth of a voxel from two tenths as well as ten voxels from twenty."""
-    return (10 * voxels).abs().log1p().copysign(voxels).clamp(-8, 8) / 2

@@ -115,6 +115,7 @@ def build_encoder(config: EncoderConfig, channels: Sequence[Channel] = ()) -> En
     encoder = ENCODERS[config.name](config)
     if channels:
         encoder.add_channels(count_columns(channels))
+        encoder.channel_columns = count_columns(channels)
     if config.name not in ENCODERS.built_in:
         _check_plugin(encoder, config.name)
     return encoder

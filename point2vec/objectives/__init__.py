@@ -1,6 +1,6 @@
 """The pretraining objectives, by the name that `model.objective.name` takes. Internal."""
 
-from point2vec.objectives import byol, data2vec, point2vec, point_mae
+from point2vec.objectives import byol, data2vec, maskfeat, point2vec, point_mae
 from point2vec.objectives.objective import Objective
 from point2vec.registry import Registry
 
@@ -12,5 +12,6 @@ OBJECTIVES = Registry[Objective](
         "data2vec": data2vec.Data2Vec,
         "point_mae": point_mae.PointMae,
         "byol": byol.Byol,
+        "maskfeat": maskfeat.MaskFeat,
     },
 )

@@ -14,7 +14,7 @@ class ObjectiveConfig:
     """The objective."""
 
     name: str = "point2vec"
-    """point2vec, data2vec, point_mae, byol, or an import path. Each has its own settings."""
+    """point2vec, data2vec, point_mae, byol, maskfeat, or an import path. Each has its settings."""
 
 
 class View(NamedTuple):

@@ -18,7 +18,6 @@ _GAP, _FEWEST, _FARTHEST = 10, 8, 200
 class Crop(NamedTuple):
     centre: np.ndarray  # (2,)
     shown: np.ndarray  # (N,): the tile's points that the encoder sees
-    heights: np.ndarray  # (N, H): theirs above the ground
     asked: np.ndarray  # (Q,): all of its points within the crop, which are given a class
     anchors: np.ndarray  # (Q,): the shown point that stands for each of those
     weights: np.ndarray  # (Q,): from 1 at the centre down to almost 0 at the rim
@@ -64,7 +63,7 @@ def cut(
 ) -> Crop:
     """Show `count` points, and ask about at least those that lie within `covering` metres."""
     cell_size, most = tile.voxel_size * grid.VOXELS_A_CELL, max(reach(tile, count), covering)
-    around = surroundings(tile, centre, most + (terrain.MARGIN + 1) * cell_size)
+    around = surroundings(tile, centre, most + 2 * cell_size)
     enough = count if sparser is None else round(count / sparser.share)
     radius = max(around.radius_of(enough, most), covering) + 1.5 * cell_size
     cells, starts = around.numbers[around.distances <= radius], tile.array("cell_starts")
@@ -85,17 +84,23 @@ def cut(
         anchors[others] = KDTree(points[shown]).query(points[others])[1]
     weights = (1 - (distances[inside] / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
 
-    lows = tile.array("cell_lows")[around.numbers]
-    heights = terrain.heights_above_ground(points[shown], around.cells, lows, tile.voxel_size)
     repeated, sizes = np.arange(count) % len(shown), (ends - firsts)[inside]
     return Crop(
         centre,
         firsts[shown][repeated],
-        heights[repeated],
         grid.ranges(firsts[inside], ends[inside]),
         anchors[inside].repeat(sizes),
         weights.astype(np.float32).repeat(sizes),
     )
+
+
+def heights(tile: Tile, crop: Crop) -> np.ndarray:
+    """Those (N, H) of the shown points above the ground, in metres."""
+    points, cell_size = tile.array("points")[crop.shown], tile.voxel_size * grid.VOXELS_A_CELL
+    radius = np.abs(points[:, :2] - crop.centre).max() + terrain.MARGIN * cell_size
+    around = surroundings(tile, crop.centre, radius)
+    lows = tile.array("cell_lows")[around.numbers]
+    return terrain.heights_above_ground(points, around.cells, lows, tile.voxel_size)
 
 
 def _is_noise(heights: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ class Workload:
     rounds: int
     sources: Path | None = None  # a folder of the user's clouds, in place of generated ones
     release: Path | None = None  # a checkout to compare with
+    tile: Path | None = None  # a scan to repeat, in place of a generated one
     clouds_per_second: float | None = None  # of the full-size step, once it is measured
 
     @property

@@ -5,10 +5,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from point2vec import UserError
+from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.transformer import Layers
 from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.objectives.byol import PatchConsistency
 from point2vec.objectives.decoder import Decoder, DecoderConfig
+from point2vec.objectives.maskfeat import describe_patches
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
 from point2vec.objectives.point_mae import chamfer
 from point2vec.objectives.targets import TargetConfig, Targets, normalise
@@ -108,3 +110,19 @@ def test_patch_consistency_by_hand():
     for pairs, expected in (([1, 0], 0.0), ([0, 1], 2.0), ([1, 1], 1.0), ([0, 0], 0.0)):
         loss = head(student, teacher, torch.tensor([[pairs, [0, 0]]]).bool())
         assert loss.item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_maskfeat_tells_a_roof_from_a_bush_wherever_they_face():
+    x, z = torch.cartesian_prod(*[torch.arange(24) * 0.05] * 2).T
+    y = 0.4 * (x > 0.9) + 0.1 * torch.rand(len(x)) * (x < 0.3)
+    points = torch.stack([x, y, z], dim=1)[None] + 1e-3 * torch.randn(1, len(x), 3)
+    patches = Encoder(EncoderConfig(num_patches=40, patch_size=12)).group(points)
+    measures, across = describe_patches(points, patches)[0], patches.centres[0, :, 0]
+    roughness, height = measures[:, 0], measures[:, -1]
+    assert roughness[across < 0.2].min() > 2 * roughness[across > 1].max()
+    assert height[across > 1].min() > height[across < 0.85].max()
+    turned = points[..., [2, 1, 0]] * torch.tensor([-1, 1, 1])
+    again = describe_patches(
+        turned, Encoder(EncoderConfig(num_patches=40, patch_size=12)).group(turned)
+    )
+    torch.testing.assert_close(again[0], measures, atol=1e-3, rtol=0)

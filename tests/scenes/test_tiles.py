@@ -143,7 +143,7 @@ def test_a_roof_wider_than_the_crop_is_still_above_the_hillside(tmp_path):
     points[(np.abs(points[:, :2] - 45) < 12).all(1), 2] = 9 + 10
     points[0, :] = 15.1, 45.1, -8  # an echo from underground
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
-    roof, hill = (crops.cut(tile, np.array([x, 45.0]), 100).heights for x in (45, 15))
+    roof, hill = (crops.heights(tile, crops.cut(tile, np.array([x, 45.0]), 100)) for x in (45, 15))
     assert np.abs(roof[:, 0]).max() < 0.1
     assert 7 < roof[:, -1].min() < roof[:, -1].max() < 11
     assert np.abs(hill).max() < 0.7

@@ -11,6 +11,7 @@ OBJECTIVES = {
     "data2vec": ("pretrain data2vec",),
     "point_mae": ("pretrain point_mae",),
     "byol": ("pretrain byol",),
+    "maskfeat": ("pretrain", "--model.objective.name", "maskfeat"),
     "pixpro": ("pretrain byol", "--model.objective.global_weight", "0"),
 }
 TASKS = {
