@@ -109,7 +109,7 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
     encoder = {k: v for k, v in asdict(manifest.encoder).items() if k not in DROPOUTS}
     model = {"encoder": encoder, "num_points": manifest.preprocessing.num_points}
     config = manifest.data_config()
-    data = {name: getattr(config, name) for name in ("scale", "channels", "voxel_size")}
+    data = {name: getattr(config, name) or None for name in ("scale", "channels", "voxel_size")}
     if not with_head:
         return flatten({"model": model, "data": data})
     data["classes"] = config.classes
