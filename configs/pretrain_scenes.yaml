@@ -20,7 +20,7 @@ model:
     mirror: true
     slope: 0.1
     channel_jitter: 0.2
-  optimizer: {name: muon, lr: 3.0e-3}
+  optimizer: {name: muon, lr: 4.0e-3}
 data:
   voxel_size: 0.5
   channels: [intensity, returns]

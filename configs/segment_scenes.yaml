@@ -3,6 +3,7 @@
 # those of pretrain_scenes.yaml.
 task: segment_scenes
 model:
+  encoder: {drop_path: 0.1}
   augment:
     scale: [0.85, 1.15]
     rotate: true
@@ -14,6 +15,6 @@ data:
   global_batch_size: 6
   eval_batch_size: 4
 trainer:
-  max_steps: 4000
+  max_steps: 5200
   check_val_every_n_epoch: 10
   log_every_n_steps: 50

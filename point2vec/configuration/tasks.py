@@ -87,12 +87,15 @@ class SegmentScenesConfig(FineTuneConfig):
     head: SceneHeadConfig = field(default_factory=SceneHeadConfig)
     iou_weight: float = 1.0
     """Weight of a loss on the mean IoU, in which each class counts alike, beside cross-entropy."""
+    label_smoothing: float = 0.0
+    """Label smoothing of the cross-entropy."""
     estimate_shares: bool | None = None
     """Estimate how common each class is from unlabelled points, and predict accordingly.
     By default when under a tenth of the training points have a label."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(0 <= self.label_smoothing < 1, "model.label_smoothing must be in [0, 1).")
         require(self.iou_weight >= 0, "model.iou_weight must not be negative.")
         require(
             self.head.neighbours <= self.num_points,
