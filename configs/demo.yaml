@@ -22,6 +22,7 @@ model:
   augment: {scale: [0.7, 1.3]}
   optimizer: {lr: 3.0e-3}
 data:
+  drop_strays: true
   data_dir: generated
   global_batch_size: 32
   probes: [generated]

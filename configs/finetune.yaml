@@ -6,6 +6,7 @@ model:
   augment: {scale: [0.8, 1.2], rotate: true}
   optimizer: {lr: 1.0e-3}
 data:
+  drop_strays: true
   global_batch_size: 16
 trainer:
   max_epochs: 50

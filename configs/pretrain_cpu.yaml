@@ -23,6 +23,7 @@ model:
   augment: {scale: [0.7, 1.3]}
   optimizer: {lr: 3.0e-3}
 data:
+  drop_strays: true
   global_batch_size: 32
 trainer:
   max_steps: 8000

@@ -5,6 +5,7 @@ model:
   augment: {sampling: replacement, scale: [0.8, 1.25]}
   optimizer: {lr: 1.0e-3}
 data:
+  drop_strays: true
   label_column: -1
   global_batch_size: 16
 trainer:

@@ -12,7 +12,7 @@ from torch import Tensor
 from point2vec.channels import Channel, first_column
 from point2vec.errors import require
 from point2vec.registry import Registry
-from point2vec.transforms import frame_of, with_xyz
+from point2vec.transforms import frame_of, sample_for_training, take, with_xyz
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ class AugmentConfig:
     """Mirror half of the clouds from left to right."""
     slope: float = 0.0
     """Put each cloud on a hillside of up to this gradient. What is upright stays so."""
+    tumble: float = 0.0
+    """Share of the clouds that are rotated in any way at all."""
+    jitter: float = 0.0
+    """Half of the clouds get noise, with a standard deviation of up to this, after normalising."""
+    crop: float = 0.0
+    """Half of the clouds lose up to this share of their points, beyond a random plane."""
+    drop: float = 0.0
+    """Half of the clouds lose up to this share of their points, anywhere."""
     channel_drop: float = 0.2
     """Share of the clouds in which a channel goes missing, drawn for each channel."""
     channel_jitter: float = 0.0
@@ -45,8 +53,10 @@ class AugmentConfig:
             0 < self.scale[0] <= self.scale[1],
             "model.augment.scale must be [low, high] with 0 < low <= high.",
         )
-        require(0 <= self.channel_drop < 1, "model.augment.channel_drop must be in [0, 1).")
-        for name in ("slope", "channel_jitter"):
+        for name in ("crop", "drop", "channel_drop"):
+            require(0 <= getattr(self, name) < 1, f"model.augment.{name} must be in [0, 1).")
+        require(0 <= self.tumble <= 1, "model.augment.tumble must be in [0, 1].")
+        for name in ("slope", "jitter", "channel_jitter"):
             require(getattr(self, name) >= 0, f"model.augment.{name} must not be negative.")
 
 
@@ -99,6 +109,23 @@ AUGMENTATIONS = Registry[Augmentation](
 )
 
 
+def draw_rows(points: Tensor, lengths: Tensor, count: int, settings: AugmentConfig) -> Tensor:
+    """Crop, thin and sample padded clouds (B, N, 3) of `lengths` (B,) into rows (B, count)."""
+    if not (settings.crop or settings.drop):
+        return sample_for_training(points, lengths, count, settings.sampling)
+    places = torch.arange(points.shape[1], device=points.device)
+    rows, kept = places.expand(points.shape[:2]), lengths[:, None]
+    depths = (points * torch.randn_like(points[:, :1])).sum(-1)
+    for most, keys in ((settings.crop, depths), (settings.drop, torch.rand_like(depths))):
+        rows = rows.gather(1, keys.gather(1, rows).where(places < kept, torch.inf).argsort(1))
+        kept = (kept * (1 - _for_half(points, most))).ceil().long()
+    rows = rows.gather(1, places % kept)  # a cloud that has become too short repeats its points
+    lengths = kept[:, 0].clamp_min(count)
+    return rows.gather(
+        1, sample_for_training(take(points, rows), lengths, count, settings.sampling)
+    )
+
+
 def augment(
     points: Tensor, settings: AugmentConfig, unit_sphere: bool, channels: Sequence[Channel] = ()
 ) -> Tensor:
@@ -148,6 +175,13 @@ def _move(
     if settings.rotate:
         angle = points.new_empty(len(points), 1).uniform_(0, 2 * math.pi)
         points, normals = _turn(points, angle), _turn(normals, angle)
+    if settings.tumble:
+        quaternions = torch.randn(len(points), 1, 4, device=points.device)
+        is_tumbled = torch.rand(len(points), 1, 1, device=points.device) < settings.tumble
+        quaternions[..., 1:] *= is_tumbled
+        points, normals = _rotate(points, quaternions), _rotate(normals, quaternions)
+    if settings.jitter:
+        points = points + torch.randn_like(points) * _for_half(points, settings.jitter)[..., None]
     if settings.shift:
         points = points + torch.empty_like(scale).uniform_(-settings.shift, settings.shift)
     return points, F.normalize(normals, dim=-1)
@@ -157,6 +191,18 @@ def _turn(vectors: Tensor, angle: Tensor) -> Tensor:
     x, y, z = vectors.unbind(-1)
     cos, sin = angle.cos(), angle.sin()
     return torch.stack([x * cos + z * sin, y, z * cos - x * sin], dim=-1)
+
+
+def _rotate(vectors: Tensor, quaternions: Tensor) -> Tensor:
+    """A quaternion (B, 1, 4) of normal draws gives every rotation equally often."""
+    w, axis = F.normalize(quaternions, dim=-1).split([1, 3], dim=-1)
+    across = 2 * torch.linalg.cross(axis, vectors)
+    return vectors + w * across + torch.linalg.cross(axis, across)
+
+
+def _for_half(clouds: Tensor, most: float) -> Tensor:
+    """A number (B, 1) up to `most` for half of the clouds, and 0 for the others."""
+    return _draw(clouds, most).clamp_min(0)
 
 
 def _draw(clouds: Tensor, most: float) -> Tensor:

@@ -47,8 +47,13 @@ class LinearProbes(Callback):
         )
         for name in self._configs.keys() - self._sets.keys():
             config = replace(
-                self._configs[name], scale=settings.scale, channels=settings.channel_names
+                self._configs[name],
+                scale=settings.scale,
+                channels=settings.channel_names,
+                drop_strays=settings.drop_strays,
             )
+            if settings.up_axis == "any":
+                config = replace(config, up_axis="any")
             corpus = config.open(settings.up_axis)
             self._sets[name] = probes.probe_splits(corpus, str(config.data_dir), "val")
 

@@ -113,7 +113,13 @@ class Manifest:
     def describe_data(self) -> DataDescription:
         how = self.preprocessing
         return DataDescription(
-            how.up_axis, how.scale, self.class_names, self.parts, how.channels, how.voxel_size
+            how.up_axis,
+            how.scale,
+            self.class_names,
+            self.parts,
+            how.channels,
+            how.voxel_size,
+            how.drop_strays,
         )
 
     def data_config(self) -> DataConfig:
@@ -127,6 +133,7 @@ class Manifest:
             channels=how.channel_names,
             voxel_size=how.voxel_size,
             classes=classes,
+            drop_strays=how.drop_strays,
         )
 
     def least_weights(self) -> float:

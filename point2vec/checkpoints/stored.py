@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from point2vec.channels import Channel, count_columns
 from point2vec.checkpoints import published
+from point2vec.checkpoints.locating import locate
 from point2vec.checkpoints.manifest import MANIFEST_KEY, RUN_KEY, SETTINGS_KEY, Manifest
 from point2vec.errors import UserError, require
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
@@ -95,9 +96,7 @@ class Stored:
 
 def read_stored(file: str | PathLike[str], encoder: str | None = None) -> Stored:
     """`encoder` is the admitted name of the user's class, for a file that was trained with one."""
-    path = Path(file).expanduser()
-    require(not path.is_dir(), f"{path}: is a folder. A run's model is its checkpoints/last.ckpt.")
-    require(path.is_file(), f"{path}: no such checkpoint.")
+    path = locate(file)
     read = _read_export if path.suffix.lower() == ".safetensors" else _read_checkpoint
     stored = read(path, encoder)
     require(

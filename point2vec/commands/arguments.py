@@ -1,21 +1,16 @@
 """Arguments that several commands take."""
 
 import argparse
-import difflib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from point2vec.atomic import replacing
-from point2vec.errors import UserError
+from point2vec.datasets.preparation import Axis
+from point2vec.errors import UserError, did_you_mean
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model, load
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""
 
 
 def positive(text: str) -> int:
@@ -40,7 +35,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
 
     def add_checkpoint(self) -> None:
-        self.add_argument("checkpoint", type=Path, help="a checkpoint, export or published file")
+        self.add_argument(
+            "checkpoint",
+            type=Path,
+            help="a checkpoint, export or published file, a shipped model's name, or hf://OWNER/REPO/FILE",
+        )
         self.add_encoder()
 
     def add_encoder(self) -> None:
@@ -54,10 +53,20 @@ class Parser(argparse.ArgumentParser):
         self.add_checkpoint()
         self.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
         self.add_up_axis()
+        self.add_drop_strays()
 
     def add_up_axis(self) -> None:
         self.add_argument(
-            "--up_axis", choices="xyz", help="the files' up axis (default: the checkpoint's)"
+            "--up_axis",
+            choices=get_args(Axis),
+            help="the files' up axis, or any for unknown poses (default: the checkpoint's)",
+        )
+
+    def add_drop_strays(self) -> None:
+        self.add_argument(
+            "--drop_strays",
+            action=argparse.BooleanOptionalAction,
+            help="keep stray points from the encoder (default: as the model was trained)",
         )
 
     def add_files(self) -> None:
@@ -98,7 +107,11 @@ class Parser(argparse.ArgumentParser):
 
 def load_model(options: argparse.Namespace) -> Model:
     return load(
-        options.checkpoint, options.device, up_axis=options.up_axis, encoder=options.encoder
+        options.checkpoint,
+        options.device,
+        up_axis=options.up_axis,
+        encoder=options.encoder,
+        drop_strays=options.drop_strays,
     )
 
 

@@ -17,6 +17,7 @@ _EXTRAS = {
     "e57": ("pye57",),
     "pcd": ("python-neo-lzf",),
     "html": ("plotly",),
+    "hub": ("huggingface-hub",),
     "onnx": ("onnx", "onnxscript", "onnxruntime"),
 }
 

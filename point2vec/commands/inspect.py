@@ -10,6 +10,7 @@ import numpy as np
 
 from point2vec.channels import STANDARD, is_blank
 from point2vec.checkpoints import stored
+from point2vec.checkpoints.locating import shipped_models
 from point2vec.cloud import Cloud
 from point2vec.commands.arguments import Parser, column
 from point2vec.datasets import layouts
@@ -17,7 +18,8 @@ from point2vec.datasets.catalog import Request
 from point2vec.datasets.corpus import bad_files, list_problems, pack_all
 from point2vec.datasets.episodes import holds_published_episodes
 from point2vec.datasets.layouts import folder
-from point2vec.datasets.preparation import MOST_POINTS
+from point2vec.datasets.preparation import MOST_POINTS, Preparation
+from point2vec.datasets.strays import find_strays
 from point2vec.errors import require
 from point2vec.evaluation.tables import aligned
 from point2vec.formats import read_cloud
@@ -66,7 +68,7 @@ def run(arguments: list[str]) -> None:
         _refuse_options(options, "a folder", *Request._fields)
         request = Request(options.variant, options.label_column, options.columns, options.labels)
         _folder(options.path, request)
-    elif path.suffix.lower() in stored.SUFFIXES:
+    elif path.suffix.lower() in stored.SUFFIXES or options.path in shipped_models():
         _refuse_options(options, "a checkpoint", "encoder")
         _checkpoint(path, options.encoder)
     else:
@@ -82,7 +84,7 @@ def _refuse_options(options: argparse.Namespace, kind: str, *usable: str) -> Non
 
 def _folder(data_dir: str, request: Request) -> None:
     catalog = layouts.recognise(data_dir, request)
-    packed = pack_all(catalog, "y", None)
+    packed = pack_all(catalog, Preparation())
     sets = {name: split.clouds for name, split in packed.items() if len(split.clouds)}
     print(f"{data_dir}: {catalog.layout}")
     counts = [Counter(clouds.labels.tolist()) for clouds in sets.values()]
@@ -149,6 +151,8 @@ def _file(cloud: Cloud) -> None:
         facts.append((name, " ".join(f"{value:.10g}" for value in values)))
     if cloud.parts is not None:
         facts.append(("part labels", ", ".join(map(str, np.unique(cloud.parts)))))
+    if strays := len(find_strays(cloud.points)):
+        facts.append(("stray points", f"{strays:,}"))
     facts.append(("attributes", ", ".join(cloud.attributes) or "none"))
     facts += [(f"  {name}", _described(values)) for name, values in cloud.attributes.items()]
     print(aligned(facts))

@@ -1,5 +1,6 @@
 """Checks a command's outputs before its work starts, so that no file and no work is lost."""
 
+import mmap
 import os
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -7,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from point2vec.atomic import require_writable
+from point2vec.checkpoints.manifest import MANIFEST_KEY
 from point2vec.errors import UserError, require
 
 IsOwn = Callable[[Path], bool]  # whether the command would itself have written an existing file
 
-_OUR_JSON = re.compile(rb'\{\r?\n "(split|settings)": |\[\r?\n \{\r?\n  "path": ')
+_OUR_JSON = re.compile(rb'\{\r?\n "(split|settings|duplicates)": |\[\r?\n \{\r?\n  "path": ')
 
 
 class Outputs:
@@ -79,6 +81,13 @@ def holds_results(path: Path) -> bool:
     """Whether a command's --json wrote the file."""
     with path.open("rb") as file:
         return bool(_OUR_JSON.match(file.read(100)))
+
+
+def is_export(path: Path) -> bool:
+    """Both formats keep the manifest's key as plain text, which other programs' models lack."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        is_checkpoint = contents[:4] == b"PK\x03\x04"  # which has a manifest too
+        return not is_checkpoint and contents.find(MANIFEST_KEY.encode()) >= 0
 
 
 def _is_replaceable(path: Path, is_own: IsOwn) -> bool:

@@ -5,21 +5,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from point2vec.atomic import replacing
-from point2vec.cloud import Cloud
 from point2vec.commands.arguments import Parser, column, list_inputs, load_model, positive
 from point2vec.commands.outputs import Outputs, earlier_outputs, require_suffix
 from point2vec.datasets.corpus import first_few
 from point2vec.datasets.layouts import label_table
 from point2vec.datasets.layouts.folder import class_folder
-from point2vec.datasets.preparation import prepare
 from point2vec.errors import import_extra, require, warn
 from point2vec.inference import pictures
 from point2vec.inference.cloud_files import CloudFiles
-from point2vec.inference.model import Model, interpolate_all
+from point2vec.inference.object_pictures import feature_panels, part_panel
 from point2vec.inference.scene_pictures import sample_tile, scene_panels
 
 _PANELS = 12
@@ -82,17 +77,21 @@ def run(arguments: list[str]) -> None:
         print(f"Drawing {limit:,} of {count:,} files; --limit changes that.")
         files = replace(files, paths=[files.paths[i * count // limit] for i in range(limit)])
     if is_map:
-        paths, embeddings = files.compute_all(model.embed, batch_size=32)
+        mapped, embeddings = files.compute_all(model.embed, batch_size=32)
         with replacing(output) as draft:
-            pictures.save_map(embeddings, [*map(str, paths)], [*map(group_of, paths)], draft)
+            pictures.save_map(embeddings, [*map(str, mapped)], [*map(group_of, mapped)], draft)
     else:
         if model.manifest.is_for_scenes:
             sample = partial(sample_tile, model, show, files.columns, options.label_column)
             panels = scene_panels(model, show, [one for _, one in files.each(sample, "Reading")])
         elif show == "parts":
-            panels = [_parts(model, *item, options.category) for item in files.read("Reading")]
+            panels = [
+                part_panel(model, cloud, path.name, options.category)
+                for path, cloud in files.read("Reading")
+            ]
         else:
-            panels = _features(model, dict(files.read("Reading")))
+            paths, clouds = zip(*files.read("Reading"), strict=True)
+            panels = feature_panels(model, clouds, [path.name for path in paths])
         with replacing(output) as draft:
             pictures.save_clouds(panels, draft)
     print(f"Wrote {output}")
@@ -110,27 +109,3 @@ def _labelled(
     if problems:
         warn(first_few([f"{len(problems):,} file(s) lack a class or are missing:", *problems]))
     return files, lambda path: str(places[path].class_name) if path in places else "(no class)"
-
-
-def _parts(model: Model, path: Path, cloud: Cloud, category: str | None) -> pictures.Panel:
-    labels = model.segment(cloud, category)
-    present = np.unique(labels)
-    colours = pictures.label_colours(present).tolist()
-    legend = {f"part {part}": tuple(rgb) for part, rgb in zip(present, colours, strict=True)}
-    up_axis = model.manifest.preprocessing.up_axis
-    return pictures.Panel(
-        path.name, cloud.points, pictures.label_colours(labels), up_axis, legend, labels
-    )
-
-
-def _features(model: Model, clouds: dict[Path, Cloud]) -> list[pictures.Panel]:
-    """Colour the patches and spread that: a feature for each point could fill the memory."""
-    patches = [model.embed_patches(cloud) for cloud in clouds.values()]
-    colours = pictures.feature_colours([features for features, _ in patches])
-    up_axis, panels = model.manifest.preprocessing.up_axis, []
-    for (path, cloud), (_, rows), of_patches in zip(clouds.items(), patches, colours, strict=True):
-        points = cloud.points
-        queries = torch.from_numpy(prepare(points, "y", None, path))
-        spread = interpolate_all(queries[rows], torch.from_numpy(of_patches).float(), queries)
-        panels.append(pictures.Panel(path.name, points, spread.round().astype(np.uint8), up_axis))
-    return panels

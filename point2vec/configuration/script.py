@@ -14,7 +14,10 @@ from point2vec.settings import flatten
 _OF_THE_TASK = (
     "model",
     *STOCK_CLASSES,
-    *(f"data.{name}" for name in ("up_axis", "scale", "channels", "voxel_size", "classes")),
+    *(
+        f"data.{name}"
+        for name in ("up_axis", "scale", "channels", "voxel_size", "classes", "drop_strays")
+    ),
 )
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import textwrap
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -181,6 +182,8 @@ class Settings(LightningCLI):
             self._require_same_architecture(stored)
             self.up_axis = stored.manifest.preprocessing.up_axis
         self.up_axis = self.data_config.up_axis or self.up_axis
+        if self.up_axis == "any":  # which, unlike an axis, also holds for a benchmark
+            self.data_config = replace(self.data_config, up_axis="any")
 
     def _require_no_replaced_flag(self) -> None:
         for stock, names in _REPLACED_BY.items():

@@ -20,7 +20,7 @@ from point2vec.configuration.choices import (
 from point2vec.configuration.remembered import recall, recipe
 from point2vec.configuration.shipped import read_named_config
 from point2vec.configuration.tasks import TASK_CONFIGS
-from point2vec.errors import UserError, require
+from point2vec.errors import UserError, require, warn
 from point2vec.nn.encoder import DROPOUTS
 from point2vec.nn.transformer_encoder import ENCODERS
 from point2vec.settings import flatten
@@ -28,6 +28,10 @@ from point2vec.training.run_folder import job_tag, requeued_checkpoint
 from point2vec.training.trainer import DEFAULTS
 
 PRETRAINED = "model.pretrained_ckpt_path"
+_SINCE_FORMAT_1 = (  # and used by configs that the first release had too
+    *("data.drop_strays", "model.optimizer.name", "model.objective.crop."),
+    *(f"model.augment.{name}" for name in ("jitter", "crop", "drop", "tumble", "mirror")),
+)
 _ROOT = "trainer.default_root_dir"
 
 
@@ -61,6 +65,8 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
     start = given.get(PRETRAINED) if checkpoint is None else None
     pretrained = read_stored(start, encoder) if start else None
 
+    if checkpoint is not None and checkpoint.run:
+        files = _known_to(checkpoint, files)
     beneath, remembered = without_replaced(files, early), {}
     if checkpoint is not None:
         task = given.get("task", checkpoint.manifest.task)
@@ -109,7 +115,10 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
     encoder = {k: v for k, v in asdict(manifest.encoder).items() if k not in DROPOUTS}
     model = {"encoder": encoder, "num_points": manifest.preprocessing.num_points}
     config = manifest.data_config()
-    data = {name: getattr(config, name) or None for name in ("scale", "channels", "voxel_size")}
+    data = {
+        name: getattr(config, name) or None
+        for name in ("scale", "channels", "voxel_size", "drop_strays")
+    }
     if not with_head:
         return flatten({"model": model, "data": data})
     data["classes"] = config.classes
@@ -118,6 +127,16 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
     elif stored.origin.endswith("data2vec-pc"):
         model["objective"] = {"name": "data2vec"}
     return flatten({"task": manifest.task, "model": model, "data": data})
+
+
+def _known_to(stored: Stored, files: Flat) -> Flat:
+    """A shipped config may have gained settings since an earlier release began the run."""
+    younger = [k for k in files if k.startswith(_SINCE_FORMAT_1) and k not in stored.settings]
+    if younger:
+        warn(
+            f"{stored.path}: is older than {', '.join(younger)}. Only a flag changes these for it."
+        )
+    return {key: value for key, value in files.items() if key not in younger}
 
 
 def _usual_scene_model() -> Flat:

@@ -99,8 +99,10 @@ class SegmentScenesConfig(FineTuneConfig):
             "model.head.neighbours must not exceed model.num_points.",
         )
         require(
-            self.augment.sampling == AugmentConfig.sampling,
-            "model.augment.sampling is for objects and pretraining. Here a crop is used whole.",
+            self.augment.sampling == AugmentConfig.sampling
+            and not (self.augment.crop or self.augment.drop or self.augment.tumble),
+            "model.augment.sampling, crop, drop and tumble are not for segment_scenes, which uses "
+            "each crop whole and upright.",
         )
 
 

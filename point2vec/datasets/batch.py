@@ -10,7 +10,8 @@ from torch.utils.data import Dataset
 
 from point2vec.cloud import Cloud, shared_attributes
 from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.preparation import fitting_rows, stack
+from point2vec.datasets.preparation import fitting_rows, stack, without_strays
+from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.errors import require
 
 
@@ -50,7 +51,7 @@ def make_batch(clouds: Sequence[Cloud], num_points: int, is_fitted: bool = False
     """Stack prepared clouds, each brought to at least `num_points` points."""
     fitted = [
         cloud if is_fitted else cloud.take(fitting_rows(cloud.points, num_points))
-        for cloud in clouds
+        for cloud in map(without_strays, clouds)
     ]
     parts = [cloud.parts for cloud in fitted if cloud.parts is not None]
     require(len(parts) in (0, len(clouds)), "Only some clouds have a label for each point.")
@@ -70,7 +71,7 @@ def make_batch(clouds: Sequence[Cloud], num_points: int, is_fitted: bool = False
 class Batches(Dataset[Batch]):
     """Maps a list of indices to a batch."""
 
-    def __init__(self, clouds: CloudSet, num_points: int) -> None:
+    def __init__(self, clouds: CloudSet | ProceduralSet, num_points: int) -> None:
         self.clouds = clouds
         self.num_points = num_points
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from point2vec.cloud import Cloud
 from point2vec.datasets.cache_folders import cache_root, cached, file_state
 from point2vec.datasets.catalog import Catalog, Entry
 from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.preparation import Axis, fitting_rows, prepare_cloud
+from point2vec.datasets.preparation import IS_STRAY, Preparation, fitting_rows, without_strays
 from point2vec.errors import UserError, require
 from point2vec.progress import progress
 
@@ -30,15 +30,15 @@ class Packed(NamedTuple):
     warnings: list[str]  # from reading, kept so that later runs show them too
 
 
-def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Packed:
+def pack(catalog: Catalog, split: str, how: Preparation) -> Packed:
     """Open the split's cache, building it first if the files have changed."""
     source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
     files = [_fingerprint(entry, catalog.root) for entry in catalog.splits[split]]
     folder, contents = cached(
         split,
-        [_VERSION, *source, up_axis, scale, catalog.channels],
+        [_VERSION, *source, asdict(how)],
         [catalog.class_names, files],
-        partial(_build, catalog, split, up_axis, scale),
+        partial(_build, catalog, split, how),
     )
     index = np.load(folder / "index.npy")
     mapped = partial(_map, folder, contents["channels"])
@@ -52,9 +52,7 @@ def _fingerprint(entry: Entry, root: Path) -> list[object]:
     return [name, entry.label, *file_state(entry.path)]
 
 
-def _build(
-    catalog: Catalog, split: str, up_axis: Axis, scale: float | None, folder: Path
-) -> dict[str, Any]:
+def _build(catalog: Catalog, split: str, how: Preparation, folder: Path) -> dict[str, Any]:
     source = catalog.root if catalog.root.exists() else "the generated shapes"
     print(f"Packing the {split} split of {source} into {cache_root()}", file=sys.stderr)
     rows: list[tuple[int, int, int]] = []  # first, end, label
@@ -63,7 +61,7 @@ def _build(
     with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
         for entry in progress(catalog.splits[split], "Packing"):
             try:
-                for sample in _prepared(catalog, entry, up_axis, scale):
+                for sample in _prepared(catalog, entry, how):
                     first = rows[-1][1] if rows else 0
                     channels.append(sample, first, entry.path)
                     rows.append((first, first + len(sample.points), sample.label))
@@ -100,9 +98,7 @@ class _ChannelFiles:
                 file.write(cloud.attributes.get(key, blank).tobytes())
 
 
-def _prepared(
-    catalog: Catalog, entry: Entry, up_axis: Axis, scale: float | None
-) -> Iterator[Cloud]:
+def _prepared(catalog: Catalog, entry: Entry, how: Preparation) -> Iterator[Cloud]:
     for index, cloud in enumerate(catalog.read(entry)):
         label, parts = cloud.label, cloud.parts
         name = f"{entry.path}, cloud {index}" if index else entry.path
@@ -111,10 +107,13 @@ def _prepared(
             not classes or 0 <= label < classes,
             f"{name}: label {label} is out of range; there are {classes} classes.",
         )
-        cloud = prepare_cloud(cloud, up_axis, scale, name, catalog.channels)
-        wanted = {key: of for key, of in cloud.attributes.items() if key in catalog.channels}
+        cloud = how.apply(cloud, name)
+        wanted = {
+            key: of for key, of in cloud.attributes.items() if key in (*how.channels, IS_STRAY)
+        }
         cloud = replace(cloud, attributes=wanted)
         if parts is None:  # with parts, every point is kept, because every point is scored
+            cloud = without_strays(cloud)
             cloud = cloud.take(fitting_rows(cloud.points, least=0))
         else:
             require(

@@ -38,7 +38,6 @@ class Catalog:
     variant: str | None = None
     is_benchmark: bool = True  # y up, and never to be used with files left out
     version: str = ""  # anything else that the clouds depend on
-    channels: tuple[str, ...] = ()  # the attributes to pack
     problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
 
 

@@ -11,12 +11,15 @@ from point2vec.datasets.class_codes import codes_of
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus, open_corpus
 from point2vec.datasets.layouts import recognise
-from point2vec.datasets.preparation import SCENE_SCALE, Axis
+from point2vec.datasets.preparation import SCENE_SCALE, Axis, Preparation
+from point2vec.datasets.procedural.shape_set import NAME as PROCEDURAL
+from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.datasets.scene_set import SceneSet
 from point2vec.errors import require
 from point2vec.scenes.reading import TileRecipe
 
-_OF_OBJECTS = ("variant", "scale", "labels", "probes")
+_OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced")
+_OF_FILES = ("variant", "scale", "labels", "columns", "label_column", "channels", "val_fraction")
 _OF_SCENES = ("voxel_size", "classes", "labels_per_class")
 
 
@@ -25,7 +28,8 @@ class DataConfig:
     """The data, and how it is batched."""
 
     data_dir: str | None = None
-    """A benchmark's folder or your own; or "generated" (or "generated:COUNT") for the demo's."""
+    """A benchmark's folder or your own. "procedural" is endless random shapes to pretrain on, and
+    "generated" or "generated:COUNT" is the demo's labelled shapes."""
     variant: str | None = None
     """ShapeNet55: train_25, train_50 or train_75. ScanObjectNN: such as OBJ-BG or split1/PB-T25."""
     global_batch_size: int = 32
@@ -38,9 +42,13 @@ class DataConfig:
     """Loader processes a device. By default none on a CPU, and up to 4 on a GPU."""
     up_axis: Axis | None = None
     """The files' up axis. By default y for a benchmark, and otherwise the checkpoint's, or y.
-    For scenes it is z."""
+    For scenes it is z. Choose any for objects in unknown poses."""
     scale: float | None = None
     """Divide every cloud by this length, not by its own radius, so that its size counts."""
+    drop_strays: bool | None = None
+    """Keep stray points from the encoder. By default as in the checkpoint, or else off."""
+    balanced: bool = False
+    """Draw every class equally often in training, however few clouds it has."""
     labels: str | None = None
     """A table such as labels.csv with a file, its class and perhaps its split on each row."""
     columns: Columns = None
@@ -89,6 +97,9 @@ class DataConfig:
     def channel_names(self) -> tuple[str, ...]:
         return channel_names(self.channels or ())
 
+    def preparation(self, up_axis: Axis) -> Preparation:
+        return Preparation(up_axis, self.scale, self.channel_names, bool(self.drop_strays))
+
     def open(self, usual_up_axis: Axis = "y") -> Corpus[CloudSet]:
         """Recognise and pack objects. A user's folder has `usual_up_axis` unless one is set."""
         require(self.data_dir, "No data: give --data.data_dir, or try `point2vec fit -c demo`.")
@@ -98,7 +109,7 @@ class DataConfig:
         )
         catalog = recognise(str(self.data_dir), request)
         up_axis = self.up_axis or ("y" if catalog.is_benchmark else usual_up_axis)
-        corpus = open_corpus(catalog, up_axis, self.scale, self.skip_bad_files)
+        corpus = open_corpus(catalog, self.preparation(up_axis), self.skip_bad_files)
         return corpus.with_validation(self.val_fraction) if self.val_fraction else corpus
 
     def open_scenes(self, usual_up_axis: Axis = "z") -> Corpus[SceneSet]:
@@ -107,6 +118,7 @@ class DataConfig:
         require(self.classes or not self.labels_per_class, "data.labels_per_class needs classes.")
         assert self.voxel_size is not None
         root, up_axis = Path(str(self.data_dir)).expanduser(), self.up_axis or usual_up_axis
+        require(up_axis != "any", "A scene must have an up axis: x, y or z.")
         names = self.channel_names
         recipe = TileRecipe(self.voxel_size, up_axis, names, self.columns, self.label_column)
         files = scene_folder.find_tiles(root, self.val_fraction)
@@ -129,8 +141,17 @@ class DataConfig:
         )
 
     def open_any(self, usual_up_axis: Axis) -> Corpus[Any]:
-        return (self.open if self.voxel_size is None else self.open_scenes)(usual_up_axis)
+        if self.voxel_size is not None:
+            return self.open_scenes(usual_up_axis)
+        return self._open_procedural() if self.data_dir == PROCEDURAL else self.open(usual_up_axis)
+
+    def _open_procedural(self) -> Corpus[ProceduralSet]:
+        self._refuse(_OF_FILES + _OF_SCENES, "files, and the procedural shapes have none")
+        require(self.up_axis in (None, "y", "any"), "The procedural shapes are y up, or any.")
+        how = self.preparation(self.up_axis or "y")
+        train, val = ProceduralSet(how), ProceduralSet(how, is_held_out=True)
+        return Corpus(PROCEDURAL, train, val, up_axis=how.up_axis, drop_strays=how.drop_strays)
 
     def _refuse(self, names: tuple[str, ...], meant_for: str) -> None:
         for name in names:
-            require(not getattr(self, name), f"data.{name} is for {meant_for}.")
+            require(getattr(self, name) in (None, False, ()), f"data.{name} is for {meant_for}.")

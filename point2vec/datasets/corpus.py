@@ -8,12 +8,13 @@ from point2vec.channels import Channel, fit_channels
 from point2vec.datasets.cache import Packed, pack
 from point2vec.datasets.catalog import Catalog, Parts
 from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.preparation import Axis
+from point2vec.datasets.preparation import Axis, Preparation
+from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.datasets.scene_set import SceneSet
 from point2vec.datasets.splitting import held_out
 from point2vec.errors import require, warn
 
-Split = TypeVar("Split", CloudSet, SceneSet)
+Split = TypeVar("Split", CloudSet, SceneSet, ProceduralSet)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Corpus(Generic[Split]):
     scale: float | None = None
     channels: tuple[Channel | str, ...] = ()
     voxel_size: float | None = None
+    drop_strays: bool = False
 
     def held_out(self, prefer: str) -> Split | None:
         """The "val" or "test" split, or else the other one."""
@@ -53,7 +55,7 @@ class Corpus(Generic[Split]):
         facts.append(f"{len(self.class_names)} classes" if self.class_names else "unlabelled")
         if self.parts and not self.voxel_size:
             facts.append(f"{len({label for own in self.parts for label in own})} parts")
-        facts.append(f"{self.up_axis} up")
+        facts.append("in any pose" if self.up_axis == "any" else f"{self.up_axis} up")
         if self.voxel_size:
             facts.append(f"voxels of {self.voxel_size:g} m")
         elif self.scale:
@@ -61,8 +63,8 @@ class Corpus(Generic[Split]):
         return f"{self.name}: {', '.join(facts)}"
 
 
-def pack_all(catalog: Catalog, up_axis: Axis, scale: float | None) -> dict[str, Packed]:
-    packed = {split: pack(catalog, split, up_axis, scale) for split in catalog.splits}
+def pack_all(catalog: Catalog, how: Preparation) -> dict[str, Packed]:
+    packed = {split: pack(catalog, split, how) for split in catalog.splits}
     if notes := list(dict.fromkeys(note for split in packed.values() for note in split.warnings)):
         warn(first_few(notes))
     return packed
@@ -92,10 +94,10 @@ def require_no_bad_files(root: Path, problems: list[str], skip_bad_files: bool) 
 
 
 def open_corpus(
-    catalog: Catalog, up_axis: Axis, scale: float | None, skip_bad_files: bool = False
+    catalog: Catalog, how: Preparation, skip_bad_files: bool = False
 ) -> Corpus[CloudSet]:
     is_doomed = catalog.problems and not skip_bad_files  # so say it before the slow packing
-    packed = {} if is_doomed else pack_all(catalog, up_axis, scale)
+    packed = {} if is_doomed else pack_all(catalog, how)
     problems = bad_files(catalog, packed)
     require(
         not (problems and catalog.is_benchmark),
@@ -111,9 +113,10 @@ def open_corpus(
         test=sets.get("test"),
         class_names=catalog.class_names,
         parts=catalog.parts or _parts_seen(list(packed.values()), catalog),
-        up_axis=up_axis,
-        scale=scale,
-        channels=fit_channels(catalog.channels, sets["train"].sample_attributes(catalog.channels)),
+        up_axis=how.up_axis,
+        scale=how.scale,
+        drop_strays=how.drop_strays,
+        channels=fit_channels(how.channels, sets["train"].sample_attributes(how.channels)),
     )
 
 

@@ -22,6 +22,7 @@ class DataDescription:
     parts: Parts | None = None
     channels: tuple[Channel | str, ...] = ()
     voxel_size: float | None = None
+    drop_strays: bool = False
 
     @classmethod
     def of(cls, corpus: Corpus[Any]) -> Self:
@@ -32,6 +33,7 @@ class DataDescription:
             corpus.parts,
             corpus.channels,
             corpus.voxel_size,
+            corpus.drop_strays,
         )
 
     def with_channels(self, known: Sequence[Channel]) -> Self:
@@ -55,13 +57,20 @@ class DataDescription:
                     "Python, give from_config `data=`."
                 )
             channels.append(channel)
-        return Preprocessing(num_points, self.up_axis, self.scale, tuple(channels), self.voxel_size)
+        return Preprocessing(
+            num_points, self.up_axis, self.scale, tuple(channels), self.voxel_size, self.drop_strays
+        )
 
     @classmethod
     def given(cls, config: DataConfig, classes: Any, parts: Any) -> Self:
         """From the settings, and the arguments `classes` and `parts` of `from_config`."""
         channels = fit_channels(config.channel_names, {})
-        base = cls(config.up_axis or "y", config.scale, channels=channels)
+        base = cls(
+            config.up_axis or "y",
+            config.scale,
+            channels=channels,
+            drop_strays=bool(config.drop_strays),
+        )
         if config.voxel_size is not None:
             require(classes is None and parts is None, "The classes of scenes are data.classes.")
             codes = None if config.classes is None else codes_of(config.classes)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from point2vec.channels import fit_channels
 from point2vec.cloud import Cloud
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus
-from point2vec.datasets.preparation import prepare
+from point2vec.datasets.preparation import Preparation, without_strays
 from point2vec.errors import UserError, require
 
 TEST_CLOUDS_PER_CLASS = 20
@@ -37,7 +38,7 @@ def holds_published_episodes(folder: Path) -> bool:
     return any(folder.glob("*way_*shot/*.pkl"))
 
 
-def read_episode(path: Path, way: int, scale: float | None) -> Corpus:
+def read_episode(path: Path, way: int, how: Preparation) -> Corpus[CloudSet]:
     try:
         with path.open("rb") as file:
             episode = _NumpyUnpickler(file).load()
@@ -54,10 +55,26 @@ def read_episode(path: Path, way: int, scale: float | None) -> Corpus:
             set(labels.tolist()) == set(range(way)),
             f"{path}: expected labels 0 to {way - 1}, found {sorted(set(labels.tolist()))}.",
         )
-        clouds = [Cloud(prepare(points, "y", scale, path), label) for points, label in items]
+        without_channels = replace(how, channels=())
+        clouds = [
+            without_strays(without_channels.apply(Cloud(points, label), path))
+            for points, label in items
+        ]
         sets.append(CloudSet.in_memory(clouds))
-    names = tuple(map(str, range(way)))
-    return Corpus("few-shot", sets[0], test=sets[1], class_names=names, scale=scale)
+    names, channels = tuple(map(str, range(way))), fit_channels(how.channels, {})
+    return Corpus(
+        "few-shot",
+        sets[0],
+        None,
+        sets[1],
+        names,
+        None,
+        how.up_axis,
+        how.scale,
+        channels,
+        None,
+        how.drop_strays,
+    )
 
 
 def draw_episode(corpus: Corpus, way: int, shot: int, seed: list[int]) -> Corpus:

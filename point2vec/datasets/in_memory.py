@@ -12,15 +12,13 @@ from point2vec.datasets.catalog import Parts
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.items import as_labelled_cloud, split_item
-from point2vec.datasets.preparation import Axis, prepare_cloud
+from point2vec.datasets.preparation import IS_STRAY, Preparation
 from point2vec.errors import require
 
 
 def corpus_of(
     splits: Mapping[str, Sequence[Any]],
-    up_axis: Axis,
-    scale: float | None,
-    channels: Sequence[str] = (),
+    how: Preparation,
 ) -> Corpus[CloudSet]:
     """Items are those that `collate` takes, except that a label may also be a class's name."""
     items = {name: [split_item(of[i]) for i in range(len(of))] for name, of in splits.items()}
@@ -34,7 +32,7 @@ def corpus_of(
                 require(labels and _is_name(labels[0]), f"{name}: has no class name, as others do.")
                 labels[0] = names.index(labels[0])
             cloud = as_labelled_cloud((points, *labels) if labels else points, name)
-            clouds[split].append(prepare_cloud(cloud, up_axis, scale, name, channels))
+            clouds[split].append(how.apply(cloud, name))
 
     everything = [cloud for of in clouds.values() for cloud in of]
     found = {cloud.label for cloud in everything}
@@ -44,7 +42,8 @@ def corpus_of(
     )
     class_names = tuple(map(str, names or range(max(found) + 1)))
     sets = {
-        split: CloudSet.in_memory(with_same_channels(of, channels)) for split, of in clouds.items()
+        split: CloudSet.in_memory(with_same_channels(of, [*how.channels, IS_STRAY]))
+        for split, of in clouds.items()
     }
     parts = _parts(everything, len(class_names))
     return Corpus(
@@ -54,9 +53,10 @@ def corpus_of(
         sets.get("test"),
         class_names,
         parts,
-        up_axis,
-        scale,
-        fit_channels(channels, sets["train"].sample_attributes(channels)),
+        how.up_axis,
+        how.scale,
+        fit_channels(how.channels, sets["train"].sample_attributes(how.channels)),
+        drop_strays=how.drop_strays,
     )
 
 

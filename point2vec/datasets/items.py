@@ -11,7 +11,7 @@ from torch import Tensor
 from point2vec.channels import with_same_channels
 from point2vec.cloud import Cloud
 from point2vec.datasets.batch import Batch, make_batch
-from point2vec.datasets.preparation import Preprocessing, prepare_cloud
+from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import UserError, require
 from point2vec.formats import read_cloud
 
@@ -29,17 +29,17 @@ def collate(items: Iterable[Any]) -> list[Cloud]:
 
 
 def prepared_batch(preprocessing: Preprocessing, items: Iterable[Any]) -> Batch:
-    how, names = preprocessing, preprocessing.channel_names
+    how = preprocessing
     require(
         how.voxel_size is None,
         "This task learns from scenes, which it cuts up itself. In place of a DataLoader, give "
         "the Trainer point2vec.DataModule(folder).",
     )
     clouds = [
-        prepare_cloud(cloud, how.up_axis, how.scale, cloud.name or f"item {row} of a batch", names)
+        how.preparation.apply(cloud, cloud.name or f"item {row} of a batch")
         for row, cloud in enumerate(collate(items))
     ]
-    return make_batch(with_same_channels(clouds, names), how.num_points)
+    return make_batch(with_same_channels(clouds, how.channel_names), how.num_points)
 
 
 def as_cloud(cloud: CloudLike, name: str, attributes: bool = True) -> Cloud:

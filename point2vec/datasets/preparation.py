@@ -1,19 +1,23 @@
 """What happens to a cloud once, before it is batched: in training and at inference alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
+from torch import Tensor
 
 from point2vec.channels import Channel, channel_names, channel_values
 from point2vec.cloud import Cloud
+from point2vec.datasets.strays import find_strays
 from point2vec.errors import require, warn
+from point2vec.poses import mean_over_poses
 
-Axis = Literal["x", "y", "z"]
+Axis = Literal["x", "y", "z", "any"]
 MOST_POINTS = 32_768  # longer clouds are thinned before farthest point sampling
-_WIDEST_OBJECT = 40  # metres
 SCENE_SCALE = 20  # voxels in the length that becomes 1, so that a crop's radius is about 1
+IS_STRAY = "is_stray"  # an attribute (N, 1) of a prepared cloud that has such points
+_WIDEST_OBJECT = 40  # metres
 
 
 @dataclass(frozen=True)
@@ -25,17 +29,18 @@ class Preprocessing:
     scale: float | None = None  # a length that becomes 1; None puts each cloud in the unit sphere
     channels: tuple[Channel, ...] = ()
     voxel_size: float | None = None  # in metres, for a model of scenes; None for one of objects
+    drop_strays: bool = False
 
     def __post_init__(self) -> None:
         require(
             0 < self.num_points <= MOST_POINTS, f"num_points must lie between 1 and {MOST_POINTS}."
         )
-        require(self.up_axis in ("x", "y", "z"), f"up_axis is {self.up_axis!r}, not x, y or z.")
+        require(self.up_axis in get_args(Axis), f"up_axis is {self.up_axis!r}, not x, y, z or any.")
         require(self.scale is None or self.scale > 0, "data.scale must be positive.")
-        require(
-            self.voxel_size is None or (self.voxel_size > 0 and self.scale),
-            "A model of scenes needs a positive voxel_size, and a scale.",
-        )
+        if self.voxel_size is not None:
+            require(self.voxel_size > 0 and self.scale, "Scenes need a voxel_size and a scale.")
+            require(self.up_axis != "any", "A scene must have an up axis: x, y or z.")
+            require(not self.drop_strays, "drop_strays is for objects. Scenes always hide noise.")
         channel_names(self.channel_names)
 
     @property
@@ -46,24 +51,70 @@ class Preprocessing:
     def unit_sphere(self) -> bool:
         return self.scale is None
 
+    def over_poses(self, compute: Callable[..., Tensor], *clouds: Tensor) -> Tensor:
+        """`compute(*clouds)`. With no up axis, its mean over the ways in which they may lie."""
+        if self.up_axis != "any":
+            return compute(*clouds)
+        return mean_over_poses(compute, self.channels, *clouds)
+
+    @property
+    def preparation(self) -> "Preparation":
+        return Preparation(self.up_axis, self.scale, self.channel_names, self.drop_strays)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The part of the preprocessing that a cache can hold."""
+
+    up_axis: Axis = "y"
+    scale: float | None = None
+    channels: tuple[str, ...] = ()
+    drop_strays: bool = False
+
+    def apply(self, cloud: Cloud, name: object) -> Cloud:
+        """Centre in float64, turn y up and divide, into float32. Every point keeps its row."""
+        points = cloud.points
+        require(
+            points.ndim == 2 and points.shape[1] == 3 and len(points) > 0,
+            f"{name}: expected points of shape (N, 3), found {points.shape}.",
+        )
+        require(np.isfinite(points).all(), f"{name}: has NaN or infinite coordinates.")
+        require((points != points[0]).any(), f"{name}: all of its points are the same.")
+        attributes = {k: v for k, v in cloud.attributes.items() if k not in self.channels}
+        attributes |= channel_values(cloud.attributes, self.channels, name)
+        for key, values in attributes.items():
+            require(len(values) == len(points), f"{name}: its {key} lacks a row for each point.")
+
+        kept: np.ndarray | slice = slice(None)
+        if self.drop_strays and (strays := find_strays(points)).size:
+            kept = np.isin(np.arange(len(points)), strays, invert=True)
+            attributes[IS_STRAY] = (~kept[:, None]).astype(np.float32)
+        centre = points[kept].mean(0, dtype=np.float64)
+        centred = points - centre
+        body = centred[kept]
+        if _looks_like_a_scene(body, centre, name):
+            warn(
+                f"{name}: looks like a whole scan, and is taken as a single object. For scenes, "
+                "train with -c pretrain_scenes and -c segment_scenes."
+            )
+        turn = _principal_axes(body) if self.up_axis == "any" else self.up_axis
+        centred /= self.scale or np.sqrt(np.einsum("ij,ij->i", body, body).max()) or 1
+        if "normal" in attributes:
+            attributes["normal"] = turn_y_up(attributes["normal"], turn)
+        points = turn_y_up(centred.astype(np.float32), turn)
+        return replace(cloud, points=points, attributes=attributes)
+
 
 def prepare(points: np.ndarray, up_axis: Axis, scale: float | None, name: object) -> np.ndarray:
-    """Centre in float64, turn y up and divide: (N, 3) -> float32 (N, 3), in the same order."""
-    require(
-        points.ndim == 2 and points.shape[1] == 3 and len(points) > 0,
-        f"{name}: expected points of shape (N, 3), found {points.shape}.",
-    )
-    require(np.isfinite(points).all(), f"{name}: has NaN or infinite coordinates.")
-    require((points != points[0]).any(), f"{name}: all of its points are the same.")
-    centre = points.mean(0, dtype=np.float64)
-    centred = points - centre
-    if _looks_like_a_scene(centred, centre, name):
-        warn(
-            f"{name}: looks like a whole scan, and is taken as a single object. For scenes, train "
-            "with -c pretrain_scenes and -c segment_scenes."
-        )
-    centred /= scale or np.sqrt(np.einsum("ij,ij->i", centred, centred).max())
-    return turn_y_up(centred.astype(np.float32), up_axis)
+    return Preparation(up_axis, scale).apply(Cloud(points), name).points
+
+
+def without_strays(cloud: Cloud) -> Cloud:
+    """What the encoder may see of a prepared cloud."""
+    attributes = dict(cloud.attributes)
+    if (is_stray := attributes.pop(IS_STRAY, None)) is None:
+        return cloud
+    return replace(cloud, attributes=attributes).take(is_stray[:, 0] != 1)
 
 
 def _looks_like_a_scene(centred: np.ndarray, centre: np.ndarray, name: object) -> bool:
@@ -75,25 +126,20 @@ def _looks_like_a_scene(centred: np.ndarray, centre: np.ndarray, name: object) -
     return bool(width > _WIDEST_OBJECT and (is_surveyed or np.abs(centre).max() > 100 * length))
 
 
-def prepare_cloud(
-    cloud: Cloud, up_axis: Axis, scale: float | None, name: object, channels: Sequence[str] = ()
-) -> Cloud:
-    """`prepare` for the whole record. Its normals turn with it, and its `channels` are scaled."""
-    points = prepare(cloud.points, up_axis, scale, name)
-    attributes = {key: values for key, values in cloud.attributes.items() if key not in channels}
-    attributes |= channel_values(cloud.attributes, channels, name)
-    for key, values in attributes.items():
-        require(len(values) == len(points), f"{name}: its {key} lacks a row for each point.")
-    if "normal" in attributes:
-        attributes["normal"] = turn_y_up(attributes["normal"], up_axis)
-    return replace(cloud, points=points, attributes=attributes)
+def _principal_axes(centred: np.ndarray) -> np.ndarray:
+    """A rotation (3, 3) that lays a cloud flat: longest along x, and thinnest along y."""
+    thinnest, _, longest = np.linalg.eigh(centred.T @ centred).eigenvectors.T
+    return np.stack([longest, thinnest, np.cross(longest, thinnest)], axis=1).astype(np.float32)
 
 
-def turn_y_up(vectors: np.ndarray, up_axis: Axis) -> np.ndarray:
-    if up_axis == "y":
+def turn_y_up(vectors: np.ndarray, turn: str | np.ndarray) -> np.ndarray:
+    """`turn` is the up axis, or a rotation."""
+    if isinstance(turn, np.ndarray):
+        return vectors @ turn
+    if turn == "y":
         return vectors
     x, y, z = vectors.T  # a rotation, not a swap, which would mirror the shape
-    return np.stack([x, z, -y] if up_axis == "z" else [-y, x, z], axis=1)
+    return np.stack([x, z, -y] if turn == "z" else [-y, x, z], axis=1)
 
 
 def fitting_rows(points: np.ndarray, least: int) -> np.ndarray | slice:

@@ -28,6 +28,7 @@ class TrainingSampler(DistributedSampler[list[int]]):
     seed: int
     current_step: Callable[[], int]
     is_endless: bool = False  # each epoch has items of its own, which are numbered on
+    labels: np.ndarray | None = None  # given if every class is to come equally often
 
     def __len__(self) -> int:
         global_batch_size = self.batch_size * self.world_size * self.accumulation
@@ -35,11 +36,21 @@ class TrainingSampler(DistributedSampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         epoch, step = divmod(self.current_step(), self.steps_per_epoch)
-        order = np.random.default_rng([self.seed, epoch]).permutation(self.length)
+        random = np.random.default_rng([self.seed, epoch])
+        order = random.permutation(self.length)
+        if self.labels is not None:
+            order = random.permutation(_balanced(order, self.labels))
         order += epoch * self.length * self.is_endless
         for batch in range(step * self.accumulation, len(self)):
             first = (batch * self.world_size + self.rank) * self.batch_size
             yield order[first : first + self.batch_size].tolist()
+
+
+def _balanced(order: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """As many clouds again. A rare class repeats its own, and a common one leaves some out."""
+    classes = np.unique(labels)
+    share = -(-len(order) // len(classes))
+    return np.concatenate([np.resize(order[labels[order] == label], share) for label in classes])
 
 
 @dataclass

@@ -48,7 +48,7 @@ def embed_batch(encoder: Encoder, batch: Batch, preprocessing: Preprocessing) ->
     points = batch.points.to(next(encoder.parameters()).device)
     points = encode(points, batch.attributes, preprocessing.channels)
     points, _ = sample_for_evaluation(points, preprocessing.num_points, preprocessing.unit_sphere)
-    return encoder.embed(points).float().cpu().numpy()
+    return preprocessing.over_poses(encoder.embed, points).float().cpu().numpy()
 
 
 def embed_set(

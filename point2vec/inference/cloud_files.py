@@ -28,6 +28,7 @@ class CloudFiles:
     columns: str | None = None
     skip_bad: bool = False
     attributes: bool = False  # whether to read them too
+    others: int = 0  # good files that belong with these, and need no reading
 
     @classmethod
     def find(
@@ -77,11 +78,11 @@ class CloudFiles:
                 self.skip_bad or despite_problems or not problems
             ):  # otherwise only look for further problems
                 yield path, result
-        if len(self.paths) == len(problems) == 1:
+        if len(self.paths) + self.others == len(problems) == 1:
             raise UserError(problems[0])
         if problems:
             listing = f"{len(problems)} bad file(s):\n  " + "\n  ".join(problems)
-            require(len(problems) < len(self.paths), listing)
+            require(len(problems) < len(self.paths) + self.others, listing)
             require(self.skip_bad, f"{listing}\nFix them, or leave them out with --skip_bad_files.")
             warn(f"Left out {listing}")
 

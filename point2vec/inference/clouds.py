@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from point2vec.channels import encode
 from point2vec.cloud import Cloud
 from point2vec.datasets.items import CloudLike, as_cloud
-from point2vec.datasets.preparation import Preprocessing, prepare, prepare_cloud
-from point2vec.errors import require
+from point2vec.datasets.preparation import Preprocessing, fitting_rows, without_strays
+from point2vec.datasets.strays import find_strays
+from point2vec.errors import require, warn
 
 Clouds = CloudLike | Sequence[CloudLike]
 
@@ -26,15 +28,32 @@ def as_list(clouds: Clouds) -> list[CloudLike]:
     return listed
 
 
-def prepared(cloud: CloudLike, how: Preprocessing, name: str) -> np.ndarray:
-    """All of its points, each followed by its channels: float32 (N, 3 + C)."""
-    cloud = as_cloud(cloud, name, attributes=bool(how.channels))
+class Prepared(NamedTuple):
+    everything: np.ndarray  # (N, 3)
+    shown: np.ndarray  # (n, 3 + C): what the encoder's sample is taken from, with the channels
+
+
+def prepared(cloud: CloudLike, how: Preprocessing, name: str) -> Prepared:
+    given = as_cloud(cloud, name, attributes=bool(how.channels))
+    name = given.name or name
     if not how.channels:
-        return prepare(cloud.points, how.up_axis, how.scale, cloud.name or name)
-    cloud = prepare_cloud(cloud, how.up_axis, how.scale, cloud.name or name, how.channel_names)
-    attributes = {
-        key: torch.from_numpy(of)
-        for key, of in cloud.attributes.items()
-        if key in how.channel_names
-    }
-    return encode(torch.from_numpy(cloud.points), attributes, how.channels).numpy()
+        given = Cloud(given.points)
+    whole = how.preparation.apply(given, name)
+    if not how.drop_strays:
+        _warn_of_strays(whole.points, name)
+    shown = without_strays(whole)
+    shown = shown.take(fitting_rows(shown.points, how.num_points))
+    own = {key: of for key, of in shown.attributes.items() if key in how.channel_names}
+    attributes = {key: torch.from_numpy(values) for key, values in own.items()}
+    columns = encode(torch.from_numpy(shown.points), attributes, how.channels)
+    return Prepared(whole.points, columns.numpy())
+
+
+def _warn_of_strays(points: np.ndarray, name: str) -> None:
+    """Of those that set the cloud's scale, since they do by far the most harm."""
+    radii, strays = np.linalg.norm(points, axis=1), find_strays(points)
+    if count := np.count_nonzero(radii[strays] > 1.2 * np.delete(radii, strays).max()):
+        warn(
+            f"{name}: has {count} stray point(s), which can spoil the result. To have this model "
+            "pass over them, add --drop_strays, or load it with drop_strays=True."
+        )

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from point2vec.atomic import replacing
 from point2vec.checkpoints.manifest import MANIFEST_KEY, Manifest
 from point2vec.checkpoints.stored import Stored, read_stored
 from point2vec.datasets.items import CloudLike, as_cloud
-from point2vec.datasets.preparation import Axis, fitting_rows, stack
+from point2vec.datasets.preparation import Axis, stack
 from point2vec.errors import UserError, require
 from point2vec.inference.clouds import Clouds, as_list, prepared
 from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile
@@ -36,20 +38,25 @@ def load(
     *,
     up_axis: Axis | None = None,
     encoder: type[Encoder] | str | None = None,
+    drop_strays: bool | None = None,
 ) -> "Model":
     """Open a checkpoint, a safetensors export or a published file, in evaluation mode.
 
+    `path` may also be the name of a model that ships, or `hf://OWNER/REPO/FILE`.
     `up_axis` is that of the clouds that you will pass, if it is not that of the training data.
+    It is `any` for objects in unknown poses.
+    `drop_strays` keeps stray points from the encoder. By default the model does as it was trained.
     `encoder` is the class or import path of your own encoder, if the model was trained with one.
     """
     stored = read_stored(path, None if encoder is None else ENCODERS.admit(encoder))
-    return build(stored, up_axis).to(usable_device(device))
+    return build(stored, up_axis=up_axis, drop_strays=drop_strays).to(usable_device(device))
 
 
-def build(stored: Stored, up_axis: Axis | None = None) -> "Model":
+def build(stored: Stored, **changes: Any) -> "Model":
+    """`changes` that are not None replace those of the preprocessing."""
     stored, manifest = stored.merged(), stored.manifest
-    if up_axis is not None:
-        manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, up_axis=up_axis))
+    changes = {name: value for name, value in changes.items() if value is not None}
+    manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, **changes))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
         model = Model(manifest)
     stored.load_into(model.encoder, "encoder")
@@ -96,6 +103,11 @@ class Model(nn.Module):
     def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
         """Preprocessed points (B, N, 3 + C) -> embeddings, or class or part logits."""
         self.manifest.require_objects("`forward`")
+        return self.manifest.preprocessing.over_poses(
+            partial(self._in_one_pose, categories), points
+        )
+
+    def _in_one_pose(self, categories: Tensor | None, points: Tensor) -> Tensor:
         if self.head is None:
             return self.encoder.embed(points)
         if isinstance(self.head, Classifier):
@@ -120,7 +132,8 @@ class Model(nn.Module):
 
     def embed(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """One vector for each cloud: float32 (B, D)."""
-        return self._for_each(clouds, self.encoder.embed, batch_size)
+        embed = partial(self.manifest.preprocessing.over_poses, self.encoder.embed)
+        return self._for_each(clouds, embed, batch_size)
 
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
@@ -131,9 +144,9 @@ class Model(nn.Module):
     def embed_patches(self, cloud: CloudLike) -> tuple[np.ndarray, np.ndarray]:
         """Each patch's feature, float32 (P, C), and the row of the cloud at its centre, (P,)."""
         queries, points = self._one(cloud)
-        patches = self.encoder.group(points)
-        rows = [(queries - centre).square().sum(1).argmin() for centre in patches.centres[0]]
-        return _array(self.encoder(patches).final[0]), torch.stack(rows).cpu().numpy()
+        centres, features = self._patches(points)
+        rows = [(queries - centre).square().sum(1).argmin() for centre in centres]
+        return _array(features), torch.stack(rows).cpu().numpy()
 
     @torch.no_grad()
     def embed_points(self, cloud: CloudLike) -> np.ndarray:
@@ -143,8 +156,7 @@ class Model(nn.Module):
                 runs = SceneRunner(self.encoder, self.manifest.preprocessing).features(tile)
                 return in_file_order(tile, runs, (self.encoder.width,), np.float32)
         queries, points = self._one(cloud)
-        patches = self.encoder.group(points)
-        return interpolate_all(patches.centres[0], self.encoder(patches).final[0], queries)
+        return interpolate_all(*self._patches(points), queries)
 
     @torch.no_grad()
     def segment(self, cloud: CloudLike, category: str | int | None = None) -> np.ndarray:
@@ -166,14 +178,17 @@ class Model(nn.Module):
         assert isinstance(self.head, Segmenter)
         index = self._category(category)
         queries, points = self._one(cloud)
-        shape = self.head.describe(
-            self.encoder, points, torch.tensor([index], device=points.device)
-        )
-        labels = [
-            self.head.best_labels(self.head.classify(shape, piece[None])[0], index)
-            for piece in queries.split(QUERIES_AT_ONCE)
-        ]
+        head, over_poses = self.head, self.manifest.preprocessing.over_poses
+        compute = partial(head.logits_of, self.encoder, index)
+        pieces = queries.split(16 * QUERIES_AT_ONCE)  # the logits of all could fill the memory
+        labels = [head.best_labels(over_poses(compute, points, piece), index) for piece in pieces]
         return torch.cat(labels).cpu().numpy()
+
+    def _patches(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """One cloud's patch centres and features. Its poses all have the same patches."""
+        encoder, over_poses = self.encoder, self.manifest.preprocessing.over_poses
+        features = over_poses(lambda posed: encoder(encoder.group(posed)).final[0], points)
+        return encoder.group(points).centres[0], features
 
     def _tile(self, cloud: CloudLike) -> AbstractContextManager[Tile]:
         scan = Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
@@ -193,17 +208,14 @@ class Model(nn.Module):
     def _fitted(self, clouds: Sequence[CloudLike]) -> Iterator[np.ndarray]:
         settings = self.manifest.preprocessing
         for index, cloud in enumerate(clouds):
-            points = prepared(cloud, settings, f"cloud {index}")
-            yield points[fitting_rows(points[:, :3], settings.num_points)]
+            yield prepared(cloud, settings, f"cloud {index}").shown
 
     def _one(self, cloud: CloudLike) -> tuple[Tensor, Tensor]:
         """All points (N, 3) and the encoder's sample of them (1, n, 3 + C), in one frame."""
         self.manifest.require_objects("One set of patches for a whole cloud")
-        settings = self.manifest.preprocessing
-        everything = prepared(cloud, settings, "cloud")
-        xyz = np.ascontiguousarray(everything[:, :3])
-        points, frame = self._sample([everything[fitting_rows(xyz, settings.num_points)]])
-        return frame.apply(torch.from_numpy(xyz).to(points.device))[0], points
+        everything, shown = prepared(cloud, self.manifest.preprocessing, "cloud")
+        points, frame = self._sample([shown])
+        return frame.apply(torch.from_numpy(everything).to(points.device))[0], points
 
     def _sample(self, clouds: list[np.ndarray]) -> tuple[Tensor, Frame]:
         require(not self.training, "The model is in training mode: call model.eval() first.")

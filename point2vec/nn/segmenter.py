@@ -102,6 +102,11 @@ class Segmenter(nn.Module):
         merged = self._merge(local.unflatten(0, queries.shape[:2]), shapes.summary[:, None])
         return self.part_layers(merged.flatten(0, 1)).unflatten(0, queries.shape[:2])
 
+    def logits_of(self, encoder: Encoder, category: int, points: Tensor, queries: Tensor) -> Tensor:
+        """One cloud's sample (1, N, 3 + C) -> logits (Q, labels) of any of its points (Q, 3)."""
+        shape = self.describe(encoder, points, points.new_full([1], category, dtype=torch.int64))
+        return torch.cat([self.classify(shape, x[None])[0] for x in queries.split(QUERIES_AT_ONCE)])
+
     def _merge(self, local: Tensor, summary: Tensor) -> Tensor:
         if not is_stock(self.merge):
             return self.merge(torch.cat([local, summary.expand(-1, local.shape[1], -1)], dim=-1))

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from point2vec.augmentation import AugmentConfig
 from point2vec.nn.encoder import Encoder
 from point2vec.objectives.teacher import Teacher
 
@@ -45,6 +46,10 @@ class Objective(nn.Module):
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         """The loss on one batch."""
         raise NotImplementedError
+
+    def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
+        """How each view is augmented. Internal."""
+        return [usual] * self.views
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         """Each teacher, with the student that it follows after every optimizer step."""

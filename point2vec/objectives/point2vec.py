@@ -4,11 +4,13 @@ A student sees some patches. A decoder predicts from its outputs what a teacher,
 computes for the others.
 """
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
+from point2vec.augmentation import AugmentConfig
 from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, Patches, pool
 from point2vec.nn.linear import Linear
@@ -19,6 +21,26 @@ from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, 
 from point2vec.objectives.targets import TargetConfig, Targets
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.transforms import take
+
+
+@dataclass(frozen=True)
+class CropConfig:
+    """A second, damaged view that only the student sees. It must still recognise the whole."""
+
+    weight: float = 0.0
+    """Weight of BYOL's loss between that view and the teacher's whole. 0 leaves the view out."""
+    cut: float = 0.7
+    """As model.augment.crop, for that view."""
+    jitter: float = 0.04
+    """As model.augment.jitter, for that view."""
+    tumble: float = 0.0
+    """As model.augment.tumble, for that view."""
+    share: float = 0.5
+    """Share of that view's patches that the student sees."""
+
+    def __post_init__(self) -> None:
+        require(self.weight >= 0, "model.objective.crop.weight must not be negative.")
+        require(0 < self.share <= 1, "model.objective.crop.share must be in (0, 1].")
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,7 @@ class Point2VecConfig(ObjectiveConfig):
     """Train on this many masks for each pass of the PointNet and the teacher."""
     global_weight: float = 0.0
     """Weight of BYOL's loss between the pooled visible patches and the teacher's pooled whole."""
+    crop: CropConfig = field(default_factory=CropConfig)
 
     def __post_init__(self) -> None:
         require(self.masks_per_cloud > 0, "model.objective.masks_per_cloud must be positive.")
@@ -51,16 +74,23 @@ class Point2Vec(Objective):
         self.regressor = Linear(dim, dim)
         self.teacher = Teacher(encoder.transformer)
         self.targets = Targets(config.target, len(encoder.blocks))
-        self.bootstrap = Bootstrap(dim) if config.global_weight else None
+        self.bootstrap = Bootstrap(dim) if config.global_weight or config.crop.weight else None
         self.compares_clouds = self.bootstrap is not None
+
+    def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
+        crop = self.config.crop
+        damaged = replace(usual, crop=crop.cut, jitter=crop.jitter, tumble=crop.tumble)
+        return [usual, damaged] if crop.weight else [usual]
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
-        return self.forward_loss(
-            encoder, patches, draw_mask(self._per_mask(patches.centres), self.config.mask)
-        )
+        mask = draw_mask(self._per_mask(patches.centres), self.config.mask)
+        damaged = self._encode_damaged(encoder, views[1]) if self.config.crop.weight else None
+        return self.forward_loss(encoder, patches, mask, damaged)
 
-    def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
+    def forward_loss(
+        self, encoder: Encoder, patches: Patches, mask: Mask, damaged: Tensor | None = None
+    ) -> Outcome:
         tokens = self._tokens(encoder, patches, mask)  # (B, P, dim)
         positions = encoder.positions(patches.centres)
         targets, taught = self._teach(tokens, positions)
@@ -72,8 +102,10 @@ class Point2Vec(Objective):
 
         loss = self.targets.loss(predictions, targets)
         if self.bootstrap is not None:
-            agreement = self.bootstrap(pool(encoded.final), pool(taught))
-            loss = loss + self.config.global_weight * agreement
+            students = [(self.config.global_weight, pool(encoded.final))]
+            students += [] if damaged is None else [(self.config.crop.weight, damaged)]
+            for weight, student in students:
+                loss = loss + weight * self.bootstrap(student, pool(taught))
         return Outcome(loss, predictions, targets)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
@@ -81,6 +113,11 @@ class Point2Vec(Objective):
         if self.bootstrap is not None:
             pairs.append((self.bootstrap.teacher, self.bootstrap.projector))
         return pairs
+
+    def _encode_damaged(self, encoder: Encoder, view: View) -> Tensor:
+        """From its first patches, which farthest point sampling has spread over all of it."""
+        count = math.ceil(self.config.crop.share * encoder.config.num_patches)
+        return pool(encoder(Patches(*(of[:, :count] for of in encoder.group(view.points)))).final)
 
     def _tokens(self, encoder: Encoder, patches: Patches, mask: Mask) -> Tensor:
         if self.config.masks_per_cloud > 1:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from point2vec.atomic import write_text
-from point2vec.channels import fit_channels, warn_of_missing
+from point2vec.channels import warn_of_missing
 from point2vec.configuration.remembered import recipe
 from point2vec.configuration.settings import Settings
 from point2vec.datasets import episodes
@@ -119,10 +119,8 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
         require(file.is_file(), f"{file}: this episode is missing.")
     config = settings.data_config
     warn_of_missing(config.channel_names, (), root)
-    channels = fit_channels(config.channel_names, {})
-    return lambda fold: replace(
-        episodes.read_episode(files[fold], way, config.scale), channels=channels
-    )
+    how = config.preparation(config.up_axis or "y")
+    return lambda fold: episodes.read_episode(files[fold], way, how)
 
 
 def _identity(

@@ -71,9 +71,11 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
 
     def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
         count, unit_sphere = self.config.num_points, self.preprocessing.unit_sphere
-        points = self.inputs(batch)
+        points, over_poses = self.inputs(batch), self.preprocessing.over_poses
         passes = [
-            self(sample_for_evaluation(points, count, unit_sphere, vote)[0]).log_softmax(1)
+            over_poses(
+                self, sample_for_evaluation(points, count, unit_sphere, vote)[0]
+            ).log_softmax(1)
             for vote in range(self.config.votes if self.trainer.testing else 1)
         ]
         logits = torch.stack(passes).logsumexp(0)  # the log of the summed probabilities

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
+from point2vec.augmentation import Augmentation
 from point2vec.checkpoints.stored import Stored
 from point2vec.configuration.tasks import PretrainConfig
 from point2vec.datasets.batch import Batch
@@ -41,6 +42,10 @@ class Pretrain(Task[PretrainConfig, float]):
         self.evaluates = "clouds" if data.voxel_size is None else "crops"
         self.objective = OBJECTIVES[config.objective.name](config.objective, self.encoder)
         self.compares_clouds = self.objective.compares_clouds
+        self._of_views = [
+            self.augmentation if settings is config.augment else type(self.augmentation)(settings)
+            for settings in self.objective.view_settings(config.augment)
+        ]
         self.teacher_updates = 0
         self._collapsed: set[str] = set()
         self._check_objective()
@@ -77,7 +82,7 @@ class Pretrain(Task[PretrainConfig, float]):
         return outcome
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        views = [self._view(batch) for _ in range(self.objective.views)]
+        views = [self._view(batch, augmentation) for augmentation in self._of_views]
         outcome = self.training_forward(self, views)
         metrics = {"train_loss": outcome.loss}
         if outcome.predictions is not None and outcome.targets is not None:
@@ -85,9 +90,9 @@ class Pretrain(Task[PretrainConfig, float]):
             metrics["target_std"] = _spread(outcome.targets)
         return metrics
 
-    def _view(self, batch: Batch) -> View:
-        source = take(self.inputs(batch), self.sample(batch))
-        return View(self.augment(source), source[..., :3])
+    def _view(self, batch: Batch, augmentation: Augmentation) -> View:
+        source = take(self.inputs(batch), self.sample(batch, augmentation))
+        return View(self.augment(source, augmentation), source[..., :3])
 
     def check_health(self, means: dict[str, float], step: int) -> None:
         for name, least in _HEALTHY.items():
@@ -144,7 +149,7 @@ class Pretrain(Task[PretrainConfig, float]):
         )
         with seeded(seed, points.device):  # the same masks at every validation
             views = [View(points, points[..., :3])]
-            views += [self._view(batch) for _ in range(self.objective.views - 1)]
+            views += [self._view(batch, augmentation) for augmentation in self._of_views[1:]]
             return [self(views).loss.item()] * len(points)
 
     def summarise(self, results: list[float]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Part segmentation: a label for each point."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from point2vec.datasets.description import DataDescription
 from point2vec.errors import UserError, require
 from point2vec.evaluation import metrics
 from point2vec.evaluation.tables import write_csv
-from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, Shapes
+from point2vec.nn.segmenter import Segmenter
 from point2vec.tasks.fine_tune import FineTune
 from point2vec.training.optimizer import Optimization
 from point2vec.transforms import sample_for_evaluation, take
@@ -95,15 +96,13 @@ class Segment(FineTune[SegmentConfig, ShapeScore]):
         points, frame = sample_for_evaluation(
             self.inputs(batch), settings.num_points, settings.unit_sphere
         )
-        shapes = self.head.describe(self.encoder, points, categories)
         scores = []
         for row, category in enumerate(categories.tolist()):
             truth = np.array(batch.whole[row].parts, np.int64)
             queries = torch.from_numpy(batch.whole[row].points).to(self.device)
             queries = (queries - frame.centre[row]) / frame.radius[row]
-            shape = Shapes(*(values[row, None] for values in shapes))
-            pieces = queries.split(QUERIES_AT_ONCE)
-            logits = torch.cat([self.head.classify(shape, piece[None])[0] for piece in pieces])
+            compute = partial(self.head.logits_of, self.encoder, category)
+            logits = settings.over_poses(compute, points[row, None], queries)
             predicted = self.head.best_labels(logits, category).cpu().numpy()
             iou = metrics.shape_iou(truth, predicted, self.parts[category])
             loss = self._loss(logits.float(), torch.from_numpy(truth).to(self.device)).item()

@@ -15,7 +15,7 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from point2vec.augmentation import AUGMENTATIONS, Augmentation
+from point2vec.augmentation import AUGMENTATIONS, Augmentation, draw_rows
 from point2vec.channels import encode
 from point2vec.checkpoints.manifest import MANIFEST_KEY, SETTINGS_KEY, Manifest
 from point2vec.checkpoints.stored import Stored
@@ -33,6 +33,7 @@ from point2vec.nn.encoder import Encoder
 from point2vec.nn.transformer_encoder import build_encoder
 from point2vec.objectives.objective import Objective
 from point2vec.objectives.teacher import Teacher
+from point2vec.poses import in_a_random_pose
 from point2vec.settings import flatten, frozen
 from point2vec.spinning import adapt_spinning
 from point2vec.threads import share_cpu
@@ -47,7 +48,6 @@ from point2vec.training.running_means import RunningMeans
 from point2vec.training.schedule import Plan
 from point2vec.training.seeding import seed_from
 from point2vec.training.trainer import ignore_warnings_about_tasks
-from point2vec.transforms import sample_for_training
 
 Config = TypeVar("Config", bound=TaskConfig)
 Result = TypeVar("Result")
@@ -212,14 +212,16 @@ class Task(LightningModule, Generic[Config, Result]):
         """The points, each followed by its channels: (B, N, 3 + C)."""
         return encode(batch.points, batch.attributes, self.preprocessing.channels)
 
-    def sample(self, batch: Batch) -> Tensor:
-        how = self.config.augment.sampling
-        return sample_for_training(batch.points, batch.lengths, self.config.num_points, how)
+    def sample(self, batch: Batch, augmentation: Augmentation | None = None) -> Tensor:
+        """The rows (B, num_points) that training takes of each cloud."""
+        config = (augmentation or self.augmentation).config
+        return draw_rows(batch.points, batch.lengths, self.config.num_points, config)
 
-    def augment(self, points: Tensor) -> Tensor:
-        return self.augmentation(
-            points, self.preprocessing.unit_sphere, self.preprocessing.channels
-        )
+    def augment(self, points: Tensor, augmentation: Augmentation | None = None) -> Tensor:
+        how = self.preprocessing
+        if how.up_axis == "any":
+            points = in_a_random_pose(points, how.channels)
+        return (augmentation or self.augmentation)(points, how.unit_sphere, how.channels)
 
     # The schedule
 

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from os import PathLike
 from typing import Any
 
+import numpy as np
 from pytorch_lightning import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
@@ -16,6 +17,7 @@ from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.in_memory import corpus_of
 from point2vec.datasets.loading import make_loader, stop_workers
+from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.datasets.samplers import EvaluationSampler, TrainingSampler, evaluation_batches
 from point2vec.datasets.scene_batches import CropBatches, TileBatches
 from point2vec.datasets.scene_set import SceneSet
@@ -28,9 +30,10 @@ from point2vec.training.task_protocol import as_task
 
 _ABOUT_ANY_DATA = {
     *("global_batch_size", "batch_size", "eval_batch_size", "num_workers"),
-    *("up_axis", "scale", "val_fraction", "channels"),
+    *("up_axis", "scale", "val_fraction", "channels", "drop_strays", "balanced"),
 }
-_ABOUT_THE_TASK = ("scale", "channels", "voxel_size", "classes")
+Split = CloudSet | SceneSet | ProceduralSet
+_ABOUT_THE_TASK = ("scale", "channels", "voxel_size", "classes", "drop_strays")
 _ABOUT_FOLDERS = {field.name for field in fields(DataConfig)} - {"data_dir", "probes"}
 
 
@@ -44,7 +47,8 @@ class DataModule(LightningDataModule):
         test: Test clouds, likewise.
         seed: Of the order. By default the one given to `seed_everything`, or 0.
         settings: Any key of a config's `data` section, such as `batch_size` or `val_fraction`.
-            `up_axis`, `scale`, `channels`, `voxel_size` and `classes` are by default the task's.
+            `up_axis`, `scale`, `channels`, `drop_strays`, `voxel_size` and `classes` are by
+            default the task's.
     """
 
     trainer: Trainer
@@ -99,7 +103,7 @@ class DataModule(LightningDataModule):
             return self._opened[key]
         if self._arrays:
             require(not config.voxel_size, "Scenes are read from files: give DataModule a folder.")
-            corpus = corpus_of(self._arrays, up_axis, config.scale, config.channel_names)
+            corpus = corpus_of(self._arrays, config.preparation(up_axis))
             share = config.val_fraction
             self._opened[key] = corpus.with_validation(share) if share else corpus
         else:
@@ -137,7 +141,8 @@ class DataModule(LightningDataModule):
             trainer.world_size,
             self.seed,
             current_step=lambda: trainer.global_step,
-            is_endless=isinstance(clouds, SceneSet),
+            is_endless=not isinstance(clouds, CloudSet),
+            labels=self._labels_to_balance(),
         )
         on_gpu, workers = trainer.strategy.root_device.type == "cuda", self.config.num_workers
         if workers is None:
@@ -146,6 +151,12 @@ class DataModule(LightningDataModule):
         loader = make_loader(batches, sampler, workers, pinned=on_gpu)
         self._training_loaders.append(loader)
         return loader
+
+    def _labels_to_balance(self) -> np.ndarray | None:
+        if not self.config.balanced:
+            return None
+        require(self._corpus.class_names, "data.balanced needs data with classes.")
+        return self._corpus.train.labels
 
     def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
         if self.trainer.state.fn == "fit" and self._corpus.held_out("val") is None:
@@ -175,7 +186,7 @@ def plan_with(trainer: Trainer, length: int, batch_size: int) -> Plan:
     return plan_for(trainer, count_batches(length, trainer.world_size, batch_size, accumulation))
 
 
-def held_out(corpus: Corpus[Any], prefer: str) -> CloudSet | SceneSet:
+def held_out(corpus: Corpus[Any], prefer: str) -> Split:
     clouds = corpus.held_out(prefer)
     if clouds is None:
         raise UserError(f"The data ({corpus.name}) has no val or test split to evaluate on.")
@@ -183,7 +194,7 @@ def held_out(corpus: Corpus[Any], prefer: str) -> CloudSet | SceneSet:
 
 
 def evaluation_loader(
-    trainer: Trainer, clouds: CloudSet | SceneSet, num_points: int, batch_size: int
+    trainer: Trainer, clouds: Split, num_points: int, batch_size: int
 ) -> DataLoader[Batch]:
     sampler = EvaluationSampler(dealt_batches(trainer, clouds, batch_size))
     if isinstance(clouds, SceneSet) and clouds.is_scored:
@@ -191,17 +202,17 @@ def evaluation_loader(
     return make_loader(_batches(clouds, num_points, seed=0), sampler)
 
 
-def dealt_batches(
-    trainer: Trainer, clouds: CloudSet | SceneSet, batch_size: int
-) -> list[list[int]]:
+def dealt_batches(trainer: Trainer, clouds: Split, batch_size: int) -> list[list[int]]:
     """This rank's. A whole tile is a batch by itself."""
     size = 1 if isinstance(clouds, SceneSet) and clouds.is_scored else batch_size
     return evaluation_batches(len(clouds), size, trainer.global_rank, trainer.world_size)
 
 
-def _batches(clouds: CloudSet | SceneSet, num_points: int, seed: int) -> Dataset[Batch]:
+def _batches(clouds: Split, num_points: int, seed: int) -> Dataset[Batch]:
     if isinstance(clouds, SceneSet):
         return CropBatches(clouds, num_points, seed)
+    if isinstance(clouds, ProceduralSet):
+        clouds = clouds.drawn_for(num_points, seed)
     return Batches(clouds, num_points)
 
 
@@ -212,7 +223,7 @@ def _require_agreement(corpus: Corpus[Any], manifest: Manifest, config: DataConf
         config.channels is None or given == seen,
         f"The data has the channels {given}, but the task has {seen}. {remedy}",
     )
-    for name in ("voxel_size", "up_axis", "scale"):
+    for name in ("voxel_size", "up_axis", "scale", "drop_strays"):
         found, wanted = getattr(corpus, name), getattr(manifest.preprocessing, name)
         require(
             found == wanted, f"The data has {name} {found}, but the task has {wanted}. {remedy}"

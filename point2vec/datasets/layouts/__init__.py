@@ -1,6 +1,5 @@
 """Recognises what a data folder holds. Each layout is one module with a `find` function."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from point2vec.datasets.catalog import Catalog, Request
@@ -13,12 +12,17 @@ from point2vec.datasets.layouts import (
     shapenet55,
     shapenetpart,
 )
+from point2vec.datasets.procedural.shape_set import NAME as PROCEDURAL
 from point2vec.errors import UserError, require
 
 BENCHMARKS = (shapenet55, shapenetpart, modelnet_hdf5, modelnet_resampled, scanobjectnn)
 
 
 def recognise(data_dir: str, request: Request) -> Catalog:
+    require(
+        data_dir != PROCEDURAL,
+        "The procedural shapes have no files and no classes. They are for pretraining only.",
+    )
     catalog = generated.find(data_dir) or _find_on_disk(Path(data_dir).expanduser(), request)
     require(
         request.variant is None or catalog.variant is not None,
@@ -29,7 +33,7 @@ def recognise(data_dir: str, request: Request) -> Catalog:
             getattr(request, option) is None or not catalog.is_benchmark,
             f"data.{option} is for your own folders, but {data_dir} is {catalog.layout}.",
         )
-    return replace(catalog, channels=request.channels)
+    return catalog
 
 
 def exists(data_dir: str) -> bool:

@@ -13,7 +13,7 @@ class Panel:
     title: str
     points: NDArray[np.float64]  # (N, 3), in the file's own frame
     colours: NDArray[np.uint8]  # (N, 3)
-    up_axis: str  # "x", "y" or "z"
+    up_axis: str  # "x", "y", "z" or "any"
     legend: dict[str, Colour] | None = None
     labels: NDArray[np.int64] | None = None  # (N,)
     is_scene: bool = False  # and so is seen from above
@@ -23,5 +23,6 @@ class Panel:
         points = self.points[rows]
         points = points - (points.min(axis=0) + points.max(axis=0)) / 2
         radius = np.linalg.norm(points, axis=1).max() or 1.0
+        own = self.up_axis.replace("any", "z")
         # Cycling the axes is a rotation, whereas swapping two would mirror the object.
-        return np.roll(points / radius, "xyz".index(up_axis) - "xyz".index(self.up_axis), axis=1)
+        return np.roll(points / radius, "xyz".index(up_axis) - "xyz".index(own), axis=1)

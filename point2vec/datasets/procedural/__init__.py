@@ -1,0 +1,1 @@
+"""Endless random shapes without classes, asked for as `procedural`."""
