@@ -15,6 +15,7 @@ COMMANDS = {
     "test": "evaluate a checkpoint on the test split",
     "probe": "score a frozen encoder on labelled files, or make a classifier from it",
     "fewshot": "few-shot accuracy over 10 folds",
+    "compare": "a table and curves of several runs, with mean ± std over their seeds",
     "embed": "a vector for each file, patch or point",
     "predict": "a class for each file, or a part or class for each point",
     "similar": "the nearest shapes to a query, near-duplicates, and the oddest shapes",

@@ -90,7 +90,7 @@ def _embed(
     encoder, settings = as_task(task).encoder, as_task(task).manifest.preprocessing
     own: dict[int, np.ndarray] = {}
     for batch in evaluation_loader(trainer, clouds, settings.num_points, batch_size):
-        embeddings = probes.embed_batch(encoder, batch, settings)
+        embeddings = probes.embed_batch([encoder], batch, settings)[0]
         own.update(zip(batch.indices, embeddings, strict=False))  # a filler has no indices
         stop_if_signalled(trainer)
     return probes.Embedded(np.stack(ranks.gather_in_order(own)), clouds.labels)

@@ -19,6 +19,18 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a share above 0 and up to 1, such as 0.1")
+    return float(text)
+
+
 def column(text: str) -> int | str:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
@@ -38,7 +50,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "checkpoint",
             type=Path,
-            help="a checkpoint, export or published file, a shipped model's name, or hf://OWNER/REPO/FILE",
+            help="a checkpoint or export, point2vec-small, or hf://OWNER/REPO/FILE",
         )
         self.add_encoder()
 
@@ -99,6 +111,16 @@ class Parser(argparse.ArgumentParser):
             type=positive,
             default=default,
             help=f"clouds at once (default: 32{more})",
+        )
+
+    def add_corruptions(self) -> None:
+        self.add_argument(
+            "--corruptions",
+            type=Path,
+            nargs="?",
+            const=True,
+            metavar="FOLDER",
+            help="also score ModelNet-C's corruptions: its published files, or else drawn by seed",
         )
 
     def add_json(self) -> None:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from point2vec.commands.arguments import Parser, list_inputs, load_model
 from point2vec.commands.outputs import IsOwn, Outputs, earlier_outputs, require_suffix
+from point2vec.errors import warn
 from point2vec.inference.embedding_files import (
     WRITERS,
     embed_files,
@@ -17,7 +18,7 @@ def parser() -> Parser:
     parser = Parser("embed", __doc__)
     parser.add_model()
     parser.add_files()
-    parser.add_batch_size()
+    parser.add_batch_size(None)
     parser.add_argument("-o", "--output", type=Path, required=True, help="an .npz, .npy or .csv")
     parser.add_argument(
         "--per",
@@ -40,6 +41,8 @@ def run(arguments: list[str]) -> None:
     for path, is_own in targets.items():
         outputs.claim(path, is_own)
 
-    embeddings = embed_files(load_model(options), files, options.per, options.batch_size)
+    if options.batch_size and options.per != "cloud":
+        warn(f"--batch_size has no effect: --per {options.per} takes one cloud at a time.")
+    embeddings = embed_files(load_model(options), files, options.per, options.batch_size or 32)
     shape = WRITERS[suffix](embeddings, options.per, output)
     print(f"Wrote embeddings {shape} to {' and '.join(map(str, targets))}")

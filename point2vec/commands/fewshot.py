@@ -3,6 +3,7 @@
 Further arguments (-c OVERLAY, --model.*, --trainer.*) change configs/fewshot.yaml.
 """
 
+import json
 from pathlib import Path
 
 from point2vec.commands.arguments import Parser, positive
@@ -24,6 +25,11 @@ def parser() -> Parser:
     parser = Parser("fewshot", __doc__)
     parser.add_checkpoint()
     parser.add_argument("data_dir", help="the published ModelNetFewshot, or any labelled folder")
+    parser.add_up_axis()
+    parser.add_drop_strays()
+    parser.add_labels()
+    parser.add_columns()
+    parser.add_skipping()
     parser.add_argument("--way", type=positive, default=5, help="classes a fold (default: 5)")
     parser.add_argument("--shot", type=positive, default=10, help="clouds a class (default: 10)")
     parser.add_argument("--folds", type=positive, default=10, help="folds to run (default: 10)")
@@ -57,7 +63,11 @@ def run(arguments: list[str]) -> None:
     fixed += ["--data.data_dir", options.data_dir]
     if options.encoder is not None:
         fixed += ["--model.encoder.name", options.encoder]
-    settings = parse_settings("fewshot", ["-c", "fewshot", *overrides, *fixed], __doc__)
+    for name in ("up_axis", "drop_strays", "labels", "columns", "skip_bad_files"):
+        if (value := getattr(options, name)) != parser().get_default(name):
+            fixed += [f"--data.{name}", json.dumps(value) if isinstance(value, bool) else value]
+    command = "fewshot --frozen" if options.frozen else "fewshot"
+    settings = parse_settings(command, ["-c", "fewshot", *overrides, *fixed], __doc__)
     protocol = Protocol(
         options.way, options.shot, options.seed, options.frozen, options.from_scratch
     )

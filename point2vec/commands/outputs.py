@@ -40,8 +40,8 @@ class Outputs:
                 "Choose another output, or delete that file first.",
             )
 
-    def claim_scan(self, path: Path, overwrite: bool) -> None:
-        """Nothing in a classified scan shows who wrote it, or that nobody has corrected it."""
+    def claim_unmarked(self, path: Path, overwrite: bool) -> None:
+        """For a file, such as a scan, that does not show who wrote it or has corrected it."""
         self.claim(path, lambda path: True)
         require(
             overwrite or not path.exists() or not path.stat().st_size,

@@ -59,12 +59,14 @@ def run(arguments: list[str]) -> None:
         model.task != "pretrain",
         f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
         f"(point2vec fit -c {'segment_scenes' if model.manifest.is_for_scenes else 'finetune'}), "
-        "or use `point2vec embed`.",
+        "make a classifier with `point2vec probe -o`, or use `point2vec embed`.",
     )
     for flag, (task, kind) in _MEANT_FOR.items():
         require(not getattr(options, flag) or model.task == task, f"--{flag} is for {kind}.")
     if options.top and model.task != "classify":
         warn("--top has no effect: it is for classifiers.")
+    if options.batch_size and model.task == "segment":
+        warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
     if model.task == "segment_scenes":
         predict_scenes(model, options)
     else:

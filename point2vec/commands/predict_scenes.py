@@ -22,7 +22,7 @@ def predict_scenes(model: Model, options: argparse.Namespace) -> None:
     outputs = Outputs([options.checkpoint, *files.paths])
     outputs.claim_json(options.json)
     for source, target in targets.items():
-        outputs.claim_scan(target, options.overwrite)
+        outputs.claim_unmarked(target, options.overwrite)
         scene_files.require_room_for_codes(model, source, target)
 
     def classify(path: Path) -> dict[str, int]:

@@ -5,26 +5,31 @@ With -o, it also writes a classifier for `predict`, `export` and `load`.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from point2vec.checkpoints.stored import Stored
-from point2vec.commands.arguments import Parser, load_model, write_json
+from point2vec.commands.arguments import Parser, load_model, share, whole, write_json
 from point2vec.commands.outputs import Outputs, is_export, require_suffix
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
+from point2vec.datasets.splitting import stratified_share
 from point2vec.errors import require
 from point2vec.evaluation import probes
+from point2vec.evaluation.controls import untrained_encoders
+from point2vec.evaluation.corruptions import Corruptions, summary_rows
 from point2vec.evaluation.linear_classifier import with_linear_head
 from point2vec.evaluation.probes import Embedded
-from point2vec.evaluation.tables import aligned
+from point2vec.evaluation.tables import aligned, as_percentages
 from point2vec.inference.model import Model, build
 from point2vec.nn.classifier import Classifier
-from point2vec.nn.transformer_encoder import build_encoder
 
 _TITLES = {"svm": "SVM as in the paper", "svm_standardised": "SVM, standardised", "knn": "1-NN"}
+_COLUMNS = "trained", "untrained", "stricter control"
+_FRACTIONS = [0.01, 0.1, 1.0]
 
 
 def parser() -> Parser:
@@ -40,7 +45,20 @@ def parser() -> Parser:
         default=0.0,
         help="score this part of the training split, and spare the test split",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the untrained encoder (default: 0)")
+    parser.add_argument(
+        "--label_fractions",
+        type=share,
+        nargs="*",
+        metavar="SHARE",
+        help="also fit on these shares of the labels (without numbers: 0.01 0.1 1)",
+    )
+    parser.add_corruptions()
+    parser.add_argument(
+        "--seed",
+        type=whole,
+        default=0,
+        help="of the untrained encoder, the shares and the corruptions (default: 0)",
+    )
     parser.add_argument(
         "-o", "--output", type=Path, help="write a classifier to this .safetensors file"
     )
@@ -63,46 +81,88 @@ def run(arguments: list[str]) -> None:
         outputs.claim(options.output, is_export)
     model = load_model(options)
     model.manifest.require_objects("A probe")
-    settings = model.manifest.preprocessing
-    corpus = DataConfig(
+    how, corpus = model.manifest.preprocessing, _open(model, options)
+    print(corpus.summary())
+    split = "val" if options.val_fraction or corpus.test is None else "test"
+    train, test = probes.probe_splits(corpus, options.data_dir, split)
+    if corruptions := Corruptions.asked_for(options.corruptions, options.seed):
+        corruptions.check(len(corpus.class_names), how)
+
+    device = next(model.parameters()).device
+    controls = untrained_encoders(model.manifest.encoder, how, train, options.seed, device)
+    encoders = {"trained": model.encoder, **controls}
+    fitted, scored = (
+        probes.embed_with(encoders, of, how, options.batch_size) for of in (train, test)
+    )
+    results: dict[str, Any] = {
+        name: {probe: probes.score(probe, fitted[name], scored[name]) for probe in probes.PROBES}
+        for name in encoders
+    }
+    rows = [
+        (title, *(f"{results[name][probe]:.1%}" for name in encoders))
+        for probe, title in _TITLES.items()
+    ]
+    print(aligned([(f"Accuracy on {len(test):,} {split} clouds", *_COLUMNS), *rows]))
+
+    if options.label_fractions is not None:
+        shares = options.label_fractions or _FRACTIONS
+        results["label_fractions"] = _on_fractions(fitted, scored, shares, options.seed)
+    if corruptions:
+        sets = corruptions.sets(test, how)
+        accuracies = probes.score_on_each(encoders, fitted, sets, how, options.batch_size)
+        results["corruptions"] = {name: corruptions.scores(own) for name, own in accuracies.items()}
+        columns = map(summary_rows, results["corruptions"].values())
+        table = [
+            (cells[0][0], *(cell[1] for cell in cells)) for cells in zip(*columns, strict=True)
+        ]
+        print(f"\nCorruptions: {corruptions.source}")
+        print(aligned([("SVM, standardised", *_COLUMNS), *as_percentages(table)]))
+    write_json(options.json, {"split": split, **results})
+    if options.output is not None:
+        _write_classifier(model, corpus, fitted["trained"], scored["trained"], options)
+
+
+def _open(model: Model, options: argparse.Namespace) -> Corpus[CloudSet]:
+    how = model.manifest.preprocessing
+    return DataConfig(
         options.data_dir,
         options.variant,
-        up_axis="any" if settings.up_axis == "any" else options.up_axis,
-        scale=settings.scale,
-        channels=settings.channel_names,
-        drop_strays=settings.drop_strays,
+        up_axis="any" if how.up_axis == "any" else options.up_axis,
+        scale=how.scale,
+        channels=how.channel_names,
+        drop_strays=how.drop_strays,
         labels=options.labels,
         columns=options.columns,
         val_fraction=options.val_fraction,
         skip_bad_files=options.skip_bad_files,
-    ).open(settings.up_axis)
-    print(corpus.summary())
-    split = "val" if options.val_fraction or corpus.test is None else "test"
-    sets = probes.probe_splits(corpus, options.data_dir, split)
+    ).open(how.up_axis)
 
-    torch.manual_seed(options.seed)
-    untrained = build_encoder(model.manifest.encoder, settings.channels)
-    untrained.to(next(model.parameters()).device).eval()
-    embedded = [probes.embed_set(model.encoder, of, settings, options.batch_size) for of in sets]
-    results = {
-        "trained": {probe: probes.score(probe, *embedded) for probe in probes.PROBES},
-        "untrained": probes.score_encoder(untrained, sets, settings, options.batch_size),
-    }
 
-    rows = [
-        (title, *(f"{scores[probe]:.1%}" for scores in results.values()))
-        for probe, title in _TITLES.items()
-    ]
-    print(aligned([(f"Accuracy on {len(sets[1]):,} {split} clouds", *results), *rows]))
-    write_json(options.json, {"split": split, **results})
-    if options.output is not None:
-        _write_classifier(model, corpus, embedded, options)
+def _on_fractions(
+    fitted: dict[str, Embedded], scored: dict[str, Embedded], shares: list[float], seed: int
+) -> dict[str, dict[str, float]]:
+    results, rows = {}, []
+    for fraction in shares:
+        chosen = stratified_share(fitted["trained"].labels, fraction, seed)
+        scores = {
+            name: probes.score(
+                "svm_standardised", Embedded(*(of[chosen] for of in train)), scored[name]
+            )
+            for name, train in fitted.items()
+        }
+        results[f"{fraction:g}"] = {"clouds": len(chosen), **scores}
+        rows.append((f"{100 * fraction:g}% of the labels ({len(chosen):,})", *scores.values()))
+    print(f"\n{aligned([('SVM, standardised', *_COLUMNS), *as_percentages(rows)])}")
+    return results
 
 
 def _write_classifier(
-    model: Model, corpus: Corpus[CloudSet], embedded: list[Embedded], options: argparse.Namespace
+    model: Model,
+    corpus: Corpus[CloudSet],
+    train: Embedded,
+    held_out: Embedded,
+    options: argparse.Namespace,
 ) -> None:
-    train, held_out = embedded
     if options.fit_on_all:
         train = Embedded(*map(np.concatenate, zip(train, held_out, strict=True)))
     weights = {name: weight.cpu() for name, weight in model.state_dict().items()}

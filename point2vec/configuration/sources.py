@@ -38,7 +38,8 @@ _ROOT = "trainer.default_root_dir"
 @dataclass(frozen=True)
 class Sources:
     beneath: Flat  # everything beneath the flags
-    flags: list[str]
+    flags: list[str]  # those that are left to parse
+    given_flags: list[str]  # the keys of all flags
     from_files: Flat
     remembered: Flat
     task: str
@@ -90,7 +91,10 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
         task in list(TASK_CONFIGS),
         f"task is {task!r}; it must be one of {', '.join(TASK_CONFIGS)}.",
     )
-    return Sources(beneath, flags, files, remembered, task, checkpoint, pretrained, bool(own_run))
+    keys = flag_keys(arguments)
+    return Sources(
+        beneath, flags, keys, files, remembered, task, checkpoint, pretrained, bool(own_run)
+    )
 
 
 def flag_keys(flags: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from point2vec.datasets.preparation import IS_STRAY, Preparation, fitting_rows, 
 from point2vec.errors import UserError, require
 from point2vec.progress import progress
 
-_VERSION = 3  # raise it when the same files would be packed differently
+_VERSION = 4  # raise it when the same files would be packed differently
 
 
 class Packed(NamedTuple):
@@ -42,7 +42,8 @@ def pack(catalog: Catalog, split: str, how: Preparation) -> Packed:
     )
     index = np.load(folder / "index.npy")
     mapped = partial(_map, folder, contents["channels"])
-    clouds = CloudSet(mapped, index[:, :2], index[:, 2].copy())
+    paths = [str(entry.path) for entry in catalog.splits[split]]
+    clouds = CloudSet(mapped, index[:, :2], index[:, 2].copy(), index[:, 3:], paths)
     return Packed(clouds, dict(contents["parts_seen"]), contents["problems"], contents["warnings"])
 
 
@@ -55,23 +56,23 @@ def _fingerprint(entry: Entry, root: Path) -> list[object]:
 def _build(catalog: Catalog, split: str, how: Preparation, folder: Path) -> dict[str, Any]:
     source = catalog.root if catalog.root.exists() else "the generated shapes"
     print(f"Packing the {split} split of {source} into {cache_root()}", file=sys.stderr)
-    rows: list[tuple[int, int, int]] = []  # first, end, label
+    rows: list[tuple[int, ...]] = []  # first, end, label, file, place in the file
     seen: dict[int, set[int]] = defaultdict(set)
     problems, channels = [], _ChannelFiles(folder)
     with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
-        for entry in progress(catalog.splits[split], "Packing"):
+        for file, entry in enumerate(progress(catalog.splits[split], "Packing")):
             try:
-                for sample in _prepared(catalog, entry, how):
+                for place, sample in enumerate(_prepared(catalog, entry, how)):
                     first = rows[-1][1] if rows else 0
                     channels.append(sample, first, entry.path)
-                    rows.append((first, first + len(sample.points), sample.label))
+                    rows.append((first, first + len(sample.points), sample.label, file, place))
                     points.write(sample.points.tobytes())
                     if sample.parts is not None:
                         parts.write(sample.parts.astype(np.int32).tobytes())
                         seen[sample.label].update(np.unique(sample.parts).tolist())
             except UserError as error:
                 problems.append(str(error))
-    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 3))
+    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 5))
     return {
         "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
         "problems": problems,

@@ -17,6 +17,8 @@ class CloudSet:
     open: Callable[[], Cloud]  # all points of the split, usually as memory maps
     spans: np.ndarray  # (clouds, 2): each one's first row there, and one past its last
     labels: np.ndarray  # (clouds,)
+    sources: np.ndarray  # (clouds, 2): each one's file, and its place among that file's clouds
+    files: Sequence[str] = ("",)
 
     @classmethod
     def in_memory(cls, clouds: Sequence[Cloud]) -> Self:
@@ -29,7 +31,8 @@ class CloudSet:
         )
         ends = np.cumsum([len(cloud.points) for cloud in clouds])
         spans = np.stack([np.r_[0, ends[:-1]], ends], axis=1)
-        return cls(joined, spans, np.array([cloud.label for cloud in clouds]))
+        sources = np.arange(len(clouds))[:, None] * [0, 1]
+        return cls(joined, spans, np.array([cloud.label for cloud in clouds]), sources)
 
     @cached_property
     def _joined(self) -> Cloud:
@@ -46,6 +49,10 @@ class CloudSet:
         rows = self._joined.take(slice(*self.spans[index]))
         return replace(rows, points=np.array(rows.points), label=int(self.labels[index]))
 
+    def source(self, index: int) -> tuple[str, int]:
+        file, place = self.sources[index].tolist()
+        return self.files[file], place
+
     def sample_attributes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Their values at a few evenly spaced points of each cloud."""
         attributes = {name: of for name, of in self._joined.attributes.items() if name in names}
@@ -54,4 +61,9 @@ class CloudSet:
         return {name: values[rows.ravel()] for name, values in attributes.items()}
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
-        return replace(self, spans=self.spans[indices], labels=self.labels[indices])
+        return replace(
+            self,
+            spans=self.spans[indices],
+            labels=self.labels[indices],
+            sources=self.sources[indices],
+        )

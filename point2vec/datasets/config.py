@@ -18,7 +18,7 @@ from point2vec.datasets.scene_set import SceneSet
 from point2vec.errors import require
 from point2vec.scenes.reading import TileRecipe
 
-_OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced")
+_OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced", "label_fraction")
 _OF_FILES = ("variant", "scale", "labels", "columns", "label_column", "channels", "val_fraction")
 _OF_SCENES = ("voxel_size", "classes", "labels_per_class")
 
@@ -49,6 +49,8 @@ class DataConfig:
     """Keep stray points from the encoder. By default as in the checkpoint, or else off."""
     balanced: bool = False
     """Draw every class equally often in training, however few clouds it has."""
+    label_fraction: float | None = None
+    """Train on only this share of each class's clouds, drawn by the seed."""
     labels: str | None = None
     """A table such as labels.csv with a file, its class and perhaps its split on each row."""
     columns: Columns = None
@@ -85,6 +87,10 @@ class DataConfig:
             value = getattr(self, name)
             require(value is None or value > 0, f"data.{name} must be positive.")
         require((self.num_workers or 0) >= 0, "data.num_workers must not be negative.")
+        require(
+            self.label_fraction is None or 0 < self.label_fraction <= 1,
+            "data.label_fraction must be in (0, 1].",
+        )
         require(0 <= self.val_fraction < 1, "data.val_fraction must be in [0, 1).")
         require(
             str(self.label_column).lower() not in self.channel_names,
@@ -103,7 +109,7 @@ class DataConfig:
     def open(self, usual_up_axis: Axis = "y") -> Corpus[CloudSet]:
         """Recognise and pack objects. A user's folder has `usual_up_axis` unless one is set."""
         require(self.data_dir, "No data: give --data.data_dir, or try `point2vec fit -c demo`.")
-        self._refuse(_OF_SCENES, "scenes. Start from -c pretrain_scenes or -c segment_scenes")
+        self.refuse(_OF_SCENES, "scenes. Start from -c pretrain_scenes or -c segment_scenes")
         request = Request(
             self.variant, self.label_column, self.columns, self.labels, self.channel_names
         )
@@ -114,7 +120,7 @@ class DataConfig:
 
     def open_scenes(self, usual_up_axis: Axis = "z") -> Corpus[SceneSet]:
         require(self.data_dir, "No data: give --data.data_dir, a folder of tiles.")
-        self._refuse(_OF_OBJECTS, "objects, and data.voxel_size makes these files scenes")
+        self.refuse(_OF_OBJECTS, "objects, and data.voxel_size makes these files scenes")
         require(self.classes or not self.labels_per_class, "data.labels_per_class needs classes.")
         assert self.voxel_size is not None
         root, up_axis = Path(str(self.data_dir)).expanduser(), self.up_axis or usual_up_axis
@@ -140,18 +146,23 @@ class DataConfig:
             self.voxel_size,
         )
 
-    def open_any(self, usual_up_axis: Axis) -> Corpus[Any]:
+    def open_any(self, usual_up_axis: Axis, seed: int) -> Corpus[Any]:
         if self.voxel_size is not None:
             return self.open_scenes(usual_up_axis)
-        return self._open_procedural() if self.data_dir == PROCEDURAL else self.open(usual_up_axis)
+        if self.data_dir == PROCEDURAL:
+            return self._open_procedural()
+        return self.open(usual_up_axis).with_label_fraction(self.label_fraction, seed)
 
     def _open_procedural(self) -> Corpus[ProceduralSet]:
-        self._refuse(_OF_FILES + _OF_SCENES, "files, and the procedural shapes have none")
+        self.refuse(
+            (*_OF_FILES, *_OF_SCENES, "label_fraction"),
+            "files, and the procedural shapes have none",
+        )
         require(self.up_axis in (None, "y", "any"), "The procedural shapes are y up, or any.")
         how = self.preparation(self.up_axis or "y")
         train, val = ProceduralSet(how), ProceduralSet(how, is_held_out=True)
         return Corpus(PROCEDURAL, train, val, up_axis=how.up_axis, drop_strays=how.drop_strays)
 
-    def _refuse(self, names: tuple[str, ...], meant_for: str) -> None:
+    def refuse(self, names: tuple[str, ...], meant_for: str) -> None:
         for name in names:
             require(getattr(self, name) in (None, False, ()), f"data.{name} is for {meant_for}.")

@@ -11,7 +11,7 @@ from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.preparation import Axis, Preparation
 from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.datasets.scene_set import SceneSet
-from point2vec.datasets.splitting import held_out
+from point2vec.datasets.splitting import held_out, stratified_share
 from point2vec.errors import require, warn
 
 Split = TypeVar("Split", CloudSet, SceneSet, ProceduralSet)
@@ -44,6 +44,15 @@ class Corpus(Generic[Split]):
         require(chosen, "data.val_fraction: no class has two clouds, so none can be held out.")
         rest = [index for index in everything if index not in chosen]
         return replace(self, train=self.train.subset(rest), val=self.train.subset(sorted(chosen)))
+
+    def with_label_fraction(
+        self: "Corpus[CloudSet]", fraction: float | None, seed: int
+    ) -> "Corpus[CloudSet]":
+        if fraction is None:
+            return self
+        return replace(
+            self, train=self.train.subset(stratified_share(self.train.labels, fraction, seed))
+        )
 
     def summary(self) -> str:
         splits = {"train": self.train, "val": self.val, "test": self.test}

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from point2vec.datasets.catalog import Entry
 
 TEST_FRACTION = 0.2
@@ -46,3 +48,10 @@ def split_entries(entries: list[Entry]) -> dict[str, list[Entry]]:
         "test": [entry for index, entry in enumerate(entries) if index in test],
     }
     return {name: members for name, members in splits.items() if members}
+
+
+def stratified_share(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Indices of `fraction` of each class, and at least one. A larger share includes a smaller."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    members = (order[labels[order] == label] for label in np.unique(labels))
+    return np.sort(np.concatenate([own[: max(round(fraction * len(own)), 1)] for own in members]))

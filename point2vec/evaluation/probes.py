@@ -1,12 +1,13 @@
 """How well a frozen encoder's embeddings separate classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils import gen_batches
+from torch import Tensor
 
 from point2vec.channels import encode
 from point2vec.datasets.batch import Batch, Batches
@@ -43,35 +44,52 @@ def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[Clou
     return corpus.train, held_out
 
 
+def sampled(batch: Batch, how: Preprocessing, device: torch.device) -> Tensor:
+    """What an encoder sees of the clouds in evaluation: (B, num_points, 3 + C)."""
+    points = encode(batch.points.to(device), batch.attributes, how.channels)
+    return sample_for_evaluation(points, how.num_points, how.unit_sphere)[0]
+
+
 @torch.no_grad()
-def embed_batch(encoder: Encoder, batch: Batch, preprocessing: Preprocessing) -> np.ndarray:
-    points = batch.points.to(next(encoder.parameters()).device)
-    points = encode(points, batch.attributes, preprocessing.channels)
-    points, _ = sample_for_evaluation(points, preprocessing.num_points, preprocessing.unit_sphere)
-    return preprocessing.over_poses(encoder.embed, points).float().cpu().numpy()
+def embed_batch(encoders: Sequence[Encoder], batch: Batch, how: Preprocessing) -> np.ndarray:
+    """(encoders, B, D). They share the work of sampling."""
+    points = sampled(batch, how, next(encoders[0].parameters()).device)
+    embeddings = [how.over_poses(encoder.embed, points) for encoder in encoders]
+    return torch.stack(embeddings).float().cpu().numpy()
 
 
-def embed_set(
-    encoder: Encoder, clouds: CloudSet, preprocessing: Preprocessing, batch_size: int
-) -> Embedded:
+def embed_with(
+    encoders: Mapping[str, Encoder], clouds: CloudSet, how: Preprocessing, batch_size: int
+) -> dict[str, Embedded]:
+    """By each of several encoders of one architecture."""
     # One array from the start: many small ones would be held twice, and would scatter the heap.
-    rows = np.empty((len(clouds), 0), np.float32)
+    rows: np.ndarray = np.empty(0)
     for indices in progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding"):
         # A subset maps the cache anew, so the pages that have been read do not pile up.
-        batch = Batches(clouds.subset(indices), preprocessing.num_points)[[*range(len(indices))]]
-        embeddings = embed_batch(encoder, batch, preprocessing)
-        if not rows.size:
-            rows = np.empty((len(clouds), embeddings.shape[1]), np.float32)
-        rows[indices] = embeddings
-    return Embedded(rows, clouds.labels)
+        batch = Batches(clouds.subset(indices), how.num_points)[[*range(len(indices))]]
+        embeddings = embed_batch([*encoders.values()], batch, how)
+        if not indices[0]:
+            rows = np.empty((len(encoders), len(clouds), embeddings.shape[2]), np.float32)
+        rows[:, indices] = embeddings
+    return {name: Embedded(own, clouds.labels) for name, own in zip(encoders, rows, strict=True)}
 
 
-def score_encoder(
-    encoder: Encoder, sets: Sequence[CloudSet], preprocessing: Preprocessing, batch_size: int
-) -> dict[str, float]:
-    """Every probe's accuracy on the second set, when it is fitted on the first."""
-    train, test = (embed_set(encoder, clouds, preprocessing, batch_size) for clouds in sets)
-    return {probe: score(probe, train, test) for probe in PROBES}
+def score_on_each(
+    encoders: Mapping[str, Encoder],
+    fitted: Mapping[str, Embedded],
+    sets: Iterable[CloudSet],
+    how: Preprocessing,
+    batch_size: int,
+) -> dict[str, list[float]]:
+    """Each encoder's accuracy on each set, with one standardised SVM for all of the sets."""
+    embedded = [embed_with(encoders, clouds, how, batch_size) for clouds in sets]
+    accuracies = {}
+    for name in encoders:
+        embeddings, labels = zip(*(of_set.pop(name) for of_set in embedded), strict=True)
+        found = _standardised_svm(fitted[name], np.concatenate(embeddings))
+        pieces = np.split(found, np.cumsum([*map(len, labels)])[:-1])
+        accuracies[name] = [float(np.mean(a == b)) for a, b in zip(pieces, labels, strict=True)]
+    return accuracies
 
 
 def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:

@@ -2,13 +2,19 @@
 
 import csv
 import math
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from pathlib import Path
 
+from tabulate import tabulate
+
 from point2vec.atomic import replacing
 
 Rows = Sequence[Sequence[object]]
+_MARKUP = re.compile(
+    r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])"
+)  # not an underscore within a word
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
@@ -39,3 +45,23 @@ def aligned(rows: Rows) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def as_markdown(rows: Rows) -> str:
+    return _typeset(
+        [[_MARKUP.sub(r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows], "github"
+    )
+
+
+def as_latex(rows: Rows) -> str:
+    """For the booktabs package. The braces keep a leading bracket from being read as an option."""
+    table = _typeset([[*map(_one_line, row)] for row in rows], "latex_booktabs")
+    return re.sub(r"^ *(?=[\[*])", " {}", table, flags=re.MULTILINE).replace("±", r"$\pm$")
+
+
+def _one_line(cell: object) -> str:
+    return " ".join(str(cell).split())
+
+
+def _typeset(rows: list[list[str]], style: str) -> str:
+    return tabulate(rows[1:], rows[0], style, disable_numparse=True)

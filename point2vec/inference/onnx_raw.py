@@ -10,8 +10,21 @@ import onnx
 from onnx import TensorProto, inliner, numpy_helper
 from onnxscript import DOUBLE, FLOAT, INT64, opset18, script
 
-from point2vec.datasets.strays import CANDIDATES, CLUMP, CLUMP_GAP_IN_RADII, FEWEST_POINTS, GAP_IN_RADII, GAP_IN_SPACINGS, OFF_THE_LINE, OFF_THE_PLANE, ON_A_LINE, ON_A_PLANE, PAIR, REACH
 from point2vec.datasets.preparation import MOST_POINTS, Preprocessing, turn_y_up
+from point2vec.datasets.strays import (
+    CANDIDATES,
+    CLUMP,
+    CLUMP_GAP_IN_RADII,
+    FEWEST_POINTS,
+    GAP_IN_RADII,
+    GAP_IN_SPACINGS,
+    OFF_THE_LINE,
+    OFF_THE_PLANE,
+    ON_A_LINE,
+    ON_A_PLANE,
+    PAIR,
+    REACH,
+)
 
 OPSET = 18
 op: Any = opset18  # its annotations do not admit the Python constants that it accepts
@@ -75,15 +88,10 @@ def _without_strays(points: Value) -> Value:
     rows = _farthest_points(centred, op.Min(count, CANDIDATES))
     picked = op.Gather(centred, rows)
     distances, _ = _nearest(picked, centred, op.Constant(value_int=1 + CLUMP))
-    gaps = (
-        op.ReduceSum(op.Slice(distances, [1], _PAIR_END, [1]), [1], keepdims=0)
-        / PAIR
-    )
+    gaps = op.ReduceSum(op.Slice(distances, [1], _PAIR_END, [1]), [1], keepdims=0) / PAIR
     radius = _lower_median(op.Sqrt(_squares(picked)))
     widest = op.Max(_lower_median(gaps) * GAP_IN_SPACINGS, radius * GAP_IN_RADII)
-    is_apart = (gaps > widest) | (
-        op.Gather(distances, -1, axis=1) > radius * CLUMP_GAP_IN_RADII
-    )
+    is_apart = (gaps > widest) | (op.Gather(distances, -1, axis=1) > radius * CLUMP_GAP_IN_RADII)
 
     exact = op.Cast(picked, to=_TO_DOUBLE)
     steps, nearest = _nearest(exact, exact, op.Constant(value_int=ON_A_PLANE))

@@ -18,6 +18,7 @@ from point2vec.config_files import write_config
 from point2vec.configuration.choices import REGISTRIES
 from point2vec.configuration.remembered import recipe
 from point2vec.configuration.settings import Settings
+from point2vec.configuration.unused import warn_of_unused
 from point2vec.datasets import layouts
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
@@ -40,11 +41,13 @@ def parse_settings(command: str, arguments: list[str], description: str | None =
     quieten_lightning()
     if not ranks.is_main_process():  # rank 0 gives the same warnings
         warnings.simplefilter("ignore", Point2VecWarning)
-    return Settings(command, arguments, description)
+    settings = Settings(command.split()[0], arguments, description)
+    warn_of_unused(command, settings.sources, settings.flat())
+    return settings
 
 
 def open_data(settings: Settings) -> Corpus[Any]:
-    corpus = settings.data_config.open_any(settings.up_axis)
+    corpus = settings.data_config.open_any(settings.up_axis, settings.config.seed_everything)
     ranks.say(f"{settings.data_config.data_dir} is {corpus.summary()}")
     return corpus
 

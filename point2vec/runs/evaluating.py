@@ -3,13 +3,21 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import Trainer
 
 from point2vec.atomic import write_text
 from point2vec.configuration.settings import Settings
-from point2vec.errors import require
-from point2vec.evaluation.tables import Rows, aligned, as_percentages
+from point2vec.datasets.batch import Batches
+from point2vec.datasets.cloud_set import CloudSet
+from point2vec.datasets.samplers import evaluation_batches
+from point2vec.errors import UserError, require
+from point2vec.evaluation.corruptions import LEVELS, Corruptions, summary_rows
+from point2vec.evaluation.tables import Rows, aligned, as_percentages, write_csv
 from point2vec.runs import assembly
+from point2vec.tasks import Classify
 from point2vec.training.datamodule import held_out
 from point2vec.training.logging import describe, evaluation_metrics
 from point2vec.training.ranks import dying_with_launcher
@@ -22,33 +30,77 @@ class EvaluationReport:
     items: str  # what was counted, such as clouds
     metrics: dict[str, float]
     classes: Rows
+    corruptions: dict[str, Any] | None
     folder: Path
 
     def __str__(self) -> str:
-        summary = f"On {self.count:,} {self.split} {self.items}: {describe(self.metrics)}"
-        table = [aligned(as_percentages(self.classes))] if self.classes else []
-        return "\n".join([summary, *table, f"Results: {self.folder}"])
+        lines = [f"On {self.count:,} {self.split} {self.items}: {describe(self.metrics)}"]
+        if self.classes:
+            lines.append(aligned(as_percentages(self.classes)))
+        if self.corruptions:
+            lines.append(f"Corruptions: {self.corruptions['source']}")
+            lines.append(aligned(as_percentages(_corruption_table(self.corruptions))))
+        return "\n".join([*lines, f"Results: {self.folder}"])
 
 
 @dying_with_launcher()
-def evaluate(command: Literal["validate", "test"], settings: Settings) -> EvaluationReport | None:
+def evaluate(
+    command: Literal["validate", "test"], settings: Settings, corruptions: Corruptions | None = None
+) -> EvaluationReport | None:
     """Only rank 0 reports."""
-    require(settings.checkpoint, f"`point2vec {command}` needs --ckpt_path, the model to evaluate.")
+    if settings.checkpoint is None:
+        raise UserError(f"`point2vec {command}` needs --ckpt_path, the model to evaluate.")
+    require(
+        not corruptions or settings.task == "classify",
+        "--corruptions is for classifiers. For a pretrained encoder, add it to `point2vec probe`.",
+    )
     corpus, stage = assembly.open_data(settings), "val" if command == "validate" else "test"
     task, data = assembly.build_task(settings, corpus, settings.config.seed_everything)
-    probes = assembly.build_probes(task, settings.data_config)
-    split = "val" if held_out(corpus, stage) is corpus.val else "test"
+    probes, clouds = assembly.build_probes(task, settings.data_config), held_out(corpus, stage)
+    if corruptions:
+        corruptions.check(len(task.manifest.class_names), task.preprocessing)
+    split, batch_size = "val" if clouds is corpus.val else "test", data.config.eval_batch_size
     with assembly.run_folder(settings, command) as folder:
         trainer = assembly.build_trainer(settings, folder, probes)
-        assembly.require_enough_batches(trainer, corpus, data.config.eval_batch_size, stage, None)
+        assembly.require_enough_batches(trainer, corpus, batch_size, stage, None)
         assembly.save_config(settings, trainer, folder)
         getattr(trainer, command)(task, datamodule=data, verbose=False)
         metrics = evaluation_metrics(trainer.callback_metrics)
         if not trainer.is_global_zero or not metrics:
             return None
-        write_text(
-            folder / "results.json", json.dumps({"split": split, **metrics}, indent=1) + "\n"
-        )
-        task.write_details(folder)
-        count, classes = len(task.results), task.class_table()
-        return EvaluationReport(split, count, task.evaluates, metrics, classes, folder)
+        task.write_details(folder, clouds)
+        count, scores = len(task.results), None
+        results = {
+            "split": split,
+            **metrics,
+            "checkpoint": str(settings.checkpoint.path.absolute()),
+        }
+        if corruptions:
+            assert isinstance(task, Classify)
+            assert isinstance(clouds, CloudSet)
+            sets = corruptions.sets(clouds.subset(range(count)), task.preprocessing)
+            scores = corruptions.scores([_accuracy(task, trainer, of, batch_size) for of in sets])
+            results["corruptions"] = scores
+            write_csv(folder / "corruptions.csv", _corruption_table(scores))
+        write_text(folder / "results.json", json.dumps(results, indent=1) + "\n")
+        classes = task.class_table()
+        return EvaluationReport(split, count, task.evaluates, metrics, classes, scores, folder)
+
+
+@torch.no_grad()
+def _accuracy(task: Classify, trainer: Trainer, clouds: CloudSet, batch_size: int) -> float:
+    """On this rank alone."""
+    device, batches = trainer.strategy.root_device, Batches(clouds, task.config.num_points)
+    task.to(device).eval()
+    results = []
+    with trainer.precision_plugin.forward_context():
+        for indices in evaluation_batches(len(clouds), batch_size, 0, 1):
+            task.check_labels(batch := batches[indices])
+            results += task.predictions(batch.to(device), task.config.votes)
+    return task.summarise(results)["acc"]
+
+
+def _corruption_table(scores: dict[str, Any]) -> Rows:
+    blank = [""] * len(LEVELS)
+    rows = [(*row, *scores["levels"].get(row[0], blank)) for row in summary_rows(scores)]
+    return [("corruption", "accuracy", *(f"level {level}" for level in LEVELS)), *rows]

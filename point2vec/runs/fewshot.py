@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from point2vec.atomic import write_text
 from point2vec.channels import warn_of_missing
@@ -19,8 +18,8 @@ from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.description import DataDescription
 from point2vec.errors import UserError, require
 from point2vec.evaluation import probes
+from point2vec.evaluation.controls import untrained_encoders
 from point2vec.inference.model import usable_device
-from point2vec.nn.transformer_encoder import build_encoder
 from point2vec.runs import assembly
 from point2vec.runs.fitting import Validations, best_of
 
@@ -44,9 +43,10 @@ class Sweep:
     ) -> None:
         if settings.pretrained is None or settings.task != "classify":
             raise UserError("A config for fewshot must have task classify, and no ckpt_path.")
+        data = settings.data_config
         require(
-            not (settings.data_config.val_fraction or settings.config.trainer.logger),
-            "fewshot has no use for data.val_fraction or trainer.logger.",
+            not (data.val_fraction or data.label_fraction or settings.config.trainer.logger),
+            "fewshot has no use for data.val_fraction, data.label_fraction or trainer.logger.",
         )
         self._settings, self._protocol, self._folds = settings, protocol, folds
         self._episode = _episodes(settings, protocol, folds)
@@ -92,21 +92,22 @@ class Sweep:
 
     def _probe(self, episode: Corpus, seed: int) -> Scores:
         settings = self._settings
-        torch.manual_seed(seed)
         start = settings.pretrained
         known = start.manifest.preprocessing.channels if start else ()
         data = DataDescription.of(episode).with_channels(known)
         how = data.preprocessing(settings.model_config.num_points)
-        encoder = build_encoder(settings.model_config.encoder, how.channels)
-        if start is not None:
-            start.merged().with_channels(how.channels).load_into(encoder, "encoder")
         on_cpu = settings.config.trainer.accelerator == "cpu"
-        encoder.to(usable_device("cpu" if on_cpu else "auto")).eval()
-        train, test = (
-            probes.embed_set(encoder, clouds, how, settings.data_config.eval_batch_size)
-            for clouds in probes.probe_splits(episode, "The episode", "test")
+        device, config = usable_device("cpu" if on_cpu else "auto"), settings.model_config.encoder
+        sets = probes.probe_splits(episode, "The episode", "test")
+        frozen, stricter = untrained_encoders(config, how, sets[0], seed, device).values()
+        if start is not None:
+            start.merged().with_channels(how.channels).load_into(frozen, "encoder")
+        encoders, size = (
+            {"frozen": frozen, "stricter_control": stricter},
+            settings.data_config.eval_batch_size,
         )
-        return {"frozen": probes.score("svm_standardised", train, test)}
+        train, test = (probes.embed_with(encoders, clouds, how, size) for clouds in sets)
+        return {name: probes.score("svm_standardised", train[name], test[name]) for name in train}
 
 
 def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[int], Corpus]:
@@ -118,6 +119,7 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
     for file in files:
         require(file.is_file(), f"{file}: this episode is missing.")
     config = settings.data_config
+    config.refuse(("variant", "labels", "columns", "label_column"), "folders, and not episodes")
     warn_of_missing(config.channel_names, (), root)
     how = config.preparation(config.up_axis or "y")
     return lambda fold: episodes.read_episode(files[fold], way, how)
@@ -159,5 +161,6 @@ def _finished_folds(path: Path, identity: dict[str, Any]) -> list[Scores]:
 
 
 def _summarise(folds: list[Scores]) -> dict[str, Scores]:
-    columns = {name: np.array([fold[name] for fold in folds]) for name in folds[0]}
+    names = [name for name in folds[0] if all(name in fold for fold in folds)]
+    columns = {name: np.array([fold[name] for fold in folds]) for name in names}
     return {name: {"mean": row.mean(), "std": row.std()} for name, row in columns.items()}

@@ -65,12 +65,13 @@ def fit(settings: Settings) -> FitReport | None:
         global_batch_size = batch_size * trainer.world_size * trainer.accumulate_grad_batches
         record.note_schedule(plan, len(corpus.train), global_batch_size)
 
+        validates = validates and bool(trainer.limit_val_batches)
+        record.values["validates"] = validates
+
         is_trained = resumed is not None and (resumed.step or 0) >= plan.total_steps
         if resumed is not None:
             resuming.check_schedule(resumed, record)
-            if is_trained and (
-                resuming.was_reported(resumed) or not (validates and trainer.limit_val_batches)
-            ):
+            if is_trained and (resuming.was_reported(resumed) or not validates):
                 ranks.say("That run is finished. Raise --trainer.max_epochs or max_steps for more.")
                 return None
             resuming.continue_log(resumed, trainer)
@@ -96,7 +97,7 @@ def fit(settings: Settings) -> FitReport | None:
             best=saver.best or best_of(validations.rows, task),
             checkpoint=saver.last if saver.last.exists() else None,
         )
-        _write(report, task, folder)
+        _write(report, task, folder, corpus.held_out("val"))
         return report
 
 
@@ -125,10 +126,10 @@ def _announce(
     )
 
 
-def _write(report: FitReport, task: Task, folder: Path) -> None:
+def _write(report: FitReport, task: Task, folder: Path, validated_on: object) -> None:
     if report.last:
         results = {"validated_on": report.split, "last": report.last}
         if report.best:
             results[f"best_on_{report.split}"] = report.best
         write_text(folder / "results.json", json.dumps(results, indent=1) + "\n")
-        task.write_details(folder)
+        task.write_details(folder, validated_on)

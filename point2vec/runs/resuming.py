@@ -28,7 +28,7 @@ _FIXED = {
 }
 _FIXED_KEYS = (
     *("model.objective.name", "model.pretrained_ckpt_path", "model.lora.alpha"),
-    *("model.optimizer.name", "data.voxel_size", "data.labels_per_class"),
+    *("model.optimizer.name", "data.voxel_size", "data.labels_per_class", "data.label_fraction"),
 )
 _ABOUT_BATCHES = ("data.batch_size", "data.global_batch_size")
 

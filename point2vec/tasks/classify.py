@@ -1,6 +1,7 @@
 """Classification of whole clouds."""
 
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +13,18 @@ from torch import Tensor
 from point2vec.atomic import replacing
 from point2vec.configuration.tasks import ClassifyConfig
 from point2vec.datasets.batch import Batch
+from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.description import DataDescription
 from point2vec.errors import require
 from point2vec.evaluation import metrics
 from point2vec.evaluation.confusion import save_confusion_matrix
-from point2vec.evaluation.tables import write_csv
+from point2vec.evaluation.tables import Rows, write_csv
 from point2vec.nn.classifier import Classifier
 from point2vec.tasks.fine_tune import FineTune
 from point2vec.training.optimizer import Optimization
 from point2vec.transforms import sample_for_evaluation, take
+
+_MOST_PRINTED_CLASSES = 50
 
 
 class Prediction(NamedTuple):
@@ -70,13 +74,16 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
 
     def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
+        return self.predictions(batch, self.config.votes if self.trainer.testing else 1)
+
+    def predictions(self, batch: Batch, votes: int) -> list[Prediction]:
         count, unit_sphere = self.config.num_points, self.preprocessing.unit_sphere
         points, over_poses = self.inputs(batch), self.preprocessing.over_poses
         passes = [
             over_poses(
                 self, sample_for_evaluation(points, count, unit_sphere, vote)[0]
             ).log_softmax(1)
-            for vote in range(self.config.votes if self.trainer.testing else 1)
+            for vote in range(votes)
         ]
         logits = torch.stack(passes).logsumexp(0)  # the log of the summed probabilities
         ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :3]
@@ -87,14 +94,33 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         truth, ranked, losses = map(np.array, zip(*results, strict=True))
         return {**metrics.accuracies(truth, ranked), "loss": float(losses.mean())}
 
-    def write_details(self, folder: Path) -> None:
+    def class_table(self) -> Rows:
+        table = self._class_scores()
+        return table if len(table) <= 1 + _MOST_PRINTED_CLASSES else []
+
+    def _counts(self) -> np.ndarray:
         truth, ranked, _ = map(np.array, zip(*self.results, strict=True))
+        return metrics.confusion_matrix(truth, ranked[:, 0], len(self.manifest.class_names))
+
+    def _class_scores(self) -> Rows:
+        """Of the classes that occur or are predicted. A class's accuracy is its recall."""
+        counts = self._counts()
+        scores, occurs = metrics.class_scores(counts), counts.sum(0) + counts.sum(1) > 0
+        columns = {"class": self.manifest.class_names, "clouds": counts.sum(1)}
+        columns |= {"correct": counts.diagonal(), "accuracy": scores["recall"]}
+        columns |= {name: scores[name] for name in ("precision", "recall", "f1")}
+        return [tuple(columns), *compress(zip(*columns.values(), strict=True), occurs)]
+
+    def write_details(self, folder: Path, evaluated: CloudSet) -> None:
         names = self.manifest.class_names
-        counts = metrics.confusion_matrix(truth, ranked[:, 0], len(names))
-        rows = [
-            (names[label], counts[label].sum(), counts[label, label], accuracy)
-            for label, accuracy in metrics.class_means(ranked[:, 0] == truth, truth).items()
+        write_csv(folder / "per_class.csv", self._class_scores())
+        mistakes = [
+            (*evaluated.source(index), names[label], names[ranked[0]])
+            for index, (label, ranked, _) in enumerate(self.results)
+            if ranked[0] != label
         ]
-        write_csv(folder / "per_class.csv", [("class", "clouds", "correct", "accuracy"), *rows])
+        write_csv(
+            folder / "misclassified.csv", [("file", "cloud", "class", "predicted"), *mistakes]
+        )
         with replacing(folder / "confusion_matrix.png") as draft:
-            save_confusion_matrix(counts, names, draft)
+            save_confusion_matrix(self._counts(), names, draft)

@@ -108,6 +108,10 @@ class Pretrain(Task[PretrainConfig, float]):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self.objective.teachers(self.encoder):
+            epochs = vars(self.config.objective)["teacher"].ramp_epochs
+            name = "model.objective.teacher.ramp_epochs"
+            self._ramp_steps = self.plan.span(name, epochs, at_most=1.0, otherwise=0.25)
         # Lightning's hooks also fire while gradients accumulate, and after an overflow. The
         # optimizer is the trainer's, so that this holds for any `configure_optimizers`.
         self.trainer.optimizers[0].register_step_post_hook(self._update_teachers)
@@ -115,8 +119,7 @@ class Pretrain(Task[PretrainConfig, float]):
     def _decay(self) -> float:
         """For the coming update. The first one copies the student."""
         settings: TeacherConfig = vars(self.config.objective)["teacher"]
-        steps = self.plan.span(settings.ramp_epochs, at_most=1.0, otherwise=0.25)
-        update = self.teacher_updates
+        update, steps = self.teacher_updates, self._ramp_steps
         return ramp(update, steps, settings.decay_start, settings.decay_end) if update else 0.0
 
     def _update_teachers(self, optimizer: Optimizer, *_: Any) -> None:

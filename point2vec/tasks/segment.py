@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -114,7 +114,7 @@ class Segment(FineTune[SegmentConfig, ShapeScore]):
         others = {"point_acc": float(accuracies.mean()), "loss": float(losses.mean())}
         return metrics.mean_ious(ious, categories) | others
 
-    def write_details(self, folder: Path) -> None:
+    def write_details(self, folder: Path, evaluated: Any) -> None:
         categories, ious, _, _ = map(np.array, zip(*self.results, strict=True))
         rows = [
             (self.manifest.class_names[category], (categories == category).sum(), iou)

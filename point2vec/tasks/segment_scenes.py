@@ -111,7 +111,7 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
         rows = zip(self.manifest.class_names, counts.sum(1), *scores.values(), strict=True)
         return [("class", "points", *scores), *rows]
 
-    def write_details(self, folder: Path) -> None:
+    def write_details(self, folder: Path, evaluated: Any) -> None:
         counts, names = np.sum(self.results, axis=0), self.manifest.class_names
         write_csv(folder / "per_class.csv", self.class_table())
         rows = [(name, *row) for name, row in zip(names, counts, strict=True)]

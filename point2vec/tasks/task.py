@@ -180,8 +180,8 @@ class Task(LightningModule, Generic[Config, Result]):
         """Each class's scores in the latest evaluation, if they are few enough to print."""
         return []
 
-    def write_details(self, folder: Path) -> None:
-        """Tables and pictures of the latest evaluation."""
+    def write_details(self, folder: Path, evaluated: Any) -> None:
+        """Tables and pictures of the latest evaluation, which was on the split `evaluated`."""
 
     def check_labels(self, batch: Batch) -> None:
         """Refuse labels that would otherwise fail on the device, with no word of the cause."""

@@ -30,7 +30,7 @@ from point2vec.training.task_protocol import as_task
 
 _ABOUT_ANY_DATA = {
     *("global_batch_size", "batch_size", "eval_batch_size", "num_workers"),
-    *("up_axis", "scale", "val_fraction", "channels", "drop_strays", "balanced"),
+    *("up_axis", "scale", "val_fraction", "channels", "drop_strays", "balanced", "label_fraction"),
 }
 Split = CloudSet | SceneSet | ProceduralSet
 _ABOUT_THE_TASK = ("scale", "channels", "voxel_size", "classes", "drop_strays")
@@ -105,9 +105,10 @@ class DataModule(LightningDataModule):
             require(not config.voxel_size, "Scenes are read from files: give DataModule a folder.")
             corpus = corpus_of(self._arrays, config.preparation(up_axis))
             share = config.val_fraction
-            self._opened[key] = corpus.with_validation(share) if share else corpus
+            corpus = corpus.with_validation(share) if share else corpus
+            self._opened[key] = corpus.with_label_fraction(config.label_fraction, self.seed)
         else:
-            self._opened[key] = config.open_any(up_axis)
+            self._opened[key] = config.open_any(up_axis, self.seed)
         return self._opened[key]
 
     def setup(self, stage: str) -> None:

@@ -33,7 +33,7 @@ class OptimizerConfig:
     min_lr: float = 1e-6
     """Rate at the start of the warm-up and the end of the run."""
     warmup_epochs: float | None = None
-    """Length of the warm-up. When null or over half the run, a tenth of the run."""
+    """Length of the warm-up. When null, or with a warning when over half the run, a tenth."""
     weight_decay: float = 0.05
     """Decoupled weight decay."""
     decay_vectors: bool = True
@@ -76,7 +76,9 @@ class Optimization:
             optimizer.register_load_state_dict_pre_hook(_keep_current_settings)
             if self.optimizer is not None:
                 return optimizer
-            warmup = plan.span(config.warmup_epochs, at_most=0.5, otherwise=0.1)
+            warmup = plan.span(
+                "model.optimizer.warmup_epochs", config.warmup_epochs, at_most=0.5, otherwise=0.1
+            )
             scheduler = WarmupCosine(optimizer, warmup, plan.total_steps, config.min_lr)
             interval = "step"
         monitor = getattr(scheduler, "monitor", None)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from point2vec.errors import require
+from point2vec.errors import require, warn
 
 
 @dataclass(frozen=True)
@@ -12,11 +12,18 @@ class Plan:
     steps_per_epoch: int
     total_steps: int
 
-    def span(self, epochs: float | None, at_most: float, otherwise: float) -> int:
+    def span(self, name: str, epochs: float | None, at_most: float, otherwise: float) -> int:
         """`epochs` in steps; or the share `otherwise` of the run, if that exceeds `at_most`."""
         if epochs is not None and epochs * self.steps_per_epoch <= at_most * self.total_steps:
             return round(epochs * self.steps_per_epoch)
-        return round(otherwise * self.total_steps)
+        steps = round(otherwise * self.total_steps)
+        if epochs is not None:
+            warn(
+                f"{name} is {epochs:g}, which is too long for this run of "
+                f"{self.total_steps / self.steps_per_epoch:.4g} epochs. It takes {otherwise:.0%} "
+                f"of the run instead. To choose, give at most {at_most:.0%} of the run."
+            )
+        return steps
 
 
 def count_batches(length: int, world_size: int, batch_size: int, accumulation: int = 1) -> int:

@@ -89,6 +89,6 @@ def test_a_diverged_encoder_gets_no_score():
 
 def test_too_many_classes_are_refused_before_any_cloud_is_read():
     labels = np.arange(probes.MOST_CLASSES + 1)
-    clouds = CloudSet(pytest.fail, np.zeros((len(labels), 2), int), labels)
+    clouds = CloudSet(pytest.fail, spans := np.zeros((len(labels), 2), int), labels, spans)
     with pytest.raises(UserError, match="has 2,001 classes"):
         probes.probe_splits(Corpus("mine", clouds, test=clouds), "mine", "test")

@@ -23,7 +23,7 @@ def test_the_papers_run_has_64800_steps(devices):
     plan = plan_run(count_batches(41_952, devices, 512 // devices), max_epochs=800)
     assert plan == Plan(81, 81, 64_800)
     assert type(plan.total_steps) is int
-    assert plan.span(200, at_most=1, otherwise=0.25) == 16_200
+    assert plan.span("ramp", 200, at_most=1, otherwise=0.25) == 16_200
 
 
 def test_the_steps_never_depend_on_how_a_global_batch_is_divided():

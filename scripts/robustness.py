@@ -1,0 +1,88 @@
+"""How a probe that is fitted on clean shapes scores when the held-out shapes are damaged."""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from scipy.spatial.transform import Rotation
+
+import point2vec
+from point2vec.cloud import Cloud
+from point2vec.datasets.config import DataConfig
+from point2vec.datasets.preparation import Preprocessing
+from point2vec.evaluation import probes
+from point2vec.evaluation.controls import untrained_encoders
+from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, with_points
+from point2vec.evaluation.tables import aligned, as_percentages
+
+
+def unchanged(cloud: Cloud, random: Generator) -> Cloud:
+    return cloud
+
+
+def one_far_stray(cloud: Cloud, random: Generator) -> Cloud:
+    direction = random.normal(size=(1, 3))
+    return with_points(cloud, direction / np.linalg.norm(direction) * random.uniform(2, 50), random)
+
+
+def ten_near_strays(cloud: Cloud, random: Generator) -> Cloud:
+    return with_points(cloud, random.uniform(-1, 1, (10, 3)), random)
+
+
+def half(cloud: Cloud, random: Generator) -> Cloud:
+    return cloud.take((cloud.points @ random.normal(size=3)).argsort()[: len(cloud.points) // 2])
+
+
+def any_pose(cloud: Cloud, random: Generator) -> Cloud:
+    return mapped(cloud, Rotation.from_quat(random.normal(size=4)).as_matrix())
+
+
+DAMAGE: dict[str, Change] = {
+    "Unchanged": unchanged,
+    "One stray point, 2 to 50 radii away": one_far_stray,
+    "10 stray points in the unit cube": ten_near_strays,
+    "Noise of 0.02 radii": partial(jitter, 2),
+    "Half of the shape": half,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("data_dir")
+    parser.add_argument("--val_fraction", type=float, default=0.0, help="spares the test split")
+    parser.add_argument("--controls", action="store_true", help="also score the untrained encoders")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    model = point2vec.load(options.checkpoint)
+    how, seed = model.manifest.preprocessing, options.seed
+    corpus = DataConfig(options.data_dir, val_fraction=options.val_fraction).open(how.up_axis)
+    train, test = probes.probe_splits(
+        corpus, options.data_dir, "val" if options.val_fraction else "test"
+    )
+    encoders = {"trained": model.encoder}
+    if options.controls:
+        encoders |= untrained_encoders(
+            model.manifest.encoder, how, train, seed, torch.device("cpu")
+        )
+
+    def scores(
+        for_fitting: Change, changes: list[Change], how: Preprocessing
+    ) -> list[tuple[float, ...]]:
+        fitted = probes.embed_with(encoders, changed(train, for_fitting, how, [seed, 0]), how, 32)
+        sets = (changed(test, change, how, [seed, n]) for n, change in enumerate(changes, 1))
+        accuracies = probes.score_on_each(encoders, fitted, sets, how, 32)
+        return list(zip(*accuracies.values(), strict=True))
+
+    rows = scores(unchanged, [*DAMAGE.values()], how)
+    rows += scores(any_pose, [any_pose], replace(how, up_axis="any"))
+    named = [(name, *row) for name, row in zip([*DAMAGE, "Any pose"], rows, strict=True)]
+    print(aligned([(f"{len(test):,} shapes", *encoders), *as_percentages(named)]))
+
+
+if __name__ == "__main__":
+    main()
