@@ -112,6 +112,7 @@ def test_a_stop_in_the_final_validation_loses_no_results(tmp_path):
     resumed = resume(tmp_path / "resumed", last)
     assert resumed.results["last"]["val_loss"] == whole.results["last"]["val_loss"]
     best = resumed.results["best_on_test"]
+    assert best == whole.results["best_on_test"]
     assert torch.load(resumed.last.with_name("best.ckpt"))["global_step"] == best["step"]
 
 
