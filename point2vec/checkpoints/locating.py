@@ -15,6 +15,10 @@ def shipped_models() -> dict[str, Path]:
     return {path.stem: path for path in sorted(WEIGHTS.glob("*.safetensors"))}
 
 
+def is_a_models_name(name: str) -> bool:
+    return name in shipped_models() or name.startswith("hf:/")
+
+
 def locate(name: str | PathLike[str]) -> Path:
     """A file of the user's wins over a shipped model of the same name."""
     if Path(name).as_posix().startswith("hf:/") or str(name) == "hf://":

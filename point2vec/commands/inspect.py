@@ -10,7 +10,7 @@ import numpy as np
 
 from point2vec.channels import STANDARD, is_blank
 from point2vec.checkpoints import stored
-from point2vec.checkpoints.locating import shipped_models
+from point2vec.checkpoints.locating import is_a_models_name
 from point2vec.cloud import Cloud
 from point2vec.commands.arguments import Parser, column
 from point2vec.datasets import layouts
@@ -68,7 +68,7 @@ def run(arguments: list[str]) -> None:
         _refuse_options(options, "a folder", *Request._fields)
         request = Request(options.variant, options.label_column, options.columns, options.labels)
         _folder(options.path, request)
-    elif path.suffix.lower() in stored.SUFFIXES or options.path in shipped_models():
+    elif path.suffix.lower() in stored.SUFFIXES or is_a_models_name(options.path):
         _refuse_options(options, "a checkpoint", "encoder")
         _checkpoint(path, options.encoder)
     else:

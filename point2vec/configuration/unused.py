@@ -83,13 +83,6 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
         "this task uses no labels of points. Use data.columns to say which columns are x, y and z.",
     )
     yield (
-        not of_model("lora.rank"),
-        tuple(
-            key for key in settings if key.startswith("model.lora.") and key != "model.lora.rank"
-        ),
-        "model.lora.rank is 0.",
-    )
-    yield (
         of_model("head.kind") == "linear",
         ("model.head.width", "model.head.dropout"),
         "a linear head has no hidden layers.",

@@ -16,6 +16,7 @@ CANDIDATES = 128
 # So is a member of a clump that is too small to be a part: the gap to its 8th is over the last.
 GAP_IN_SPACINGS, GAP_IN_RADII, CLUMP_GAP_IN_RADII = 3.5, 0.25, 1.5
 PAIR, CLUMP = 2, 8
+TWIN = 0.1  # sampling passes over a stray's twin: a neighbour within this share of its 8th
 ON_A_LINE, ON_A_PLANE = 4, 7  # so many points, with at most these shares of their variance off it:
 OFF_THE_LINE, OFF_THE_PLANE = 0.03, 0.004
 REACH = 1.5  # seen from afar, any cluster is a line; so the gap to it is at most this many lengths
@@ -38,7 +39,9 @@ def find_strays(points: np.ndarray) -> np.ndarray:
     if not is_apart.any() or not radius:
         return np.empty(0, np.int64)
     exact = picked.astype(np.float64)
-    return rows.numpy()[is_apart][~_is_structure(exact[is_apart], exact)]
+    strays = np.flatnonzero(is_apart)[~_is_structure(exact[is_apart], exact)]
+    is_twin = distances[strays] < TWIN * distances[strays, -1:]
+    return np.union1d(rows.numpy()[strays], neighbours[strays][is_twin])
 
 
 def _is_structure(points: np.ndarray, candidates: np.ndarray) -> np.ndarray:

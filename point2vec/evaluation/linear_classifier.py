@@ -1,5 +1,6 @@
 """A classifier from a frozen encoder and a few labelled clouds, without any training run."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +19,9 @@ def with_linear_head(stored: Stored, clouds: Embedded, class_names: tuple[str, .
     """Logistic regression, which unlike an SVM gives probabilities. Each class counts alike."""
     scaler = StandardScaler()
     regression = LogisticRegression(C=_COST, class_weight="balanced", max_iter=1000)
-    regression.fit(scaler.fit_transform(clouds.embeddings), clouds.labels)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # few labels will do
+        regression.fit(scaler.fit_transform(clouds.embeddings), clouds.labels)
     weight = regression.coef_ / scaler.scale_  # the scaling goes into the layer
     bias = regression.intercept_ - weight @ scaler.mean_
     if len(weight) == 1:  # of two classes, scikit-learn scores the second against the first

@@ -24,6 +24,7 @@ from point2vec.datasets.strays import (
     ON_A_PLANE,
     PAIR,
     REACH,
+    TWIN,
 )
 
 OPSET = 18
@@ -87,7 +88,7 @@ def _without_strays(points: Value) -> Value:
     centred = op.Cast(points - _lower_median(points), to=_TO_FLOAT)
     rows = _farthest_points(centred, op.Min(count, CANDIDATES))
     picked = op.Gather(centred, rows)
-    distances, _ = _nearest(picked, centred, op.Constant(value_int=1 + CLUMP))
+    distances, neighbours = _nearest(picked, centred, op.Constant(value_int=1 + CLUMP))
     gaps = op.ReduceSum(op.Slice(distances, [1], _PAIR_END, [1]), [1], keepdims=0) / PAIR
     radius = _lower_median(op.Sqrt(_squares(picked)))
     widest = op.Max(_lower_median(gaps) * GAP_IN_SPACINGS, radius * GAP_IN_RADII)
@@ -104,8 +105,14 @@ def _without_strays(points: Value) -> Value:
     is_thin = (off_the_line < OFF_THE_LINE) | (off_the_plane < OFF_THE_PLANE)
     is_structure = (op.Gather(steps, 1, axis=1) <= lengths * REACH) & is_thin
     is_kept = op.Not(is_apart) | is_structure | (radius <= 0.0)
-    everything = op.Expand(op.Constant(value_int=0) == 0, op.Shape(points, end=1))
-    return op.Compress(points, op.ScatterElements(everything, rows, is_kept), axis=0)
+    is_stray = op.Not(is_kept)
+    is_twin = distances < op.Gather(distances, [-1], axis=1) * TWIN  # or the stray itself
+    twins = op.Compress(
+        op.Reshape(neighbours, [-1]), op.Reshape(is_twin & op.Unsqueeze(is_stray, [1]), [-1])
+    )
+    dropped = op.Concat(op.Compress(rows, is_stray), twins, axis=0)
+    marks = op.ScatterElements(op.Expand(0, op.Shape(points, end=1)), dropped, dropped * 0 + 1)
+    return op.Compress(points, marks == 0, axis=0)
 
 
 @script()

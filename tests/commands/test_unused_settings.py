@@ -25,7 +25,6 @@ from tests.support.runs import cli
         ("test", "trainer.max_epochs", "4"),
         ("test", "trainer.limit_val_batches", "1"),
         ("fit", "trainer.limit_test_batches", "1"),
-        ("fit", "model.lora.alpha", "4"),
         ("fit", "model.augment.channel_drop", "0.5"),
         ("fewshot --frozen", "model.head.kind", "linear"),
     ],

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def clouds():
     """Shorter than the sample and longer than any is kept, far away and in millimetres."""
     for seed, count in enumerate([20, 50, 700, 40_000]):
-        cloud = np.r_[folders.cloud(seed, seed, count), [[9, 9, 9]]].astype(float)
+        cloud = np.r_[folders.cloud(seed, seed, count), [[9, 9, 9], [9, 9, 9.001]]].astype(float)
         yield 1000 * cloud + 5e6
 
 
