@@ -1,27 +1,34 @@
 """Arguments that several commands take."""
 
 import argparse
-import difflib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from point2vec.atomic import replacing
-from point2vec.errors import UserError
+from point2vec.datasets.preparation import Axis
+from point2vec.errors import UserError, did_you_mean
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model, load
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f" Did you mean {close[0]}?" if close else ""
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a share above 0 and up to 1, such as 0.1")
+    return float(text)
 
 
 def column(text: str) -> int | str:
@@ -40,7 +47,11 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
 
     def add_checkpoint(self) -> None:
-        self.add_argument("checkpoint", type=Path, help="a checkpoint, export or published file")
+        self.add_argument(
+            "checkpoint",
+            type=Path,
+            help="a checkpoint or export, point2vec-small, or hf://OWNER/REPO/FILE",
+        )
         self.add_encoder()
 
     def add_encoder(self) -> None:
@@ -54,10 +65,20 @@ class Parser(argparse.ArgumentParser):
         self.add_checkpoint()
         self.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
         self.add_up_axis()
+        self.add_drop_strays()
 
     def add_up_axis(self) -> None:
         self.add_argument(
-            "--up_axis", choices="xyz", help="the files' up axis (default: the checkpoint's)"
+            "--up_axis",
+            choices=get_args(Axis),
+            help="the files' up axis, or any for unknown poses (default: the checkpoint's)",
+        )
+
+    def add_drop_strays(self) -> None:
+        self.add_argument(
+            "--drop_strays",
+            action=argparse.BooleanOptionalAction,
+            help="keep stray points from the encoder (default: as the model was trained)",
         )
 
     def add_files(self) -> None:
@@ -92,13 +113,27 @@ class Parser(argparse.ArgumentParser):
             help=f"clouds at once (default: 32{more})",
         )
 
+    def add_corruptions(self) -> None:
+        self.add_argument(
+            "--corruptions",
+            type=Path,
+            nargs="?",
+            const=True,
+            metavar="FOLDER",
+            help="also score ModelNet-C's corruptions: its published files, or else drawn by seed",
+        )
+
     def add_json(self) -> None:
         self.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def load_model(options: argparse.Namespace) -> Model:
     return load(
-        options.checkpoint, options.device, up_axis=options.up_axis, encoder=options.encoder
+        options.checkpoint,
+        options.device,
+        up_axis=options.up_axis,
+        encoder=options.encoder,
+        drop_strays=options.drop_strays,
     )
 
 

@@ -1,15 +1,35 @@
-"""Score a frozen encoder with a linear SVM and kNN, beside the same architecture untrained."""
+"""Score a frozen encoder with a linear SVM and kNN, beside the same architecture untrained.
 
+With -o, it also writes a classifier for `predict`, `export` and `load`.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
 
-from point2vec.commands.arguments import Parser, load_model, write_json
-from point2vec.commands.outputs import Outputs
+from point2vec.checkpoints.stored import Stored
+from point2vec.commands.arguments import Parser, load_model, share, whole, write_json
+from point2vec.commands.outputs import Outputs, is_export, require_suffix
+from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.config import DataConfig
+from point2vec.datasets.corpus import Corpus
+from point2vec.datasets.splitting import stratified_share
+from point2vec.errors import require
 from point2vec.evaluation import probes
-from point2vec.evaluation.tables import aligned
-from point2vec.nn.transformer_encoder import build_encoder
+from point2vec.evaluation.controls import untrained_encoders
+from point2vec.evaluation.corruptions import Corruptions, summary_rows
+from point2vec.evaluation.linear_classifier import with_linear_head
+from point2vec.evaluation.probes import Embedded
+from point2vec.evaluation.tables import aligned, as_percentages
+from point2vec.inference.model import Model, build
+from point2vec.nn.classifier import Classifier
 
 _TITLES = {"svm": "SVM as in the paper", "svm_standardised": "SVM, standardised", "knn": "1-NN"}
+_COLUMNS = "trained", "untrained", "stricter control"
+_FRACTIONS = [0.01, 0.1, 1.0]
 
 
 def parser() -> Parser:
@@ -25,7 +45,26 @@ def parser() -> Parser:
         default=0.0,
         help="score this part of the training split, and spare the test split",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the untrained encoder (default: 0)")
+    parser.add_argument(
+        "--label_fractions",
+        type=share,
+        nargs="*",
+        metavar="SHARE",
+        help="also fit on these shares of the labels (without numbers: 0.01 0.1 1)",
+    )
+    parser.add_corruptions()
+    parser.add_argument(
+        "--seed",
+        type=whole,
+        default=0,
+        help="of the untrained encoder, the shares and the corruptions (default: 0)",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, help="write a classifier to this .safetensors file"
+    )
+    parser.add_argument(
+        "--fit_on_all", action="store_true", help="fit that classifier on the held-out clouds too"
+    )
     parser.add_skipping()
     parser.add_batch_size()
     parser.add_json()
@@ -34,36 +73,108 @@ def parser() -> Parser:
 
 def run(arguments: list[str]) -> None:
     options = parser().parse_args(arguments)
-    Outputs([options.checkpoint, options.data_dir, options.labels]).claim_json(options.json)
+    outputs = Outputs([options.checkpoint, options.data_dir, options.labels])
+    outputs.claim_json(options.json)
+    require(options.output or not options.fit_on_all, "--fit_on_all is for the classifier of -o.")
+    if options.output is not None:
+        require_suffix(options.output, [".safetensors"])
+        outputs.claim(options.output, is_export)
     model = load_model(options)
     model.manifest.require_objects("A probe")
-    settings = model.manifest.preprocessing
-    corpus = DataConfig(
+    how, corpus = model.manifest.preprocessing, _open(model, options)
+    print(corpus.summary())
+    split = "val" if options.val_fraction or corpus.test is None else "test"
+    train, test = probes.probe_splits(corpus, options.data_dir, split)
+    if corruptions := Corruptions.asked_for(options.corruptions, options.seed):
+        corruptions.check(len(corpus.class_names), how)
+
+    device = next(model.parameters()).device
+    controls = untrained_encoders(model.manifest.encoder, how, train, options.seed, device)
+    encoders = {"trained": model.encoder, **controls}
+    fitted, scored = (
+        probes.embed_with(encoders, of, how, options.batch_size) for of in (train, test)
+    )
+    results: dict[str, Any] = {
+        name: {probe: probes.score(probe, fitted[name], scored[name]) for probe in probes.PROBES}
+        for name in encoders
+    }
+    rows = [
+        (title, *(f"{results[name][probe]:.1%}" for name in encoders))
+        for probe, title in _TITLES.items()
+    ]
+    print(aligned([(f"Accuracy on {len(test):,} {split} clouds", *_COLUMNS), *rows]))
+
+    if options.label_fractions is not None:
+        shares = options.label_fractions or _FRACTIONS
+        results["label_fractions"] = _on_fractions(fitted, scored, shares, options.seed)
+    if corruptions:
+        sets = corruptions.sets(test, how)
+        accuracies = probes.score_on_each(encoders, fitted, sets, how, options.batch_size)
+        results["corruptions"] = {name: corruptions.scores(own) for name, own in accuracies.items()}
+        columns = map(summary_rows, results["corruptions"].values())
+        table = [
+            (cells[0][0], *(cell[1] for cell in cells)) for cells in zip(*columns, strict=True)
+        ]
+        print(f"\nCorruptions: {corruptions.source}")
+        print(aligned([("SVM, standardised", *_COLUMNS), *as_percentages(table)]))
+    write_json(options.json, {"split": split, **results})
+    if options.output is not None:
+        _write_classifier(model, corpus, fitted["trained"], scored["trained"], options)
+
+
+def _open(model: Model, options: argparse.Namespace) -> Corpus[CloudSet]:
+    how = model.manifest.preprocessing
+    return DataConfig(
         options.data_dir,
         options.variant,
-        up_axis=options.up_axis,
-        scale=settings.scale,
-        channels=settings.channel_names,
+        up_axis="any" if how.up_axis == "any" else options.up_axis,
+        scale=how.scale,
+        channels=how.channel_names,
+        drop_strays=how.drop_strays,
         labels=options.labels,
         columns=options.columns,
         val_fraction=options.val_fraction,
         skip_bad_files=options.skip_bad_files,
-    ).open(settings.up_axis)
-    print(corpus.summary())
-    split = "val" if options.val_fraction or corpus.test is None else "test"
-    sets = probes.probe_splits(corpus, options.data_dir, split)
+    ).open(how.up_axis)
 
-    torch.manual_seed(options.seed)
-    untrained = build_encoder(model.manifest.encoder, settings.channels)
-    untrained.to(next(model.parameters()).device).eval()
-    results = {
-        name: probes.score_encoder(encoder, sets, settings, options.batch_size)
-        for name, encoder in (("trained", model.encoder), ("untrained", untrained))
-    }
 
-    rows = [
-        (title, *(f"{scores[probe]:.1%}" for scores in results.values()))
-        for probe, title in _TITLES.items()
-    ]
-    print(aligned([(f"Accuracy on {len(sets[1]):,} {split} clouds", *results), *rows]))
-    write_json(options.json, {"split": split, **results})
+def _on_fractions(
+    fitted: dict[str, Embedded], scored: dict[str, Embedded], shares: list[float], seed: int
+) -> dict[str, dict[str, float]]:
+    results, rows = {}, []
+    for fraction in shares:
+        chosen = stratified_share(fitted["trained"].labels, fraction, seed)
+        scores = {
+            name: probes.score(
+                "svm_standardised", Embedded(*(of[chosen] for of in train)), scored[name]
+            )
+            for name, train in fitted.items()
+        }
+        results[f"{fraction:g}"] = {"clouds": len(chosen), **scores}
+        rows.append((f"{100 * fraction:g}% of the labels ({len(chosen):,})", *scores.values()))
+    print(f"\n{aligned([('SVM, standardised', *_COLUMNS), *as_percentages(rows)])}")
+    return results
+
+
+def _write_classifier(
+    model: Model,
+    corpus: Corpus[CloudSet],
+    train: Embedded,
+    held_out: Embedded,
+    options: argparse.Namespace,
+) -> None:
+    if options.fit_on_all:
+        train = Embedded(*map(np.concatenate, zip(train, held_out, strict=True)))
+    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    stored = Stored(options.output, "probe", model.manifest, weights)
+    classifier = build(with_linear_head(stored, train, corpus.class_names), up_axis=corpus.up_axis)
+    classifier.save(options.output)
+    report = f"Wrote {options.output}, a classifier that is fitted on {len(train.labels):,} clouds"
+    if not options.fit_on_all:
+        assert isinstance(classifier.head, Classifier)
+        found = classifier.head.layers(torch.from_numpy(held_out.embeddings)).argmax(1).numpy()
+        is_right = (
+            np.array(classifier.class_names)[found] == np.array(corpus.class_names)[held_out.labels]
+        )
+        report += f" and scores {is_right.mean():.1%} on the others"
+    print(report)

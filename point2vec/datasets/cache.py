@@ -4,7 +4,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,11 @@ from point2vec.cloud import Cloud
 from point2vec.datasets.cache_folders import cache_root, cached, file_state
 from point2vec.datasets.catalog import Catalog, Entry
 from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.preparation import Axis, fitting_rows, prepare_cloud
+from point2vec.datasets.preparation import IS_STRAY, Preparation, fitting_rows, without_strays
 from point2vec.errors import UserError, require
 from point2vec.progress import progress
 
-_VERSION = 3  # raise it when the same files would be packed differently
+_VERSION = 4  # raise it when the same files would be packed differently
 
 
 class Packed(NamedTuple):
@@ -30,19 +30,20 @@ class Packed(NamedTuple):
     warnings: list[str]  # from reading, kept so that later runs show them too
 
 
-def pack(catalog: Catalog, split: str, up_axis: Axis, scale: float | None) -> Packed:
+def pack(catalog: Catalog, split: str, how: Preparation) -> Packed:
     """Open the split's cache, building it first if the files have changed."""
     source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
     files = [_fingerprint(entry, catalog.root) for entry in catalog.splits[split]]
     folder, contents = cached(
         split,
-        [_VERSION, *source, up_axis, scale, catalog.channels],
+        [_VERSION, *source, asdict(how)],
         [catalog.class_names, files],
-        partial(_build, catalog, split, up_axis, scale),
+        partial(_build, catalog, split, how),
     )
     index = np.load(folder / "index.npy")
     mapped = partial(_map, folder, contents["channels"])
-    clouds = CloudSet(mapped, index[:, :2], index[:, 2].copy())
+    paths = [str(entry.path) for entry in catalog.splits[split]]
+    clouds = CloudSet(mapped, index[:, :2], index[:, 2].copy(), index[:, 3:], paths)
     return Packed(clouds, dict(contents["parts_seen"]), contents["problems"], contents["warnings"])
 
 
@@ -52,28 +53,26 @@ def _fingerprint(entry: Entry, root: Path) -> list[object]:
     return [name, entry.label, *file_state(entry.path)]
 
 
-def _build(
-    catalog: Catalog, split: str, up_axis: Axis, scale: float | None, folder: Path
-) -> dict[str, Any]:
+def _build(catalog: Catalog, split: str, how: Preparation, folder: Path) -> dict[str, Any]:
     source = catalog.root if catalog.root.exists() else "the generated shapes"
     print(f"Packing the {split} split of {source} into {cache_root()}", file=sys.stderr)
-    rows: list[tuple[int, int, int]] = []  # first, end, label
+    rows: list[tuple[int, ...]] = []  # first, end, label, file, place in the file
     seen: dict[int, set[int]] = defaultdict(set)
     problems, channels = [], _ChannelFiles(folder)
     with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
-        for entry in progress(catalog.splits[split], "Packing"):
+        for file, entry in enumerate(progress(catalog.splits[split], "Packing")):
             try:
-                for sample in _prepared(catalog, entry, up_axis, scale):
+                for place, sample in enumerate(_prepared(catalog, entry, how)):
                     first = rows[-1][1] if rows else 0
                     channels.append(sample, first, entry.path)
-                    rows.append((first, first + len(sample.points), sample.label))
+                    rows.append((first, first + len(sample.points), sample.label, file, place))
                     points.write(sample.points.tobytes())
                     if sample.parts is not None:
                         parts.write(sample.parts.astype(np.int32).tobytes())
                         seen[sample.label].update(np.unique(sample.parts).tolist())
             except UserError as error:
                 problems.append(str(error))
-    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 3))
+    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 5))
     return {
         "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
         "problems": problems,
@@ -100,9 +99,7 @@ class _ChannelFiles:
                 file.write(cloud.attributes.get(key, blank).tobytes())
 
 
-def _prepared(
-    catalog: Catalog, entry: Entry, up_axis: Axis, scale: float | None
-) -> Iterator[Cloud]:
+def _prepared(catalog: Catalog, entry: Entry, how: Preparation) -> Iterator[Cloud]:
     for index, cloud in enumerate(catalog.read(entry)):
         label, parts = cloud.label, cloud.parts
         name = f"{entry.path}, cloud {index}" if index else entry.path
@@ -111,10 +108,13 @@ def _prepared(
             not classes or 0 <= label < classes,
             f"{name}: label {label} is out of range; there are {classes} classes.",
         )
-        cloud = prepare_cloud(cloud, up_axis, scale, name, catalog.channels)
-        wanted = {key: of for key, of in cloud.attributes.items() if key in catalog.channels}
+        cloud = how.apply(cloud, name)
+        wanted = {
+            key: of for key, of in cloud.attributes.items() if key in (*how.channels, IS_STRAY)
+        }
         cloud = replace(cloud, attributes=wanted)
         if parts is None:  # with parts, every point is kept, because every point is scored
+            cloud = without_strays(cloud)
             cloud = cloud.take(fitting_rows(cloud.points, least=0))
         else:
             require(
