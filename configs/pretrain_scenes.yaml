@@ -23,9 +23,9 @@ model:
   optimizer: {name: muon, lr: 4.0e-3}
 data:
   voxel_size: 0.5
-  channels: [intensity, returns]
+  channels: [returns]  # intensity means something else at each site
   global_batch_size: 8
 trainer:
-  max_steps: 8000
+  max_steps: 6000
   check_val_every_n_epoch: 1000  # and at the end
   log_every_n_steps: 50

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from point2vec.tasks import Classify, Pretrain, Segment, SegmentScenes
     from point2vec.training.datamodule import DataModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Classify",
     "Cloud",

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the built wheel, without extras, into a new environment, and uses it from elsewhere.
+# Installs the package into a new environment, and uses it from outside the checkout: first the
+# wheel without extras, and then from a git URL, with the `las` extra.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh" dev
 work="$(mktemp -d)"
@@ -7,17 +8,37 @@ trap 'rm -rf "$work"' EXIT
 
 python -m build --outdir "$work/dist" "$root" > "$work/build.log"
 python "$root/scripts/write_shapes.py" "$work/shapes"
+python "$root/scripts/write_scenes.py" "$work/tiles" --side 30
 python -m venv "$work/venv"
 cd "$work"
-export PATH="$work/venv/bin:$PATH" POINT2VEC_CACHE="$work/cache"
-python -m pip install --quiet --no-compile --constraint "$root/constraints.txt" dist/*.whl
+export PATH="$work/venv/bin:$PATH" POINT2VEC_CACHE="$work/cache" HF_HUB_OFFLINE=1
+unset PYTHONPATH
 
-point2vec fit -c demo --data.data_dir generated:8 --data.probes '[]' --trainer.max_steps 3
-checkpoint="$(echo runs/*/checkpoints/last.ckpt)"
-point2vec probe "$checkpoint" generated:8
-point2vec embed "$checkpoint" shapes -o embeddings.npz
-point2vec visualize "$checkpoint" shapes -o features.png
-for missing in "visualize $checkpoint shapes -o features.html" "export $checkpoint -o model.onnx"; do
-    point2vec $missing 2> message.txt && exit 1
-    grep 'pip install' message.txt
-done
+install() {
+    python -m pip install --quiet --no-compile --constraint "$root/constraints.txt" "$@"
+}
+needs_extra() {
+    point2vec "${@:2}" 2> message.txt && exit 1
+    grep -F "[$1]" message.txt
+}
+
+install dist/*.whl
+point2vec fit -c demo --data.data_dir procedural --data.probes '[]' --trainer.max_steps 3
+point2vec probe point2vec-small generated:4 -o classifier.safetensors
+point2vec visualize runs/*/checkpoints/last.ckpt shapes -o features.png
+needs_extra html visualize point2vec-small shapes -o features.html
+needs_extra onnx export classifier.safetensors -o model.onnx
+needs_extra las inspect tiles/test/tile_5.laz
+needs_extra hub inspect hf://owner/repo/model.safetensors
+
+python -m pip uninstall --quiet --yes point2vec
+git init --quiet repository  # of the files as they are now, committed or not
+tar -xf dist/*.tar.gz -C repository --strip-components 1
+git -C repository add --all
+git -C repository -c user.name=check -c user.email=check@localhost commit --quiet -m Check
+install "point2vec[las] @ git+file://$work/repository"
+point2vec predict classifier.safetensors shapes/chair
+point2vec fit -c segment_scenes --data.data_dir tiles --trainer.max_steps 3 \
+    --data.classes '{ground: [2], building: [6]}'
+point2vec predict runs/*-segment_scenes/checkpoints/last.ckpt tiles/test/tile_5.laz -o classified.laz
+test -s classified.laz

@@ -82,7 +82,13 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
         labels = labels.flatten()
         is_class = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
         self.head.labels_seen += is_class.sum(0)
-        loss = F.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum", label_smoothing=self.config.label_smoothing)
+        loss = F.cross_entropy(
+            logits,
+            labels,
+            ignore_index=UNLABELLED,
+            reduction="sum",
+            label_smoothing=self.config.label_smoothing,
+        )
         loss = loss / (labels != UNLABELLED).sum().clamp_min(1)
         return {"train_loss": loss + self.config.iou_weight * (1 - soft_miou(logits, labels))}
 

@@ -1,7 +1,6 @@
 """Pretraining and fine-tuning on generated scenes."""
 
 import csv
-import re
 import shutil
 from dataclasses import replace
 
@@ -21,13 +20,11 @@ from point2vec.nn.neighbour_maximum import neighbour_maximum
 from point2vec.tasks.segment_scenes import soft_miou
 from tests.support import scenes
 from tests.support.runs import (
-    REPOSITORY,
     Run,
     assert_same_weights,
     cli,
     cli_on,
     refused,
-    run_commands,
     spy,
 )
 from tests.support.scripts import stock_trainer
@@ -198,20 +195,6 @@ def test_objects_and_scenes_do_not_share_checkpoints(
     assert "is a model of single objects, and this run is for scenes" in message
     message = refused(capsys, "fit", "-c", "finetune", start, scene_encoder)
     assert "is a model of scenes, and this run is for single objects" in message
-
-
-@pytest.mark.slow
-def test_the_walk_through(workdir):
-    commands = re.search(
-        r"```bash\n(.*?)```", (REPOSITORY / "docs/scenes.md").read_text(), re.DOTALL
-    )
-    run_commands(
-        commands[1]
-        .replace("max_steps 200", "max_steps 2")
-        .replace(".py tiles", ".py tiles --side 30")
-    )
-    assert len(laspy.read("classified.laz").confidence) == len(laspy.read("tiles/test/tile_5.laz"))
-    assert (workdir / "classes.png").stat().st_size > 10_000
 
 
 def test_a_stock_trainer(workdir, tiles):

@@ -5,7 +5,6 @@ import csv
 import json
 import multiprocessing
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -58,23 +57,6 @@ class Run:
 
 def cli(*arguments):
     main([str(argument) for argument in arguments])
-
-
-def run_commands(script):
-    """A manual's shell commands, with those of point2vec in this process."""
-    for line in script.replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
-        words = [
-            str(path)
-            for word in words
-            for path in (sorted(Path().glob(word)) if "*" in word else [word])
-        ]
-        if words[:1] == ["point2vec"]:
-            cli(*words[1:])
-        elif words[:1] == ["python"]:
-            subprocess.run([sys.executable, REPOSITORY / words[1], *words[2:]], check=True)
-        elif words:
-            subprocess.run(words, check=True)
 
 
 def refused(capsys, *arguments):

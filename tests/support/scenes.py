@@ -17,6 +17,7 @@ TINY = {
     "model.encoder.position_width": 8,
     "model.encoder.dim": 16,
     "model.encoder.depth": 1,
+    "data.channels": "[intensity, returns]",
     "data.global_batch_size": 4,
     "trainer.accelerator": "cpu",
     "trainer.max_steps": 3,
