@@ -30,6 +30,7 @@ from point2vec.training.trainer import DEFAULTS
 PRETRAINED = "model.pretrained_ckpt_path"
 _SINCE_FORMAT_1 = (  # and used by configs that the first release had too
     *("data.drop_strays", "model.optimizer.name", "model.objective.crop."),
+    *("model.objective.global_temperature", "model.encoder.patch_dropout"),
     *(f"model.augment.{name}" for name in ("jitter", "crop", "drop", "tumble", "mirror")),
 )
 _ROOT = "trainer.default_root_dir"

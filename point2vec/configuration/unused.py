@@ -6,13 +6,14 @@ from typing import Any
 from point2vec.configuration.choices import Flat
 from point2vec.configuration.sources import PRETRAINED, Sources
 from point2vec.errors import warn
+from point2vec.nn.encoder import DROPOUTS
 
 Rule = tuple[object, tuple[str, ...], str]  # whether it applies, the keys or groups, and why
 
 _OF_TRAINING = (
     *("model.optimizer", "model.compile", "model.cuda_graphs", "model.frozen_epochs"),
     *("model.iou_weight", "model.estimate_shares", "model.head.dropout", "model.objective.teacher"),
-    *(f"model.encoder.{name}" for name in ("dropout", "attention_dropout", "drop_path")),
+    *(f"model.encoder.{name}" for name in DROPOUTS),
     *("data.global_batch_size", "data.batch_size", "data.num_workers", "data.balanced"),
     *("data.label_fraction", "data.labels_per_class"),
     *("optimizer", "lr_scheduler", "save_every_minutes"),
@@ -96,4 +97,9 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
         not of_model("objective.crop.weight"),
         tuple(f"model.objective.crop.{name}" for name in ("cut", "jitter", "tumble", "share")),
         "model.objective.crop.weight is 0.",
+    )
+    yield (
+        not of_model("objective.crop.weight") and not of_model("objective.global_weight"),
+        ("model.objective.global_temperature",),
+        "model.objective.global_weight and crop.weight are 0.",
     )

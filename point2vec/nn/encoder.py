@@ -13,7 +13,7 @@ from point2vec.nn.transformer import Layers
 from point2vec.transforms import take, with_xyz
 
 # Settings that belong to a run. All others give the weights their meaning.
-DROPOUTS = ("dropout", "attention_dropout", "drop_path")
+DROPOUTS = ("dropout", "attention_dropout", "drop_path", "patch_dropout")
 FREE_SETTINGS = ("name", "num_patches", "patch_size", *DROPOUTS)
 
 
@@ -70,10 +70,13 @@ class Encoder(nn.Module):
     def group(self, points: Tensor) -> Patches:
         """Cut clouds (B, N, 3 + C) into patches. The first centre is point 0."""
         xyz = points[..., :3]
-        centre_index = ops.farthest_point_sample(xyz, self.config.num_patches)
+        centre_index = ops.farthest_point_sample(xyz, self._patch_count())
         centres = take(xyz, centre_index)
         members = take(points, self._members(centres, xyz))
         return Patches(centres, with_xyz(members, self._offsets(members, centres)), centre_index)
+
+    def _patch_count(self) -> int:
+        return self.config.num_patches
 
     def _members(self, centres: Tensor, xyz: Tensor) -> Tensor:
         return ops.knn(centres, xyz, self.config.patch_size)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from point2vec import ops
 from point2vec.channels import Channel, count_columns
 from point2vec.errors import require
-from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
+from point2vec.nn.encoder import DROPOUTS, Encoder, EncoderConfig, Patches
 from point2vec.nn.pointnet import PointNet
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.registry import Registry
@@ -41,12 +41,14 @@ class TransformerEncoderConfig(EncoderConfig):
     """Dropout on the attention weights."""
     drop_path: float = 0.0
     """Drop path rate of the last block; it rises linearly from 0."""
+    patch_dropout: float = 0.0
+    """Share of the patches that training leaves out, to save time. The rest are evenly spread."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("position_width", "depth", "heads"):
             require(getattr(self, name) > 0, f"model.encoder.{name} must be positive.")
-        for name in ("dropout", "attention_dropout", "drop_path"):
+        for name in DROPOUTS:
             require(0 <= getattr(self, name) < 1, f"model.encoder.{name} must be in [0, 1).")
         require(min(self.pointnet_widths) > 0, "model.encoder.pointnet_widths must be positive.")
         require(self.mlp_ratio * self.dim >= 1, "model.encoder.mlp_ratio must be positive.")
@@ -79,6 +81,10 @@ class TransformerEncoder(Encoder):
         self.pointnet = PointNet(config.pointnet_widths, config.dim)
         self.position = Mlp(3, config.position_width, config.dim)
         self.transformer = config.make_transformer(config.depth)
+
+    def _patch_count(self) -> int:
+        dropped = int(self.config.patch_dropout * self.config.num_patches) if self.training else 0
+        return self.config.num_patches - dropped
 
     def _members(self, centres: Tensor, xyz: Tensor) -> Tensor:
         if self.config.radius is None:

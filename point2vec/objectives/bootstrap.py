@@ -1,5 +1,7 @@
 """BYOL's heads and loss (Grill et al., 2020), for any pair of student and teacher vectors."""
 
+import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,8 +15,11 @@ def projection(inputs: int, dim: int) -> nn.Sequential:
 
 
 class Bootstrap(nn.Module):
-    def __init__(self, dim: int) -> None:
+    """With a `temperature`, the loss is MoCo v3's (Chen, Xie and He, 2021) on the same heads."""
+
+    def __init__(self, dim: int, temperature: float | None = None) -> None:
         super().__init__()
+        self.temperature = temperature
         self.projector = projection(2 * dim, dim)
         self.predictor = projection(dim, dim)
         self.teacher = Teacher(self.projector)
@@ -23,4 +28,19 @@ class Bootstrap(nn.Module):
         """Match embeddings (M * B, 2 * dim), M rounds of B clouds, to the teacher's (B, ...)."""
         targets = self.teacher(teacher)
         predictions = self.predictor(self.projector(student)).unflatten(0, (-1, len(targets)))
-        return (2 - 2 * F.cosine_similarity(predictions.float(), targets.float(), dim=-1)).mean()
+        predictions, targets = predictions.float(), targets.float()
+        if self.temperature is None:
+            return (2 - 2 * F.cosine_similarity(predictions, targets, dim=-1)).mean()
+        rivals = _of_all_ranks(targets) if self.training else targets
+        logits = F.normalize(predictions, dim=-1) @ F.normalize(rivals, dim=-1).T / self.temperature
+        own = logits.float().log_softmax(-1).diagonal(dim1=1, dim2=2)
+        return -2 * self.temperature * own.mean()  # the factor gives it the scale of BYOL's
+
+
+def _of_all_ranks(targets: Tensor) -> Tensor:
+    """This rank's first. A cloud then has the same rivals on any number of devices."""
+    if not dist.is_available() or not dist.is_initialized():
+        return targets
+    gathered = [torch.empty_like(targets) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, targets.contiguous())
+    return torch.cat(gathered).roll(-dist.get_rank() * len(targets), dims=0)

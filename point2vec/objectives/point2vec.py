@@ -55,11 +55,17 @@ class Point2VecConfig(ObjectiveConfig):
     """Train on this many masks for each pass of the PointNet and the teacher."""
     global_weight: float = 0.0
     """Weight of BYOL's loss between the pooled visible patches and the teacher's pooled whole."""
+    global_temperature: float | None = None
+    """Makes that loss and the crop's contrastive: a cloud must be told from the batch's others."""
     crop: CropConfig = field(default_factory=CropConfig)
 
     def __post_init__(self) -> None:
         require(self.masks_per_cloud > 0, "model.objective.masks_per_cloud must be positive.")
         require(self.global_weight >= 0, "model.objective.global_weight must not be negative.")
+        require(
+            self.global_temperature is None or self.global_temperature > 0,
+            "model.objective.global_temperature must be positive, or null.",
+        )
 
 
 class Point2Vec(Objective):
@@ -74,8 +80,8 @@ class Point2Vec(Objective):
         self.regressor = Linear(dim, dim)
         self.teacher = Teacher(encoder.transformer)
         self.targets = Targets(config.target, len(encoder.blocks))
-        self.bootstrap = Bootstrap(dim) if config.global_weight or config.crop.weight else None
-        self.compares_clouds = self.bootstrap is not None
+        self.compares_clouds = bool(config.global_weight or config.crop.weight)
+        self.bootstrap = Bootstrap(dim, config.global_temperature) if self.compares_clouds else None
 
     def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
         crop = self.config.crop
@@ -116,8 +122,9 @@ class Point2Vec(Objective):
 
     def _encode_damaged(self, encoder: Encoder, view: View) -> Tensor:
         """From its first patches, which farthest point sampling has spread over all of it."""
-        count = math.ceil(self.config.crop.share * encoder.config.num_patches)
-        return pool(encoder(Patches(*(of[:, :count] for of in encoder.group(view.points)))).final)
+        patches = encoder.group(view.points)
+        count = math.ceil(self.config.crop.share * patches.centres.shape[1])
+        return pool(encoder(Patches(*(of[:, :count] for of in patches))).final)
 
     def _tokens(self, encoder: Encoder, patches: Patches, mask: Mask) -> Tensor:
         if self.config.masks_per_cloud > 1:

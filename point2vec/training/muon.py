@@ -29,15 +29,16 @@ _ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)
 
 class Muon(Optimizer):
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
-        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "uses_muon": True})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             rates = group["lr"], group["weight_decay"]
-            self._step_matrices([weight for weight in weights if _is_hidden(weight)], *rates)
-            self._step_others([weight for weight in weights if not _is_hidden(weight)], *rates)
+            is_matrix = {weight: group["uses_muon"] and _is_hidden(weight) for weight in weights}
+            self._step_matrices([weight for weight in weights if is_matrix[weight]], *rates)
+            self._step_others([weight for weight in weights if not is_matrix[weight]], *rates)
         return loss
 
     @torch.no_grad()

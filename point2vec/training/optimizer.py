@@ -22,8 +22,9 @@ ClassChoice = dict[str, Any]  # `class_path` and `init_args`, as LightningCLI pa
 class OptimizerConfig:
     """The optimizer, with a linear warm-up and a cosine decay."""
 
-    name: Literal["adamw", "muon"] = "adamw"
-    """Muon learns more from a short run, at the same rate. It leaves vectors to AdamW."""
+    name: Literal["adamw", "muon", "muon_in_encoder"] = "adamw"
+    """Muon learns more from a short run, at the same rate. It leaves vectors to AdamW, and
+    muon_in_encoder also the heads, which makes a step cheaper."""
     lr: float = 1e-3
     """Peak learning rate."""
     encoder_lr: float | None = None
@@ -61,7 +62,9 @@ class Optimization:
         config, groups = self.config, parameter_groups(encoder, others, self.config)
         if self.optimizer is not None:
             optimizer = _instantiate("optimizer", self.optimizer, groups)
-        elif config.name == "muon":
+        elif config.name != "adamw":
+            for group in groups:
+                group["uses_muon"] = config.name == "muon" or group["name"].startswith("encoder")
             optimizer = Muon(groups, config.lr, config.weight_decay)
         else:
             optimizer = AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=fused)
