@@ -21,6 +21,7 @@ from tests.support.runs import cli
         ("validate", "model.augment.jitter", "0.1"),
         ("validate", "model.votes", "3"),
         ("test", "model.optimizer.lr", "0.1"),
+        ("test", "model.encoder.patch_dropout", "0.5"),
         ("test", "data.batch_size", "4"),
         ("test", "trainer.max_epochs", "4"),
         ("test", "trainer.limit_val_batches", "1"),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from point2vec.nn.pointnet import PointNet
+from point2vec.objectives.bootstrap import Bootstrap
 from tests.support import folders
 from tests.support.plain import plain_pointnet
 from tests.support.runs import (
@@ -158,3 +159,19 @@ def synchronised_pointnet():
 
 def test_the_folded_batchnorm_is_right_when_synchronised(tmp_path):
     on_ranks(2, tmp_path / "log", synchronised_pointnet)
+
+
+def contrast_on_two_ranks():
+    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]))
+    torch.manual_seed(0)
+    heads, student, teacher = Bootstrap(4, 0.2).eval(), torch.randn(6, 8), torch.randn(6, 8)
+    alone = heads(student, teacher)
+    heads.training = True  # but not its BatchNorm, which CPU processes do not synchronise
+    shared = heads(*(of.chunk(2)[dist.get_rank()] for of in (student, teacher))).detach()
+    dist.all_reduce(shared)
+    assert_close(shared / 2, alone)
+    dist.destroy_process_group()
+
+
+def test_the_contrastive_term_is_that_of_the_global_batch(tmp_path):
+    on_ranks(2, tmp_path / "log", contrast_on_two_ranks)

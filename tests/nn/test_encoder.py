@@ -60,3 +60,11 @@ def test_interpolation_weighs_three_centres_by_inverse_square():
     centres = torch.tensor([[[1.0, 0, 0], [0, 1, 0], [0, 0, 2], [9, 9, 9]]])
     found = interpolate(centres, torch.eye(4)[None], torch.zeros(1, 1, 3))
     assert_close(found, torch.tensor([[[4 / 9, 4 / 9, 1 / 9, 0]]]))
+
+
+def test_patch_dropout_keeps_the_first_patches_and_only_in_training():
+    encoder = TransformerEncoder(TransformerEncoderConfig(**SMALL, patch_dropout=0.5))
+    points = torch.randn(2, 30, 3)
+    some, whole = encoder.train().group(points), encoder.eval().group(points)
+    assert whole.centres.shape[1] == 4
+    assert some.offsets.equal(whole.offsets[:, :2])

@@ -8,6 +8,7 @@ from point2vec import UserError
 from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.transformer import Layers
 from point2vec.nn.transformer_encoder import TransformerEncoderConfig
+from point2vec.objectives.bootstrap import Bootstrap
 from point2vec.objectives.byol import PatchConsistency
 from point2vec.objectives.decoder import Decoder, DecoderConfig
 from point2vec.objectives.maskfeat import describe_patches
@@ -126,3 +127,11 @@ def test_maskfeat_tells_a_roof_from_a_bush_wherever_they_face():
         turned, Encoder(EncoderConfig(num_patches=40, patch_size=12)).group(turned)
     )
     torch.testing.assert_close(again[0], measures, atol=1e-3, rtol=0)
+
+
+def test_a_temperature_gives_the_cross_entropy_of_finding_each_cloud():
+    heads, student, teacher = Bootstrap(4, temperature=0.2), torch.randn(6, 8), torch.randn(3, 8)
+    predictions, targets = heads.predictor(heads.projector(student)), heads.teacher(teacher)
+    cosines = F.cosine_similarity(predictions[:, None], targets, dim=-1)
+    expected = F.cross_entropy(cosines / 0.2, torch.tensor([0, 1, 2, 0, 1, 2]))
+    assert_close(heads(student, teacher), 0.4 * expected)
