@@ -46,7 +46,7 @@ class AugmentConfig:
     channel_drop: float = 0.2
     """Share of the clouds in which a channel goes missing, drawn for each channel."""
     channel_jitter: float = 0.0
-    """Largest change of a cloud's gain in colour, intensity and named fields; the level shifts."""
+    """Scales and shifts a cloud's colour, intensity and named fields by up to about this much."""
 
     def __post_init__(self) -> None:
         require(

@@ -99,10 +99,20 @@ def as_columns(
         if name in attributes:
             values = np.asarray(attributes[name])
             require(values.dtype.kind in "biuf", f"{of}: its {name} is not a number.")
+            if name == "color":
+                values = _from_0_to_1(values, of)
             columns[name] = values.reshape(len(values), -1).astype(np.float32)
             width = STANDARD[name].width if name in STANDARD else columns[name].shape[1]
             require_width(name, columns[name].shape[1], width, of)
     return columns
+
+
+def _from_0_to_1(colors: np.ndarray, of: object) -> np.ndarray:
+    """The readers have done this, but a user's own `Cloud` may hold bytes."""
+    if colors.dtype in (np.uint8, np.uint16):
+        return colors / np.iinfo(colors.dtype).max
+    require(not (colors > 1.5).any(), f"{of}: its color must be from 0 to 1, or uint8 or uint16.")
+    return colors
 
 
 def require_width(name: str, found: int, expected: int, of: object) -> None:

@@ -21,6 +21,7 @@ class Cloud:
         kind: `mesh` if the points are samples of a file's surface.
         finite: Which of a file's rows became points. None if all did.
         name: What messages call it, such as its file's path.
+        metres: The length of a unit of x and y, and of z, as the file states. None for degrees.
     """
 
     points: np.ndarray
@@ -30,6 +31,7 @@ class Cloud:
     kind: Literal["points", "mesh"] = "points"
     finite: np.ndarray | None = None
     name: str = ""
+    metres: tuple[float | None, float | None] = (1.0, 1.0)
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """The same cloud with these rows only, in everything that has a row for each point."""

@@ -15,12 +15,8 @@ from point2vec.datasets.config import DataConfig
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.evaluation import probes
 from point2vec.evaluation.controls import untrained_encoders
-from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, with_points
+from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, unchanged, with_points
 from point2vec.evaluation.tables import aligned, as_percentages
-
-
-def unchanged(cloud: Cloud, random: Generator) -> Cloud:
-    return cloud
 
 
 def one_far_stray(cloud: Cloud, random: Generator) -> Cloud:
@@ -60,7 +56,7 @@ def main() -> None:
 
     model = point2vec.load(options.checkpoint)
     how, seed = model.manifest.preprocessing, options.seed
-    corpus = DataConfig(options.data_dir, val_fraction=options.val_fraction).open(how.up_axis)
+    corpus = DataConfig(options.data_dir, val_fraction=options.val_fraction).open_for(how)
     train, test = probes.probe_splits(
         corpus, options.data_dir, "val" if options.val_fraction else "test"
     )

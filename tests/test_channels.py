@@ -210,3 +210,17 @@ def test_parts_export_and_few_shot_with_channels(workdir):
             "a.json",
         )
     assert '"frozen"' in (workdir / "a.json").read_text()
+
+
+def test_a_users_own_colours_may_be_bytes_but_not_large_floats():
+    colors = np.array([[0, 51, 255]] * 3, np.uint8)
+    np.testing.assert_allclose(
+        channel_values({"color": colors}, ["color"], "c")["color"][0], [0, 0.2, 1]
+    )
+    with pytest.raises(UserError, match="from 0 to 1"):
+        channel_values({"color": colors.astype(float)}, ["color"], "c")
+
+
+def test_a_label_column_that_is_given_by_its_index_is_no_channel(workdir):
+    (workdir / "a.txt").write_text("x y z label\n0 0 0 1\n1 0 0 2\n0 1 0 2\n")
+    assert point2vec.read_cloud("a.txt", label_column=-1).attributes == {}

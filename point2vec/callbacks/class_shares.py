@@ -16,7 +16,7 @@ from point2vec.datasets.scene_batches import CropBatches
 from point2vec.inference.scenes import SceneRunner
 from point2vec.nn.scene_head import SceneHead
 from point2vec.training.planning import plan_of
-from point2vec.training.task_protocol import as_task
+from point2vec.training.task_protocol import as_task, evaluating
 
 SPARSE = 0.1  # the share of labelled points below which they are taken to be picked by class
 _CROPS, _POINTS_A_CROP, _ITERATIONS = 100, 500, 30
@@ -47,15 +47,13 @@ class EstimateClassShares(Callback):
         assert isinstance(head, SceneHead)
         if not self._always and batches.scenes.labelled_share() >= SPARSE:
             return
-        modes = [(module, module.training) for module in task.modules()]
-        runner = SceneRunner(as_task(task.eval()).encoder, as_task(task).manifest.preprocessing)
+        runner = SceneRunner(as_task(task).encoder, as_task(task).manifest.preprocessing)
         random, logits = np.random.default_rng(0), list[Tensor]()
-        for _ in range(_CROPS):
-            tile, crop = batches.anywhere(random, _POINTS_A_CROP)
-            logits += runner.logits(head, tile, [crop])
+        with evaluating(task):
+            for _ in range(_CROPS):
+                tile, crop = batches.anywhere(random, _POINTS_A_CROP)
+                logits += runner.logits(head, tile, [crop])
         head.shift.copy_(prior_shift(torch.cat(logits).float(), head.labels_seen))
-        for module, mode in modes:
-            module.training = mode
 
 
 def prior_shift(logits: Tensor, labels_seen: Tensor) -> Tensor:

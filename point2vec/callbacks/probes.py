@@ -1,7 +1,6 @@
 """Watches pretraining with linear probes, since a falling loss proves little."""
 
 import re
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -17,7 +16,7 @@ from point2vec.evaluation import probes
 from point2vec.training import ranks
 from point2vec.training.datamodule import evaluation_loader
 from point2vec.training.logging import log_agreed
-from point2vec.training.task_protocol import as_task
+from point2vec.training.task_protocol import as_task, evaluating
 
 
 class LinearProbes(Callback):
@@ -46,15 +45,8 @@ class LinearProbes(Callback):
             settings.voxel_size is None, "A probe classifies objects, and this task has scenes."
         )
         for name in self._configs.keys() - self._sets.keys():
-            config = replace(
-                self._configs[name],
-                scale=settings.scale,
-                channels=settings.channel_names,
-                drop_strays=settings.drop_strays,
-            )
-            if settings.up_axis == "any":
-                config = replace(config, up_axis="any")
-            corpus = config.open(settings.up_axis)
+            config = self._configs[name]
+            corpus = config.open_for(settings)
             self._sets[name] = probes.probe_splits(corpus, str(config.data_dir), "val")
 
     def on_validation_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
@@ -68,10 +60,8 @@ class LinearProbes(Callback):
         if trainer.val_dataloaders or not trainer.limit_val_batches:
             return
         if (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0:
-            modes = [(module, module.training) for module in task.modules()]
-            self._probe(trainer, task.eval())
-            for module, mode in modes:
-                module.training = mode
+            with evaluating(task):
+                self._probe(trainer, task)
 
     def _probe(self, trainer: Trainer, task: LightningModule) -> None:
         scores = {}

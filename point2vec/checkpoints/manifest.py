@@ -122,6 +122,11 @@ class Manifest:
             how.drop_strays,
         )
 
+    @property
+    def first_codes(self) -> list[int]:
+        """For scenes: the code as which each class is written."""
+        return [codes[0] for codes in self.parts or ()]
+
     def data_config(self) -> DataConfig:
         """The settings with which data is opened for this model."""
         how, classes = self.preprocessing, None

@@ -9,7 +9,7 @@ from point2vec.errors import require
 from point2vec.evaluation import tables
 from point2vec.runs import comparing
 from point2vec.runs.curves import plotted_metrics, save_curves
-from point2vec.runs.records import find_runs, read_record
+from point2vec.runs.records import find_runs, read_summary
 from point2vec.training.run_folder import new_run_folder
 
 _AS_TEXT = {".txt": tables.aligned, ".md": tables.as_markdown, ".tex": tables.as_latex}
@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> None:
     for path in options.output:
         require_suffix(path, [*_AS_TEXT, ".csv", *_PICTURES])
         outputs.claim_unmarked(path, options.overwrite)
-    groups = comparing.group_runs([*map(read_record, folders)])
+    groups = comparing.group_runs([*map(read_summary, folders)])
     metrics = comparing.choose_metrics(groups, options.metrics)
     plotted = plotted_metrics(groups, metrics)
     has_picture = any(path.suffix.lower() in _PICTURES for path in options.output)
@@ -54,7 +54,8 @@ def run(arguments: list[str]) -> None:
 
     table = comparing.table(groups, metrics)
     print(tables.aligned(table))
-    if {group.runs[0].split for group in groups if "val_loss" in group.runs[0].scores} == {"test"}:
+    runs = [group.runs[0] for group in groups]
+    if {run.split for run in runs if any(n.startswith("val_") for n in run.scores)} == {"test"}:
         print("The data has no val split, so the val_ scores are those on its test split.")
     for path in options.output or _usual_outputs(bool(plotted)):
         suffix = path.suffix.lower()

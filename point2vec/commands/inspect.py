@@ -20,7 +20,7 @@ from point2vec.datasets.episodes import holds_published_episodes
 from point2vec.datasets.layouts import folder
 from point2vec.datasets.preparation import MOST_POINTS, Preparation
 from point2vec.datasets.strays import find_strays
-from point2vec.errors import require
+from point2vec.errors import UserError, require
 from point2vec.evaluation.tables import aligned
 from point2vec.formats import read_cloud
 from point2vec.formats.columns import parse_columns
@@ -28,6 +28,7 @@ from point2vec.formats.scans import read_scan
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import build
 from point2vec.nn.transformer_encoder import ENCODERS
+from point2vec.progress import progress
 
 
 def parser() -> Parser:
@@ -114,7 +115,7 @@ def _folder(data_dir: str, request: Request) -> None:
 def _scenes(root: Path, columns: str | None, label_column: int | str | None) -> None:
     parsed = None if columns is None else parse_columns(columns)
 
-    def describe(path: Path) -> tuple[str, ...]:
+    def describe(path: Path) -> tuple[str, str, str, str]:
         codes, filled, count = Counter[int](), dict[str, None](), 0
         corners = []
         for piece in read_scan(path, parsed, label_column):
@@ -127,12 +128,15 @@ def _scenes(root: Path, columns: str | None, label_column: int | str | None) -> 
         listed = ", ".join(f"{code}: {codes[code]:,}" for code in sorted(codes))
         return f"{count:,}", size, " ".join(name for name in STANDARD if name in filled), listed
 
-    tiles = CloudFiles.find([root]).each(describe, "Reading", despite_problems=True)
-    rows = [
-        (os.path.relpath(path, root if root.is_dir() else root.parent), *facts)
-        for path, facts in tiles
-    ]
-    print(aligned([("tile", "points", "metres", "channels", "points of each code"), *rows]))
+    rows, problems = [("tile", "points", "metres", "channels", "points of each code")], []
+    for path in progress(CloudFiles.find([root]).paths, "Reading"):
+        try:
+            name = os.path.relpath(path, root if root.is_dir() else root.parent)
+            rows.append((name, *describe(path)))
+        except UserError as error:
+            problems.append(str(error))
+    print(aligned(rows))
+    require(not problems, list_problems(root, problems))
 
 
 def _print_attributes(of_each: list[list[str]]) -> None:

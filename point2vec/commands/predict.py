@@ -42,7 +42,7 @@ def parser() -> Parser:
         "for scenes a .laz, .las or .txt, or a folder",
     )
     parser.add_argument(
-        "--confidence", action="store_true", help="for scenes: also write each class's probability"
+        "--confidence", action="store_true", help="for scenes: also write the class's probability"
     )
     parser.add_argument(
         "--overwrite",

@@ -4,6 +4,7 @@ With -o, it also writes a classifier for `predict`, `export` and `load`.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -119,23 +120,26 @@ def run(arguments: list[str]) -> None:
         print(aligned([("SVM, standardised", *_COLUMNS), *as_percentages(table)]))
     write_json(options.json, {"split": split, **results})
     if options.output is not None:
-        _write_classifier(model, corpus, fitted["trained"], scored["trained"], options)
+        labelled = [fitted["trained"]]
+        if options.fit_on_all:
+            rest = [of for of in (corpus.val, corpus.test) if of is not None and of is not test]
+            embed = partial(probes.embed_with, {"trained": model.encoder})
+            labelled += [embed(of, how, options.batch_size)["trained"] for of in rest]
+            labelled.append(scored["trained"])
+        everything = Embedded(*map(np.concatenate, zip(*labelled, strict=True)))
+        _write_classifier(model, corpus, everything, scored["trained"], options)
 
 
 def _open(model: Model, options: argparse.Namespace) -> Corpus[CloudSet]:
-    how = model.manifest.preprocessing
     return DataConfig(
         options.data_dir,
         options.variant,
-        up_axis="any" if how.up_axis == "any" else options.up_axis,
-        scale=how.scale,
-        channels=how.channel_names,
-        drop_strays=how.drop_strays,
+        up_axis=options.up_axis,
         labels=options.labels,
         columns=options.columns,
         val_fraction=options.val_fraction,
         skip_bad_files=options.skip_bad_files,
-    ).open(how.up_axis)
+    ).open_for(model.manifest.preprocessing)
 
 
 def _on_fractions(
@@ -163,8 +167,6 @@ def _write_classifier(
     held_out: Embedded,
     options: argparse.Namespace,
 ) -> None:
-    if options.fit_on_all:
-        train = Embedded(*map(np.concatenate, zip(train, held_out, strict=True)))
     weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
     stored = Stored(options.output, "probe", model.manifest, weights)
     classifier = build(with_linear_head(stored, train, corpus.class_names), up_axis=corpus.up_axis)

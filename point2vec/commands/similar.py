@@ -9,7 +9,7 @@ import numpy as np
 from point2vec.atomic import replacing
 from point2vec.commands.arguments import Parser, load_model, positive, write_json
 from point2vec.commands.outputs import Outputs, earlier_outputs, require_suffix
-from point2vec.datasets.splitting import SPLIT_NAMES
+from point2vec.datasets.splitting import split_in
 from point2vec.errors import import_extra, require
 from point2vec.evaluation.similarity import ShapeIndex, close_pairs
 from point2vec.inference import pictures
@@ -90,14 +90,15 @@ def _nearest(
 def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -> tuple[Any, Drawn]:
     others, top = index.nearest_others(), options.top
     within = WITHIN if options.within is None else options.within
-    pairs = []
+    pairs, split_of = [], [split_in(path.relative_to(options.folder)) for path in paths]
     for distance, *rows in close_pairs(others, within):
-        splits = {_split_of(paths[row].relative_to(options.folder)) for row in rows} - {None}
+        splits = {split_of[row] for row in rows} - {None}
         both = [str(paths[row]) for row in rows]
         pairs.append({"paths": both, "distance": distance, "across_splits": len(splits) > 1})
     leaks = [pair for pair in pairs if pair["across_splits"]]
     shown: list[Any] = leaks[:top] + [pair for pair in pairs if not pair["across_splits"]][:top]
-    print(f"{len(pairs):,} pair(s) of near-duplicates, of which {len(leaks):,} across splits:")
+    across = f"of which {len(leaks):,} across splits" if any(split_of) else "with no split folders"
+    print(f"{len(pairs):,} pair(s) of near-duplicates, {across}:")
     for pair in shown:
         mark = "  (across splits)" * pair["across_splits"]
         print(f"  {pair['distance']:.3f}  {'  '.join(pair['paths'])}{mark}")
@@ -113,10 +114,6 @@ def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -
     drawn += [(f"odd: {path.name}", path) for _, path in oddest]
     listed = [{"path": str(path), "distance": distance} for distance, path in oddest]
     return {"duplicates": pairs, "oddest": listed}, drawn
-
-
-def _split_of(path: Path) -> str | None:
-    return next(filter(None, (SPLIT_NAMES.get(name.lower()) for name in path.parts[:-1])), None)
 
 
 def _draw(model: Model, drawn: Drawn, columns: str | None, output: Path) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from point2vec.configuration.choices import REGISTRIES, STOCK_CLASSES
 from point2vec.configuration.settings import Settings
 from point2vec.configuration.shipped import read_named_config
+from point2vec.configuration.unused import warn_of_unused
 from point2vec.errors import require
 from point2vec.settings import flatten
 
@@ -51,7 +52,9 @@ def settings_for_script(
             values[registry.key] = registry.admit(choice)
     values |= {"task": task, "ckpt_path": checkpoint}
     flags = [f"--{key}={_as_flag(value)}" for key, value in values.items()]
-    return Settings("script", [*(f"--config={name}" for name in configs), *flags])
+    settings = Settings("script", [*(f"--config={name}" for name in configs), *flags])
+    warn_of_unused("script", settings.sources, settings.flat())
+    return settings
 
 
 def _class_name(task: object) -> str:

@@ -28,7 +28,8 @@ from point2vec.training.run_folder import job_tag, requeued_checkpoint
 from point2vec.training.trainer import DEFAULTS
 
 PRETRAINED = "model.pretrained_ckpt_path"
-_SINCE_FORMAT_1 = (  # and used by configs that the first release had too
+# Settings that the first release lacked, and that configs of that release have gained since.
+_SINCE_FORMAT_1 = (
     *("data.drop_strays", "model.optimizer.name", "model.objective.crop."),
     *("model.objective.global_temperature", "model.encoder.patch_dropout"),
     *(f"model.augment.{name}" for name in ("jitter", "crop", "drop", "tumble", "mirror")),

@@ -74,11 +74,6 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
         "the model has no channels.",
     )
     yield (
-        sources.task == "segment_scenes",
-        ("model.augment.crop", "model.augment.drop"),
-        "a scene's crops are thinned as they are cut.",
-    )
-    yield (
         sources.task != "segment" and not is_of_scenes,
         ("data.label_column",),
         "this task uses no labels of points. Use data.columns to say which columns are x, y and z.",

@@ -1,6 +1,6 @@
 """The `data` section of a config, and the data set that it describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from point2vec.datasets.class_codes import codes_of
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus, open_corpus
 from point2vec.datasets.layouts import recognise
-from point2vec.datasets.preparation import SCENE_SCALE, Axis, Preparation
+from point2vec.datasets.preparation import SCENE_SCALE, Axis, Preparation, Preprocessing
 from point2vec.datasets.procedural.shape_set import NAME as PROCEDURAL
 from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.datasets.scene_set import SceneSet
@@ -117,6 +117,16 @@ class DataConfig:
         up_axis = self.up_axis or ("y" if catalog.is_benchmark else usual_up_axis)
         corpus = open_corpus(catalog, self.preparation(up_axis), self.skip_bad_files)
         return corpus.with_validation(self.val_fraction) if self.val_fraction else corpus
+
+    def open_for(self, model: Preprocessing) -> Corpus[CloudSet]:
+        """Objects as a trained model needs them. Only the up axis may differ from its own."""
+        return replace(
+            self,
+            up_axis="any" if model.up_axis == "any" else self.up_axis,
+            scale=model.scale,
+            channels=model.channel_names,
+            drop_strays=model.drop_strays,
+        ).open(model.up_axis)
 
     def open_scenes(self, usual_up_axis: Axis = "z") -> Corpus[SceneSet]:
         require(self.data_dir, "No data: give --data.data_dir, a folder of tiles.")

@@ -17,6 +17,7 @@ from point2vec.scenes.tile import Tile
 
 _POOL = 20_000  # labelled points of each class, on which crops are centred
 _BY_CLASS = 0.8  # the share of crops that are centred on a class, and not just anywhere
+_STEPS_IN_REACH = 11  # a crop's centre lies up to one such step from the point that was drawn
 _SPARSER, _SPARSEST = 0.5, 0.15  # the share of crops that lose points, and the least that is left
 
 
@@ -34,9 +35,13 @@ def crop_heights(tile: Tile, crop: crops.Crop) -> torch.Tensor:
 
 
 class CropBatches(Dataset[Batch]):
-    """Maps crops' numbers to a batch. With classes, labelled points follow each crop's own."""
+    """Maps crops' numbers to a batch.
+
+    With classes, each cloud has the encoder's points first, and then those whose labels are asked.
+    """
 
     def __init__(self, scenes: SceneSet, num_points: int, seed: int) -> None:
+        scenes.require_tiles()
         self.scenes, self.num_points, self.seed = scenes, num_points, seed
         self.voxel_ends = np.cumsum([tile.voxel_count for tile in scenes.tiles])
         self.pools: list[np.ndarray] = []
@@ -59,7 +64,9 @@ class CropBatches(Dataset[Batch]):
         index, row = self._draw_point(random)
         tile, sparser = self.scenes.tiles[index], None
         origin = tile.array("points")[row].copy()
-        origin[:2] += random.uniform(-1, 1, 2) * crops.reach(tile, self.num_points) / 11
+        origin[:2] += (
+            random.uniform(-1, 1, 2) * crops.reach(tile, self.num_points) / _STEPS_IN_REACH
+        )
         if not self.scenes.is_held_out and random.random() < _SPARSER:
             sparser = crops.Sparser(_SPARSEST ** random.random(), row, random)
         covering = np.hypot(*(origin - tile.array("points")[row])[:2]) + 1.5 * tile.voxel_size

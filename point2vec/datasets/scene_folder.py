@@ -13,7 +13,7 @@ from point2vec.datasets.class_codes import EXAMPLE
 from point2vec.datasets.corpus import first_few, require_no_bad_files
 from point2vec.datasets.layouts.listing import cloud_files
 from point2vec.datasets.scene_set import SceneSet
-from point2vec.datasets.splitting import SPLIT_NAMES, held_out
+from point2vec.datasets.splitting import held_out, split_in
 from point2vec.errors import UserError, require, warn
 from point2vec.progress import progress
 from point2vec.scenes.reading import TileRecipe
@@ -26,10 +26,7 @@ def find_tiles(root: Path, val_fraction: float) -> dict[str, list[Path]]:
     require(root.is_dir(), f"{root} is not a folder. Point --data.data_dir at a folder of tiles.")
     splits: dict[str | None, list[Path]] = defaultdict(list)
     for path in cloud_files(root):
-        folders = (name.lower() for name in path.relative_to(root).parts[:-1])
-        splits[next((SPLIT_NAMES[name] for name in folders if name in SPLIT_NAMES), None)].append(
-            path
-        )
+        splits[split_in(path.relative_to(root))].append(path)
     require(
         splits, f"{root} holds no point cloud files. Point --data.data_dir at a folder of tiles."
     )
@@ -69,7 +66,8 @@ def open_tiles(
     if notes:
         warn(first_few(list(dict.fromkeys(notes))))
     require_no_bad_files(root, problems, skip_bad_files)
-    require("train" in tiles, f"{root}: has no tile with points to train on.")
+    require(tiles, f"{root}: has no tile with points.")
+    tiles.setdefault("train", [])  # `test` needs none
     return {split: SceneSet(tuple(of), None, split != "train") for split, of in tiles.items()}
 
 
@@ -89,21 +87,23 @@ def with_classes(
 ) -> dict[str, SceneSet]:
     sets = {split: replace(scenes, classes=codes) for split, scenes in sets.items()}
     sets["train"] = replace(sets["train"], labels_per_class=labels_per_class)
-    counts = sets["train"].class_counts().sum(0)
-    require(
-        counts.any(),
-        f"No training point has a code of data.classes. {describe_codes(sets['train'])}",
-    )
-    for name, own, count in zip(names, codes, counts, strict=True):
-        if not count:
-            warn(f"The class {name} cannot be learnt: no training point has a code of {list(own)}.")
-        elif count < (labels_per_class or 0):
-            warn(f"The class {name} has only {count:,} labelled points, and all are kept.")
+    if sets["train"].tiles:
+        _check_training_labels(sets["train"], names)
     for split in sets.keys() - {"train"}:
         if not sets[split].class_counts().any():
             warn(f"The {split} tiles are passed over: no point of theirs has a code of a class.")
             del sets[split]
     return sets
+
+
+def _check_training_labels(train: SceneSet, names: tuple[str, ...]) -> None:
+    counts = train.class_counts().sum(0)
+    require(counts.any(), f"No training point has a code of data.classes. {describe_codes(train)}")
+    for name, own, count in zip(names, train.classes or (), counts, strict=True):
+        if not count:
+            warn(f"The class {name} cannot be learnt: no training point has a code of {list(own)}.")
+        elif count < (train.labels_per_class or 0):
+            warn(f"The class {name} has only {count:,} labelled points, and all are kept.")
 
 
 def describe_codes(scenes: SceneSet) -> str:

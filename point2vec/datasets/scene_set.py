@@ -8,17 +8,19 @@ import numpy as np
 from point2vec.channels import require_width
 from point2vec.datasets.catalog import Parts
 from point2vec.datasets.class_codes import to_classes
+from point2vec.errors import require
 from point2vec.scenes.building import POINTS_AT_ONCE
 from point2vec.scenes.tile import Tile
 
 VOXELS_A_CROP = 2048  # for the length of an epoch, which is about one pass over the tiles
 _SHORTEST_EPOCH, _VALIDATION_CROPS = 1024, 128
 _SAMPLE = 100_000
+_UNCLASSIFIED = -1, 0, 1  # an empty cell, and the two codes that LAS has for it
 
 
 @dataclass(frozen=True)
 class SceneSet:
-    """Its items are crops. A held-out split with classes is scored whole, so its are tiles."""
+    """Its items are crops, but for a held-out split with classes, which is scored by the tile."""
 
     tiles: tuple[Tile, ...]
     classes: Parts | None  # each one's codes
@@ -30,9 +32,14 @@ class SceneSet:
         return self.is_held_out and self.classes is not None
 
     def __len__(self) -> int:
+        if self.is_scored or not self.tiles:
+            return len(self.tiles)
         if self.is_held_out:
-            return len(self.tiles) if self.is_scored else _VALIDATION_CROPS
+            return _VALIDATION_CROPS
         return max(sum(tile.voxel_count for tile in self.tiles) // VOXELS_A_CROP, _SHORTEST_EPOCH)
+
+    def require_tiles(self) -> None:
+        require(self.tiles, "The data has no tile with points to train on, only held-out ones.")
 
     def describe(self, split: str) -> str:
         points = sum(tile.point_count for tile in self.tiles)
@@ -48,8 +55,13 @@ class SceneSet:
         )
 
     def labelled_share(self) -> float:
+        """Among the points that may be of a class. One with another real code is not."""
+        possible = {*_UNCLASSIFIED, *(code for own in self.classes or () for code in own)}
+        others = [
+            n for t in self.tiles for code, n in t.code_counts.items() if code not in possible
+        ]
         counts = self.class_counts().sum(0).clip(max=self.labels_per_class)
-        return counts.sum() / sum(tile.point_count for tile in self.tiles)
+        return counts.sum() / (sum(tile.point_count for tile in self.tiles) - sum(others))
 
     def draw_labelled(self, most: int, random: np.random.Generator) -> np.ndarray:
         """Up to `most` points of each class, all equally likely, as sorted (tile, row, class)."""

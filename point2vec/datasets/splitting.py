@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,11 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+
+
+def split_in(path: PurePath) -> str | None:
+    """The split that one of a relative path's folders names."""
+    return next(filter(None, (SPLIT_NAMES.get(name.lower()) for name in path.parts[:-1])), None)
 
 
 class Place(NamedTuple):

@@ -105,6 +105,10 @@ def with_points(cloud: Cloud, added: np.ndarray, random: Generator) -> Cloud:
     return replace(longer, points=np.r_[cloud.points, added])
 
 
+def unchanged(cloud: Cloud, random: Generator) -> Cloud:
+    return cloud
+
+
 def changed(clouds: CloudSet, change: Change, how: Preprocessing, seed: Sequence[int]) -> CloudSet:
     """Prepared clouds, each cut down to `POINTS`, changed, and prepared again like a new file."""
     up_axis: Any = "any" if how.up_axis == "any" else "y"
@@ -155,7 +159,7 @@ class Corruptions:
                 clouds = (preparation.apply(cloud, path) for cloud in read_shard(Entry(path)))
                 yield CloudSet.in_memory([*map(without_strays, clouds)])
             return
-        yield clean
+        yield changed(clean, unchanged, how, [self.seed])  # thinned as the others are
         changes = [partial(corrupt, level) for corrupt in CORRUPTIONS for level in LEVELS]
         for number, change in enumerate(progress(changes, "Corruptions")):
             yield changed(clean, change, how, [self.seed, number])

@@ -59,7 +59,7 @@ class Blocks:
         # The parallel decoder's threads would not survive the fork of a data loader.
         self._reader = laspy.LasReader(file, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
         self._path, self.header = path, self._reader.header
-        self._is_finished = self.header.point_count > 0  # a writer fills in the header last
+        self.is_finished = self.header.point_count > 0  # a writer fills in the header last
         check(self.header.point_count)
         self.count = self.header.point_count = _count_points(file, self.header, path)
         require_points(self.count or may_be_empty)
@@ -82,7 +82,7 @@ class Blocks:
             has_strays = has_strays or bool(((points < low) | (points > high)).any())
             yield Geometry(points, fields=_fields(block) if attributes else {}, units=self.units)
         # LAZ has no checksum, so stray points are the only sign of damage within the data.
-        if has_strays and self._is_finished:
+        if has_strays and self.is_finished:
             warn(f"{self._path}: has points outside the bounds in its header. It may be damaged.")
 
 

@@ -20,7 +20,7 @@ _LONG_RECORD = struct.Struct("<H16sHQ32s")  # and of one after the points
 _LASZIP, _EXTRA_BYTES = (b"laszip encoded", 22204), (b"LASF_Spec", 4)
 _COPC = b"copc"  # its index points into the compressed data, which we write anew
 _LAYOUT_AT, _LAYOUT = 94, struct.Struct("<HIIBH")  # sizes and counts of header, records and points
-_WAVEFORM_AT, _LONG_RECORDS_AT = 227, 235
+_OLD_COUNT_AT, _WAVEFORM_AT, _LONG_RECORDS_AT, _COUNT_AT = 107, 227, 235, 247
 _COMPRESSED = 0x80
 _DESCRIPTOR = struct.Struct("<2xBB32s124x32s")  # of an extra field: type, options, name, meaning
 _UNDOCUMENTED, _FLOAT = 0, 9
@@ -28,7 +28,7 @@ _MOST_UNDOCUMENTED = 7  # bytes in one field; laspy takes the bits of a larger s
 _TYPE_SIZES = (1, 1, 2, 2, 4, 4, 8, 8, 4, 8)
 
 
-class Record(NamedTuple):
+class VariableRecord(NamedTuple):
     reserved: int
     owner: bytes
     number: int
@@ -66,7 +66,7 @@ def write_classified(
         if target.suffix.lower() == ".laz":
             lazrs = import_extra("lazrs", "las", "writing LAZ")
             laszip = lazrs.LazVlr.new_for_compression(point_format.id, extra_bytes)
-            records.append(Record(0, *_LASZIP, b"lazrs", laszip.record_data()))
+            records.append(VariableRecord(0, *_LASZIP, b"lazrs", laszip.record_data()))
 
         start = header + b"".join(record.packed() for record in records) + padding
         format_byte = point_format.id | (0 if laszip is None else _COMPRESSED)
@@ -74,6 +74,11 @@ def write_classified(
         _LAYOUT.pack_into(
             start, _LAYOUT_AT, len(header), len(start), len(records), format_byte, size
         )
+        if not blocks.is_finished:  # its writer did not get to count the points
+            if point_format.id < 6:
+                struct.pack_into("<I", start, _OLD_COUNT_AT, blocks.count)
+            if blocks.header.version.minor >= 4:
+                struct.pack_into("<Q", start, _COUNT_AT, blocks.count)
         copy.write(start)
         points = _classified_points(blocks, codes, confidence)
         if laszip is None:
@@ -89,7 +94,7 @@ def write_classified(
         copy.write(start)
 
 
-def _read_start(file: BinaryIO) -> tuple[bytearray, list[Record], bytes]:
+def _read_start(file: BinaryIO) -> tuple[bytearray, list[VariableRecord], bytes]:
     """The header, the records, and whatever lies between them and the points."""
     header = bytearray(file.read(_LAYOUT_AT + _LAYOUT.size))
     size, points_start, record_count, _, _ = _LAYOUT.unpack_from(header, _LAYOUT_AT)
@@ -97,7 +102,7 @@ def _read_start(file: BinaryIO) -> tuple[bytearray, list[Record], bytes]:
     records = []
     for _ in range(record_count):
         reserved, owner, number, length, description = _RECORD.unpack(file.read(_RECORD.size))
-        records.append(Record(reserved, owner, number, description, file.read(length)))
+        records.append(VariableRecord(reserved, owner, number, description, file.read(length)))
     return header, records, file.read(max(points_start - file.tell(), 0))
 
 
@@ -117,7 +122,7 @@ def _classified_points(
         yield raw.tobytes()
 
 
-def _with_confidence(records: list[Record], extra_bytes: int) -> list[Record]:
+def _with_confidence(records: list[VariableRecord], extra_bytes: int) -> list[VariableRecord]:
     """Readers go by the first list of extra fields, so that one must account for all the bytes."""
     lists = [record for record in records if record.key == _EXTRA_BYTES]
     data = b"".join(record.data for record in lists)
@@ -132,7 +137,7 @@ def _with_confidence(records: list[Record], extra_bytes: int) -> list[Record]:
     name = next(_free_names(b"confidence", taken))
     data += _DESCRIPTOR.pack(_FLOAT, 0, name, b"Probability of the class")
     others = [record for record in records if record.key != _EXTRA_BYTES]
-    return [*others, Record(0, *_EXTRA_BYTES, b"Extra fields", data)]
+    return [*others, VariableRecord(0, *_EXTRA_BYTES, b"Extra fields", data)]
 
 
 def _free_names(stem: bytes, taken: set[bytes]) -> Iterator[bytes]:

@@ -112,7 +112,8 @@ def checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
         cloud = _point_cloud(geometry, finite)
     for pitfall in find_pitfalls(geometry, finite, cloud):
         warn(f"{path}: {pitfall}")
-    return replace(cloud, name=str(path))
+    across, up = geometry.units
+    return replace(cloud, name=str(path), metres=(across.metres, up.metres))
 
 
 def read_geometry(path: Path, request: Request) -> Geometry:
@@ -125,10 +126,14 @@ def read_geometry(path: Path, request: Request) -> Geometry:
         request.label_column is None or suffix in TEXT_SUFFIXES,
         "has no label column: labels are read from text files only",
     )
-    if request.columns and suffix not in _TABLE_READERS:
-        # Without the path, so that a folder of such files warns once.
-        warn(f"--columns does not apply to {suffix} files, which say where their coordinates are.")
+    warn_of_unused_columns(suffix, request)
     return READERS[suffix](path, request)
+
+
+def warn_of_unused_columns(suffix: str, request: Request) -> None:
+    """Without the path, so that a folder of such files warns once."""
+    if request.columns and suffix not in _TABLE_READERS:
+        warn(f"--columns does not apply to {suffix} files, which say where their coordinates are.")
 
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:

@@ -14,7 +14,13 @@ from point2vec.formats.columns import Columns
 from point2vec.formats.damage import parsing
 from point2vec.formats.geometry import Geometry, Request
 from point2vec.formats.pitfalls import looks_geographic
-from point2vec.formats.reading import TEXT_SUFFIXES, blaming, checked_cloud, read_geometry
+from point2vec.formats.reading import (
+    TEXT_SUFFIXES,
+    blaming,
+    checked_cloud,
+    read_geometry,
+    warn_of_unused_columns,
+)
 from point2vec.formats.units import Units
 
 LAS_SUFFIXES = (".las", ".laz")
@@ -39,6 +45,7 @@ def _pieces(path: Path, request: Request) -> Iterator[Cloud]:
         require(cloud.kind == "points", "is a mesh, such as an object. A scene is a scan's points.")
         yield cloud
         return
+    warn_of_unused_columns(path.suffix.lower(), request)
     with path.open("rb") as file, parsing("LAS or LAZ"):
         for block in las.Blocks(file, path).read(attributes=True):
             # Whether 16 bits hold 8-bit colours shows only in the whole file; see `file_scaling`.

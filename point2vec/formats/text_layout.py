@@ -91,7 +91,7 @@ def find_layout(preamble: list[str], sample: list[str], name: str, request: Requ
     fields = {
         i: field
         for i, field in enumerate(names if request.attributes else [])
-        if field and i not in axes and _is_numeric([row[i] for row in rows])
+        if field and i not in required and _is_numeric([row[i] for row in rows])
     }
     return Layout(
         shape.delimiter,

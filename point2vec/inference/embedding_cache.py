@@ -14,6 +14,8 @@ from point2vec.datasets.cache_folders import cache_root, file_state
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model
 
+_VERSION = 1  # raise it when the same model would give a file another embedding
+
 
 def embed_folder(
     model: Model, folder: Path, files: CloudFiles, batch_size: int
@@ -39,7 +41,7 @@ def embed_folder(
 
 
 def _digest(model: Model, folder: Path, columns: str | None) -> str:
-    digest = hashlib.sha256(json.dumps([str(folder.resolve()), columns]).encode())
+    digest = hashlib.sha256(json.dumps([_VERSION, str(folder.resolve()), columns]).encode())
     digest.update(model.manifest.to_json().encode())
     for weight in model.encoder.state_dict().values():
         digest.update(weight.cpu().numpy().tobytes())

@@ -56,7 +56,7 @@ def embed_files(model: Model, files: CloudFiles, per: Per, batch_size: int) -> I
 
 
 @dataclass
-class _Spool:
+class _RowsOnDisk:
     """An array that grows on disk. An .npy file cannot, since it begins with its shape."""
 
     file: IO[bytes]
@@ -86,7 +86,7 @@ def _write_npz(embeddings: Iterable[Embedding], per: Per, target: Path) -> Shape
         tempfile.TemporaryFile(dir=draft.parent) as first,
         tempfile.TemporaryFile(dir=draft.parent) as second,
     ):
-        paths, features, centres = [], _Spool(first, "<f4"), _Spool(second, "<f8")
+        paths, features, centres = [], _RowsOnDisk(first, "<f4"), _RowsOnDisk(second, "<f8")
         for embedding in embeddings:
             paths.append(str(embedding.path))
             features.append(embedding.features)
@@ -106,7 +106,7 @@ def _write_npz(embeddings: Iterable[Embedding], per: Per, target: Path) -> Shape
 
 def _write_npy(embeddings: Iterable[Embedding], per: Per, target: Path) -> Shape:
     with replacing(target) as draft, tempfile.TemporaryFile(dir=draft.parent) as scratch:
-        index, features = [], _Spool(scratch, "<f4")
+        index, features = [], _RowsOnDisk(scratch, "<f4")
         for path, rows, _ in embeddings:
             index.append((str(path), features.shape[0], len(rows)))
             features.append(rows)

@@ -167,7 +167,7 @@ class Model(nn.Module):
         """
         if isinstance(self.head, SceneHead):
             require(category is None, "A model of scenes takes no category.")
-            codes = np.array([own[0] for own in self.manifest.parts or ()])
+            codes = np.array(self.manifest.first_codes)
             with self._tile(cloud) as tile:
                 scores = SceneRunner(self.encoder, self.manifest.preprocessing).probabilities(
                     tile, self.head

@@ -67,9 +67,17 @@ def _farthest_points(points: Value, count: Value) -> Value:
 
 @script()
 def _nearest(queries: Value, points: Value, count: Value) -> Value:
-    gaps = _squares(op.Unsqueeze(queries, [1]) - points)
-    squares, rows = op.TopK(gaps, op.Reshape(count, [1]), axis=1, largest=0)
-    return op.Sqrt(squares), rows
+    """One query at a time, since the gaps of all to a large cloud would fill the memory."""
+    most = op.Reshape(count, [1])
+    squares, rows = op.TopK(_squares(points - op.Gather(queries, 0)), most, axis=0, largest=0)
+    others = op.Squeeze(op.Shape(queries, end=1)) - 1
+    for index in range(others):
+        gaps = _squares(points - op.Gather(queries, index + 1))
+        own_squares, own_rows = op.TopK(gaps, most, axis=0, largest=0)
+        squares = op.Concat(squares, own_squares, axis=0)
+        rows = op.Concat(rows, own_rows, axis=0)
+    shape = op.Concat(op.Shape(queries, end=1), most, axis=0)
+    return op.Sqrt(op.Reshape(squares, shape)), op.Reshape(rows, shape)
 
 
 @script()

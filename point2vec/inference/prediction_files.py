@@ -80,13 +80,17 @@ def write_part_table(results: Iterable[Segmented], target: Path) -> None:
     write_csv(target, rows())
 
 
+def mirrored(paths: list[Path], folder: Path) -> dict[Path, Path]:
+    """Each file's place in `folder`, with as many of its own folders as tell it from the others."""
+    shared = os.path.commonpath([os.path.abspath(path.parent) for path in paths])  # noqa: PTH100
+    return {path: folder / os.path.relpath(path, shared) for path in paths}
+
+
 def part_files(paths: list[Path], folder: Path) -> dict[Path, tuple[Path, Path]]:
     """Each input's labels and PLY. They mirror its folder and keep its suffix, so none clash."""
-    shared = os.path.commonpath([os.path.abspath(path.parent) for path in paths])  # noqa: PTH100
-    stems = {path: folder / os.path.relpath(path, shared) for path in paths}
     return {
         path: (Path(f"{stem}{LABELS_SUFFIX}"), Path(f"{stem}{PARTS_SUFFIX}"))
-        for path, stem in stems.items()
+        for path, stem in mirrored(paths, folder).items()
     }
 
 

@@ -1,6 +1,5 @@
 """From a scan's file to the same file with a class for every point."""
 
-import os
 import struct
 import warnings
 from contextlib import suppress
@@ -17,6 +16,7 @@ from point2vec.formats.las_converting import write_as_las
 from point2vec.formats.las_writing import largest_code, write_classified
 from point2vec.formats.scans import LAS_SUFFIXES
 from point2vec.inference.model import Model
+from point2vec.inference.prediction_files import mirrored
 from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile
 from point2vec.nn.scene_head import SceneHead
 
@@ -55,13 +55,12 @@ def scan_features(model: Model, columns: str | None, path: Path) -> np.ndarray:
 
 def output_files(paths: list[Path], folder: Path) -> dict[Path, Path]:
     """They mirror the inputs' folders. A scan of another format keeps its suffix before .laz."""
-    shared = os.path.commonpath([os.path.abspath(path.parent) for path in paths])  # noqa: PTH100
     outputs = {}
-    for path in paths:
+    for path, place in mirrored(paths, folder).items():
         name = path.name if _is_las(path) else f"{path.name}.laz"
         if name.lower().endswith(".copc.laz"):  # which the output no longer is
             name = name[: -len(".copc.laz")] + path.suffix
-        outputs[path] = (folder / os.path.relpath(path, shared)).with_name(name)
+        outputs[path] = place.with_name(name)
     return outputs
 
 
@@ -90,7 +89,7 @@ def write_scan(
     columns: str | None,
     with_confidence: bool,
 ) -> None:
-    first_codes = np.array([own[0] for own in model.manifest.parts or ()])
+    first_codes = np.array(model.manifest.first_codes)
     codes = first_codes.astype(np.uint8 if _is_las(target) else np.int32)[result.classes]
     confidence = result.confidence if with_confidence else None
     if _is_las(target) and not _is_las(source):

@@ -70,7 +70,7 @@ def scene_panels(model: Model, show: str, samples: list[TileSample]) -> list[Pan
 
 
 def _by_class(model: Model, sample: TileSample) -> Panel:
-    codes = [own[0] for own in model.manifest.parts or ()]
+    codes = model.manifest.first_codes
     palette = [_USUAL_COLOURS[code] for code in codes if code in _USUAL_COLOURS]
     if len(set(palette)) < len(codes):
         palette = [*map(tuple, label_colours(range(len(codes))).tolist())]

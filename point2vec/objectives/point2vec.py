@@ -24,7 +24,7 @@ from point2vec.transforms import take
 
 
 @dataclass(frozen=True)
-class CropConfig:
+class DamagedViewConfig:
     """A second, damaged view that only the student sees. It must still recognise the whole."""
 
     weight: float = 0.0
@@ -57,7 +57,7 @@ class Point2VecConfig(ObjectiveConfig):
     """Weight of BYOL's loss between the pooled visible patches and the teacher's pooled whole."""
     global_temperature: float | None = None
     """Makes that loss and the crop's contrastive: a cloud must be told from the batch's others."""
-    crop: CropConfig = field(default_factory=CropConfig)
+    crop: DamagedViewConfig = field(default_factory=DamagedViewConfig)
 
     def __post_init__(self) -> None:
         require(self.masks_per_cloud > 0, "model.objective.masks_per_cloud must be positive.")
@@ -111,7 +111,8 @@ class Point2Vec(Objective):
             students = [(self.config.global_weight, pool(encoded.final))]
             students += [] if damaged is None else [(self.config.crop.weight, damaged)]
             for weight, student in students:
-                loss = loss + weight * self.bootstrap(student, pool(taught))
+                if weight:
+                    loss = loss + weight * self.bootstrap(student, pool(taught))
         return Outcome(loss, predictions, targets)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:

@@ -15,7 +15,7 @@ from point2vec.configuration.tasks import TASK_CONFIGS
 from point2vec.datasets.config import DataConfig
 from point2vec.errors import did_you_mean, require
 from point2vec.evaluation.tables import Rows
-from point2vec.runs.records import Record, read_settings, run_of
+from point2vec.runs.records import RunSummary, read_settings, run_of
 from point2vec.settings import flatten
 
 SEED = "seed_everything"
@@ -23,17 +23,17 @@ _WITHOUT_EFFECT = (  # on the scores
     *(SEED, "data.num_workers", "data.eval_batch_size", "data.probes"),
     *("trainer.log_every_n_steps", "trainer.check_val_every_n_epoch", "trainer.val_check_interval"),
 )
-_ALSO_COUNTED = ("trainer.precision", "trainer.limit_test_batches")
+_ALSO_COUNTED = ("trainer.precision", "trainer.limit_test_batches", "trainer.max_time")
 _PERCENTAGES = ("acc", "miou", "svm", "svm_standardised")
 
 
 @dataclass
-class Group:
+class SeedGroup:
     settings: Flat
-    runs: list[Record] = field(default_factory=list)
+    runs: list[RunSummary] = field(default_factory=list)
     label: dict[str, str] = field(default_factory=dict)  # what sets it apart from the others
 
-    def takes(self, run: Record, settings: Flat) -> bool:
+    def takes(self, run: RunSummary, settings: Flat) -> bool:
         """A repeat of a seed is no new sample, and an unfinished run has no result yet."""
         return (
             settings == self.settings
@@ -43,25 +43,25 @@ class Group:
         )
 
 
-def group_runs(runs: Sequence[Record]) -> list[Group]:
-    groups: list[Group] = []
+def group_runs(runs: Sequence[RunSummary]) -> list[SeedGroup]:
+    groups: list[SeedGroup] = []
     for run in runs:
         settings = _settings_that_count(run)
         group = next((group for group in groups if group.takes(run, settings)), None)
         if group is None:
-            groups.append(group := Group(settings))
+            groups.append(group := SeedGroup(settings))
         group.runs.append(run)
     _label(groups)
     return groups
 
 
-def _settings_that_count(run: Record) -> Flat:
+def _settings_that_count(run: RunSummary) -> Flat:
     settings = run.settings
-    if trained := run.checkpoint and run_of(run.checkpoint):  # a test forgets the schedule
-        schedule = recipe(read_settings(trained))
-        settings = settings | {
-            k: v for k, v in schedule.items() if not k.startswith(("model.", "data."))
-        }
+    if run.checkpoint and (trained := run_of(run.checkpoint)):  # a test forgets the schedule
+        then = read_settings(trained)
+        schedule = {k: v for k, v in recipe(then).items() if not k.startswith(("model.", "data."))}
+        settings = settings | schedule | {"trainer.max_time": then.get("trainer.max_time")}
+        settings["checkpoint"] = run.checkpoint.name
     elif run.checkpoint:
         settings = settings | {"checkpoint": str(run.checkpoint)}
     counted = _counted(settings) | {"split": run.split}
@@ -87,7 +87,7 @@ def _counted(settings: Flat) -> Flat:
     return {key: value for key, value in counted.items() if key not in _WITHOUT_EFFECT}
 
 
-def _label(groups: list[Group]) -> None:
+def _label(groups: list[SeedGroup]) -> None:
     """A setting that only some tasks or objectives have counts among those that have it."""
     values = defaultdict(list)
     for group in groups:
@@ -121,7 +121,7 @@ def _shown(value: object) -> str:
     return "none" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def choose_metrics(groups: Sequence[Group], asked: Sequence[str] | None) -> list[str]:
+def choose_metrics(groups: Sequence[SeedGroup], asked: Sequence[str] | None) -> list[str]:
     runs = [run for group in groups for run in group.runs]
     scored = list(dict.fromkeys(name for run in runs for name in run.scores))
     known = list(dict.fromkeys([*scored, *(name for run in runs for name in run.curves)]))
@@ -134,7 +134,7 @@ def choose_metrics(groups: Sequence[Group], asked: Sequence[str] | None) -> list
     return list(asked or scored or {"train_loss"} & {*known})
 
 
-def table(groups: Sequence[Group], metrics: Sequence[str], spread_apart: bool = False) -> Rows:
+def table(groups: Sequence[SeedGroup], metrics: Sequence[str], spread_apart: bool = False) -> Rows:
     """`spread_apart` gives numbers, with the standard deviation in a column of its own."""
     has_unfinished = not all(group.runs[0].is_finished for group in groups)
     titles = [name + " (%)" * name.endswith(_PERCENTAGES) for name in metrics]
@@ -152,7 +152,7 @@ def table(groups: Sequence[Group], metrics: Sequence[str], spread_apart: bool = 
     return rows
 
 
-def _mean_and_spread(group: Group, name: str) -> tuple[float | None, float | None]:
+def _mean_and_spread(group: SeedGroup, name: str) -> tuple[float | None, float | None]:
     """The spread is the sample's standard deviation, which one run does not have."""
     if not all(name in run.scores or name in run.curves for run in group.runs):
         return None, None

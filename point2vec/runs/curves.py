@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from point2vec.runs.comparing import Group
+from point2vec.runs.comparing import SeedGroup
 
 _PANELS_A_ROW = 3
 
 
-def plotted_metrics(groups: Sequence[Group], metrics: Sequence[str]) -> list[str]:
+def plotted_metrics(groups: Sequence[SeedGroup], metrics: Sequence[str]) -> list[str]:
     """A run of `test` or `validate` has no curves."""
     runs = [run for group in groups for run in group.runs if "train_loss" in run.curves]
     names = dict.fromkeys(["train_loss", *metrics])
     return [name for name in names if any(name in run.curves for run in runs)]
 
 
-def save_curves(groups: Sequence[Group], metrics: Sequence[str], path: Path) -> None:
+def save_curves(groups: Sequence[SeedGroup], metrics: Sequence[str], path: Path) -> None:
     """A line for each group's mean, in a band of one standard deviation."""
     columns, rows = min(len(metrics), _PANELS_A_ROW), -(-len(metrics) // _PANELS_A_ROW)
     figure = Figure(
@@ -51,6 +51,6 @@ def save_curves(groups: Sequence[Group], metrics: Sequence[str], path: Path) -> 
     figure.savefig(path, dpi=150, bbox_inches="tight")
 
 
-def _title(group: Group) -> str:
+def _title(group: SeedGroup) -> str:
     title = ", ".join(f"{name} {value}" for name, value in group.label.items())
     return title if group.runs[0].is_finished else f"{title} (unfinished)"

@@ -10,6 +10,7 @@ from point2vec.atomic import write_text
 from point2vec.callbacks import Saver
 from point2vec.configuration.settings import Settings
 from point2vec.configuration.tasks import FineTuneConfig
+from point2vec.datasets.scene_set import SceneSet
 from point2vec.runs import assembly, resuming
 from point2vec.tasks import Task
 from point2vec.training import ranks
@@ -46,6 +47,8 @@ def fit(settings: Settings) -> FitReport | None:
     if resumed is not None:
         resuming.check_settings(resumed, settings)
     corpus = assembly.open_data(settings)
+    if isinstance(corpus.train, SceneSet):
+        corpus.train.require_tiles()  # before a run's folder is made
     task, data = assembly.build_task(settings, corpus, settings.config.seed_everything)
     record, validations = resuming.RunRecord(settings), Validations()
     callbacks = [record, validations, *assembly.build_probes(task, settings.data_config)]

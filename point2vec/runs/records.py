@@ -21,7 +21,7 @@ _CONFIG = "config.yaml"
 
 
 @dataclass(frozen=True)
-class Record:
+class RunSummary:
     folder: Path
     settings: Flat
     scores: dict[str, float]  # of the last evaluation
@@ -40,34 +40,43 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     folders: dict[Path, Path] = {}
     for path in paths:
         require(path.exists(), f"{path}: does not exist.")
-        found = [config.parent for config in sorted(path.rglob(_CONFIG))]
+        found = [config.parent for config in sorted(path.rglob(_CONFIG)) if _is_run(config.parent)]
         runs = [one for one in found if not any(above in found for above in one.parents)]
         runs = runs or [*filter(None, [run_of(path)])]
-        require(runs, f"{path}: holds no run. A run's folder has a {_CONFIG}.")
+        require(runs, f"{path}: holds no run. A run's folder has a {_CONFIG} and results.")
         folders |= {folder.resolve(): folder for folder in runs}
     return list(folders.values())
 
 
 def run_of(file: Path) -> Path | None:
     """The folder of the run that wrote a file, such as a checkpoint."""
-    return next((one for one in file.parents[:2] if (one / _CONFIG).is_file()), None)
+    folder = file.parents[1] if file.parent.name == "checkpoints" else file.parent
+    return folder if _is_run(folder) else None
+
+
+def _is_run(folder: Path) -> bool:
+    """Users have files of their own called config.yaml."""
+    outputs = "metrics.csv", "results.json", "checkpoints"
+    return (folder / _CONFIG).is_file() and any((folder / name).exists() for name in outputs)
 
 
 def read_settings(folder: Path) -> Flat:
     return flatten(read_config(folder / _CONFIG))
 
 
-def read_record(folder: Path) -> Record:
+def read_summary(folder: Path) -> RunSummary:
     settings, file = read_settings(folder), folder / "results.json"
     require("seed_everything" in settings, f"{folder / _CONFIG}: was not written by a run.")
     try:
         curves = _curves(folder / "metrics.csv")
         if not file.is_file():
-            return Record(folder, settings, {}, curves, _ended_without_validation(folder, curves))
+            return RunSummary(
+                folder, settings, {}, curves, _ended_without_validation(folder, curves)
+            )
         results = json.loads(file.read_text(encoding="utf-8"))
         split = results.get("validated_on", results.get("split"))
         checkpoint = Path(results["checkpoint"]) if "checkpoint" in results else None
-        return Record(folder, settings, _scores(results), curves, True, split, checkpoint)
+        return RunSummary(folder, settings, _scores(results), curves, True, split, checkpoint)
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:

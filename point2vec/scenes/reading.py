@@ -45,8 +45,12 @@ class TileRecipe:
                 len(attributes[key]) == len(points),
                 f"{name}: its {key} lacks a row for each point.",
             )
+        across, up = cloud.metres
+        require(across and up, f"{name}: has x and y in degrees. Project it to metres first.")
+        if (across, up) != (1, 1):
+            points = points * np.array([across, across, up])
         if self.up_axis == "z":
-            return cloud
+            return replace(cloud, points=points)
         turns = 2 - "xyz".index(self.up_axis)  # cycling the axes is a rotation
         if "normal" in attributes:
             attributes["normal"] = np.roll(attributes["normal"], turns, axis=1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-_MOMENTUM = 0.95
+_DEFAULTS = {"momentum": 0.95, "uses_muon": True}  # OneCycleLR moves the momentum
 _ADAMW: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -29,7 +29,7 @@ _ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)
 
 class Muon(Optimizer):
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
-        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay, "uses_muon": True})
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay} | _DEFAULTS)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
@@ -37,7 +37,9 @@ class Muon(Optimizer):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             rates = group["lr"], group["weight_decay"]
             is_matrix = {weight: group["uses_muon"] and _is_hidden(weight) for weight in weights}
-            self._step_matrices([weight for weight in weights if is_matrix[weight]], *rates)
+            self._step_matrices(
+                [weight for weight in weights if is_matrix[weight]], *rates, group["momentum"]
+            )
             self._step_others([weight for weight in weights if not is_matrix[weight]], *rates)
         return loss
 
@@ -62,23 +64,27 @@ class Muon(Optimizer):
         )
 
     @torch.no_grad()
-    def _step_matrices(self, matrices: list[Tensor], lr: float, weight_decay: float) -> None:
+    def _step_matrices(
+        self, matrices: list[Tensor], lr: float, weight_decay: float, momentum: float
+    ) -> None:
         by_shape = defaultdict(list)
         for weight in matrices:
             by_shape[weight.shape].append(weight)
         for shape, weights in by_shape.items():
-            directions = orthogonalize(torch.stack([self._momentum(weight) for weight in weights]))
+            directions = orthogonalize(
+                torch.stack([self._averaged(weight, momentum) for weight in weights])
+            )
             torch._foreach_mul_(weights, 1 - lr * weight_decay)
             torch._foreach_add_(weights, directions.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
 
-    def _momentum(self, weight: Tensor) -> Tensor:
-        """Nesterov's."""
+    def _averaged(self, weight: Tensor, momentum: float) -> Tensor:
+        """The gradient with Nesterov's momentum."""
         state, gradient = self.state[weight], weight.grad
         assert gradient is not None
         if not state:
             state["momentum"] = torch.zeros_like(weight)
-        state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
-        return gradient.lerp(state["momentum"], _MOMENTUM)
+        state["momentum"].lerp_(gradient, 1 - momentum)
+        return gradient.lerp(state["momentum"], momentum)
 
 
 def _is_hidden(weight: Tensor) -> bool:

@@ -119,3 +119,17 @@ def test_mistakes_are_named(run, capsys):
     )
     (folder / "results.json").write_text("{")
     assert "damaged" in refused(capsys, "compare", folder)
+
+
+def test_best_and_last_epochs_and_time_limits_are_not_seeds_of_one_experiment(run):
+    for seed, name in enumerate(["best", "last"]):
+        start = run(f"f{seed}", 0.5, seed, {"trainer.max_time": f"00:0{seed + 1}:00:00"})
+        cli("test", f"--ckpt_path={start}/checkpoints/{name}.ckpt", "--trainer.default_root_dir=t")
+    assert [row["checkpoint"] for row in table("t")] == ["best.ckpt", "last.ckpt"]
+    assert [row["seeds"] for row in table("runs")] == ["1", "1"]
+
+
+def test_a_users_own_config_is_no_run(run):
+    run("a", 0.8)
+    Path("config.yaml").write_text("task: classify")
+    assert [row["val_acc (%)"] for row in table(".")] == ["80.0"]

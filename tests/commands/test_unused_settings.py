@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from point2vec import Point2VecWarning
+from point2vec import Classify, Point2VecWarning
 from point2vec.runs.assembly import parse_settings
 from point2vec.training.schedule import Plan
 from tests.support import folders
@@ -66,3 +66,9 @@ def test_fewshot_obeys_the_up_axis_and_reports_the_control(workdir, pretrained):
         results.append(json.loads(Path(f"{axis}.json").read_text()))
     assert results[0]["settings"]["data"] == results[1]["settings"]["data"]  # the clouds' digest
     assert list(results[0]["summary"]) == ["frozen", "stricter_control"]
+
+
+def test_python_warns_too():
+    overrides = {"model.head.kind": "linear", "model.head.width": 8}
+    with pytest.warns(Point2VecWarning, match="model.head.width has no effect"):
+        Classify.from_config("finetune", "small", overrides=overrides, classes=2)

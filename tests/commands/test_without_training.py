@@ -152,3 +152,15 @@ def test_a_model_loads_from_the_hub(workdir, monkeypatch, capsys):
             assert "hf://OWNER/REPO/FILE" in refused(capsys, "export", "hf://owner", "-o", "x.onnx")
         finally:
             server.shutdown()
+
+
+def test_fit_on_all_takes_every_split(shapes, capsys):
+    shutil.copytree(shapes / "test", shapes / "val")
+    cli("probe", SMALL, shapes, "--fit_on_all", "-o", "c.safetensors")
+    assert f"fitted on {len(list(shapes.rglob('*.npy')))} clouds" in capsys.readouterr().out
+
+
+def test_shapes_in_any_pose_are_drawn_side_by_side(shapes, capsys):
+    cli("similar", SMALL, shapes / "test", "--up_axis", "any", "-o", "odd.ply")
+    assert "with no split folders" in capsys.readouterr().out
+    assert len(point2vec.read_points("odd.ply")) > 100

@@ -119,3 +119,13 @@ def test_real_files(tmp_path, eval_data):
         assert raw[:, :-4].tobytes() == plain.points.array.tobytes()
         assert set(after[[*after.point_format.dimension_names][-1]]) == {0.5}
         assert not after.vlrs.get("CopcInfoVlr")
+
+
+@pytest.mark.parametrize("point_format", [1, 6])
+def test_points_that_the_header_does_not_count_are_counted_in_the_copy(tmp_path, point_format):
+    random_scan(point_format).write(source := tmp_path / "a.las")
+    raw = bytearray(source.read_bytes())
+    struct.pack_into(*(("<I", raw, 107) if point_format < 6 else ("<Q", raw, 247)), 0)
+    source.write_bytes(raw)
+    write_classified(source, tmp_path / "b.laz", np.ones(COUNT, np.uint8), None)
+    assert len(laspy.read(tmp_path / "b.laz")) == COUNT

@@ -7,6 +7,8 @@ import laspy
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from pyproj import CRS
+from write_scenes import as_las
 
 import point2vec
 from point2vec import Cloud, Point2VecWarning, UserError
@@ -201,3 +203,26 @@ def test_a_scene_given_to_a_model_of_objects(classifier, workdir, capsys):
         capsys, "predict", classifier, large, "-o", "b.laz"
     )
     assert point2vec.load(classifier).logits(Cloud(laspy.read(large).xyz % 60)).shape[0] == 1
+
+
+def test_a_cloud_that_was_read_from_a_file_in_feet_is_converted_too(model, cloud, workdir):
+    scan = as_las(replace(cloud, points=cloud.points / 0.3048), 6)
+    scan.header.add_crs(CRS("EPSG:2222"))
+    scan.write("feet.laz")
+    read = point2vec.read_cloud("feet.laz")
+    assert read.metres == (0.3048, 0.3048)
+    assert np.array_equal(model.segment(read), model.segment("feet.laz"))
+
+
+def test_inspect_shows_the_good_tiles_beside_a_bad_one(tile, capsys):
+    (tile.parent / "bad.laz").write_bytes(b"LASF")
+    with pytest.raises(SystemExit):
+        cli("inspect", tile.parent, "--scenes")
+    printed = capsys.readouterr()
+    assert tile.name in printed.out
+    assert "bad.laz" in printed.err
+
+
+def test_columns_warn_for_las(scene_model, tile):
+    with pytest.warns(Point2VecWarning, match="--columns does not apply"):
+        cli("predict", scene_model, tile, "--columns", "x,y,z", "-o", "out.laz")

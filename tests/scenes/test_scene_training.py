@@ -249,3 +249,28 @@ def test_two_processes_score_each_tile_once(workdir, scene_model):
     cli("test", "--ckpt_path", scene_model)
     cli_on(2, workdir / "two", "test", "--ckpt_path", scene_model)
     assert Run.only("two").results == Run.only("runs").results
+
+
+def test_a_site_with_test_tiles_only_is_scored_but_not_trained_on(
+    workdir, tiles, scene_model, capsys
+):
+    shutil.copytree(tiles / "test", "site/test")
+    for root, data in (("there", "site"), ("here", tiles)):
+        cli(
+            "test",
+            "--ckpt_path",
+            scene_model,
+            "--data.data_dir",
+            data,
+            "--trainer.default_root_dir",
+            root,
+        )
+    assert Run.only("there").results["test_miou"] == Run.only("here").results["test_miou"]
+    assert "no tile with points to train on" in refused(
+        capsys, *scenes.arguments("runs", "segment_scenes", "site")
+    )
+
+
+def test_rare_classes_of_a_classified_tile_are_not_sparse_labels(tiles):
+    everything = crop_batches(tiles).scenes
+    assert replace(everything, classes=((1,), (6,))).labelled_share() == 1

@@ -43,3 +43,12 @@ def test_the_name_decides_who_steps_the_heads(name, head_uses_adam):
     steps = [(old - new).detach() for old, new in zip(before, weights, strict=True)]
     # Adam's first step is the same for every element.
     assert [step.std() < 0.01 * step.mean() for step in steps] == [head_uses_adam, False]
+
+
+def test_a_scheduler_may_cycle_its_momentum():
+    optimizer = Muon([{"params": [torch.nn.Parameter(torch.ones(16, 16))]}], 0.01, 0.0)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=10, max_momentum=0.9)
+    weight = optimizer.param_groups[0]["params"][0]
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert_close(optimizer.state[weight]["momentum"], 0.1 * weight.grad)

@@ -23,6 +23,6 @@ class Panel:
         points = self.points[rows]
         points = points - (points.min(axis=0) + points.max(axis=0)) / 2
         radius = np.linalg.norm(points, axis=1).max() or 1.0
-        own = self.up_axis.replace("any", "z")
+        wanted, own = ("xyz".index(axis.replace("any", "z")) for axis in (up_axis, self.up_axis))
         # Cycling the axes is a rotation, whereas swapping two would mirror the object.
-        return np.roll(points / radius, "xyz".index(up_axis) - "xyz".index(own), axis=1)
+        return np.roll(points / radius, wanted - own, axis=1)
