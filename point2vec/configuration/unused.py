@@ -23,6 +23,7 @@ _OF_TRAINING = (
     *("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"),
     *("trainer.num_sanity_val_steps", "trainer.log_every_n_steps", "trainer.enable_checkpointing"),
 )
+_OF_THE_CROP = "temperature", "cut", "jitter", "tumble", "share"
 
 
 def warn_of_unused(command: str, sources: Sources, settings: Flat) -> None:
@@ -90,11 +91,11 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
     )
     yield (
         not of_model("objective.crop.weight"),
-        tuple(f"model.objective.crop.{name}" for name in ("cut", "jitter", "tumble", "share")),
+        tuple(f"model.objective.crop.{name}" for name in _OF_THE_CROP),
         "model.objective.crop.weight is 0.",
     )
     yield (
-        not of_model("objective.crop.weight") and not of_model("objective.global_weight"),
+        not of_model("objective.global_weight"),
         ("model.objective.global_temperature",),
-        "model.objective.global_weight and crop.weight are 0.",
+        "model.objective.global_weight is 0.",
     )

@@ -1,12 +1,11 @@
 """BYOL's heads and loss (Grill et al., 2020), for any pair of student and teacher vectors."""
 
-import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec.nn.classifier import dense
 from point2vec.nn.linear import Linear
+from point2vec.objectives.contrast import contrast, rivals_of
 from point2vec.objectives.teacher import Teacher
 
 
@@ -31,16 +30,4 @@ class Bootstrap(nn.Module):
         predictions, targets = predictions.float(), targets.float()
         if self.temperature is None:
             return (2 - 2 * F.cosine_similarity(predictions, targets, dim=-1)).mean()
-        rivals = _of_all_ranks(targets) if self.training else targets
-        logits = F.normalize(predictions, dim=-1) @ F.normalize(rivals, dim=-1).T / self.temperature
-        own = logits.float().log_softmax(-1).diagonal(dim1=1, dim2=2)
-        return -2 * self.temperature * own.mean()  # the factor gives it the scale of BYOL's
-
-
-def _of_all_ranks(targets: Tensor) -> Tensor:
-    """This rank's first. A cloud then has the same rivals on any number of devices."""
-    if not dist.is_available() or not dist.is_initialized():
-        return targets
-    gathered = [torch.empty_like(targets) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, targets.contiguous())
-    return torch.cat(gathered).roll(-dist.get_rank() * len(targets), dims=0)
+        return contrast(predictions, rivals_of(targets, self.training), self.temperature)

@@ -4,8 +4,7 @@ A student sees some patches. A decoder predicts from its outputs what a teacher,
 computes for the others.
 """
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -15,32 +14,13 @@ from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, Patches, pool
 from point2vec.nn.linear import Linear
 from point2vec.objectives.bootstrap import Bootstrap
+from point2vec.objectives.damaged_view import DamagedViewConfig, damaged_view_loss
 from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.targets import TargetConfig, Targets
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.transforms import take
-
-
-@dataclass(frozen=True)
-class DamagedViewConfig:
-    """A second, damaged view that only the student sees. It must still recognise the whole."""
-
-    weight: float = 0.0
-    """Weight of BYOL's loss between that view and the teacher's whole. 0 leaves the view out."""
-    cut: float = 0.7
-    """As model.augment.crop, for that view."""
-    jitter: float = 0.04
-    """As model.augment.jitter, for that view."""
-    tumble: float = 0.0
-    """As model.augment.tumble, for that view."""
-    share: float = 0.5
-    """Share of that view's patches that the student sees."""
-
-    def __post_init__(self) -> None:
-        require(self.weight >= 0, "model.objective.crop.weight must not be negative.")
-        require(0 < self.share <= 1, "model.objective.crop.share must be in (0, 1].")
 
 
 @dataclass(frozen=True)
@@ -56,7 +36,7 @@ class Point2VecConfig(ObjectiveConfig):
     global_weight: float = 0.0
     """Weight of BYOL's loss between the pooled visible patches and the teacher's pooled whole."""
     global_temperature: float | None = None
-    """Makes that loss and the crop's contrastive: a cloud must be told from the batch's others."""
+    """Makes that loss contrastive: a cloud must be told from the batch's others."""
     crop: DamagedViewConfig = field(default_factory=DamagedViewConfig)
 
     def __post_init__(self) -> None:
@@ -81,17 +61,16 @@ class Point2Vec(Objective):
         self.teacher = Teacher(encoder.transformer)
         self.targets = Targets(config.target, len(encoder.blocks))
         self.compares_clouds = bool(config.global_weight or config.crop.weight)
-        self.bootstrap = Bootstrap(dim, config.global_temperature) if self.compares_clouds else None
+        self.bootstrap = Bootstrap(dim, config.global_temperature) if config.global_weight else None
 
     def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
         crop = self.config.crop
-        damaged = replace(usual, crop=crop.cut, jitter=crop.jitter, tumble=crop.tumble)
-        return [usual, damaged] if crop.weight else [usual]
+        return [usual, crop.augmentation(usual)] if crop.weight else [usual]
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
         mask = draw_mask(self._per_mask(patches.centres), self.config.mask)
-        damaged = self._encode_damaged(encoder, views[1]) if self.config.crop.weight else None
+        damaged = views[1].points if self.config.crop.weight else None
         return self.forward_loss(encoder, patches, mask, damaged)
 
     def forward_loss(
@@ -102,17 +81,17 @@ class Point2Vec(Objective):
         targets, taught = self._teach(tokens, positions)
         targets = take(self._per_mask(targets), mask.hidden)  # (M * B, H, dim)
 
-        tokens, positions = self._per_mask(tokens), self._per_mask(positions)
-        encoded = encoder.transform(take(tokens, mask.visible), take(positions, mask.visible))
-        predictions = self.regressor(self.decoder(encoded.final, positions, mask))
+        repeated = self._per_mask(tokens), self._per_mask(positions)
+        encoded = encoder.transform(*(take(of, mask.visible) for of in repeated)).final
+        predictions = self.regressor(self.decoder(encoded, repeated[1], mask))
 
-        loss = self.targets.loss(predictions, targets)
+        loss, crop = self.targets.loss(predictions, targets), self.config.crop
         if self.bootstrap is not None:
-            students = [(self.config.global_weight, pool(encoded.final))]
-            students += [] if damaged is None else [(self.config.crop.weight, damaged)]
-            for weight, student in students:
-                if weight:
-                    loss = loss + weight * self.bootstrap(student, pool(taught))
+            loss = loss + self.config.global_weight * self.bootstrap(pool(encoded), pool(taught))
+        if damaged is not None:
+            with torch.no_grad():  # the student's own, since the teacher's lag behind them
+                wholes = pool(encoder.transform(tokens, positions).final)
+            loss = loss + crop.weight * damaged_view_loss(encoder, damaged, wholes, crop)
         return Outcome(loss, predictions, targets)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
@@ -120,12 +99,6 @@ class Point2Vec(Objective):
         if self.bootstrap is not None:
             pairs.append((self.bootstrap.teacher, self.bootstrap.projector))
         return pairs
-
-    def _encode_damaged(self, encoder: Encoder, view: View) -> Tensor:
-        """From its first patches, which farthest point sampling has spread over all of it."""
-        patches = encoder.group(view.points)
-        count = math.ceil(self.config.crop.share * patches.centres.shape[1])
-        return pool(encoder(Patches(*(of[:, :count] for of in patches))).final)
 
     def _tokens(self, encoder: Encoder, patches: Patches, mask: Mask) -> Tensor:
         if self.config.masks_per_cloud > 1:

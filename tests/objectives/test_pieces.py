@@ -10,6 +10,7 @@ from point2vec.nn.transformer import Layers
 from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.objectives.bootstrap import Bootstrap
 from point2vec.objectives.byol import PatchConsistency
+from point2vec.objectives.damaged_view import DamagedViewConfig, damaged_view_loss
 from point2vec.objectives.decoder import Decoder, DecoderConfig
 from point2vec.objectives.maskfeat import describe_patches
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
@@ -135,3 +136,11 @@ def test_a_temperature_gives_the_cross_entropy_of_finding_each_cloud():
     cosines = F.cosine_similarity(predictions[:, None], targets, dim=-1)
     expected = F.cross_entropy(cosines / 0.2, torch.tensor([0, 1, 2, 0, 1, 2]))
     assert_close(heads(student, teacher), 0.4 * expected)
+
+
+def test_the_damaged_view_is_rewarded_for_matching_its_own_cloud():
+    encoder, points = task_and_batch("pretrain")[0].encoder.eval(), torch.randn(6, 64, 3)
+    wholes, config = encoder.embed(points).detach(), DamagedViewConfig(weight=1)
+    own, others = (damaged_view_loss(encoder, points, of, config) for of in (wholes, wholes.roll(1, 0)))
+    assert own < 0.05 < 1 < others
+    assert damaged_view_loss(encoder, points[:1], wholes[:1], config) == 0  # an epoch's last
