@@ -1,4 +1,4 @@
-# Overlay on any config: the small encoder of pretrain_cpu.yaml.
+# Overlay on any config: the small encoder of pretrain_cpu.yaml, with half of its patches.
 model:
   num_points: 512
   encoder:
