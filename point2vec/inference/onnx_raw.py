@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 import onnx
 from onnx import TensorProto, inliner, numpy_helper
-from onnxscript import DOUBLE, FLOAT, INT64, opset18, script
+from onnxscript import DOUBLE, FLOAT, INT64, opset18, optimizer, script
 
 from point2vec.datasets.preparation import MOST_POINTS, Preprocessing, turn_y_up
 from point2vec.datasets.strays import (
@@ -70,9 +70,10 @@ def _nearest(queries: Value, points: Value, count: Value) -> Value:
     """One query at a time, since the gaps of all to a large cloud would fill the memory."""
     most = op.Reshape(count, [1])
     squares, rows = op.TopK(_squares(points - op.Gather(queries, 0)), most, axis=0, largest=0)
-    others = op.Squeeze(op.Shape(queries, end=1)) - 1
-    for index in range(others):
-        gaps = _squares(points - op.Gather(queries, index + 1))
+    later = op.Slice(queries, [1], op.Shape(queries, end=1))
+    steps = op.Squeeze(op.Shape(later, end=1))
+    for index in range(steps):
+        gaps = _squares(points - op.Gather(later, index))
         own_squares, own_rows = op.TopK(gaps, most, axis=0, largest=0)
         squares = op.Concat(squares, own_squares, axis=0)
         rows = op.Concat(rows, own_rows, axis=0)
@@ -207,4 +208,4 @@ def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.Model
     entry = joined.graph.input[0]
     joined.graph.node.insert(0, onnx.helper.make_node("Identity", ["points"], [entry.name]))
     entry.name = "points"
-    return joined
+    return optimizer.optimize(joined)  # or onnxruntime warns of constants that it cannot fold

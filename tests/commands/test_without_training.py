@@ -52,7 +52,7 @@ def test_the_shipped_model_is_small_and_its_name_works_in_fit(workdir):
         "--model.optimizer.lr",
         0,
     )
-    name = "transformer.blocks.0.mlp.linear1.weight"
+    name = "transformer.blocks.0.attn.qkv.weight"
     shipped = point2vec.load(SMALL).encoder.state_dict()[name]
     assert Run.only("runs").weights[f"encoder.{name}"].equal(shipped)
 

@@ -23,7 +23,7 @@ def clouds():
 
 @pytest.mark.filterwarnings("ignore:.*stray point", "ignore:.*looks like a whole scan")
 @pytest.mark.parametrize(("up_axis", "drops"), [("z", False), ("any", True)])
-def test_a_classifier(workdir, up_axis, drops):
+def test_a_classifier(workdir, capfd, up_axis, drops):
     path = FORMAT_1 / "classify.safetensors"
     cli("export", path, "--raw", "--up_axis", up_axis, *["--drop_strays"] * drops, "-o", "m.onnx")
     model = point2vec.load(path, up_axis=up_axis, drop_strays=drops)
@@ -31,6 +31,7 @@ def test_a_classifier(workdir, up_axis, drops):
     for cloud in clouds():
         (logits,) = session.run(None, {"points": cloud})
         np.testing.assert_allclose(logits, model.logits(cloud), atol=1e-4)
+    assert "onnxruntime" not in capfd.readouterr().err  # its warnings
 
 
 @pytest.mark.filterwarnings("ignore:.*looks like a whole scan")

@@ -141,6 +141,8 @@ def test_a_temperature_gives_the_cross_entropy_of_finding_each_cloud():
 def test_the_damaged_view_is_rewarded_for_matching_its_own_cloud():
     encoder, points = task_and_batch("pretrain")[0].encoder.eval(), torch.randn(6, 64, 3)
     wholes, config = encoder.embed(points).detach(), DamagedViewConfig(weight=1)
-    own, others = (damaged_view_loss(encoder, points, of, config) for of in (wholes, wholes.roll(1, 0)))
+    own, others = (
+        damaged_view_loss(encoder, points, of, config) for of in (wholes, wholes.roll(1, 0))
+    )
     assert own < 0.05 < 1 < others
     assert damaged_view_loss(encoder, points[:1], wholes[:1], config) == 0  # an epoch's last

@@ -15,6 +15,7 @@ from point2vec.cli import COMMANDS
 from point2vec.configuration.settings import Settings
 from point2vec.configuration.shipped import shipped_configs
 from point2vec.objectives import OBJECTIVES
+from tests.support import scenes
 from tests.support.runs import Run, cli
 from tests.support.scripts import loader, ragged, stock_trainer
 
@@ -147,3 +148,31 @@ def test_a_stock_trainers_checkpoint_gives_its_outputs_and_resumes():
     task = point2vec.Pretrain.load_from_checkpoint(path)
     stock_trainer(max_epochs=3).fit(task, loader(ragged(8)), ckpt_path=path)
     assert task.teacher_updates == 6
+
+
+@pytest.mark.parametrize("name", ["scenes.ckpt", "scenes.safetensors"])
+def test_a_stored_model_of_scenes_gives_its_outputs(name):
+    stored = HERE / "format_2"
+    expected, model = np.load(stored / "scenes_and_probe.npz"), point2vec.load(stored / name)
+    assert model.manifest.preprocessing.channel_names == ("intensity", "returns")
+    assert np.mean(model.segment(stored / "scene.laz") == expected["codes"]) > 0.995  # near-ties
+    features = model.embed_points(stored / "scene.laz")
+    np.testing.assert_allclose(features[:16], expected["features"], atol=1e-4)
+
+
+def test_a_stored_run_on_scenes_resumes_and_its_config_runs(workdir):
+    scenes.write_tiles(Path("tiles"))
+    cli("fit", "--ckpt_path", HERE / "format_2/scenes.ckpt", "--trainer.max_steps", 42)
+    assert len(Run.only("runs").column("train_loss")) == 2
+    flags = "--trainer.max_steps", 2, "--trainer.default_root_dir", "again"
+    cli("fit", "-c", HERE / "format_2/scenes.yaml", *flags)
+    assert Run.only("again").checkpoint["global_step"] == 2
+
+
+def test_a_stored_probe_for_any_pose_and_its_raw_graph_give_their_outputs():
+    stored = HERE / "format_2"
+    expected = np.load(stored / "scenes_and_probe.npz")
+    cloud, graph = expected["with_stray"], onnxruntime.InferenceSession(stored / "probe_raw.onnx")
+    logits = point2vec.load(stored / "probe.safetensors").logits(cloud)
+    np.testing.assert_allclose(logits, expected["probe"], atol=1e-3)
+    np.testing.assert_allclose(graph.run(None, {"points": cloud})[0], expected["probe"], atol=1e-3)
