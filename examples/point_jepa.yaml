@@ -1,4 +1,4 @@
-# Overlay on pretrain_cpu or demo: Point-JEPA, set for a run of minutes.
+# Overlay on examples/baseline.yaml or demo: Point-JEPA, set for a run of minutes.
 model:
   objective:
     name: examples.point_jepa.PointJepa
