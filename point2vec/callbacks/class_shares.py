@@ -47,9 +47,9 @@ class EstimateClassShares(Callback):
         assert isinstance(head, SceneHead)
         if not self._always and batches.scenes.labelled_share() >= SPARSE:
             return
-        runner = SceneRunner(as_task(task).encoder, as_task(task).manifest.preprocessing)
         random, logits = np.random.default_rng(0), list[Tensor]()
         with evaluating(task):
+            runner = SceneRunner(as_task(task).encoder, as_task(task).manifest.preprocessing)
             for _ in range(_CROPS):
                 tile, crop = batches.anywhere(random, _POINTS_A_CROP)
                 logits += runner.logits(head, tile, [crop])

@@ -32,6 +32,7 @@ def test_no_config_is_left_out():
         "pretrain_scenes",
         "segment_scenes",
         "indoors",
+        "few_labels",
         "scenes_gpu",
     }
     assert set(shipped_configs()) - set(covered) == with_own_tests

@@ -118,7 +118,7 @@ def test_running_again_replaces_the_output_and_does_not_read_it(command):
         ("export missing.ckpt -o classify.ckpt/deeper/out.onnx", "cannot be written"),
         ("visualize missing.ckpt data -o classify.ckpt/out.png", "cannot be written"),
         ("probe missing.ckpt data --json data", "is a folder"),
-        ("predict missing.ckpt data -o out.csv --json out.csv", "two outputs"),
+        ("predict classify.ckpt data -o out.csv --json out.csv", "two outputs"),
         (f"{SEGMENT} data -o classify.ckpt", "cannot be written"),
     ],
     ids=lambda value: value[:40],

@@ -94,9 +94,8 @@ def test_the_true_shares_follow_from_the_predictions():
 def test_shares_are_estimated_where_labels_are_sparse(workdir, tiles, scene_model):
     assert not point2vec.load(scene_model).head.shift.any()
     flags = "--data.labels_per_class", 20, "--trainer.max_steps", 40, "--model.optimizer.lr", 0.02
-    run = scenes.fit(
-        workdir / "runs", "segment_scenes", tiles, *flags, "--trainer.limit_val_batches", 0
-    )
+    configs = "segment_scenes few_labels"
+    run = scenes.fit(workdir / "runs", configs, tiles, *flags, "--trainer.limit_val_batches", 0)
     other, ground, *_ = point2vec.load(run.last).head.shift
     assert other < 0 < ground
 
