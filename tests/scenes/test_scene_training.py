@@ -156,14 +156,13 @@ def test_awkward_tiles(workdir, scene_encoder):
 
 def test_fine_tuning_takes_the_pretrained_settings(workdir, tiles):
     flags = "--trainer.limit_val_batches", 0, "--trainer.max_steps", 1
-    with pytest.warns(Point2VecWarning, match="has no color"):
-        start = scenes.fit(workdir / "a", "pretrain_scenes scenes_gpu indoors", tiles, *flags).last
+    start = scenes.fit(workdir / "a", "pretrain_scenes scenes_gpu indoors", tiles, *flags).last
     data = "--data.data_dir", tiles, "--data.classes", scenes.CLASSES
-    with pytest.warns(Point2VecWarning, match="has no color"):
-        cli("fit", "-c", "segment_scenes", "--model.pretrained_ckpt_path", start, *data, *flags)
+    cli("fit", "-c", "segment_scenes", "--model.pretrained_ckpt_path", start, *data, *flags)
     before, after = (point2vec.load(path).manifest for path in (start, Run.only("runs").last))
     assert after.preprocessing == before.preprocessing
     assert (after.preprocessing.voxel_size, after.encoder.dim) == (0.08, 16)
+    assert [channel.name for channel in after.preprocessing.channels] == ["intensity", "returns"]
 
 
 @pytest.mark.parametrize(
