@@ -20,7 +20,7 @@ from point2vec.datasets.preparation import IS_STRAY, Preparation, fitting_rows, 
 from point2vec.errors import UserError, require
 from point2vec.progress import progress
 
-_VERSION = 4  # raise it when the same files would be packed differently
+_VERSION = 5  # raise it when the same files would be packed differently
 
 
 class Packed(NamedTuple):

@@ -14,12 +14,12 @@ FEWEST_POINTS = 32  # in a smaller cloud, nothing counts as stray
 CANDIDATES = 128
 # A point is apart if the gap to its 2 nearest neighbours is large by both of the first measures.
 # So is a member of a clump that is too small to be a part: the gap to its 8th is over the last.
-GAP_IN_SPACINGS, GAP_IN_RADII, CLUMP_GAP_IN_RADII = 3.5, 0.25, 1.5
+GAP_IN_SPACINGS, GAP_IN_RADII, CLUMP_GAP_IN_RADII = 3.0, 0.2, 1.5
 PAIR, CLUMP = 2, 8
 TWIN = 0.1  # sampling passes over a stray's twin: a neighbour within this share of its 8th
 ON_A_LINE, ON_A_PLANE = 4, 7  # so many points, with at most these shares of their variance off it:
-OFF_THE_LINE, OFF_THE_PLANE = 0.03, 0.004
-REACH = 1.5  # seen from afar, any cluster is a line; so the gap to it is at most this many lengths
+OFF_THE_LINE, OFF_THE_PLANE = 0.01, 0.001
+REACH = 1.0  # seen from afar, any cluster is a line; so the gap to it is at most this many lengths
 
 
 def find_strays(points: np.ndarray) -> np.ndarray:

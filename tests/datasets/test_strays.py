@@ -29,6 +29,14 @@ def test_a_far_pair_and_scattered_points_are_found():
     assert strays_of([[3, 0, 0], [0, -4, 1], [-2, 2, 5], [1, 7, -3]]) == [0, 1, 2, 3]
 
 
+def test_scattered_points_seldom_pass_for_a_line_or_a_plane():
+    missed = 0
+    for scattered in np.random.default_rng(0).uniform(-1, 1, (100, 10, 3)):
+        gaps = np.linalg.norm(scattered[:, None] - CHAIR, axis=2).min(1)
+        missed += len(set(np.flatnonzero(gaps > 0.4)) - set(strays_of(scattered)))
+    assert missed <= 6  # of 1,000
+
+
 def test_a_sparse_pole_wire_and_wall_survive():
     along = np.linspace(0, 1, 17)  # four or five times the chair's spacing
     pole = np.c_[0 * along, 1 + 4 * along, 0 * along]
