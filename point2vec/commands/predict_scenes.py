@@ -11,6 +11,7 @@ from point2vec.commands.outputs import Outputs
 from point2vec.errors import require
 from point2vec.inference import scene_files
 from point2vec.inference.model import Model
+from point2vec.training.allocator import keep_freed_memory
 
 
 def predict_scenes(model: Model, options: argparse.Namespace) -> None:
@@ -24,6 +25,8 @@ def predict_scenes(model: Model, options: argparse.Namespace) -> None:
     for source, target in targets.items():
         outputs.claim_unmarked(target, options.overwrite)
         scene_files.require_room_for_codes(model, source, target)
+
+    keep_freed_memory()
 
     def classify(path: Path) -> dict[str, int]:
         result = scene_files.classify_scan(model, path, files.columns, options.batch_size)

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from point2vec.datasets.scene_batches import crop_cloud, crop_heights
 from point2vec.errors import UserError, require, warn
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.scene_head import SceneHead, centred
-from point2vec.nn.segmenter import QUERIES_AT_ONCE, interpolate
+from point2vec.nn.segmenter import in_pieces, interpolate
 from point2vec.scenes import grid
 from point2vec.scenes.blending import blend
 from point2vec.scenes.crops import Crop
@@ -83,8 +84,7 @@ class SceneRunner:
         for index, crop in enumerate(crops):
             anchors = torch.from_numpy(crop.anchors + index * len(crop.shown)).to(self._device)
             asked = self._inputs(tile, crop, crop.asked)
-            pieces = zip(asked.split(QUERIES_AT_ONCE), anchors.split(QUERIES_AT_ONCE), strict=True)
-            yield torch.cat([head.classify(described, *piece) for piece in pieces])
+            yield in_pieces(partial(head.classify, described), asked, anchors)
 
     def features(self, tile: Tile) -> Runs:
         """Those of the three nearest patches, as for an object's points."""

@@ -1,5 +1,6 @@
 """The part segmentation head: patch features are spread to the points, which are classified."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from point2vec.transforms import take
 
 _CATEGORY_WIDTH = 64
 QUERIES_AT_ONCE = 16_384
+_ROW_MULTIPLE = 512  # oneDNN builds and keeps a kernel for each new number of rows
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Segmenter(nn.Module):
     def logits_of(self, encoder: Encoder, category: int, points: Tensor, queries: Tensor) -> Tensor:
         """One cloud's sample (1, N, 3 + C) -> logits (Q, labels) of any of its points (Q, 3)."""
         shape = self.describe(encoder, points, points.new_full([1], category, dtype=torch.int64))
-        return torch.cat([self.classify(shape, x[None])[0] for x in queries.split(QUERIES_AT_ONCE)])
+        return in_pieces(lambda piece: self.classify(shape, piece[None])[0], queries)
 
     def _merge(self, local: Tensor, summary: Tensor) -> Tensor:
         if not is_stock(self.merge):
@@ -128,3 +130,11 @@ def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
     weights = weights / weights.sum(-1, keepdim=True)
     mixing = weights.new_zeros(*queries.shape[:2], centres.shape[1]).scatter(2, nearest, weights)
     return mixing @ features
+
+
+def in_pieces(of_rows: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`of_rows(*tensors)` for any number of rows, in bounded memory and with few shapes."""
+    count = len(tensors[0])
+    rows = torch.arange(count + -count % _ROW_MULTIPLE, device=tensors[0].device) % count
+    pieces = [of_rows(*(x[piece] for x in tensors)) for piece in rows.split(QUERIES_AT_ONCE)]
+    return torch.cat(pieces)[:count]
