@@ -131,6 +131,7 @@ def test_a_benchmarks_normals(tmp_path, layout):
 
 
 @pytest.mark.parametrize("channel", ["color", "heat"])
+@pytest.mark.slow
 def test_an_xyz_checkpoint_learns_classes_from_a_channel(workdir, pretrained, channel, capsys):
     flags = "--data.data_dir", write_painted(workdir / "data"), "--data.channels", f"[{channel}]"
     flags += "--model.pretrained_ckpt_path", pretrained, "--model.optimizer.lr", 0.01

@@ -30,6 +30,7 @@ def run_examples(page, folder, monkeypatch):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_python_examples(page, workdir, monkeypatch, segmenter):
     for suffix in ("ckpt", "onnx"):
         shutil.copy(

@@ -30,6 +30,7 @@ def test_their_settings_are_flags_with_help(capsys):
     assert "--model.encoder.heads" not in shown
 
 
+@pytest.mark.slow
 def test_all_three_resume_exactly_with_the_printed_command(workdir, capsys):
     flags = *JEPA, *DGCNN, *JITTER, "--model.augment.sigma", 0.1, "--model.objective.targets", 2
     whole = fit("whole", "pretrain", *flags)
@@ -114,6 +115,7 @@ def test_one_vector_for_each_cloud_is_watched_across_the_clouds(shape):
     assert (metrics["prediction_std"], metrics["target_std"]) == (2, 0)
 
 
+@pytest.mark.slow
 def test_a_stock_optimizer_and_scheduler_run_and_resume(workdir):
     flags = "--optimizer", "SGD", "--optimizer.lr", 0.05, "--lr_scheduler", "OneCycleLR"
     whole = fit("whole", "pretrain", *flags)
@@ -139,6 +141,7 @@ def test_the_bare_flags_of_the_manual_work(workdir):
 
 
 @pytest.mark.parametrize("step", [3, 4])
+@pytest.mark.slow
 def test_a_scheduler_by_the_epoch_resumes_exactly(workdir, step):
     flags = "--lr_scheduler", "StepLR", "--lr_scheduler.step_size", 1, "--trainer.max_epochs", 3
     whole = fit("whole", "finetune", *flags)

@@ -45,6 +45,7 @@ def test_position_and_scale_do_not_change_the_loss(kind):
 
 
 @pytest.mark.parametrize("kind", ITEMS)
+@pytest.mark.slow
 def test_a_checkpoint_gives_the_task_back_and_resumes(workdir, kind):
     task, trainer, batches = tiny_task(kind), stock_trainer(), loader(ITEMS[kind](8))
     trainer.fit(task, batches, batches)

@@ -249,6 +249,7 @@ def test_two_processes_score_each_tile_once(workdir, scene_model):
     assert Run.only("two").results == Run.only("runs").results
 
 
+@pytest.mark.slow
 def test_a_site_with_test_tiles_only_is_scored_but_not_trained_on(
     workdir, tiles, scene_model, capsys
 ):

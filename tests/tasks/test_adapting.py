@@ -29,6 +29,7 @@ def test_lora_trains_only_adapters_and_the_head_and_merges_on_export(workdir, pr
     assert np.abs(merged.embed(clouds) - original.embed(clouds)).max() > 0.01
 
 
+@pytest.mark.slow
 def test_a_lora_run_resumes_exactly_and_starts_another(workdir, pretrained):
     flags = "--model.pretrained_ckpt_path", pretrained, "--model.lora.rank", 2
     whole = fit("whole", "finetune", *flags)

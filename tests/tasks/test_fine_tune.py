@@ -34,6 +34,7 @@ def test_a_validation_fraction_spares_the_test_split(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("model", ["classifier", "segmenter"])
+@pytest.mark.slow
 def test_evaluation_repeats_at_any_batch_size(tmp_path, request, model):
     path = request.getfixturevalue(model)
     first, again = (

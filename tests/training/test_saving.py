@@ -66,6 +66,7 @@ def written(monkeypatch):
     return files
 
 
+@pytest.mark.slow
 def test_forty_tiny_epochs_write_at_most_three_times(tmp_path, written):
     flags = "--trainer.max_epochs", 40, "--trainer.limit_train_batches", 1
     run = fit(tmp_path, "finetune", *flags)

@@ -31,6 +31,7 @@ def requeued(tmp_path, monkeypatch):
     return tmp_path / "asked"
 
 
+@pytest.mark.slow
 def test_a_requeued_job_continues_its_own_run_and_no_other(
     tmp_path, monkeypatch, classifier, requeued
 ):
@@ -52,6 +53,7 @@ def test_a_requeued_job_continues_its_own_run_and_no_other(
     assert len(list(root.glob("*-job8-*/checkpoints/last.ckpt"))) == 1
 
 
+@pytest.mark.slow
 def test_each_task_of_an_array_requeues_itself_and_finds_its_own_run(
     tmp_path, monkeypatch, requeued
 ):
