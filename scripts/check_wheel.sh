@@ -36,7 +36,8 @@ git init --quiet repository  # of the files as they are now, committed or not
 tar -xf dist/*.tar.gz -C repository --strip-components 1
 git -C repository add --all
 git -C repository -c user.name=check -c user.email=check@localhost commit --quiet -m Check
-install "point2vec[las] @ git+file://$work/repository"
+install "git+file://$work/repository"
+install "point2vec[las]"  # apart, since pip 23 refuses "name[extra] @" before a file URL
 point2vec predict classifier.safetensors shapes/chair
 point2vec fit -c segment_scenes --data.data_dir tiles --trainer.max_steps 3 \
     --data.classes '{ground: [2], building: [6]}'
