@@ -1,5 +1,6 @@
 """What earlier releases offered and stored must keep working."""
 
+import hashlib
 import inspect
 import re
 from importlib import import_module
@@ -176,3 +177,8 @@ def test_a_stored_probe_for_any_pose_and_its_raw_graph_give_their_outputs():
     logits = point2vec.load(stored / "probe.safetensors").logits(cloud)
     np.testing.assert_allclose(logits, expected["probe"], atol=1e-3)
     np.testing.assert_allclose(graph.run(None, {"points": cloud})[0], expected["probe"], atol=1e-3)
+
+
+def test_the_shipped_weights_never_change():
+    weights = Path(point2vec.__file__).parent / "weights" / "point2vec-small.safetensors"
+    assert hashlib.sha256(weights.read_bytes()).hexdigest().startswith("59eafaaff48465b31ef8d74f")
