@@ -28,6 +28,7 @@ from point2vec.scenes.tile import Tile
 
 Runs = Iterator[tuple[slice, np.ndarray]]  # of a tile's points in its own order, with their values
 _OBJECT_CELLS = 4  # the most that a shape in the unit sphere can touch
+_THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 
 
 @contextmanager
@@ -109,7 +110,8 @@ class SceneRunner:
                 return [values.float().cpu().numpy() for values in compute(tile, crops)]
 
         crops_at_once = self.crops_at_once or (32 if on_gpu else 4)
-        return blend(tile, self.preprocessing.num_points, in_worker, crops_at_once)
+        most_threads = _THREADS_ON_A_GPU if on_gpu else None
+        return blend(tile, self.preprocessing.num_points, in_worker, crops_at_once, most_threads)
 
     def _shown(self, tile: Tile, crops: list[Crop]) -> Tensor:
         return torch.stack([self._inputs(tile, crop, crop.shown) for crop in crops])

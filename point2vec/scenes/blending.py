@@ -5,7 +5,7 @@ of the tile's points, so only a band of the tile has sums in memory.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -25,8 +25,8 @@ Compute = Callable[[Tile, list[Crop]], Iterable[np.ndarray]]  # (Q, C) for each 
 
 
 def blend(
-    tile: Tile, count: int, compute: Compute, crops_at_once: int
-) -> Iterator[tuple[slice, np.ndarray]]:
+    tile: Tile, count: int, compute: Compute, crops_at_once: int, most_threads: int | None = None
+) -> Generator[tuple[slice, np.ndarray], None, None]:
     """Runs of the tile's points in its own order, each with its values (n, C)."""
 
     def work(spots: list[Spot]) -> list[tuple[Crop, np.ndarray]]:
@@ -36,7 +36,7 @@ def blend(
     spots = cover(tile, count, OVERLAP)
     groups = [spots[first : first + crops_at_once] for first in range(0, len(spots), crops_at_once)]
     start, sums = 0, np.zeros((0, 1), np.float32)  # the last column sums the weights
-    for results in _in_threads(work, progress(groups, tile.name)):
+    for results in _in_threads(work, progress(groups, tile.name), most_threads):
         for crop, values in results:
             if (end := crop.asked.max() + 1) > start + len(sums):
                 done = _first_point_in_reach(tile, crop.centre, count)
@@ -61,9 +61,10 @@ def _first_point_in_reach(tile: Tile, centre: np.ndarray, count: int) -> int:
     return int(tile.array("voxel_starts")[tile.array("cell_starts")[cell]])
 
 
-def _in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def _in_threads(work: Callable[[T], R], items: Iterable[T], most: int | None) -> Iterator[R]:
     """Each core takes whole items. That is faster than all of them sharing each operation."""
-    threads = torch.get_num_threads()
+    cores = torch.get_num_threads()
+    threads = min(cores, most or cores)
     waiting: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
     try:
@@ -75,4 +76,4 @@ def _in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # which is also the number that new threads start with
+        torch.set_num_threads(cores)  # which is also the number that new threads start with
