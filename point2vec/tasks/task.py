@@ -40,7 +40,7 @@ from point2vec.threads import share_cpu
 from point2vec.training.cloud_results import CloudResults
 from point2vec.training.compiling import compiled
 from point2vec.training.datamodule import DataModule
-from point2vec.training.lightning_private import logging_interval
+from point2vec.training.lightning_private import build_ddp_on_the_steps_stream, logging_interval
 from point2vec.training.logging import exact, is_read_between_rows, log_agreed, position
 from point2vec.training.optimizer import Optimization
 from point2vec.training.planning import plan_of
@@ -240,6 +240,7 @@ class Task(LightningModule, Generic[Config, Result]):
         share_cpu(self.trainer.num_devices)
         if stage == "fit":
             self.plan = plan_of(self.trainer)
+            build_ddp_on_the_steps_stream(self.trainer)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         teachers = [module for module in self.modules() if isinstance(module, Teacher)]

@@ -1,11 +1,14 @@
-"""The only uses of Lightning's private names. The schedule, resume and signal tests cover them."""
+"""The only uses of Lightning's private names. The training tests cover each of them."""
 
+from functools import partial
 from typing import Any
 
-from pytorch_lightning import Callback, LightningDataModule, Trainer
+from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.connectors.data_connector import _request_dataloader
 from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities import CombinedLoader
+from torch.nn.parallel import DistributedDataParallel
 
 from point2vec.errors import require
 from point2vec.training.schedule import Plan
@@ -66,3 +69,19 @@ def disable_sigterm_broadcast(trainer: Trainer) -> None:
     """Lightning's own check waits for the GPU before every batch, and ours replaces it."""
     loop: Any = trainer.fit_loop.epoch_loop
     loop._broadcast_sigterm_tensor = lambda: None
+
+
+def build_ddp_on_the_steps_stream(trainer: Trainer) -> None:
+    """Lightning builds DDP on a side stream, which only capturing DDP in a CUDA graph needs.
+
+    DDP keeps the gradient accumulators that it makes there. Each backward pass would then have to
+    join two streams for every parameter, and torch would warn of it.
+    """
+    strategy: Any = trainer.strategy
+    if getattr(type(strategy), "_setup_model", None) is DDPStrategy._setup_model:  # not a user's
+        strategy._setup_model = partial(_wrapped_in_ddp, strategy)
+
+
+def _wrapped_in_ddp(strategy: DDPStrategy, model: LightningModule) -> DistributedDataParallel:
+    devices = strategy.determine_ddp_device_ids()
+    return DistributedDataParallel(model, device_ids=devices, **strategy._ddp_kwargs)

@@ -1,0 +1,48 @@
+"""How DDP wraps a task, which one process can show."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Trainer as StockTrainer
+from pytorch_lightning.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from point2vec.nn import transformer
+from point2vec.training.trainer import Trainer
+from tests.support.runs import LOOPBACK
+from tests.support.tasks import task_and_batch
+
+
+def wrap_as_on_a_gpu(monkeypatch, trainer_class, strategy):
+    """The arguments that DDP gets, and whether a side stream was entered."""
+    monkeypatch.setattr("point2vec.tasks.task.plan_of", lambda _: None)
+    monkeypatch.setattr(DDPStrategy, "determine_ddp_device_ids", lambda _: [1])
+    monkeypatch.setattr(DDPStrategy, "_register_ddp_hooks", lambda _: None)
+    task, _ = task_and_batch("pretrain")
+    task.trainer = trainer_class(accelerator="cpu", strategy=strategy, logger=False)
+    strategy.connect(task)
+    with (
+        mock.patch.multiple(torch.cuda, Stream=mock.DEFAULT, stream=mock.DEFAULT) as cuda,
+        mock.patch.object(DistributedDataParallel, "__init__", return_value=None) as built,
+    ):
+        task.setup("fit")
+        strategy.configure_ddp()
+    return built.call_args and built.call_args.kwargs, cuda["stream"].called
+
+
+@pytest.mark.parametrize("trainer_class", [Trainer, StockTrainer])
+def test_ddp_is_built_on_the_stream_of_the_steps(monkeypatch, trainer_class):
+    arguments, aside = wrap_as_on_a_gpu(monkeypatch, trainer_class, DDPStrategy(bucket_cap_mb=7))
+    assert not aside
+    assert arguments == {"device_ids": [1], "bucket_cap_mb": 7}
+
+
+def test_a_users_own_wrapping_is_kept(monkeypatch):
+    class Own(DDPStrategy):
+        def _setup_model(self, model):
+            return model
+
+    assert wrap_as_on_a_gpu(monkeypatch, StockTrainer, Own()) == (None, False)
