@@ -2,11 +2,15 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from point2vec.errors import UserError, require
+
+_IN_USE = 5, 32  # Windows' codes for a file that another program has open
+_TRIES, _PAUSE = 150, 0.2
 
 
 @contextmanager
@@ -19,7 +23,7 @@ def replacing(target: Path) -> Iterator[Path]:
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
-        draft.replace(target)
+        _replace(draft, target)
     except OSError as error:
         raise UserError(
             f"{target}: cannot be written ({error.strerror or error}). Any earlier file there is "
@@ -28,6 +32,18 @@ def replacing(target: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """On Windows, a virus scanner or a reader of last.ckpt stands in the way for a moment."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            draft.replace(target)
+            return
+        except PermissionError as error:
+            if not tries_left or getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(_PAUSE)
 
 
 def require_writable(target: Path) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,17 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities import rank_zero_only
 
 from point2vec.atomic import replacing
-from point2vec.errors import UserError
+from point2vec.errors import UserError, warn
 
 
 class CsvLog(Logger):
+    """While a spreadsheet locks the file, as on Windows, the log goes on in a copy beside it."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.path = folder / "metrics.csv"
         self.columns: list[str] = []
+        self._file = self.path  # the one with all rows
 
     @property
     def name(self) -> str:
@@ -32,6 +36,8 @@ class CsvLog(Logger):
 
     def continue_from(self, earlier: Path, step: int) -> None:
         """Begin with the rows of `earlier` up to `step`."""
+        if _copy_of(earlier).is_file():  # that run ended while its file was locked
+            earlier = _copy_of(earlier)
         if earlier.is_file():
             rows = [row for row in _read(earlier) if str(row.get("step")).isdecimal()]
             self._rewrite([row for row in rows if int(row["step"]) <= step])
@@ -44,21 +50,45 @@ class CsvLog(Logger):
         row = {"step": step, **metrics}
         if "epoch" in metrics:
             row["epoch"] = int(metrics["epoch"])  # `self.log` makes a float of everything
-        if not row.keys() <= set(self.columns):
-            self._rewrite([*(_read(self.path) if self.columns else []), row])
-            return
-        try:
-            with self.path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, self.columns).writerow(row)
-        except OSError as error:
-            raise UserError(f"{self.path}: cannot be written ({error.strerror}).") from error
+        self._move_back()
+        if row.keys() <= set(self.columns):
+            try:
+                with self._file.open("a", newline="", encoding="utf-8") as file:
+                    csv.DictWriter(file, self.columns).writerow(row)
+                return
+            except PermissionError:
+                pass  # it is locked
+            except OSError as error:
+                raise UserError(f"{self._file}: cannot be written ({error.strerror}).") from error
+        self._rewrite([*(_read(self._file) if self.columns else []), row])
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        self._move_back()
+        if self._file != self.path:
+            warn(
+                f"{self.path}: is open in another program, and lacks the latest rows. Close it, "
+                f"and put {self._file.name} in its place, which has them all."
+            )
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        """Through the copy, so that a locked file is found without losing a row."""
         self.columns = list(dict.fromkeys(column for row in rows for column in row))
-        with replacing(self.path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        self._file = _copy_of(self.path)
+        with replacing(self._file) as draft, draft.open("w", newline="", encoding="utf-8") as file:
             writer = csv.DictWriter(file, self.columns)
             writer.writeheader()
             writer.writerows(rows)
+        self._move_back()
+
+    def _move_back(self) -> None:
+        if self._file != self.path:
+            with suppress(OSError):
+                self._file = self._file.replace(self.path)
+
+
+def _copy_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.new")
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
