@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -93,7 +94,7 @@ def dying_with_launcher() -> Iterator[None]:
     """Nothing else would end the ranks that Lightning starts, if their launcher were killed."""
     if os.environ.get("LOCAL_RANK", "0") != "0":
         if _LAUNCHER in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-            _watch_parent(int(os.environ[_LAUNCHER]))
+            _watch_launcher(int(os.environ[_LAUNCHER]))
         yield
         return
     os.environ[_LAUNCHER] = str(os.getpid())
@@ -104,10 +105,14 @@ def dying_with_launcher() -> Iterator[None]:
 
 
 @cache
-def _watch_parent(parent: int) -> None:
+def _watch_launcher(pid: int) -> None:
+    """It need not be our parent: on Windows, a venv's python.exe stands between the two."""
+
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
+        with suppress(psutil.NoSuchProcess):
+            launcher = psutil.Process(pid)  # which is not fooled when the number is reused
+            while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
     threading.Thread(target=watch, daemon=True).start()

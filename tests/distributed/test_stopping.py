@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import psutil
@@ -92,6 +94,25 @@ def test_a_rank_that_dies_takes_the_job_down(tmp_path, rank):
     flags = "--data.num_workers", 1, "--save_every_minutes", 0
     disturbed(tmp_path / "runs", *flags, step=6, rank=rank, name="SIGKILL")
     assert Run.only(tmp_path / "runs").checkpoint["global_step"] == 5
+
+
+def test_a_rank_lives_as_long_as_its_launcher_which_need_not_be_its_parent():
+    """As on Windows, where a venv's python.exe starts the real one as its child."""
+    program = """
+import sys, time
+from point2vec.training.ranks import dying_with_launcher
+with dying_with_launcher():
+    time.sleep(0.5)
+    print("alive", flush=True)
+    sys.stdin.read()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", "input()"], **pipes) as launcher:
+        environment = os.environ | {"LOCAL_RANK": "1", "_POINT2VEC_LAUNCHER": str(launcher.pid)}
+        with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as rank:
+            assert rank.stdout.readline() == "alive\n"
+            launcher.kill()  # nobody collects its exit code yet
+            assert rank.wait(PATIENCE) == -signal.SIGKILL
 
 
 def test_the_checkpoint_loads_wherever_the_process_is_frozen_or_killed(tmp_path):
