@@ -190,6 +190,11 @@ def encode(points: Tensor, attributes: Mapping[str, Tensor], channels: Sequence[
         values = attributes[channel.name].to(points.device)
         require_width(channel.name, values.shape[-1], channel.width, "The data")
         is_there = values.isfinite().all(-1, keepdim=True)
-        scaled = (values - values.new_tensor(channel.centre)) / values.new_tensor(channel.spread)
+        scaled = (values - _filled(values, channel.centre)) / _filled(values, channel.spread)
         columns += [scaled.clamp(-_MOST_SPREADS, _MOST_SPREADS).where(is_there, 0), is_there]
     return torch.cat(columns, dim=-1) if channels else points
+
+
+def _filled(like: Tensor, numbers: Sequence[float]) -> Tensor:
+    """`like.new_tensor(numbers)` would copy them from the host, which waits for a GPU."""
+    return torch.stack([like.new_full((), number) for number in numbers])

@@ -8,23 +8,25 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from point2vec.channels import Channel, count_columns, first_column
+from point2vec.channels import Channel
 
-_HALF_TURNS = (1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)
+_POSES = 4  # as it is, and after half a turn about x, y or z
 
 
 def pose_signs(points: Tensor, channels: Sequence[Channel]) -> Tensor:
     """A row (4, 3 + C) for each pose, by which to multiply points and their channels."""
-    at, rows = first_column(channels, "normal"), []
-    for turn in _HALF_TURNS:
-        rows.append([*turn, *[1] * count_columns(channels)])
-        if at is not None:
-            rows[-1][at : at + 3] = turn
-    return points.new_tensor(rows)
+    # Computed on the device, since copying a table from the host would wait for a GPU.
+    poses = torch.arange(_POSES, device=points.device)[:, None]
+    turns = 2 * ((poses == 0) | (poses == poses[1:].T)).to(points.dtype) - 1
+    columns = [turns]
+    for channel in channels:
+        own = turns if channel.name == "normal" else turns.new_ones(_POSES, channel.width)
+        columns += [own, turns.new_ones(_POSES, 1)]
+    return torch.cat(columns, dim=1)
 
 
 def in_a_random_pose(points: Tensor, channels: Sequence[Channel]) -> Tensor:
-    drawn = torch.randint(len(_HALF_TURNS), (len(points), 1), device=points.device)
+    drawn = torch.randint(_POSES, (len(points), 1), device=points.device)
     return points * pose_signs(points, channels)[drawn]
 
 

@@ -1,9 +1,13 @@
 """Tiny tasks, built without the command line."""
 
+import torch
+import yaml
+
 from point2vec.configuration.settings import Settings
 from point2vec.datasets.batch import Batches
+from point2vec.datasets.scene_batches import CropBatches
 from point2vec.runs import assembly
-from tests.support.runs import tiny
+from tests.support.runs import REPOSITORY, tiny
 
 OBJECTIVES = {
     "point2vec": ("pretrain",),
@@ -19,6 +23,35 @@ TASKS = {
     "classify": ("finetune", "--model.head.pooling", "token+max+mean"),
     "segment": ("segment_shapenetpart", "--model.head.layers", "[0, 1]"),
 }
+_BASES = {  # of the overlays that are not for pretrain.yaml
+    "few_labels": "segment_scenes",
+    "from_scratch": "finetune_modelnet40",
+    "indoors": "segment_scenes",
+    "scenes_gpu": "pretrain_scenes",
+}
+_CHANNELS = "--data.channels", "[color, normal, intensity, returns]"
+_AMOUNTS = "slope", "tumble", "jitter", "crop", "drop", "shift", "channel_jitter"
+
+
+def _shipped(path):
+    is_whole = "task" in yaml.safe_load(path.read_text())
+    return (path.stem if is_whole else f"{_BASES.get(path.stem, 'pretrain')} {path.stem}",)
+
+
+RECIPES = {
+    **{path.stem: _shipped(path) for path in sorted(REPOSITORY.glob("configs/*.yaml"))},
+    **TASKS,
+    "channels": ("pretrain_cpu", *_CHANNELS),
+    "any_pose": ("pretrain", "--data.up_axis", "any"),
+    "any_pose_with_channels": ("segment_shapenetpart", "--data.up_axis", "any", *_CHANNELS),
+    "lora": ("finetune", "--model.lora.rank", "2"),
+    "every_augmentation": (
+        "finetune",
+        *_CHANNELS,
+        "--model.augment.mirror=true",
+        *(f"--model.augment.{name}=0.2" for name in _AMOUNTS),
+    ),
+}
 
 
 def settings_of(configs, *flags):
@@ -27,6 +60,15 @@ def settings_of(configs, *flags):
 
 def task_and_batch(configs, *flags):
     settings = settings_of(configs, *flags)
-    corpus = settings.data_config.open()
+    corpus = settings.data_config.open_any(settings.up_axis, 0)
     task, _ = assembly.build_task(settings, corpus, seed=0)
-    return task, Batches(corpus.train, task.config.num_points)[[0, 5, 10, 15]]
+    if task.preprocessing.voxel_size is None:
+        batches = Batches(corpus.train, task.config.num_points)
+    else:
+        batches = CropBatches(corpus.train, task.config.num_points, seed=0)
+    batch = batches[[0, 5, 10, 15]]
+    made_up = {  # the generated data lacks most channels
+        channel.name: torch.rand(*batch.points.shape[:2], channel.width)
+        for channel in task.preprocessing.channels
+    }
+    return task, batch._replace(attributes=made_up | batch.attributes)

@@ -6,7 +6,6 @@ import torch
 import point2vec
 from tests.support.published import EXPECTED, assert_matches
 from tests.support.runs import fit
-from tests.support.tasks import TASKS, task_and_batch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -17,11 +16,8 @@ def test_the_reference_embedding(published):
     assert_matches(model.embed(EXPECTED["points_1024"]), "point2vec_pretrain.embedding")
 
 
-@pytest.mark.parametrize("settings", TASKS.values(), ids=TASKS)
-def test_a_step_never_waits_for_the_gpu(settings):
-    task, batch = task_and_batch(*settings)
-    batch = batch.to("cuda")
-    task.cuda()
+def test_a_step_never_waits_for_the_gpu(recipe):
+    task, batch = recipe[0].cuda(), recipe[1].to("cuda")
     try:
         for mode in ("default", "error"):  # the first step checks the kernels, and may wait
             torch.cuda.set_sync_debug_mode(mode)
