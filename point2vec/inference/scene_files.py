@@ -40,7 +40,7 @@ def classify_scan(
         for points, scores in SceneRunner(
             model.encoder, model.manifest.preprocessing, crops_at_once
         ).probabilities(tile, model.head):
-            rows = tile.array("rows")[points]
+            rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
             classes[rows], confidence[rows] = scores.argmax(1), scores.max(1)
         return ClassifiedScan(classes, confidence, tile.left_out())
 

@@ -1,6 +1,7 @@
 """A model's results for every point of a scene."""
 
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -56,7 +57,14 @@ def temporary_tile(
                 f"{name}: is under {width:g} m wide, and this is a model of scenes. If it is a "
                 "single object, use a model of objects. If not, its unit must be the metre."
             )
-        yield tile
+        # Windows and NFS cannot delete a folder while one of its files is mapped.
+        try:
+            yield tile
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold views of the files
+            raise
+        finally:
+            tile.close()
 
 
 @dataclass(frozen=True)

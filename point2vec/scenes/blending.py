@@ -26,9 +26,16 @@ Compute = Callable[[Tile, list[Crop]], Iterable[np.ndarray]]  # (Q, C) for each 
 
 def blend(
     tile: Tile, count: int, compute: Compute, crops_at_once: int, most_threads: int | None = None
-) -> Generator[tuple[slice, np.ndarray], None, None]:
+) -> Iterator[tuple[slice, np.ndarray]]:
     """Runs of the tile's points in its own order, each with its values (n, C)."""
+    runs = _blend(tile, count, compute, crops_at_once, most_threads)
+    tile.readers.add(runs)
+    return runs
 
+
+def _blend(
+    tile: Tile, count: int, compute: Compute, crops_at_once: int, most_threads: int | None
+) -> Generator[tuple[slice, np.ndarray], None, None]:
     def work(spots: list[Spot]) -> list[tuple[Crop, np.ndarray]]:
         cut = [crops.cut(tile, spot.centre, count, spot.covering) for spot in spots]
         return list(zip(cut, compute(tile, cut), strict=True))

@@ -2,9 +2,11 @@
 
 import json
 import mmap
-from dataclasses import dataclass
+from collections.abc import Generator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 
@@ -35,11 +37,17 @@ class Tile:
     voxel_count: int
     code_counts: dict[int, int]
     channels: dict[str, tuple[str, list[float], list[float]]]  # file, and its centre and spread
+    readers: WeakSet[Generator] = field(default_factory=WeakSet, compare=False, repr=False)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         values = json.loads((folder / DESCRIPTION).read_text())
         return cls(folder, **values | {"code_counts": dict(values["code_counts"])})
+
+    def close(self) -> None:
+        """Stop the `readers` that were left halfway, whose threads still have its files mapped."""
+        for reader in list(self.readers):
+            reader.close()
 
     def array(self, name: str) -> np.ndarray:
         return self._map(name, _ARRAYS[name])

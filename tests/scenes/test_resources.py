@@ -1,7 +1,10 @@
 """What classifying a scene holds on to: threads, a GPU's memory, and open files."""
 
+import mmap
+import shutil
 import threading
 import time
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -9,7 +12,9 @@ import torch
 
 import point2vec
 from point2vec.inference.scenes import SceneRunner
+from point2vec.scenes import crops
 from tests.support import scenes
+from tests.support.runs import cli
 
 
 @pytest.fixture(scope="module")
@@ -46,3 +51,51 @@ def test_a_gpu_holds_two_batches_however_many_cores_there_are(
     runs = SceneRunner(model.encoder, model.manifest.preprocessing, 1)._blend(tile, compute)
     assert sum(len(values) for _, values in runs) == tile.point_count
     assert (len(threads), torch.get_num_threads()) == (expected, 6)
+
+
+@pytest.fixture
+def left_open(monkeypatch):
+    """How many files were mapped, and threads at work, each time that a tile was deleted."""
+    maps, found, real_map, real_remove = weakref.WeakSet(), [], mmap.mmap, shutil.rmtree
+
+    def mapping(*args, **kwargs):
+        maps.add(made := real_map(*args, **kwargs))
+        return made
+
+    def removing(folder, *args, **kwargs):
+        workers = [one for one in threading.enumerate() if "ThreadPoolExecutor" in one.name]
+        found.append((len(maps), len(set(workers) - before)))
+        real_remove(folder, *args, **kwargs)
+
+    before = set(threading.enumerate())
+    monkeypatch.setattr(mmap, "mmap", mapping)
+    monkeypatch.setattr(shutil, "rmtree", removing)
+    return found
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["predict -o out.laz", "embed --per point -o out.npz", "visualize --show features -o out.ply"],
+)
+def test_no_file_of_a_tile_is_mapped_when_it_is_deleted(scene_model, workdir, left_open, command):
+    name, *flags = command.split()
+    cli(name, scene_model, scenes.write(workdir / "a.laz", scenes.scene()), *flags)
+    assert left_open == [(0, 0)]
+
+
+def test_nor_after_an_error_in_a_thread(model, left_open, monkeypatch):
+    monkeypatch.setattr(crops, "_is_noise", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.segment(scenes.scene())
+    assert left_open == [(0, 0)]
+
+
+def test_nor_after_an_interruption_between_two_runs_of_points(model, left_open, monkeypatch):
+    def interrupted(tile, runs, *_):
+        next(runs)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("point2vec.inference.model.in_file_order", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.embed_points(scenes.scene())
+    assert left_open == [(0, 0)]
