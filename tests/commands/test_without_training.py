@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import point2vec
-from point2vec.checkpoints.locating import shipped_models
+from point2vec.checkpoints.locating import locate, shipped_models
 from point2vec.inference.model import Model
 from tests.support import folders
 from tests.support.runs import Run, cli, refused
@@ -110,11 +110,22 @@ def test_similar_finds_a_leak_and_the_odd_one_out(shapes):
     assert results()["oddest"][0]["path"] == str(odd)
 
 
+ON_THE_HUB = {  # an address, and the path at which the Hub serves it
+    "owner/repo/models/small": "owner/repo/resolve/main/models/small",
+    "owner/repo@v1/a": "owner/repo/resolve/v1/a",
+    "owner/repo@refs/pr/1/b": "owner/repo/resolve/refs%2Fpr%2F1/b",
+    "owner/repo@my%2Fbranch/c": "owner/repo/resolve/my%2Fbranch/c",
+    "datasets/owner/repo/d": "datasets/owner/repo/resolve/main/d",
+    "datasets/owner/repo@refs/pr/2/e": "datasets/owner/repo/resolve/refs%2Fpr%2F2/e",
+    "models/owner/repo/f": "owner/repo/resolve/main/f",
+}
+
+
 class Hub(BaseHTTPRequestHandler):
-    """Stands in for the Hugging Face Hub, with one file."""
+    """Stands in for the Hugging Face Hub, with one file in several places."""
 
     def do_HEAD(self):
-        is_there = self.path == "/owner/repo/resolve/main/models/small.safetensors"
+        is_there = self.path[1:].removesuffix(".safetensors") in ON_THE_HUB.values()
         self.body = shipped_models()[SMALL].read_bytes() if is_there else b""
         self.send_response(200 if is_there else 404)
         headers = {"ETag": '"1"', "X-Repo-Commit": "0" * 40, "Content-Length": len(self.body)}
@@ -149,7 +160,13 @@ def test_a_model_loads_from_the_hub(workdir, monkeypatch, capsys):
             cli("inspect", "hf://owner/repo/models/small.safetensors")
             message = refused(capsys, "export", "hf://owner/repo/x.ckpt", "-o", "x.safetensors")
             assert "hf://owner/repo/x.ckpt: cannot be downloaded" in message
-            assert "hf://OWNER/REPO/FILE" in refused(capsys, "export", "hf://owner", "-o", "x.onnx")
+            for name in ON_THE_HUB:
+                for kind in (str, Path):
+                    found = locate(kind(f"hf://{name}.safetensors"))
+                    assert found.read_bytes() == shipped_models()[SMALL].read_bytes()
+            for name in ("owner", "owner/repo", "datasets/owner/repo", "buckets/owner/b/x"):
+                message = refused(capsys, "export", f"hf://{name}", "-o", "x.onnx")
+                assert "hf://OWNER/REPO/FILE" in message
         finally:
             server.shutdown()
 
