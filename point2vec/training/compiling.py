@@ -15,7 +15,7 @@ def compiled(forward: Callable[..., Any], cuda_graphs: bool = False) -> Callable
     # Lightning leaves autocast before the backward pass; the compiler would assume otherwise.
     settings: Any = config
     settings.backward_pass_autocast = "off"
-    # The step is one graph, except that torch's SyncBatchNorm in a head breaks it.
+    # The step traces as one graph. DDP cuts that at its buckets, and SyncBatchNorm may break it.
     if not cuda_graphs:
         return torch.compile(forward, dynamic=False)
     return _replayable(torch.compile(forward, dynamic=False, mode="reduce-overhead"))

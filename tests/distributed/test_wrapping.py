@@ -46,3 +46,40 @@ def test_a_users_own_wrapping_is_kept(monkeypatch):
             return model
 
     assert wrap_as_on_a_gpu(monkeypatch, StockTrainer, Own()) == (None, False)
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+class Step(torch.nn.Module):
+    def __init__(self, task):
+        super().__init__()
+        self.task = task
+
+    def forward(self, batch):
+        torch.manual_seed(1)
+        return self.task.losses(batch)["train_loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("process_group")
+def test_ddp_cuts_the_compiled_step_at_its_buckets_and_the_gradients_stay(monkeypatch):
+    # Skipping dropped samples would draw other dropout masks than the compiled step does.
+    monkeypatch.setattr(transformer, "is_eager_cpu", lambda _: False)
+    flags = "--model.encoder.depth=1", "--model.objective.decoder.depth=1"
+    task, batch = task_and_batch("pretrain", *flags, "--model.encoder.dim=160")  # over 2 MB
+    weights, graphs = [weight for weight in task.parameters() if weight.requires_grad], []
+    expected = torch.autograd.grad(Step(task)(batch), weights)
+    torch.compiler.reset()
+    task.training_forward = torch.compile(
+        type(task).forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    DistributedDataParallel(Step(task), bucket_cap_mb=1)(batch).backward()
+    assert len(graphs) > 1
+    assert_close([weight.grad for weight in weights], list(expected), rtol=1e-3, atol=1e-4)
