@@ -97,5 +97,5 @@ def test_nor_after_an_interruption_between_two_runs_of_points(model, left_open, 
 
     monkeypatch.setattr("point2vec.inference.model.in_file_order", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        model.embed_points(scenes.scene())
+        model.embed_points(scenes.scene(side=72))
     assert left_open == [(0, 0)]
