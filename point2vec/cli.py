@@ -10,6 +10,7 @@ from point2vec import __version__
 from point2vec.errors import Point2VecWarning, UserError, did_you_mean
 
 COMMANDS = {
+    "download": "get a benchmark's data, or the original's pretrained weights",
     "fit": "pretrain or fine-tune, as a config says",
     "validate": "evaluate a checkpoint on the validation split",
     "test": "evaluate a checkpoint on the test split",

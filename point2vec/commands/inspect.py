@@ -16,11 +16,13 @@ from point2vec.commands.arguments import Parser, column
 from point2vec.datasets import layouts
 from point2vec.datasets.catalog import Request
 from point2vec.datasets.corpus import bad_files, list_problems, pack_all
-from point2vec.datasets.episodes import holds_published_episodes
+from point2vec.datasets.downloads import how_to_get
+from point2vec.datasets.episodes import holds_published_episodes, read_episode
 from point2vec.datasets.layouts import folder
-from point2vec.datasets.preparation import MOST_POINTS, Preparation
+from point2vec.datasets.preparation import MOST_POINTS, Preparation, Preprocessing
 from point2vec.datasets.strays import find_strays
 from point2vec.errors import UserError, require
+from point2vec.evaluation.corruptions import Corruptions, holds_published_corruptions
 from point2vec.evaluation.tables import aligned
 from point2vec.formats import read_cloud
 from point2vec.formats.columns import parse_columns
@@ -56,15 +58,10 @@ def run(arguments: list[str]) -> None:
         _scenes(path, options.columns, options.label_column)
     elif holds_published_episodes(path):
         _refuse_options(options, "episodes")
-        print(f"{path}: episodes for `point2vec fewshot`")
-        print(
-            aligned(
-                [
-                    (p.name, f"{len(list(p.glob('*.pkl')))} folds")
-                    for p in sorted(path.glob("*way_*shot"))
-                ]
-            )
-        )
+        _episodes(path)
+    elif holds_published_corruptions(path):
+        _refuse_options(options, "ModelNet-C")
+        _corruptions(path)
     elif layouts.exists(options.path):
         _refuse_options(options, "a folder", *Request._fields)
         request = Request(options.variant, options.label_column, options.columns, options.labels)
@@ -73,9 +70,21 @@ def run(arguments: list[str]) -> None:
         _refuse_options(options, "a checkpoint", "encoder")
         _checkpoint(path, options.encoder)
     else:
-        require(path.exists(), f"{path}: does not exist.")
+        require(path.exists(), f"{path}: does not exist.{how_to_get(path)}")
         _refuse_options(options, "one file", "label_column", "columns")
         _file(read_cloud(path, options.label_column, columns=options.columns))
+
+
+def check(path: Path) -> dict[str, int]:
+    """Inspect a published data set or checkpoint, and return its counts."""
+    if path.is_file():
+        _checkpoint(path, None)
+        return {}
+    if holds_published_episodes(path):
+        return _episodes(path)
+    if holds_published_corruptions(path):
+        return _corruptions(path)
+    return _folder(str(path), Request())
 
 
 def _refuse_options(options: argparse.Namespace, kind: str, *usable: str) -> None:
@@ -83,7 +92,29 @@ def _refuse_options(options: argparse.Namespace, kind: str, *usable: str) -> Non
         require(value is None or name in ("path", *usable), f"--{name} does not apply to {kind}.")
 
 
-def _folder(data_dir: str, request: Request) -> None:
+def _episodes(root: Path) -> dict[str, int]:
+    files, sizes = sorted(root.glob("*way_*shot/*.pkl")), set[int]()
+    for file in progress(files, "Reading"):
+        way = file.parent.name.partition("way")[0]
+        require(way.isdecimal(), f"{file.parent}: is not named like 5way_10shot.")
+        sizes.update(np.diff(read_episode(file, int(way), Preparation()).train.spans).ravel())
+    folds = Counter(file.parent.name for file in files)
+    print(f"{root}: episodes for `point2vec fewshot`")
+    print(aligned([(name, f"{count} folds") for name, count in folds.items()]))
+    print("every file can be used")
+    return {"folds": len(files), "points a cloud": int(min(sizes))}
+
+
+def _corruptions(root: Path) -> dict[str, int]:
+    published, how = Corruptions(root, seed=0), Preprocessing()
+    published.check(40, how)
+    sizes = [len(clouds) for clouds in published.published_sets(how)]
+    print(f"{root}: ModelNet-C, for --corruptions")
+    print(f"{sum(sizes):,} clouds in {len(sizes)} files\nevery file can be used")
+    return {"clouds": sum(sizes)}
+
+
+def _folder(data_dir: str, request: Request) -> dict[str, int]:
     catalog = layouts.recognise(data_dir, request)
     packed = pack_all(catalog, Preparation())
     sets = {name: split.clouds for name, split in packed.items() if len(split.clouds)}
@@ -108,8 +139,9 @@ def _folder(data_dir: str, request: Request) -> None:
     if not catalog.is_benchmark:
         _print_attributes(folder.sample_attributes(catalog, request))
     problems = bad_files(catalog, packed)
-    require(not problems, list_problems(catalog.root, problems))
+    require(not problems, list_problems(catalog.root, problems) + catalog.how_to_get)
     print("every file can be used")
+    return {name: len(clouds) for name, clouds in sets.items()}
 
 
 def _scenes(root: Path, columns: str | None, label_column: int | str | None) -> None:

@@ -39,6 +39,11 @@ class Catalog:
     is_benchmark: bool = True  # y up, and never to be used with files left out
     version: str = ""  # anything else that the clouds depend on
     problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
+    how_to_get: str = ""  # for a benchmark, the advice to add to an error about its files
+
+
+class NoSuchVariant(UserError):
+    """The data is sound, and `data.variant` asks for something else."""
 
 
 def read_lines(path: Path) -> list[str]:
@@ -62,5 +67,6 @@ def require_files(entries: list[Entry], listing: Path) -> list[Entry]:
 
 def pick_variant(request: Request, known: Iterable[str], default: str, layout: str) -> str:
     variant, known = request.variant or default, list(known)
-    require(variant in known, f"data.variant is {variant!r}; {layout} has {', '.join(known)}.")
+    if variant not in known:
+        raise NoSuchVariant(f"data.variant is {variant!r}; {layout} has {', '.join(known)}.")
     return variant

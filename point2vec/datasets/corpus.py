@@ -110,7 +110,7 @@ def open_corpus(
     problems = bad_files(catalog, packed)
     require(
         not (problems and catalog.is_benchmark),
-        f"{list_problems(catalog.root, problems)}\nFetch the data set again.",
+        list_problems(catalog.root, problems) + catalog.how_to_get,
     )
     require_no_bad_files(catalog.root, problems, skip_bad_files)
     sets = {name: split.clouds for name, split in packed.items() if len(split.clouds)}

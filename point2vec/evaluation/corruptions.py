@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.random import Generator
-from scipy.spatial.transform import Rotation
 
 from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import Entry
 from point2vec.datasets.cloud_set import CloudSet
+from point2vec.datasets.downloads import how_to_get
 from point2vec.datasets.layouts.readers import read_shard
 from point2vec.datasets.preparation import Preprocessing, without_strays
 from point2vec.errors import require
@@ -35,6 +35,8 @@ def jitter(level: int, cloud: Cloud, random: Generator) -> Cloud:
 
 
 def rotate(level: int, cloud: Cloud, random: Generator) -> Cloud:
+    from scipy.spatial.transform import Rotation  # slow to import
+
     angles = random.uniform(-6 * level, 6 * level, 3)
     return mapped(cloud, Rotation.from_euler("xyz", angles, degrees=True).as_matrix())
 
@@ -125,6 +127,10 @@ def changed(clouds: CloudSet, change: Change, how: Preprocessing, seed: Sequence
     return CloudSet.in_memory(results)
 
 
+def holds_published_corruptions(folder: Path) -> bool:
+    return (folder / "clean.h5").is_file() and any(folder.glob("*_[0-4].h5"))
+
+
 @dataclass(frozen=True)
 class Corruptions:
     """The published files in `folder`, or else draws from `seed`."""
@@ -141,8 +147,9 @@ class Corruptions:
         """Before any work."""
         if self.folder is None:
             return
+        remedy = how_to_get(self.folder, "modelnet_c")
         for path in self._files():
-            require(path.is_file(), f"{path}: this file of ModelNet-C is missing.")
+            require(path.is_file(), f"{path}: this file of ModelNet-C is missing.{remedy}")
         require(
             classes == 40 and not how.channels,
             "The published files are for a model of ModelNet40's 40 classes, without channels. "
@@ -152,17 +159,18 @@ class Corruptions:
     def sets(self, clean: CloudSet, how: Preprocessing) -> Iterator[CloudSet]:
         """The clean clouds, and then each corruption at each level."""
         if self.folder is not None:
-            preparation = (
-                how.preparation if how.up_axis == "any" else replace(how.preparation, up_axis="y")
-            )
-            for path in progress(self._files(), "Corruptions"):
-                clouds = (preparation.apply(cloud, path) for cloud in read_shard(Entry(path)))
-                yield CloudSet.in_memory([*map(without_strays, clouds)])
+            yield from self.published_sets(how)
             return
         yield changed(clean, unchanged, how, [self.seed])  # thinned as the others are
         changes = [partial(corrupt, level) for corrupt in CORRUPTIONS for level in LEVELS]
         for number, change in enumerate(progress(changes, "Corruptions")):
             yield changed(clean, change, how, [self.seed, number])
+
+    def published_sets(self, how: Preprocessing) -> Iterator[CloudSet]:
+        preparation = replace(how.preparation, up_axis="any" if how.up_axis == "any" else "y")
+        for path in progress(self._files(), "Corruptions"):
+            clouds = (preparation.apply(cloud, path) for cloud in read_shard(Entry(path)))
+            yield CloudSet.in_memory([*map(without_strays, clouds)])
 
     def _files(self) -> list[Path]:
         names = [f"{corrupt.__name__}_{level - 1}" for corrupt in CORRUPTIONS for level in LEVELS]

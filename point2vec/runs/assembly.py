@@ -23,6 +23,7 @@ from point2vec.datasets import layouts
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.description import DataDescription
+from point2vec.datasets.downloads import how_to_get
 from point2vec.errors import Point2VecWarning, require, warn
 from point2vec.runs.wandb_run import continuing_wandb
 from point2vec.tasks import TASKS, Task
@@ -65,7 +66,8 @@ def build_probes(task: Task, data: DataConfig) -> list[Callback]:
     folders = []
     for data_dir in data.probes:
         if not layouts.exists(data_dir):
-            warn(f"The probe on {data_dir} is skipped: there is no such folder.")
+            advice = how_to_get(Path(data_dir))
+            warn(f"The probe on {data_dir} is skipped: there is no such folder.{advice}")
         elif data_dir == data.data_dir:
             folders.append(data)
         else:

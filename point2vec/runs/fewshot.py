@@ -16,6 +16,7 @@ from point2vec.configuration.settings import Settings
 from point2vec.datasets import episodes
 from point2vec.datasets.corpus import Corpus
 from point2vec.datasets.description import DataDescription
+from point2vec.datasets.downloads import how_to_get
 from point2vec.errors import UserError, require
 from point2vec.evaluation import probes
 from point2vec.evaluation.controls import untrained_encoders
@@ -117,7 +118,7 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
         return lambda fold: episodes.draw_episode(corpus, way, shot, [protocol.seed, fold])
     files = [root / f"{way}way_{shot}shot" / f"{fold}.pkl" for fold in range(folds)]
     for file in files:
-        require(file.is_file(), f"{file}: this episode is missing.")
+        require(file.is_file(), f"{file}: this episode is missing.{how_to_get(root, 'fewshot')}")
     config = settings.data_config
     config.refuse(("variant", "labels", "columns", "label_column"), "folders, and not episodes")
     warn_of_missing(config.channel_names, (), root)

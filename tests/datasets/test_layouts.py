@@ -120,8 +120,8 @@ def test_a_damaged_benchmark_names_the_file_and_the_cause(tmp_path, write, name,
     assert cause in str(error.value).replace(str(tmp_path), "")
 
 
-def test_missing_data_explains_the_layout_the_source_and_the_demo(tmp_path):
-    with pytest.raises(UserError, match=r"(?s)shapenet_pc/.*Google Drive.*fit -c demo"):
+def test_missing_data_gives_its_download_line_and_the_demo(tmp_path):
+    with pytest.raises(UserError, match=r"(?s)point2vec download shapenet55 --to .*fit -c demo"):
         opened(tmp_path / "ShapeNet55")
 
 

@@ -97,12 +97,12 @@ def shapenetpart(root):
     return root
 
 
-def fewshot(root, way=3, shot=4, folds=2):
+def fewshot(root, way=3, shot=4, folds=2, each=None):
     for fold in range(folds):
         episode = {}
         for seed, split in enumerate(("train", "test")):
-            points, labels = clouds(way * shot, 2 * fold + seed)
-            pairs = zip(points, labels, strict=True)
+            count = way * (each or shot)
+            pairs = zip(clouds(count, 2 * fold + seed)[0], np.arange(count) % way, strict=True)
             episode[split] = [(np.tile(p, 2), int(label), np.int32(7)) for p, label in pairs]
         path = root / f"{way}way_{shot}shot" / f"{fold}.pkl"
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,10 @@
 """Recognises what a data folder holds. Each layout is one module with a `find` function."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from point2vec.datasets.catalog import Catalog, Request
+from point2vec.datasets.catalog import Catalog, NoSuchVariant, Request
+from point2vec.datasets.downloads import how_to_get
 from point2vec.datasets.layouts import (
     folder,
     generated,
@@ -40,24 +42,35 @@ def exists(data_dir: str) -> bool:
     return generated.is_meant(data_dir) or Path(data_dir).expanduser().is_dir()
 
 
+def is_benchmark(data_dir: str) -> bool:
+    return _find_benchmark(Path(data_dir).expanduser(), Request()) is not None
+
+
 def _find_on_disk(root: Path, request: Request) -> Catalog:
     if not root.is_dir():
         raise UserError(_missing(root, "is not a folder" if root.exists() else "does not exist"))
     try:
-        for layout in BENCHMARKS:
-            if catalog := layout.find(root, request):
-                return catalog
-        if catalog := folder.find(root, request):
+        if catalog := _find_benchmark(root, request) or folder.find(root, request):
             return catalog
     except OSError as error:
         raise UserError(f"{error.filename}: cannot be listed ({error.strerror}).") from error
     raise UserError(_missing(root, "holds no point cloud files"))
 
 
+def _find_benchmark(root: Path, request: Request) -> Catalog | None:
+    for layout in BENCHMARKS:
+        try:
+            if catalog := layout.find(root, request):
+                return replace(catalog, how_to_get=how_to_get(root, layout.DOWNLOAD))
+        except NoSuchVariant:
+            raise
+        except UserError as error:
+            raise UserError(f"{error}{how_to_get(root, layout.DOWNLOAD)}") from error
+    return None
+
+
 def _missing(root: Path, problem: str) -> str:
-    meant = [layout for layout in BENCHMARKS if layout.FOLDER_HINT in root.name.lower()]
-    expected = "\n".join(str(layout.__doc__).strip() for layout in meant or [folder])
-    return (
-        f"{root} {problem}. Point --data.data_dir at the data. Expected:\n\n{expected}\n\n"
-        "To try point2vec without any data, run: point2vec fit -c demo"
+    advice = how_to_get(root) or (
+        f" Point --data.data_dir at the data. Expected:\n\n{str(folder.__doc__).strip()}\n"
     )
+    return f"{root} {problem}.{advice}\nTo try point2vec without any data: point2vec fit -c demo"

@@ -1,7 +1,4 @@
-"""ModelNet40 in HDF5: ply_data_train<n>.h5, ply_data_test<n>.h5 and shape_names.txt.
-
-It is the Hugging Face data set Msun/modelnet40.
-"""
+"""ModelNet40 in HDF5: ply_data_train<n>.h5, ply_data_test<n>.h5 and shape_names.txt."""
 
 from pathlib import Path, PurePosixPath
 
@@ -9,7 +6,7 @@ from point2vec.datasets.catalog import Catalog, Entry, Request, read_lines, requ
 from point2vec.datasets.layouts.readers import read_shard
 from point2vec.errors import require
 
-FOLDER_HINT = "modelnet40"
+DOWNLOAD = "modelnet40"
 # For published classifiers, which do not store their classes.
 CLASS_NAMES = (
     *("airplane", "bathtub", "bed", "bench", "bookshelf", "bottle", "bowl"),

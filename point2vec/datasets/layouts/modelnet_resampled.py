@@ -1,7 +1,4 @@
-"""ModelNet40, resampled: <class>/<class>_NNNN.txt and modelnet40_{shape_names,train,test}.txt.
-
-It is the Hugging Face data set Pointcept/modelnet40_normal_resampled-compressed.
-"""
+"""ModelNet40, resampled: <class>/<class>_NNNN.txt and modelnet40_{shape_names,train,test}.txt."""
 
 from functools import partial
 from pathlib import Path
@@ -10,7 +7,7 @@ from point2vec.datasets.catalog import Catalog, Entry, Request, read_lines, requ
 from point2vec.datasets.layouts.readers import normal_columns, read_whole
 from point2vec.errors import require
 
-FOLDER_HINT = "modelnet40"
+DOWNLOAD = "modelnet40_resampled"
 
 
 def find(root: Path, request: Request) -> Catalog | None:

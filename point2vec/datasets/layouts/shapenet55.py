@@ -1,8 +1,5 @@
 """ShapeNet55: shapenet_pc/<synset>-<id>.npy, with train.txt and test.txt beside it or in
 ShapeNet-55/; or shapenet_train.npz and shapenet_test.npz.
-
-The clouds are Google Drive file 1jUB5yD7DP97-EqqU2A9mmr61JpNwZBVK (non-commercial research only).
-The lists are in .metadata/ShapeNet55 of github.com/kabouzeid/point2vec.
 """
 
 import zipfile
@@ -21,11 +18,12 @@ from point2vec.datasets.catalog import (
     read_lines,
     require_files,
 )
+from point2vec.datasets.downloads import how_to_get
 from point2vec.datasets.layouts.readers import read_whole
 from point2vec.datasets.splitting import split_entries
 from point2vec.errors import UserError, require, warn
 
-FOLDER_HINT = "shapenet55"
+DOWNLOAD = "shapenet55"
 _TRAINING_LISTS = ("train", "train_25", "train_50", "train_75")
 
 
@@ -54,7 +52,7 @@ def find(root: Path, request: Request) -> Catalog | None:
     else:
         warn(
             f"{root} has no train.txt and test.txt. Using a stable split that is not the published "
-            "one, whose lists are in .metadata/ShapeNet55 of github.com/kabouzeid/point2vec."
+            f"one.{how_to_get(root, DOWNLOAD)}"
         )
         splits = split_entries(entries(names))
     return Catalog("ShapeNet55", root, splits, read_whole, tuple(synsets), variant=request.variant)

@@ -1,7 +1,4 @@
-"""ShapeNetPart: <synset>/<id>.txt, synsetoffset2category.txt and train_test_split/.
-
-It is Google Drive file 1W3SEE-dY1sxvlECcOwWSDYemwHEUbJIS.
-"""
+"""ShapeNetPart: <synset>/<id>.txt, synsetoffset2category.txt and train_test_split/."""
 
 import json
 from dataclasses import replace
@@ -20,7 +17,7 @@ from point2vec.datasets.catalog import (
 from point2vec.datasets.layouts.readers import normal_columns, read_intact
 from point2vec.errors import UserError, require
 
-FOLDER_HINT = "partanno"
+DOWNLOAD = "shapenetpart"
 PARTS = {
     "Airplane": range(0, 4),
     "Bag": range(4, 6),

@@ -1,0 +1,219 @@
+"""The published data sets and weights: where each lies, how to recognise it, and its terms."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+USUAL_FOLDER = Path("data")  # where the shipped configs look
+
+_HUB = "https://huggingface.co/datasets"
+_DRIVE = "https://drive.google.com"
+_LISTS = (
+    "https://raw.githubusercontent.com/kabouzeid/point2vec/"
+    "17f8ad80b78017f9fc74986a5b20f453abfca9b5/.metadata/ShapeNet55"
+)
+_PARTS = "shapenetcore_partanno_segmentation_benchmark_v0_normal"
+_HARDEST = "objectdataset_augmentedrot_scale75.h5"
+_WEIGHTS = "pre_point2vec-epoch.799-step.64800.ckpt"
+
+_OF_SHAPENET = "For non-commercial research only, under the terms at shapenet.org."
+_OF_MODELNET = "For non-commercial research only, under the terms at modelnet.cs.princeton.edu."
+_OF_SCANOBJECTNN = (
+    "For non-commercial research only. Its owners ask you to fill in their form first, at "
+    "hkust-vgd.github.io/scanobjectnn."
+)
+
+
+class Source(NamedTuple):
+    name: str  # of the file, also on a mirror
+    address: str
+    checksum: str | None = None  # ALGORITHM:DIGITS
+    place: str | None = None  # of a plain file, within the data set. None for an archive.
+
+
+@dataclass(frozen=True)
+class Download:
+    title: str
+    target: str  # the folder or file that it becomes
+    megabytes: int  # to download, roughly
+    terms: str
+    sources: tuple[Source, ...]
+    mark: str | None = None  # a pattern for something that lies at the top of the folder
+    counts: dict[str, int] = field(default_factory=dict)  # as `inspect` finds them
+    lists: tuple[Source, ...] = ()  # of the splits, for an archive that has none
+
+    def differences(self, counts: dict[str, int]) -> str:
+        """How a copy's counts differ from the published ones. Empty if they do not."""
+        return ", ".join(
+            f"{counts.get(name, 0):,} {name} and not {published:,}"
+            for name, published in self.counts.items()
+            if counts.get(name) != published
+        )
+
+
+DOWNLOADS = {
+    "shapenet55": Download(
+        "ShapeNet55 (Chang et al., 2015), with its split lists",
+        "ShapeNet55",
+        8368,
+        _OF_SHAPENET,
+        (Source("ShapeNet55.zip", f"{_DRIVE}/uc?id=1jUB5yD7DP97-EqqU2A9mmr61JpNwZBVK"),),
+        "shapenet_pc",
+        {"train": 41_952, "test": 10_518},
+        tuple(
+            Source(f"{name}.txt", f"{_LISTS}/{name}.txt", place=f"{name}.txt")
+            for name in ("train", "test", "train_25", "train_50", "train_75")
+        ),
+    ),
+    "modelnet40": Download(
+        "ModelNet40 (Wu et al., 2015), in HDF5",
+        "modelnet40_ply_hdf5_2048",
+        440,
+        _OF_MODELNET,
+        (
+            Source(
+                "modelnet40_ply_hdf5_2048.zip",
+                f"{_HUB}/Msun/modelnet40/resolve/main/modelnet40_ply_hdf5_2048.zip",
+                "sha256:f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
+            ),
+        ),
+        "shape_names.txt",
+        {"train": 9840, "test": 2468},
+    ),
+    "modelnet40_resampled": Download(
+        "ModelNet40 (Wu et al., 2015), resampled and with normals",
+        "modelnet40_normal_resampled",
+        1700,
+        _OF_MODELNET,
+        (
+            Source(
+                "modelnet40_normal_resampled.tar.gz",
+                f"{_HUB}/Pointcept/modelnet40_normal_resampled-compressed/resolve/main/"
+                "modelnet40_normal_resampled.tar.gz",
+                "md5:46ed374f8ef5f7504ec4870298772ac2",
+            ),
+        ),
+        "modelnet40_shape_names.txt",
+        {"train": 9843, "test": 2468},
+    ),
+    "scanobjectnn": Download(
+        "ScanObjectNN (Uy et al., 2019), its usual variant PB-T50-RS",
+        "ScanObjectNN",
+        316,
+        _OF_SCANOBJECTNN,
+        tuple(
+            Source(
+                f"{split}_{_HARDEST}",
+                f"{_HUB}/cminst/ScanObjectNN/resolve/main/main_split/{split}_{_HARDEST}",
+                f"sha256:{digits}",
+                f"main_split/{split}_{_HARDEST}",
+            )
+            for split, digits in (
+                ("training", "bd1ebda43155b112fac0ec9335723e66c4885449022002a2a8d370b56376eed5"),
+                ("test", "f23822ee2f1e1d18331e91334d74adb10c8718d72d503bfa76ebe0a9348a7ea1"),
+            )
+        ),
+        "main_split",
+        {"train": 11_416, "test": 2882},
+    ),
+    "scanobjectnn_all": Download(
+        "ScanObjectNN (Uy et al., 2019), all variants",
+        "ScanObjectNN/h5_files",
+        13_000,
+        _OF_SCANOBJECTNN,
+        (
+            Source(
+                "h5_files.zip",
+                "https://hkust-vgd.ust.hk/scanobjectnn/h5_files.zip",
+                "md5:36876af479f9ad39abad5ebcd89038dd",
+            ),
+        ),
+        "main_split",
+        {"train": 11_416, "test": 2882},
+    ),
+    "fewshot": Download(
+        "The few-shot folds of ModelNet40 (Yu et al., 2022)",
+        "ModelNetFewshot",
+        2100,
+        _OF_MODELNET,
+        (
+            Source(
+                "ModelNetFewshot.zip", f"{_DRIVE}/drive/folders/1gqvidcQsvdxP_3MdUr424Vkyjb_gt7TW"
+            ),
+        ),
+        "*way_*shot",
+        {"folds": 40, "points a cloud": 8192},
+    ),
+    "shapenetpart": Download(
+        "ShapeNetPart (Chang et al., 2015; labels by Yi et al., 2016)",
+        _PARTS,
+        710,
+        _OF_SHAPENET,
+        (
+            Source(
+                f"{_PARTS}.zip",
+                f"{_HUB}/cminst/ShapeNet/resolve/main/{_PARTS}.zip",
+                "sha256:0e26411700bae2da38ee8ecc719ba4db2e6e0133486e258665952ad5dfced0fe",
+            ),
+        ),
+        "synsetoffset2category.txt",
+        {"train": 13_998, "test": 2874},
+    ),
+    "modelnet_c": Download(
+        "ModelNet-C (Ren et al., 2022)",
+        "modelnet_c",
+        1100,
+        _OF_MODELNET,
+        (Source("modelnet_c.zip", f"{_DRIVE}/uc?id=1KE6MmXMtfu_mgxg4qLPdEwVD5As8B0rm"),),
+        "clean.h5",
+        {"clouds": 36 * 2468},
+    ),
+    "pretrained": Download(
+        "The original's pretrained point2vec (Abou Zeid et al., 2023)",
+        _WEIGHTS,
+        450,
+        "It was trained on ShapeNet, which is for non-commercial research only.",
+        (
+            Source(
+                _WEIGHTS,
+                f"https://github.com/kabouzeid/point2vec/releases/download/paper/{_WEIGHTS}",
+                place="",
+            ),
+        ),
+    ),
+}
+# A word in a path's name, and what it shows the path to mean. The first one that fits counts.
+_WORDS = {
+    "fewshot": "fewshot",
+    "modelnet_c": "modelnet_c",
+    "resampled": "modelnet40_resampled",
+    "modelnet": "modelnet40",
+    "scanobjectnn": "scanobjectnn",
+    "partanno": "shapenetpart",
+    "shapenetpart": "shapenetpart",
+    "shapenet": "shapenet55",
+}
+
+
+def meant_by(path: Path) -> str | None:
+    """The download that a path is named after."""
+    if path.suffix:
+        return "pretrained" if path.name == _WEIGHTS else None
+    spelt = path.name.lower().replace("-", "_").replace("few_shot", "fewshot")
+    return next((name for word, name in _WORDS.items() if word in spelt), None)
+
+
+def how_to_get(path: Path, name: str | None = None) -> str:
+    """What to add to a message about missing or incomplete data. Empty for a user's own."""
+    name = name or meant_by(path)
+    if name is None:
+        return ""
+    folder = path.parent
+    line = f"point2vec download {name}"
+    line += "" if folder == USUAL_FOLDER else f" --to {shlex.quote(str(folder))}"
+    target = folder / DOWNLOADS[name].target
+    if target.is_dir() and any(target.iterdir()):
+        advice = f"To get it again, move {target} away" if target == path else None
+        return f"\n{advice}, and run: {line}" if advice else f"\nDid you mean {target}?"
+    return f"\nTo get it{'' if target == path else f' as {target}'}, run: {line}"
