@@ -6,6 +6,7 @@ model:
   augment: {scale: [0.6, 1.4]}
   optimizer: {lr: 1.0e-3, warmup_epochs: 10}
 data:
+  drop_strays: false  # the folds' own clouds, whatever the checkpoint was trained with
   global_batch_size: 32
 trainer:
   max_epochs: 150

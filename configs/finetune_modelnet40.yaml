@@ -8,7 +8,9 @@ model:
   frozen_epochs: 100
 data:
   data_dir: data/modelnet40_ply_hdf5_2048
-  scale: null  # the unit sphere, whatever the checkpoint was trained with
+  # The benchmark's own clouds, whatever the checkpoint was trained with:
+  scale: null
+  drop_strays: false
   global_batch_size: 32
 trainer:
   max_epochs: 150

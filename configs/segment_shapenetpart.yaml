@@ -7,7 +7,9 @@ model:
   optimizer: {lr: 2.0e-4, warmup_epochs: 10}
 data:
   data_dir: data/shapenetcore_partanno_segmentation_benchmark_v0_normal
-  scale: null  # the unit sphere, whatever the checkpoint was trained with
+  # The benchmark's own clouds, whatever the checkpoint was trained with:
+  scale: null
+  drop_strays: false
   global_batch_size: 16
 trainer:
   max_epochs: 300

@@ -3,12 +3,17 @@
 Further arguments (-c OVERLAY, --model.*, --trainer.*) change configs/fewshot.yaml.
 """
 
+import argparse
 import json
 from pathlib import Path
 
+from point2vec.checkpoints.stored import read_stored
 from point2vec.commands.arguments import Parser, positive
 from point2vec.commands.outputs import Outputs
+from point2vec.datasets.episodes import holds_published_episodes
+from point2vec.datasets.layouts import is_benchmark
 from point2vec.errors import require
+from point2vec.nn.transformer_encoder import ENCODERS
 from point2vec.runs.assembly import parse_settings
 from point2vec.runs.fewshot import Protocol, Sweep
 
@@ -50,6 +55,15 @@ def parser() -> Parser:
     return parser
 
 
+def _usual(options: argparse.Namespace) -> list[str]:
+    """The recipe leaves a benchmark's clouds whole. A user's are filtered as the model's were."""
+    if holds_published_episodes(Path(options.data_dir)) or is_benchmark(options.data_dir):
+        return ["-c", "fewshot"]
+    stored = read_stored(options.checkpoint, options.encoder and ENCODERS.admit(options.encoder))
+    drops = stored.manifest.preprocessing.drop_strays
+    return ["-c", "fewshot", "--data.drop_strays", json.dumps(drops)]
+
+
 def run(arguments: list[str]) -> None:
     options, overrides = parser().parse_known_args(arguments)
     require(options.way > 1 and options.seed >= 0, "--way must be 2 or more, and --seed 0 or more.")
@@ -66,8 +80,8 @@ def run(arguments: list[str]) -> None:
     for name in ("up_axis", "drop_strays", "labels", "columns", "skip_bad_files"):
         if (value := getattr(options, name)) != parser().get_default(name):
             fixed += [f"--data.{name}", json.dumps(value) if isinstance(value, bool) else value]
-    command = "fewshot --frozen" if options.frozen else "fewshot"
-    settings = parse_settings(command, ["-c", "fewshot", *overrides, *fixed], __doc__)
+    command, usual = "fewshot --frozen" if options.frozen else "fewshot", _usual(options)
+    settings = parse_settings(command, [*usual, *overrides, *fixed], __doc__)
     protocol = Protocol(
         options.way, options.shot, options.seed, options.frozen, options.from_scratch
     )

@@ -1,10 +1,12 @@
 import csv
+import json
 
 import numpy as np
 import pytest
 import torch
 
 import point2vec
+from point2vec.configuration.settings import Settings
 from point2vec.evaluation.metrics import shape_iou
 from tests.support import folders
 from tests.support.runs import Run, cli, fit, refused, spy, tiny
@@ -122,3 +124,20 @@ def test_a_published_classifier_is_tested_directly(tmp_path, published):
         logits, torch.from_numpy(labels), label_smoothing=0.2
     )
     assert evaluate(tmp_path, path, *flags)["test_loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "config", ["finetune_modelnet40", "finetune_scanobjectnn", "segment_shapenetpart", "fewshot"]
+)
+def test_the_papers_recipes_do_not_inherit_the_stray_filter(config):
+    start = "--model.pretrained_ckpt_path", "point2vec-small"
+    assert Settings("fit", ["--task", "classify", *start]).data_config.drop_strays
+    assert Settings("fit", ["-c", config, *start]).data_config.drop_strays is False
+
+
+@pytest.mark.parametrize(("write", "drops"), [(folders.fewshot, False), (folders.own_folder, True)])
+def test_few_shot_filters_a_users_files_only(workdir, write, drops):
+    flags = "--way", 3, "--shot", 4, "--folds", 1, "--frozen", "--json", "scores.json"
+    cli("fewshot", "point2vec-small", write(workdir / "data"), *flags)
+    settings = json.loads((workdir / "scores.json").read_text())["settings"]
+    assert settings["data.drop_strays"] is drops
