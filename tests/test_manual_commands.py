@@ -20,7 +20,17 @@ set -euo pipefail
 point2vec() {{ echo "point2vec ${{*@Q}}"; read -r; }}
 python() {{ if [ "$1" = -m ]; then "${{@:2}}"; else {sys.executable} {REPOSITORY}/"$@"; fi; }}
 """
-TESTED_ELSEWHERE = ("pip ", "git ", "cd ", "scripts/", "torchrun", "sbatch", "python scripts/rob")
+TESTED_ELSEWHERE = (
+    "source ",
+    "point2vec download",
+    "pip ",
+    "git ",
+    "cd ",
+    "scripts/",
+    "torchrun",
+    "sbatch",
+    "python scripts/rob",
+)
 SHORT = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1, "--data.global_batch_size", 4]
 
 
