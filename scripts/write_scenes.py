@@ -6,8 +6,8 @@ trees and 1 for the rest.
 
 import argparse
 from pathlib import Path
+from typing import Any
 
-import laspy
 import numpy as np
 
 from point2vec import Cloud
@@ -61,7 +61,9 @@ def _outline(code: int, offsets: np.ndarray, random: np.random.Generator) -> np.
     return np.where((along < length) & (across < width), roof, np.nan)
 
 
-def as_las(cloud: Cloud, point_format: int = 6) -> laspy.LasData:
+def as_las(cloud: Cloud, point_format: int = 6) -> Any:
+    import laspy  # here, since check_gpu.sh generates scans without the extra
+
     header = laspy.LasHeader(point_format=point_format)
     header.offsets, header.scales = _ORIGIN, np.full(3, 0.001)
     scan = laspy.LasData(header)

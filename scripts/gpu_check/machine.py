@@ -6,7 +6,10 @@ import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-_NEEDED = ("torch", "pytorch_lightning", "jsonargparse", "numba", "rich", "safetensors", "sklearn")
+_NEEDED = (
+    *("torch", "pytorch_lightning", "jsonargparse", "matplotlib", "numba", "psutil", "rich"),
+    *("safetensors", "scipy", "sklearn", "tabulate"),
+)
 
 
 @dataclass(frozen=True)

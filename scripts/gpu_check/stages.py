@@ -3,14 +3,18 @@
 import csv
 import json
 import math
+import shlex
 import signal
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from write_scenes import generate
 
 from gpu_check.running import CHECKOUT, NotApplicableError, Stage, StageFailedError
+from point2vec.datasets import shapes
 
 STEPS = 6
 # A rehearsal traces the step and its gradient, but spares the minute of generating C++ from them.
@@ -49,10 +53,12 @@ def stop_and_resume(devices: int, stage: Stage) -> str:
     return f"{precision} on {devices} device(s), stopped at step {len(before)}; {losses}"
 
 
-def compiled(stage: Stage) -> str:
+def compiled_under_ddp(stage: Stage) -> str:
+    """torch cuts the graph at DDP's buckets on one device too, which is all a rehearsal takes."""
     environment = {} if stage.machine.has_gpu else _TRACE_ONLY
-    stage.python(*_fit(stage, "pretrain", "--model.compile=true"), code=0, **environment)
-    return _describe_losses(stage.folder / "runs", STEPS) + "; traced only" * bool(environment)
+    devices = 2 if stage.machine.gpus > 1 else 1
+    found = _fit_under_ddp(stage, devices, "pretrain", "--model.compile=true", **environment)
+    return found + "; traced only" * bool(environment)
 
 
 def cuda_graphs(stage: Stage) -> str:
@@ -68,21 +74,71 @@ def cuda_graphs(stage: Stage) -> str:
     return "captured; " + _describe_losses(stage.folder / "runs", STEPS)
 
 
-def fine_tune(stage: Stage) -> str:
-    pretrained = _checkpoint(stage.session.folder / "resume" / "runs")
-    stage.python(*_fit(stage, "finetune", f"--model.pretrained_ckpt_path={pretrained}"))
-    return _describe_losses(stage.folder / "runs", STEPS)
+def fine_tune_under_ddp(stage: Stage) -> str:
+    """The transformer is unfrozen after two steps."""
+    flags = "--model.frozen_epochs=1", "--trainer.limit_train_batches=2"
+    start = f"--model.pretrained_ckpt_path={_pretrained(stage)}"
+    return _fit_under_ddp(stage, 1 if stage.machine.gpus == 1 else 2, "finetune", start, *flags)
+
+
+def few_shot(stage: Stage) -> str:
+    sweep = ["fewshot", _pretrained(stage), "generated:24", "--way=2", "--shot=4", "--folds=2"]
+    sweep.append(f"--trainer.accelerator={stage.machine.device}")
+    short = "--data.batch_size=4", f"--trainer.max_steps={STEPS}"
+    _commands(
+        stage, [*sweep, *short, "--json=tuned.json"], [*sweep, "--frozen", "--json=frozen.json"]
+    )
+    for name in ("tuned", "frozen"):
+        folds = json.loads((stage.folder / f"{name}.json").read_text())["folds"]
+        if len(folds) != 2 or not all(0 <= score <= 1 for of in folds for score in of.values()):
+            raise StageFailedError(f"expected the accuracies of 2 folds, and found {folds}")
+    return "2 folds, fine-tuned and frozen"
+
+
+def parts(stage: Stage) -> str:
+    stage.folder.mkdir()
+    cloud, _ = shapes.generate("chair", 3000, np.random.default_rng(0))
+    np.save(stage.folder / "chair.npy", cloud)
+    fit = _fit(stage, "segment_shapenetpart", _small_batches(stage))
+    predict = ["predict", _latest("runs"), "chair.npy", "--category=chair", "--output=parts.csv"]
+    _commands(stage, fit[2:], [*predict, f"--device={stage.machine.device}"])
+    rows = list(csv.DictReader((stage.folder / "parts.csv").read_text().splitlines()))
+    if len(rows) != len(cloud):
+        raise StageFailedError(f"expected a part for each of {len(cloud)} points")
+    return _describe_losses(stage.folder / "runs", STEPS) + f"; {len(rows):,} points labelled"
+
+
+def scenes(stage: Stage) -> str:
+    """Pretrain, fine-tune, validate and predict. The tiles are arrays, which need no extra."""
+    count = _write_tiles(stage.folder / "tiles", 60 if stage.machine.has_gpu else 20)
+    both = ["--data.data_dir=tiles", _small_batches(stage), "--trainer.limit_val_batches=1"]
+    pretrain = _fit(stage, "pretrain_scenes", *both, "--trainer.default_root_dir=pretrained")
+    classes = "--data.classes={other: [1], ground: [2], tree: [5], building: [6]}"
+    start = "--model.pretrained_ckpt_path", _latest("pretrained")
+    fit = _fit(stage, "segment_scenes", *both, classes, *start)
+    predict = "predict", _latest("runs"), "tiles/val/tile.npz", "--confidence"
+    on_each = ([*predict, f"--device={one}", f"--output={one}.txt"] for one in _devices(stage))
+    _commands(stage, pretrain[2:], fit[2:], *on_each)
+    _describe_losses(stage.folder / "pretrained", STEPS)
+    found = {one: np.loadtxt(stage.folder / f"{one}.txt")[:, 1] for one in _devices(stage)}
+    if len(found["cpu"]) != count or not (found["cpu"] > 0).all():
+        raise StageFailedError(f"expected a class and its probability for each of {count} points")
+    # The mean, since a near-tie may give a few points other neighbours.
+    error = np.abs(found[stage.machine.device] - found["cpu"]).mean()
+    if not error < 0.01:
+        raise StageFailedError(f"the probabilities differ from the CPU's by {error:.1e}")
+    return _describe_losses(stage.folder / "runs", STEPS) + f"; {count:,} points classified"
 
 
 def embed(stage: Stage) -> str:
-    checkpoint = _checkpoint(stage.session.folder / "finetune/runs")
     (stage.folder / "clouds").mkdir(parents=True)
     for index, cloud in enumerate(np.random.default_rng(0).normal(size=(4, 2000, 3))):
         np.save(stage.folder / f"clouds/{index}.npy", cloud * [1, index + 1, 1])
-    found = {}
-    for device in dict.fromkeys([stage.machine.device, "cpu"]):
-        flags = f"--device={device}", f"--output={device}.npz"
-        stage.python("-m", "point2vec", "embed", checkpoint, "clouds", *flags)
+    command, found = ("embed", _pretrained(stage), "clouds"), {}
+    _commands(
+        stage, *([*command, f"--device={one}", f"--output={one}.npz"] for one in _devices(stage))
+    )
+    for device in _devices(stage):
         with np.load(stage.folder / f"{device}.npz") as file:
             found[device] = file["embeddings"]
     if len(found["cpu"]) != 4 or not np.isfinite(found["cpu"]).all():
@@ -117,7 +173,9 @@ def _trainer(stage: Stage) -> list[str]:
 
 
 def _fit(stage: Stage, config: str, *flags: str) -> list[object]:
-    overlay = [] if stage.machine.has_gpu else ["-c", Path(__file__).with_name("rehearsal.yaml")]
+    overlay = ["-c", CHECKOUT / "configs/scenes_gpu.yaml"] if "scenes" in config else []
+    if not stage.machine.has_gpu:
+        overlay += ["-c", Path(__file__).with_name("rehearsal.yaml")]
     probes = ["--data.probes=[generated:4]"] if config == "pretrain" else []
     return [
         *("-m", "point2vec", "fit", "-c", CHECKOUT / f"configs/{config}.yaml", *overlay),
@@ -128,6 +186,49 @@ def _fit(stage: Stage, config: str, *flags: str) -> list[object]:
         *_trainer(stage),
         *flags,
     ]
+
+
+def _fit_under_ddp(stage: Stage, devices: int, config: str, *flags: str, **environment: str) -> str:
+    """One GPU is enough to try NCCL and DDP's hooks."""
+    ddp = "--trainer.strategy=ddp", f"--trainer.devices={devices}"
+    stage.python(*_fit(stage, config, *ddp, *flags), code=0, **environment)
+    if "AccumulateGrad node's stream" in stage.log.read_text(errors="replace"):
+        raise StageFailedError("DDP accumulates gradients on another stream than the step's")
+    return f"on {devices} device(s); " + _describe_losses(stage.folder / "runs", STEPS)
+
+
+def _commands(stage: Stage, *commands: list[Any]) -> None:
+    stage.python("-m", "gpu_check.commands", *(shlex.join(map(str, one)) for one in commands))
+
+
+def _devices(stage: Stage) -> list[str]:
+    return list(dict.fromkeys([stage.machine.device, "cpu"]))
+
+
+def _small_batches(stage: Stage) -> str:
+    """For recipes with more points a cloud."""
+    return f"--data.batch_size={max(2, stage.machine.batch_size // 8)}"
+
+
+def _write_tiles(folder: Path, side: float) -> int:
+    """Returns how many points the last one has."""
+    for seed, split in enumerate(["train", "val"]):
+        scan = generate(seed, side, density=5)
+        number, of = scan.attributes["returns"].T
+        fields: dict[str, Any] = {"return_number": number, "number_of_returns": of}
+        fields["classification"] = scan.parts
+        (folder / split).mkdir(parents=True)
+        np.savez(folder / split / "tile.npz", points=scan.points, **fields)
+    return len(scan.points)
+
+
+def _latest(root: str) -> str:
+    """A checkpoint that an earlier one of the same `_commands` will write."""
+    return f"{root}/*/checkpoints/last.ckpt"
+
+
+def _pretrained(stage: Stage) -> Path:
+    return _checkpoint(stage.session.folder / "resume" / "runs")
 
 
 def _checkpoint(root: Path) -> Path:
@@ -161,8 +262,14 @@ CHECKS: list[Lane] = [
         "fp16": float16,
         "ddp": partial(stop_and_resume, 2),
     },
-    {"resume": partial(stop_and_resume, 1), "finetune": fine_tune, "embed": embed},
-    {"compiled": compiled},
+    {
+        "resume": partial(stop_and_resume, 1),
+        "ddp_finetune": fine_tune_under_ddp,
+        "embed": embed,
+        "fewshot": few_shot,
+    },
+    {"scenes": scenes, "parts": parts},
+    {"ddp_compiled": compiled_under_ddp},
     {"cuda_graphs": cuda_graphs},
 ]
 MEASUREMENTS: Lane = {
