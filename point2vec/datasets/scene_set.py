@@ -60,7 +60,7 @@ class SceneSet:
         others = [
             n for t in self.tiles for code, n in t.code_counts.items() if code not in possible
         ]
-        counts = self.class_counts().sum(0).clip(max=self.labels_per_class)
+        counts = self.class_counts().sum(0).clip(0, self.labels_per_class)
         return counts.sum() / (sum(tile.point_count for tile in self.tiles) - sum(others))
 
     def draw_labelled(self, most: int, random: np.random.Generator) -> np.ndarray:
