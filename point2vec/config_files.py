@@ -9,7 +9,7 @@ import yaml
 
 from point2vec.atomic import write_text
 from point2vec.errors import UserError, require, warn
-from point2vec.formats.decoding import read_text
+from point2vec.formats import read_text
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 20_000  # keys and values, with an alias counted as all that it stands for

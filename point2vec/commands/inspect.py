@@ -22,9 +22,8 @@ from point2vec.datasets.preparation import MOST_POINTS, Preparation
 from point2vec.datasets.strays import find_strays
 from point2vec.errors import UserError, require
 from point2vec.evaluation.tables import aligned
-from point2vec.formats import read_cloud
+from point2vec.formats import read_cloud, read_scan
 from point2vec.formats.columns import parse_columns
-from point2vec.formats.scans import read_scan
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import build
 from point2vec.nn.transformer_encoder import ENCODERS

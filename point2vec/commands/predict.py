@@ -12,7 +12,7 @@ from point2vec.commands.arguments import Parser, list_inputs, load_model, positi
 from point2vec.commands.outputs import Outputs, earlier_outputs, holds_results
 from point2vec.commands.predict_scenes import predict_scenes
 from point2vec.errors import require, warn
-from point2vec.formats.scans import LAS_SUFFIXES
+from point2vec.formats import LAS_SUFFIXES
 from point2vec.inference import prediction_files as predictions
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import Model

@@ -1,7 +1,289 @@
-"""From a file to its points."""
+"""From a file to its points: picks the reader, and checks what it returns."""
 
-from point2vec.formats.companions import is_companion
-from point2vec.formats.limits import MAX_POINTS
-from point2vec.formats.reading import SUFFIXES, read_cloud, read_points
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-__all__ = ["MAX_POINTS", "SUFFIXES", "is_companion", "read_cloud", "read_points"]
+import numpy as np
+
+from point2vec.cloud import Cloud
+from point2vec.errors import NoPoints, UserError, require, warn
+from point2vec.formats import arrays, gltf, las, meshes, pcd, ply, scanners, text
+from point2vec.formats.attributes import standardize
+from point2vec.formats.base import (
+    MAX_POINTS,
+    Geometry,
+    Units,
+    blaming,
+    check_count,
+    parsing,
+    read_text,
+    require_points,
+)
+from point2vec.formats.columns import Columns, Request, parse_columns
+
+__all__ = [
+    "LAS_SUFFIXES",
+    "MAX_POINTS",
+    "SUFFIXES",
+    "is_companion",
+    "read_cloud",
+    "read_points",
+    "read_scan",
+    "read_text",
+]
+
+TEXT_SUFFIXES = (
+    ".asc",
+    ".csv",
+    ".neu",
+    ".pts",
+    ".tsv",
+    ".txt",
+    ".xyz",
+    ".xyzi",
+    ".xyzn",
+    ".xyzrgb",
+)
+# A reader's UserError continues a sentence that starts with the file's path.
+Reader = Callable[[Path, Request], Geometry]
+_TABLE_READERS: dict[str, Reader] = {  # these take `columns`
+    **dict.fromkeys(TEXT_SUFFIXES, text.read),
+    ".bin": arrays.read_raw,
+    ".h5": arrays.read_hdf5,
+    ".hdf5": arrays.read_hdf5,
+    ".npy": arrays.read_npy,
+    ".npz": arrays.read_npz,
+}
+READERS: dict[str, Reader] = {
+    **_TABLE_READERS,
+    ".e57": scanners.read_e57,
+    ".glb": gltf.read,
+    ".gltf": gltf.read,
+    ".las": las.read,
+    ".laz": las.read,
+    ".obj": meshes.read_obj,
+    ".off": meshes.read_off,
+    ".pcd": pcd.read,
+    ".ply": ply.read,
+    ".ptx": scanners.read_ptx,
+    ".stl": meshes.read_stl,
+}
+SUFFIXES = frozenset(READERS)
+
+LAS_SUFFIXES = (".las", ".laz")
+_COLORS = ("red", "green", "blue")
+
+_PILE = 10  # points at 0 0 0; fewer may be real, and do no harm
+_ONE_UNIT = "Convert it so that all three axes have one unit."
+
+_COLMAP_TABLES = ("cameras", "images", "rigs", "frames")
+
+
+def read_points(
+    path: str | os.PathLike[str], *, columns: str | Sequence[str | int] | None = None
+) -> np.ndarray:
+    """Read a file as float64 (N, 3) in its own frame. A mesh is sampled on its surface.
+
+    `columns` is as for `read_cloud`. Non-finite points are dropped with a warning. Any other
+    problem is a `UserError`.
+    """
+    return read_cloud(path, columns=columns, attributes=False).points
+
+
+def read_cloud(
+    path: str | os.PathLike[str],
+    label_column: int | str | None = None,
+    *,
+    columns: str | Sequence[str | int] | None = None,
+    attributes: bool = True,
+) -> Cloud:
+    """Like `read_points`, but with all else that the file says about its points.
+
+    Args:
+        path: The file.
+        label_column: A text file's column that holds a label for each point: an index from 0,
+            or from -1 at the end, or a name.
+        columns: What the columns of text, an array or raw binary are. Either name them in order,
+            as in "id,x,y,z,intensity", or pick them by index or header name, as in "1,2,3" or
+            "x=East,y=North,z=Height".
+        attributes: Whether to read colour, normals and the other fields.
+    """
+    request = Request(None if columns is None else parse_columns(columns), label_column, attributes)
+    with blaming(path):
+        return _checked_cloud(_read_geometry(Path(path), request), path, attributes)
+
+
+def read_scan(path: Path, columns: Columns | None, labels: int | str | None) -> Iterator[Cloud]:
+    """`parts` are the field or the text column `labels`, and by default the classification."""
+    is_text = path.suffix.lower() in TEXT_SUFFIXES
+    request = Request(columns, labels if is_text else None)
+    try:
+        with blaming(path):
+            for piece in _pieces(path, request):
+                yield piece if piece.parts is not None else _with_labels(piece, labels)
+    except NoPoints:
+        return
+
+
+def is_companion(path: str | os.PathLike[str]) -> bool:
+    """Whether a folder's listing should pass over this file.
+
+    Such are the buffer of a .gltf file beside it, and COLMAP's tables beside its points3D.
+    """
+    path = Path(path)
+    if path.stem in _COLMAP_TABLES and path.with_stem("points3D").exists():
+        return True
+    if path.suffix.lower() != ".bin":
+        return False
+    return path.name in gltf.buffers_in(path.parent.absolute(), path.parent.stat().st_mtime_ns)
+
+
+def _read_geometry(path: Path, request: Request) -> Geometry:
+    require(path.exists(), "does not exist")
+    require(path.is_file(), "is not a file")
+    suffix = path.suffix.lower()
+    require(suffix in READERS, f"has an unknown format. Readable are {' '.join(sorted(READERS))}")
+    require(path.stat().st_size, "is empty")
+    require(
+        request.label_column is None or suffix in TEXT_SUFFIXES,
+        "has no label column: labels are read from text files only",
+    )
+    _warn_of_unused_columns(suffix, request)
+    return READERS[suffix](path, request)
+
+
+def _warn_of_unused_columns(suffix: str, request: Request) -> None:
+    """Without the path, so that a folder of such files warns once."""
+    if request.columns and suffix not in _TABLE_READERS:
+        warn(f"--columns does not apply to {suffix} files, which say where their coordinates are.")
+
+
+def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
+    check_count(len(geometry.vertices))
+    finite = _finite_rows(geometry.vertices)
+    if geometry.triangles is not None and len(geometry.triangles):
+        cloud = meshes.sample_surface(geometry, attributes)
+    else:
+        cloud = _point_cloud(geometry, finite)
+    for pitfall in _pitfalls(geometry, finite, cloud):
+        warn(f"{path}: {pitfall}")
+    across, up = geometry.units
+    return replace(cloud, name=str(path), metres=(across.metres, up.metres))
+
+
+def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
+    """Which rows are finite, or None if all are."""
+    require_points(len(vertices))
+    is_finite = np.isfinite(vertices)
+    if is_finite.all():
+        return None
+    finite = is_finite.all(axis=1)
+    require(finite.any(), f"holds no finite points: all {len(finite)} are NaN or infinite")
+    return finite
+
+
+def _point_cloud(geometry: Geometry, finite: np.ndarray | None) -> Cloud:
+    kept = slice(None) if finite is None else finite
+    points = np.ascontiguousarray(geometry.vertices[kept])
+    require(
+        (points[-1] != points[0]).any() or (points != points[0]).any(),
+        "is degenerate: it has only one distinct point",
+    )
+    labels = None if geometry.labels is None else _whole_numbers(geometry.labels[kept])
+    attributes = standardize({name: values[kept] for name, values in geometry.fields.items()})
+    return Cloud(points, parts=labels, attributes=attributes, finite=finite)
+
+
+def _whole_numbers(values: np.ndarray) -> np.ndarray:
+    labels = values.astype(np.int64)
+    if (wrong := values[labels != values]).size:
+        raise UserError(f"has the label {wrong[0]}, not a whole number. Is the label column right?")
+    return labels
+
+
+def _pieces(path: Path, request: Request) -> Iterator[Cloud]:
+    if path.suffix.lower() not in LAS_SUFFIXES:
+        cloud = _checked_cloud(_in_metres(_read_geometry(path, request)), path, attributes=True)
+        require(cloud.kind == "points", "is a mesh, such as an object. A scene is a scan's points.")
+        yield cloud
+        return
+    _warn_of_unused_columns(path.suffix.lower(), request)
+    with path.open("rb") as file, parsing("LAS or LAZ"):
+        for block in las.Blocks(file, path).read(attributes=True):
+            # Whether 16 bits hold 8-bit colours shows only in the whole file; see `file_scaling`.
+            colors = {name: block.fields[name] / 65535 for name in _COLORS if name in block.fields}
+            yield Cloud(_in_metres(block).vertices, attributes=standardize(block.fields | colors))
+
+
+def _in_metres(geometry: Geometry) -> Geometry:
+    across, up = (unit.metres for unit in geometry.units)
+    if across is None or up is None or _looks_geographic(geometry.vertices):
+        raise UserError(
+            "has x and y in degrees, and a scene is cut up by the metre. Project it first, as "
+            "with `pdal translate` and its reprojection filter."
+        )
+    points = geometry.vertices if across == up == 1 else geometry.vertices * [across, across, up]
+    return replace(geometry, vertices=points, units=Units())
+
+
+def _with_labels(cloud: Cloud, field: int | str | None) -> Cloud:
+    name = "classification" if field is None else str(field).lower()
+    codes = cloud.attributes.get(name)
+    is_whole = codes is not None and codes.ndim == 1 and (np.nan_to_num(codes) % 1 == 0).all()
+    if codes is None or not is_whole:
+        require(
+            field is None,
+            f"has no field {field} of whole numbers for data.label_column. Its fields: "
+            f"{', '.join(cloud.attributes) or 'none'}.",
+        )
+        return cloud
+    return replace(cloud, parts=np.nan_to_num(codes.astype(np.float64), nan=-1).astype(np.int64))
+
+
+def _pitfalls(geometry: Geometry, finite: np.ndarray | None, cloud: Cloud) -> Iterator[str]:
+    """Warnings, each of which continues a sentence that starts with the file's path."""
+    dropped = 0 if finite is None else len(finite) - np.count_nonzero(finite)
+    if dropped > geometry.placeholders:
+        what = "points" if cloud.kind == "points" else "vertices and their faces"
+        total = len(geometry.vertices)
+        yield f"dropped {dropped} of {total} {what} as non-finite (empty, NaN or infinite)"
+    if (zeros := _count_at_origin(cloud.points)) >= _PILE:
+        yield (
+            f"has {zeros} of its {len(cloud.points)} points at 0 0 0, which is how many sensors "
+            "mark an invalid pixel. They are kept, and distort the shape. Remove them, or set "
+            "them to NaN."
+        )
+    if cloud.kind == "mesh" and (unused := _count_unused(geometry)) > len(geometry.vertices) / 2:
+        yield (
+            f"is read as a mesh, but {unused} of its {len(geometry.vertices)} vertices belong to "
+            "no face and are left out. To read them as points, export it without faces."
+        )
+    if geometry.units.differ:
+        across, up = (unit.name for unit in geometry.units)
+        yield f"has x and y in {across} but z in {up}, which distorts the shape. {_ONE_UNIT}"
+    elif _looks_geographic(cloud.points):
+        yield f"seems to have x and y in degrees, so that its shape is a line. {_ONE_UNIT}"
+
+
+def _count_unused(mesh: Geometry) -> int:
+    is_unused = np.ones(len(mesh.vertices), bool)
+    is_unused[mesh.triangles] = False
+    return int(np.count_nonzero(is_unused))
+
+
+def _count_at_origin(points: np.ndarray) -> int:
+    at_zero = points[:, 0] == 0
+    if np.count_nonzero(at_zero) < _PILE:
+        return 0
+    return int(np.count_nonzero(at_zero & (points[:, 1] == 0) & (points[:, 2] == 0)))
+
+
+def _looks_geographic(points: np.ndarray) -> bool:
+    """A degree is 111 km, so a scene in degrees and metres is far taller than it is wide."""
+    if not len(points):
+        return False
+    sample = points[:: 1 + len(points) // 64]
+    (x, y, _), (x_range, y_range, z_range) = sample[0].tolist(), np.ptp(sample, axis=0).tolist()
+    return 0 < 1000 * max(x_range, y_range) < z_range and 1 < max(abs(x), abs(y)) <= 360

@@ -1,29 +1,66 @@
-"""Finds the cloud in files that hold plain arrays."""
+"""Files of bare numbers: NumPy's NPY and NPZ, HDF5, and raw binary."""
 
 import math
-from collections.abc import Callable
+import os
+import struct
+import traceback
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from point2vec.errors import require, warn
+from point2vec.errors import UserError, require, warn
+from point2vec.formats import records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.axes import AXES, REMEDY, find_axes, named_units
-from point2vec.formats.geometry import Geometry, Request
-from point2vec.formats.limits import (
+from point2vec.formats.base import (
     MAX_COLUMNS,
     POINT_BYTES,
+    Geometry,
     check_count,
     check_unpacked_size,
+    damage_message,
+    parsing,
     require_points,
 )
-from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
+from point2vec.formats.columns import (
+    AXES,
+    REMEDY,
+    Columns,
+    Request,
+    check_first_is_x,
+    check_one_point_a_row,
+    find_axes,
+    named_units,
+    parse_columns,
+)
+
+if TYPE_CHECKING:
+    import h5py
 
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
 _TOP_ROWS = 200
 _SMALLEST_CLOUD = 256  # a shorter row of an (H, W, 3) array is hardly a cloud of its own
+
+_BLOCK_BYTES = 1 << 24
+_BLOCK_CHUNKS = 1000  # HDF5 needs kilobytes for each chunk of one read
+_FEW_CHUNKS = 100_000
+
+_SAMPLE_BYTES = 1 << 18
+_RAW_REMEDY = (
+    "Name every value of a point with --columns, as in --columns x,y,z,intensity. "
+    "Values are float32, unless a name has a type, as in x:float64."
+)
+
+_COLMAP_POINT = np.dtype(
+    [("point3d_id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")]
+)
+_COLMAP_COUNT = struct.Struct("<Q")
+_SIGHTING_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +78,103 @@ class StoredArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_arrays(arrays: dict[str, StoredArray], path: Path, request: Request) -> Geometry:
+def read_npy(path: Path, request: Request) -> Geometry:
+    with parsing("NPY"):
+        return _read_arrays({"": _describe_npy(lambda: path.open("rb"))}, path, request)
+
+
+def read_npz(path: Path, request: Request) -> Geometry:
+    with path.open("rb") as file, parsing("NPZ"), zipfile.ZipFile(file) as archive:
+        arrays = {
+            name.removesuffix(".npy"): _describe_npy(partial(archive.open, name))
+            for name in archive.namelist()
+            if name.endswith(".npy")
+        }
+        return _read_arrays(arrays, path, request)
+
+
+def _describe_npy(open_file: Callable[[], IO[bytes]]) -> StoredArray:
+    def load() -> np.ndarray:
+        with open_file() as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    with open_file() as file:
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+    return StoredArray(shape, dtype, load)
+
+
+def read_hdf5(path: Path, request: Request) -> Geometry:
+    import h5py
+
+    with parsing("HDF5"), h5py.File(path, "r") as file:
+        names: list[str] = []
+        file.visit(names.append)  # does not follow links to other files
+        arrays = {
+            name: StoredArray(
+                item.shape or (), item.dtype, partial(_load, item, path), partial(_load, item, path)
+            )
+            for name in names
+            if isinstance(item := file[name], h5py.Dataset)
+        }
+        return _read_arrays(arrays, path, request)
+
+
+def _load(
+    array: "h5py.Dataset", path: Path, columns: Sequence[int] = (), count: int | None = None
+) -> np.ndarray:
+    """An array, or only some `columns` of its first `count` rows."""
+    require(not (array.external or array.is_virtual), "keeps its points in other files")
+    step = max(1, _BLOCK_BYTES // max(1, array.nbytes // len(array)))
+    if array.chunks:
+        check_unpacked_size(math.prod(array.chunks) * array.dtype.itemsize, path)
+        down, *others = (-(-n // size) for n, size in zip(array.shape, array.chunks, strict=True))
+        require(
+            down * math.prod(others) <= max(_FEW_CHUNKS, path.stat().st_size),
+            "is incomplete: it has more chunks than bytes, so most were never written",
+        )
+        bands = min(step // array.chunks[0], _BLOCK_CHUNKS // math.prod(others))
+        step = array.chunks[0] * max(1, bands)  # so that no chunk is unpacked twice
+    count = len(array) if count is None else min(count, len(array))
+    values = np.empty(
+        (count, *array.shape[1:-1], len(columns)) if columns else array.shape, array.dtype
+    )
+    span = slice(min(columns), max(columns) + 1) if columns else slice(None)
+    for start in range(0, count, step):
+        rows = slice(start, min(count, start + step))
+        if not columns:
+            values[rows] = array[rows]
+        elif list(columns) == list(range(span.start, span.stop)):
+            array.read_direct(values, np.s_[rows, ..., span], rows)
+        else:
+            values[rows] = array[rows, ..., span][..., np.subtract(columns, span.start)]
+    return values
+
+
+@contextmanager
+def open_hdf5(path: str | os.PathLike[str]) -> Iterator["h5py.File"]:
+    """Open a file to read. What h5py raises, also in the block, becomes a `UserError`."""
+    import h5py
+
+    require(Path(path).exists(), f"{path}: does not exist")
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except Exception as error:
+        if not _came_from_h5py(error):
+            raise
+        raise UserError(f"{path}: {damage_message('the expected HDF5')}") from error
+
+
+def _came_from_h5py(error: Exception) -> bool:
+    """h5py raises built-in types, so only the traceback tells its errors from the caller's."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__", "").startswith("h5py.") for frame, _ in frames)
+
+
+def _read_arrays(arrays: dict[str, StoredArray], path: Path, request: Request) -> Geometry:
     """The cloud of a container. Arrays beside it that have a row for each point are its fields."""
     used, main = _choose(arrays)
     grid = _check_shape(main)
@@ -132,16 +265,16 @@ def _part(array: np.ndarray, columns: list[int], rows: int) -> np.ndarray:
     return array[:rows, ..., :3] if columns == [0, 1, 2] else array[:rows][..., columns]
 
 
-def _read_records(records: np.ndarray, request: Request) -> Geometry:
+def _read_records(table: np.ndarray, request: Request) -> Geometry:
     given: list[str] = []
     columns: list[np.ndarray] = []
-    for name in records.dtype.names or ():
-        if name.lower() in (*ARRAY_NAMES, "position") and records[name].shape[1:] == (3,):
+    for name in table.dtype.names or ():
+        if name.lower() in (*ARRAY_NAMES, "position") and table[name].shape[1:] == (3,):
             given += AXES
-            columns += list(records[name].T)
+            columns += list(table[name].T)
         else:
             given.append(name)
-            columns.append(records[name])
+            columns.append(table[name])
     is_unnamed = len(given) >= 3 and given == [f"f{i}" for i in range(len(given))]  # by NumPy
     names = request.columns.rename(given) if request.columns else given
     axes = [0, 1, 2] if is_unnamed and not request.columns else find_axes(names) or []
@@ -185,3 +318,109 @@ def _typical_distance(these: np.ndarray, those: np.ndarray) -> float:
     distances = np.linalg.norm(these - those, axis=1)[is_valid]
     distances = distances[np.isfinite(distances)]
     return float(np.median(distances)) if len(distances) else 0.0
+
+
+def read_raw(path: Path, request: Request) -> Geometry:
+    if path.stem == "points3D" and not request.columns:
+        return _read_colmap(path, request)
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        top = file.read(_SAMPLE_BYTES)
+        recognised = _recognise(top, size, path.name)
+        columns = request.columns or recognised
+        if columns is None:
+            raise UserError(
+                f"is ambiguous: raw binary does not say how long a point is. {_RAW_REMEDY}"
+            )
+        require(
+            columns.layout, f"is raw binary, so columns cannot be picked from it. {_RAW_REMEDY}"
+        )
+        record = _record(columns)
+        if recognised and record.itemsize % _record(recognised).itemsize:
+            raise UserError(
+                f"seems to have {len(recognised.layout)} float32 values a point, but --columns "
+                f"names {record.itemsize} bytes. {_RAW_REMEDY}"
+            )
+        start = 4 if _starts_with_count(top, size, record.itemsize) else 0
+        count, rest = divmod(size - start, record.itemsize)
+        require(
+            not rest,
+            f"is truncated, or its points do not have {record.itemsize} bytes each. {_RAW_REMEDY}",
+        )
+        check_count(count)
+        file.seek(start)
+        points, fields = records.binary_table(file, count, record, request.attributes)
+    require(
+        _are_coordinates(points[:10_000]),
+        f"is damaged, or its values are of another type: its coordinates are absurd. {_RAW_REMEDY}",
+    )
+    return Geometry(points, fields=fields)
+
+
+def _record(columns: Columns) -> np.dtype:
+    return records.record_type(columns.layout, [np.dtype(name) for name in columns.types])
+
+
+def _starts_with_count(top: bytes, size: int, point_bytes: int) -> bool:
+    count, rest = divmod(size - 4, point_bytes)
+    return (
+        count > 0 and not rest and top[:4] in (struct.pack("<f", count), struct.pack("<I", count))
+    )
+
+
+def _recognise(top: bytes, size: int, name: str) -> Columns | None:
+    """The one known layout that the content bears out."""
+    if _starts_with_count(top, size, 44):
+        return parse_columns("scanobjectnn")
+    values = np.frombuffer(top, "<f4", len(top) // 4)
+    fitting = [
+        layout
+        for layout, width in (("kitti", 4), ("nuscenes", 5))
+        if not size % (4 * width) and _is_sweep(values[: len(values) // width * width], width)
+    ]
+    if not fitting and name.lower().endswith(".pcd.bin"):
+        fitting = ["nuscenes"]
+    return parse_columns(fitting[0]) if len(fitting) == 1 else None
+
+
+def _is_sweep(values: np.ndarray, width: int) -> bool:
+    """Whether rows of this width have three coordinates, an intensity, and perhaps a ring."""
+    table = values.reshape(-1, width).astype(np.float64)
+    table = table[np.isfinite(table).all(axis=1)]
+    if len(table) < 12 or not _are_coordinates(table[:, :3]):
+        return False
+    is_byte = ((table >= 0) & (table <= 255) & (table % 1 == 0)).all(axis=0)
+    is_share = ((table >= 0) & (table <= 1)).all(axis=0)
+    could_be_intensity = is_byte | is_share
+    if could_be_intensity[:3].all() or not could_be_intensity[3] or not is_byte[4:].all():
+        return False
+    # If a point were two or three such rows, those rows would differ in their spread.
+    spread = table[:, :3].std(axis=0).sum()
+    return all(
+        table[first::step, :3].std(axis=0).sum() > spread / 2
+        for step in (2, 3)
+        for first in range(step)
+    )
+
+
+def _are_coordinates(points: np.ndarray) -> bool:
+    """Bytes of another type give numbers of every magnitude."""
+    sizes = np.abs(points[np.isfinite(points) & (points != 0)])
+    return not len(sizes) or bool(np.mean((sizes > 1e12) | (sizes < 1e-30)) < 0.01)
+
+
+def _read_colmap(path: Path, request: Request) -> Geometry:
+    data = path.read_bytes()
+    with parsing("COLMAP's points3D.bin"):
+        (count,) = _COLMAP_COUNT.unpack_from(data)
+        check_count(count)
+        require_points(count)
+        starts, offset = [], _COLMAP_COUNT.size
+        for _ in range(count):  # each point is followed by the list of images that show it
+            starts.append(offset)
+            (sightings,) = _COLMAP_COUNT.unpack_from(data, offset + _COLMAP_POINT.itemsize)
+            offset += _COLMAP_POINT.itemsize + _COLMAP_COUNT.size + sightings * _SIGHTING_BYTES
+        require(offset == len(data), "is truncated or damaged: its size does not fit its points")
+        table = records.gather(data, np.array(starts), _COLMAP_POINT)
+    names = ("point3d_id", "rgb", "error") if request.attributes else ()
+    return Geometry(table["xyz"].astype(np.float64), fields={name: table[name] for name in names})

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from point2vec.formats.axes import bare
-from point2vec.formats.geometry import Fields
+from point2vec.formats.base import Fields
+from point2vec.formats.columns import bare
 
 Value = TypeVar("Value")
 

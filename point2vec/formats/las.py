@@ -1,24 +1,32 @@
-"""LAS and LAZ, through laspy."""
+"""Reads LAS and LAZ through laspy, and the units of their coordinate systems through pyproj."""
 
+import math
 import os
 import struct
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from point2vec.errors import import_extra, require, warn
-from point2vec.formats.crs import stated_units
-from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Fields, Geometry, Request
-from point2vec.formats.limits import (
+from point2vec.formats.base import (
+    DEGREES,
+    FEET,
     MAX_HEADER_BYTES,
+    METRES,
     POINT_BYTES,
+    Fields,
+    Geometry,
+    Unit,
+    Units,
     check_count,
     check_unpacked_size,
+    parsing,
     require_points,
 )
+from point2vec.formats.columns import Request
 from point2vec.formats.records import check_bytes_left
 
 _BLOCK_BYTES = 1 << 24
@@ -27,6 +35,12 @@ _VLR_HEADER_BYTES = 54
 _EVLR_HEADER = struct.Struct("<2x16sHQ32x")
 _WKT_RECORD = 2112
 _DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
+
+# GeoTIFF's keys, and its codes for units.
+_MODEL, _PROJECTED, _PROJECTED_UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
+_GEOGRAPHIC_MODEL = 2
+_UNIT_CODES = {9001: METRES, 9002: FEET, 9003: FEET}
+_LAST_EPSG_CODE = 32766
 
 
 def read(path: Path, request: Request) -> Geometry:
@@ -65,7 +79,7 @@ class Blocks:
         require_points(self.count or may_be_empty)
         check(self.count)
         start = file.tell()
-        self.units = stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
+        self.units = _stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
         file.seek(start)
 
     def records(self) -> Iterator[Any]:
@@ -164,3 +178,42 @@ def _check_chunk_count(file: BinaryIO) -> None:
     _, chunks = struct.unpack("<II", file.read(8))
     require(chunks <= table_start - data_start, "is damaged: it has too many chunks for its size")
     file.seek(data_start)
+
+
+def _stated_units(wkt: str | None, geo_keys: dict[int, int]) -> Units:
+    across, up = _units(wkt) if wkt else (None, None)
+    if across is None and geo_keys.get(_MODEL) == _GEOGRAPHIC_MODEL:
+        across = DEGREES
+    across = across or _of_keys(geo_keys, _PROJECTED_UNIT, _PROJECTED)
+    return Units.stated(across, up or _of_keys(geo_keys, _VERTICAL_UNIT, _VERTICAL))
+
+
+def _of_keys(geo_keys: dict[int, int], unit_key: int, system_key: int) -> Unit | None:
+    if unit := _UNIT_CODES.get(geo_keys.get(unit_key, 0)):
+        return unit
+    code = geo_keys.get(system_key, 0)
+    return _units(f"EPSG:{code}")[0] if 0 < code <= _LAST_EPSG_CODE else None
+
+
+@lru_cache(maxsize=64)  # the tiles of a survey share one system
+def _units(system: str) -> tuple[Unit | None, Unit | None]:
+    """Those of the first axis and of any third."""
+    try:
+        import pyproj
+    except ModuleNotFoundError:
+        warn("The units of LAS files are not checked, since pyproj is not installed.")
+        return None, None
+    try:
+        crs = pyproj.CRS.from_user_input(system)
+    except pyproj.exceptions.CRSError:
+        return None, None  # many programs write a broken one, which says as much as none
+    units = [*map(_of_axis, crs.axis_info), None, None, None]
+    return DEGREES if crs.is_geographic else units[0], units[2]
+
+
+def _of_axis(axis: Any) -> Unit:
+    metres = axis.unit_conversion_factor
+    for unit, usual in ((METRES, 1), (FEET, 0.3048)):  # surveyors' feet differ by millionths
+        if math.isclose(metres, usual, rel_tol=0.01):
+            return unit
+    return Unit(axis.unit_name, metres)

@@ -1,7 +1,7 @@
-"""Writes a copy of a LAS or LAZ file in which only the classes differ.
+"""Writes a scan with its classes as LAS or LAZ.
 
-It works on the bytes. laspy would recompute the header, and rewrite the records that it knows.
-Field positions are those of the LAS 1.4 specification, revision 15.
+A LAS or LAZ file is copied byte by byte, since laspy would recompute the header and rewrite the
+records that it knows. Field positions are those of the LAS 1.4 specification, revision 15.
 """
 
 import struct
@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from point2vec.cloud import Cloud
 from point2vec.errors import import_extra, require
 from point2vec.formats.las import Blocks
 
@@ -26,6 +27,9 @@ _DESCRIPTOR = struct.Struct("<2xBB32s124x32s")  # of an extra field: type, optio
 _UNDOCUMENTED, _FLOAT = 0, 9
 _MOST_UNDOCUMENTED = 7  # bytes in one field; laspy takes the bits of a larger size for flags
 _TYPE_SIZES = (1, 1, 2, 2, 4, 4, 8, 8, 4, 8)
+
+_FINEST_STEP = 1e-4
+_WITH_COLOR, _WITHOUT = 7, 6
 
 
 class VariableRecord(NamedTuple):
@@ -172,3 +176,47 @@ def _copy_long_records(file: BinaryIO, copy: BinaryIO, header: Any, start: bytea
                 require(written, "is truncated: a record after its points is cut off.")
     if header.number_of_evlrs:
         struct.pack_into("<QI", start, _LONG_RECORDS_AT, places[0] if places else 0, len(places))
+
+
+def write_as_las(
+    cloud: Cloud, target: Path, codes: np.ndarray, confidence: np.ndarray | None
+) -> None:
+    """Attributes that LAS has no place for become extra fields."""
+    laspy = import_extra("laspy", "las", "writing LAS and LAZ")
+    rest = {name: of for name, of in cloud.attributes.items() if of.dtype.kind in "biuf"}
+    header = laspy.LasHeader(
+        version="1.4", point_format=_WITH_COLOR if "color" in rest else _WITHOUT
+    )
+    low, high = cloud.points.min(0), cloud.points.max(0)
+    header.offsets = ((low + high) / 2).round()
+    header.scales = np.maximum(10 ** np.ceil(np.log10((high - low + 2) / 2**32)), _FINEST_STEP)
+    scan = laspy.LasData(header)
+    scan.x, scan.y, scan.z = cloud.points.T
+    scan.classification = codes
+    rest.pop("classification", None)
+    if "color" in rest:
+        scan.red, scan.green, scan.blue = _16_bits(rest.pop("color")).T
+    if "intensity" in rest:
+        scan.intensity = _16_bits(rest.pop("intensity"))
+    if "returns" in rest:
+        scan.return_number, scan.number_of_returns = rest.pop("returns").clip(max=15).T
+
+    fields = {} if confidence is None else {"confidence": confidence.astype(np.float32)}
+    for name, values in rest.items():
+        columns = values.reshape(len(values), -1).T.astype(
+            "u1" if values.dtype == bool else values.dtype
+        )
+        for index, column in enumerate(columns):
+            own = name if len(columns) == 1 else f"{name}_{index}"
+            is_taken = own in fields or own in scan.point_format.dimension_names
+            fields[f"raw_{own}" if is_taken else own] = column
+    for name, values in fields.items():
+        require(len(name.encode()) <= 32, f"has the field {name}, whose name is too long for LAS.")
+        kind = np.float32 if values.dtype == np.float16 else values.dtype
+        scan.add_extra_dim(laspy.ExtraBytesParams(name, kind))
+        scan[name] = values
+    scan.write(target)
+
+
+def _16_bits(shares: np.ndarray) -> np.ndarray:
+    return (np.nan_to_num(shares) * 65535).round().astype(np.uint16)

@@ -11,10 +11,16 @@ import numpy as np
 from point2vec.errors import UserError, import_extra, require
 from point2vec.formats import records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.axes import AXES
-from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Fields, Geometry, Request
-from point2vec.formats.limits import MAX_COLUMNS, check_count, check_unpacked_size, require_points
+from point2vec.formats.base import (
+    MAX_COLUMNS,
+    Fields,
+    Geometry,
+    check_count,
+    check_unpacked_size,
+    parsing,
+    require_points,
+)
+from point2vec.formats.columns import AXES, Request
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 

@@ -13,20 +13,18 @@ import numpy as np
 from point2vec.errors import UserError, require, warn
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.axes import REMEDY
-from point2vec.formats.decoding import open_text
-from point2vec.formats.geometry import Geometry, Request
-from point2vec.formats.limits import (
+from point2vec.formats.base import (
     MAX_TOP_LENGTH,
     MAX_TOP_LINE_LENGTH,
     MAX_TOP_LINES,
+    Geometry,
     check_count,
     check_line_count,
+    open_text,
 )
-from point2vec.formats.spelling import is_number, parse_field, parse_number
-from point2vec.formats.text_header import names_axes
-from point2vec.formats.text_layout import Layout, find_layout
-from point2vec.formats.unnamed import check_first_is_x, check_one_point_a_row
+from point2vec.formats.columns import REMEDY, Request, check_first_is_x, check_one_point_a_row
+from point2vec.formats.text_dialect import is_number, parse_field, parse_number
+from point2vec.formats.text_layout import Layout, find_layout, names_axes
 
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000

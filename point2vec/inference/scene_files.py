@@ -10,11 +10,9 @@ import numpy as np
 
 from point2vec.atomic import replacing
 from point2vec.errors import Point2VecWarning, UserError, require
-from point2vec.formats import las, read_cloud
-from point2vec.formats.damage import parsing
-from point2vec.formats.las_converting import write_as_las
-from point2vec.formats.las_writing import largest_code, write_classified
-from point2vec.formats.scans import LAS_SUFFIXES
+from point2vec.formats import LAS_SUFFIXES, las, read_cloud
+from point2vec.formats.base import parsing
+from point2vec.formats.las_writing import largest_code, write_as_las, write_classified
 from point2vec.inference.model import Model
 from point2vec.inference.prediction_files import mirrored
 from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile

@@ -8,8 +8,8 @@ import numpy as np
 
 from point2vec.cloud import Cloud
 from point2vec.errors import require
+from point2vec.formats import read_scan
 from point2vec.formats.columns import parse_columns
-from point2vec.formats.scans import read_scan
 from point2vec.scenes.building import build_tile
 from point2vec.scenes.tile import Tile
 

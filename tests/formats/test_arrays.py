@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from point2vec.errors import Point2VecWarning, UserError
-from point2vec.formats import limits, read_cloud, read_points
-from point2vec.formats.hdf5 import open_hdf5
+from point2vec.formats import base, read_cloud, read_points
+from point2vec.formats.arrays import open_hdf5
 from tests.formats.forms import random_points, refusal, write_example
 
 POINTS = random_points()
@@ -138,6 +138,6 @@ def test_a_small_hdf5_file_cannot_ask_for_gigabytes(tmp_path, options, cause):
     "name", ["compressed.npz", "plain.laz", "plain.e57", "binary_compressed.pcd"]
 )
 def test_every_compressed_form_keeps_the_limit(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 100)
-    monkeypatch.setattr(limits, "MAX_EXPANSION", 0)
+    monkeypatch.setattr(base, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(base, "MAX_EXPANSION", 0)
     assert "would unpack to" in refusal(write_example(tmp_path, name))

@@ -1,7 +1,7 @@
 import pytest
 
 from point2vec.errors import UserError
-from point2vec.formats.decoding import read_text
+from point2vec.formats import read_text
 
 TABLE = '"file",class\ncafé.ply,Stühle\nb.ply,table\n'
 

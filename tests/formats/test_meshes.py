@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from point2vec.errors import Point2VecWarning
 from point2vec.formats import read_cloud, read_points
-from point2vec.formats.polygons import triangulate
+from point2vec.formats.meshes import triangulate
 from tests.formats.forms import (
     MESH_FORMS,
     POLYGON_FORMS,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from point2vec.errors import Point2VecWarning
-from point2vec.formats import MAX_POINTS, SUFFIXES, limits, read_cloud, read_points
+from point2vec.formats import MAX_POINTS, SUFFIXES, base, read_cloud, read_points
 from tests.formats.forms import (
     MESH_FORMS,
     POINT_FORMS,
@@ -80,7 +80,7 @@ def test_degenerate_clouds_are_refused(tmp_path, name, points, cause):
 
 @pytest.mark.parametrize("name", [*POINT_FORMS, *MESH_FORMS])
 def test_every_form_keeps_the_limit(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(limits, "MAX_POINTS", 3)
+    monkeypatch.setattr(base, "MAX_POINTS", 3)
     assert "the limit is 3" in refusal(write_example(tmp_path, name))
 
 

@@ -11,7 +11,7 @@ from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct, WktCoordinat
 from laspy.vlrs.vlrlist import VLRList
 
 from point2vec.errors import Point2VecWarning
-from point2vec.formats import crs, e57, read_cloud, read_points
+from point2vec.formats import las, read_cloud, read_points, scanners
 from tests.formats.forms import E57_AXES, as_text, random_points, refusal, write_e57_scans
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -22,7 +22,7 @@ TURNED = POINTS[:, [1, 0, 2]] * [-1, 1, 1]  # by a quarter, about z
 
 
 def test_e57_scans_are_placed_and_keep_their_invalid_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(e57, "_BLOCK_POINTS", 7)
+    monkeypatch.setattr(scanners, "_BLOCK_POINTS", 7)
     states = np.zeros(30, np.uint8)
     states[[0, 9]] = 1, 2
     fields = {**dict(zip(E57_AXES, POINTS.T, strict=True)), "cartesianInvalidState": states}
@@ -134,7 +134,7 @@ def test_las_with_one_unit_does_not_warn(tmp_path, record):
 
 def test_las_reads_without_pyproj_and_says_what_is_left_out(tmp_path, monkeypatch):
     path = save_las(tmp_path / "a.las", [wkt("EPSG:2263+5703")])
-    monkeypatch.setattr(crs, "_units", crs._units.__wrapped__)
+    monkeypatch.setattr(las, "_units", las._units.__wrapped__)
     monkeypatch.setitem(sys.modules, "pyproj", None)
     with pytest.warns(Point2VecWarning, match="not checked, since pyproj is not installed"):
         assert len(read_points(path)) == 30

@@ -11,8 +11,7 @@ from laspy.vlrs.known import WktCoordinateSystemVlr
 from pyproj import CRS
 
 from point2vec import Cloud, UserError
-from point2vec.formats import las
-from point2vec.formats.scans import read_scan
+from point2vec.formats import las, read_scan
 from point2vec.scenes import building, crops, grid
 from point2vec.scenes.blending import blend
 from point2vec.scenes.covering import cover
@@ -184,6 +183,6 @@ def test_crops_that_disagree_leave_no_seam(tmp_path):
 
 
 def test_the_las_limit_on_objects_does_not_hold_for_scenes(tmp_path, monkeypatch):
-    monkeypatch.setattr("point2vec.formats.limits.MAX_POINTS", 10)
+    monkeypatch.setattr("point2vec.formats.base.MAX_POINTS", 10)
     path = scenes.write(tmp_path / "a.laz", scenes.scene())
     assert sum(len(piece.points) for piece in read_scan(path, None, None)) == len(laspy.read(path))

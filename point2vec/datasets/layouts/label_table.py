@@ -9,7 +9,7 @@ from point2vec.datasets.layouts.file_names import FileNames
 from point2vec.datasets.layouts.label_columns import Label, parse_labels
 from point2vec.datasets.splitting import SPLIT_NAMES, Place
 from point2vec.errors import UserError, require
-from point2vec.formats.decoding import read_text
+from point2vec.formats import read_text
 
 MAX_BYTES = 64 * 2**20
 _NO_VALUE = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")  # as R, Excel, pandas and SQL write it

@@ -8,7 +8,7 @@ from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import Entry, Request
 from point2vec.errors import require
 from point2vec.formats import read_cloud
-from point2vec.formats.hdf5 import open_hdf5
+from point2vec.formats.arrays import open_hdf5
 
 _CLOUDS_AT_ONCE = 512
 

@@ -1,5 +1,10 @@
-"""E57, through pye57's binding of libE57Format. Its own `read_scan` drops rows and fields."""
+"""E57 and Leica's PTX, in which terrestrial scanners keep several scans, each with its pose.
 
+E57 is read through pye57's binding of libE57Format. Its own `read_scan` drops rows and fields.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -7,11 +12,22 @@ from typing import Any
 import numpy as np
 
 from point2vec.errors import import_extra, require
+from point2vec.formats import records
 from point2vec.formats.attributes import to_unit_range
-from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Fields, Geometry, Request, join
-from point2vec.formats.limits import POINT_BYTES, check_count, check_unpacked_size, require_points
-from point2vec.formats.rotations import from_quaternion
+from point2vec.formats.base import (
+    POINT_BYTES,
+    Fields,
+    Geometry,
+    check_count,
+    check_unpacked_size,
+    join,
+    open_text,
+    parsing,
+    require_points,
+    rotation_matrix,
+)
+from point2vec.formats.columns import Request
+from point2vec.formats.records import TextRows
 
 _BLOCK_POINTS = 1 << 16
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
@@ -19,8 +35,10 @@ _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
 _COLORS = ("colorRed", "colorGreen", "colorBlue")
 _NORMALS = ("nor:normalX", "nor:normalY", "nor:normalZ")
 
+_PTX_FIELDS = ("intensity", "red", "green", "blue", "nx", "ny", "nz")
 
-def read(path: Path, request: Request) -> Geometry:
+
+def read_e57(path: Path, request: Request) -> Geometry:
     libe57 = import_extra("pye57", "e57", "reading E57").libe57
     with path.open("rb") as file:
         require(file.read(8) == b"ASTM-E57", 'is not E57: it does not start with "ASTM-E57"')
@@ -34,12 +52,12 @@ def read(path: Path, request: Request) -> Geometry:
             count = sum(scan["points"].childCount() for scan in scans)
             check_count(count)
             check_unpacked_size(count * POINT_BYTES, path)
-            return join([_read_scan(libe57, image, scan, request) for scan in scans])
+            return join([_read_e57_scan(libe57, image, scan, request) for scan in scans])
         finally:
             image.close()
 
 
-def _read_scan(libe57: ModuleType, image: Any, scan: Any, request: Request) -> Geometry:
+def _read_e57_scan(libe57: ModuleType, image: Any, scan: Any, request: Request) -> Geometry:
     prototype = libe57.StructureNode(scan["points"].prototype())
     types = _field_types(libe57, prototype)
     axes = _CARTESIAN if set(_CARTESIAN) <= set(types) else _SPHERICAL
@@ -59,7 +77,7 @@ def _read_scan(libe57: ModuleType, image: Any, scan: Any, request: Request) -> G
     points[is_invalid] = np.nan
     rotation = np.eye(3)
     if scan.isDefined("pose") and scan["pose"].isDefined("rotation"):
-        rotation = from_quaternion(*(_number(scan["pose"]["rotation"][part]) for part in "wxyz"))
+        rotation = rotation_matrix(*(_number(scan["pose"]["rotation"][part]) for part in "wxyz"))
         points = points @ rotation.T
     if scan.isDefined("pose") and scan["pose"].isDefined("translation"):
         points += [_number(scan["pose"]["translation"][axis]) for axis in "xyz"]
@@ -117,3 +135,47 @@ def _attributes(fields: Fields, scan: Any, rotation: np.ndarray) -> Fields:
 
 def _number(node: Any) -> float:
     return node.scaledValue() if hasattr(node, "scaledValue") else node.value()
+
+
+def read_ptx(path: Path, request: Request) -> Geometry:
+    scans: list[Geometry] = []
+    total = 0
+    with open_text(path) as file, parsing("PTX"):
+        lines = records.content_lines(file)
+        for first in lines:
+            (header,) = records.take(chain([first], lines), 10, "lines of a scan's header")
+            columns, rows = int(header[0]), int(header[1])
+            check_count(min(columns, rows))
+            check_count(total := total + columns * rows)
+            matrix = records.parse_lines(header[6:])
+            require(
+                matrix.shape == (4, 4) and np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-4),
+                "is damaged: lines 7 to 10 of a scan are not a matrix that ends in a position",
+            )
+            scans += _read_ptx_scan(lines, columns * rows, matrix, request)
+    require_points(scans)
+    filled = [scan for scan in scans if scan.placeholders < len(scan.vertices)]
+    for scan in scans:  # a block of empty cells must not cost the others their fields
+        if filled and scan.placeholders == len(scan.vertices):
+            scan.fields.update({name: np.zeros(scan.placeholders) for name in filled[0].fields})
+    return join(scans)
+
+
+def _read_ptx_scan(
+    lines: Iterator[str], count: int, matrix: np.ndarray, request: Request
+) -> Iterator[Geometry]:
+    """One part for each block of lines."""
+    rotation, position = matrix[:3, :3], matrix[3, :3]
+    for block in records.take(lines, count, "points"):
+        rows = TextRows(block)
+        local = np.column_stack([rows.next_values() for _ in range(3)])
+        is_empty = ~local.any(axis=1)  # the beam did not return
+        widths = np.unique(rows.left[~is_empty])  # some programs write less for an empty cell
+        require(len(widths) <= 1, "is truncated or damaged: its points differ in length")
+        names = _PTX_FIELDS[: widths.max(initial=0)] if request.attributes else ()
+        fields = {name: rows.next_values(may_lack=True) for name in names}
+        if "nz" in fields:
+            normals = np.column_stack([fields[name] for name in _PTX_FIELDS[4:]]) @ rotation
+            fields.update(zip(_PTX_FIELDS[4:], normals.T, strict=True))
+        local[is_empty] = np.nan
+        yield Geometry(local @ rotation + position, fields=fields, placeholders=int(is_empty.sum()))

@@ -1,0 +1,195 @@
+"""What all readers share: the record that they return, their limits, and their errors."""
+
+import io
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self, TextIO
+
+import numpy as np
+
+from point2vec.errors import NoPoints, UserError, require
+
+MAX_POINTS = 100_000_000  # 2.4 GB as float64
+POINT_BYTES = 24
+MAX_COLUMNS = 10_000
+MAX_HEADER_BYTES = 4 << 20
+MAX_TOP_LINES = 10_000  # of text, above its first row
+MAX_TOP_LINE_LENGTH = 250_000
+MAX_TOP_LENGTH = 1_000_000
+MAX_CONCAVE_CORNERS = 10_000
+MAX_UNPACKED_BYTES = 512 << 20
+MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
+
+Fields = dict[str, np.ndarray]
+
+# A short table gives too little evidence to tell one 8-bit code page from another.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+
+
+class Unit(NamedTuple):
+    name: str
+    metres: float | None  # None for an angle
+
+
+METRES, FEET, DEGREES = Unit("metres", 1.0), Unit("feet", 0.3048), Unit("degrees", None)
+
+
+class Units(NamedTuple):
+    across: Unit = METRES  # of x and y
+    up: Unit = METRES
+
+    @classmethod
+    def stated(cls, across: Unit | None, up: Unit | None) -> Self:
+        """An axis without a unit is taken to match the other, and a file without any as metres."""
+        across = across or up or METRES
+        return cls(across, up or (METRES if across == DEGREES else across))
+
+    @property
+    def differ(self) -> bool:
+        return self.across.name != self.up.name
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """The unchecked content of a file. With triangles it is a mesh."""
+
+    vertices: np.ndarray  # float64 (V, 3)
+    triangles: np.ndarray | None = None  # integer (T, 3), rows of `vertices`
+    fields: Fields = field(default_factory=dict)  # (V, ...), as the file names and scales them
+    triangle_fields: Fields = field(default_factory=dict)  # (T, ...)
+    labels: np.ndarray | None = None  # float64 (V,)
+    placeholders: int = 0  # how many of the NaN rows never held a point, such as a scan's sky
+    units: Units = field(default_factory=Units)
+
+
+def join(parts: list[Geometry]) -> Geometry:
+    """The scans or parts of one file, in order. Only the fields that all of them have are kept."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0] + [len(part.vertices) for part in parts[:-1]])
+    triangles = [
+        part.triangles + start
+        for part, start in zip(parts, starts, strict=True)
+        if part.triangles is not None
+    ]
+    fields = {
+        name: np.concatenate([part.fields[name] for part in parts])
+        for name, first in parts[0].fields.items()
+        if all(name in p.fields and p.fields[name].shape[1:] == first.shape[1:] for p in parts)
+    }
+    return Geometry(
+        np.concatenate([part.vertices for part in parts]),
+        np.concatenate(triangles) if triangles else None,
+        fields,
+        placeholders=sum(part.placeholders for part in parts),
+    )
+
+
+def rotation_matrix(w: float, x: float, y: float, z: float) -> np.ndarray:
+    """The matrix (3, 3) that rotates a column vector."""
+    squared_length = w * w + x * x + y * y + z * z
+    require(squared_length > 0, "is damaged: a rotation is not a quaternion")
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], np.float64)
+    return np.eye(3) + 2 * (w * cross + cross @ cross) / squared_length
+
+
+def require_points(has_some: object) -> None:
+    if not has_some:
+        raise NoPoints("holds no points")
+
+
+def check_count(count: int, what: str = "points") -> None:
+    require(count >= 0, f"is damaged: it declares {count} {what}")
+    require(
+        count <= MAX_POINTS,
+        f"has {count:,} {what}, and the limit is {MAX_POINTS:,}. Thin it or cut it into objects.",
+    )
+
+
+def check_line_count(path: Path) -> None:
+    """For text without a count in its header: counting lines is far quicker than parsing them."""
+    if path.stat().st_size < len("0 0 0\n") * MAX_POINTS:
+        return
+    lines = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            lines += chunk.count(b"\n")
+            check_count(lines, "lines or more")
+
+
+def check_unpacked_size(size: int, path: Path) -> None:
+    check_expansion(size, path.stat().st_size)
+
+
+def check_expansion(size: int, stored: int) -> None:
+    """A few kilobytes can announce gigabytes, which are compressed, repeated or not stored."""
+    require(
+        size <= max(MAX_UNPACKED_BYTES, MAX_EXPANSION * stored),
+        f"would unpack to {size >> 20:,} MiB, and the limit is {MAX_UNPACKED_BYTES >> 20} MiB or "
+        f"{MAX_EXPANSION} times the file's size. Unless it is damaged, save it uncompressed.",
+    )
+
+
+@contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """Begin each reader's message with the file's path."""
+    try:
+        with np.errstate(all="ignore"):  # damaged bytes can be any number, and checks follow
+            yield
+    except UserError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
+
+
+def damage_message(format_name: str) -> str:
+    """A library's own words are left to the exception's cause: they speak to its programmers."""
+    return f"is truncated, damaged or not {format_name}. Copy or export it again."
+
+
+@contextmanager
+def parsing(format_name: str) -> Iterator[None]:
+    """Blame the file for any failure: parsers raise errors of every type on damaged input."""
+    try:
+        yield
+    except (UserError, PermissionError, Warning, KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except MemoryError as error:
+        raise UserError("needs more memory than there is, or is damaged. Thin it.") from error
+    except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
+        raise UserError(damage_message(format_name)) from error
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
+    from charset_normalizer import from_path
+
+    try:
+        # With so small a sample, the first encoding that fits wins, however unlike prose it reads.
+        match = from_path(
+            path,
+            steps=1,
+            chunk_size=1,
+            threshold=math.inf,
+            cp_isolation=_ENCODINGS,
+            preemptive_behaviour=False,
+        ).best()
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
+    if match is None:
+        raise UserError(f"{path}: is not text in a known encoding. Save it as text, in UTF-8.")
+    return str(match)
+
+
+def open_text(path: Path) -> TextIO:
+    """Stream a file of numbers, which every 8-bit code page spells as UTF-8 does.
+
+    Detectors that judge by the words take a table of digits in UTF-16 for binary data.
+    """
+    file = path.open("rb")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
