@@ -22,8 +22,7 @@ from point2vec.datasets.preparation import MOST_POINTS, Preparation
 from point2vec.datasets.strays import find_strays
 from point2vec.errors import UserError, require
 from point2vec.evaluation.tables import aligned
-from point2vec.formats import read_cloud, read_scan
-from point2vec.formats.columns import parse_columns
+from point2vec.formats import ReadOptions, read_cloud, read_scan
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import build
 from point2vec.nn.transformer_encoder import ENCODERS
@@ -112,12 +111,12 @@ def _folder(data_dir: str, request: Request) -> None:
 
 
 def _scenes(root: Path, columns: str | None, label_column: int | str | None) -> None:
-    parsed = None if columns is None else parse_columns(columns)
+    options = ReadOptions(columns, label_column)
 
     def describe(path: Path) -> tuple[str, str, str, str]:
         codes, filled, count = Counter[int](), dict[str, None](), 0
         corners = []
-        for piece in read_scan(path, parsed, label_column):
+        for piece in read_scan(path, options):
             count += len(piece.points)
             corners += [piece.points.min(0), piece.points.max(0)]
             filled |= {name: None for name, of in piece.attributes.items() if not is_blank(of)}

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.errors import UserError, require
+from point2vec.formats import Columns
 
 Parts = tuple[tuple[int, ...], ...]  # each class's part labels
-Columns = str | tuple[int | str, ...] | None  # as `read_cloud` takes them
 
 
 class Request(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from point2vec.channels import channel_names, fit_channels
 from point2vec.datasets import scene_folder
-from point2vec.datasets.catalog import Columns, Request
+from point2vec.datasets.catalog import Request
 from point2vec.datasets.class_codes import codes_of
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.corpus import Corpus, open_corpus
@@ -16,6 +16,7 @@ from point2vec.datasets.procedural.shape_set import NAME as PROCEDURAL
 from point2vec.datasets.procedural.shape_set import ProceduralSet
 from point2vec.datasets.scene_set import SceneSet
 from point2vec.errors import require
+from point2vec.formats import Columns
 from point2vec.scenes.reading import TileRecipe
 
 _OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced", "label_fraction")

@@ -21,12 +21,14 @@ from point2vec.formats.base import (
     read_text,
     require_points,
 )
-from point2vec.formats.columns import Columns, Request, parse_columns
+from point2vec.formats.columns import Columns, ReadOptions
 
 __all__ = [
     "LAS_SUFFIXES",
     "MAX_POINTS",
     "SUFFIXES",
+    "Columns",
+    "ReadOptions",
     "is_companion",
     "read_cloud",
     "read_points",
@@ -34,22 +36,11 @@ __all__ = [
     "read_text",
 ]
 
-TEXT_SUFFIXES = (
-    ".asc",
-    ".csv",
-    ".neu",
-    ".pts",
-    ".tsv",
-    ".txt",
-    ".xyz",
-    ".xyzi",
-    ".xyzn",
-    ".xyzrgb",
-)
+LAS_SUFFIXES = las.SUFFIXES
 # A reader's UserError continues a sentence that starts with the file's path.
-Reader = Callable[[Path, Request], Geometry]
+Reader = Callable[[Path, ReadOptions], Geometry]
 _TABLE_READERS: dict[str, Reader] = {  # these take `columns`
-    **dict.fromkeys(TEXT_SUFFIXES, text.read),
+    **dict.fromkeys(text.SUFFIXES, text.read),
     ".bin": arrays.read_raw,
     ".h5": arrays.read_hdf5,
     ".hdf5": arrays.read_hdf5,
@@ -58,11 +49,10 @@ _TABLE_READERS: dict[str, Reader] = {  # these take `columns`
 }
 READERS: dict[str, Reader] = {
     **_TABLE_READERS,
+    **dict.fromkeys(LAS_SUFFIXES, las.read),
     ".e57": scanners.read_e57,
     ".glb": gltf.read,
     ".gltf": gltf.read,
-    ".las": las.read,
-    ".laz": las.read,
     ".obj": meshes.read_obj,
     ".off": meshes.read_off,
     ".pcd": pcd.read,
@@ -72,12 +62,9 @@ READERS: dict[str, Reader] = {
 }
 SUFFIXES = frozenset(READERS)
 
-LAS_SUFFIXES = (".las", ".laz")
 _COLORS = ("red", "green", "blue")
-
 _PILE = 10  # points at 0 0 0; fewer may be real, and do no harm
 _ONE_UNIT = "Convert it so that all three axes have one unit."
-
 _COLMAP_TABLES = ("cameras", "images", "rigs", "frames")
 
 
@@ -110,18 +97,23 @@ def read_cloud(
             "x=East,y=North,z=Height".
         attributes: Whether to read colour, normals and the other fields.
     """
-    request = Request(None if columns is None else parse_columns(columns), label_column, attributes)
+    given = columns if columns is None or isinstance(columns, str) else tuple(columns)
+    options = ReadOptions(given, label_column, attributes)
     with blaming(path):
-        return _checked_cloud(_read_geometry(Path(path), request), path, attributes)
+        return _checked_cloud(_read_geometry(Path(path), options), path, attributes)
 
 
-def read_scan(path: Path, columns: Columns | None, labels: int | str | None) -> Iterator[Cloud]:
-    """`parts` are the field or the text column `labels`, and by default the classification."""
-    is_text = path.suffix.lower() in TEXT_SUFFIXES
-    request = Request(columns, labels if is_text else None)
+def read_scan(path: Path, options: ReadOptions) -> Iterator[Cloud]:
+    """A scene's points in pieces and in metres. Only LAS and LAZ are never whole in memory.
+
+    `parts` are the field or the text column `label_column`, and by default the classification.
+    """
+    labels = options.label_column
+    if path.suffix.lower() not in text.SUFFIXES:  # the labels are then among the attributes
+        options = replace(options, label_column=None, attributes=options.attributes or bool(labels))
     try:
         with blaming(path):
-            for piece in _pieces(path, request):
+            for piece in _pieces(path, options):
                 yield piece if piece.parts is not None else _with_labels(piece, labels)
     except NoPoints:
         return
@@ -140,23 +132,23 @@ def is_companion(path: str | os.PathLike[str]) -> bool:
     return path.name in gltf.buffers_in(path.parent.absolute(), path.parent.stat().st_mtime_ns)
 
 
-def _read_geometry(path: Path, request: Request) -> Geometry:
+def _read_geometry(path: Path, options: ReadOptions) -> Geometry:
     require(path.exists(), "does not exist")
     require(path.is_file(), "is not a file")
     suffix = path.suffix.lower()
     require(suffix in READERS, f"has an unknown format. Readable are {' '.join(sorted(READERS))}")
     require(path.stat().st_size, "is empty")
     require(
-        request.label_column is None or suffix in TEXT_SUFFIXES,
+        options.label_column is None or suffix in text.SUFFIXES,
         "has no label column: labels are read from text files only",
     )
-    _warn_of_unused_columns(suffix, request)
-    return READERS[suffix](path, request)
+    _warn_of_unused_columns(suffix, options)
+    return READERS[suffix](path, options)
 
 
-def _warn_of_unused_columns(suffix: str, request: Request) -> None:
+def _warn_of_unused_columns(suffix: str, options: ReadOptions) -> None:
     """Without the path, so that a folder of such files warns once."""
-    if request.columns and suffix not in _TABLE_READERS:
+    if options.naming and suffix not in _TABLE_READERS:
         warn(f"--columns does not apply to {suffix} files, which say where their coordinates are.")
 
 
@@ -203,15 +195,15 @@ def _whole_numbers(values: np.ndarray) -> np.ndarray:
     return labels
 
 
-def _pieces(path: Path, request: Request) -> Iterator[Cloud]:
+def _pieces(path: Path, options: ReadOptions) -> Iterator[Cloud]:
     if path.suffix.lower() not in LAS_SUFFIXES:
-        cloud = _checked_cloud(_in_metres(_read_geometry(path, request)), path, attributes=True)
+        cloud = _checked_cloud(_in_metres(_read_geometry(path, options)), path, options.attributes)
         require(cloud.kind == "points", "is a mesh, such as an object. A scene is a scan's points.")
         yield cloud
         return
-    _warn_of_unused_columns(path.suffix.lower(), request)
+    _warn_of_unused_columns(path.suffix.lower(), options)
     with path.open("rb") as file, parsing("LAS or LAZ"):
-        for block in las.Blocks(file, path).read(attributes=True):
+        for block in las.Blocks(file, path).read(options.attributes):
             # Whether 16 bits hold 8-bit colours shows only in the whole file; see `file_scaling`.
             colors = {name: block.fields[name] / 65535 for name in _COLORS if name in block.fields}
             yield Cloud(_in_metres(block).vertices, attributes=standardize(block.fields | colors))

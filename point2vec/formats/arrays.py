@@ -30,8 +30,8 @@ from point2vec.formats.base import (
 from point2vec.formats.columns import (
     AXES,
     REMEDY,
-    Columns,
-    Request,
+    Naming,
+    ReadOptions,
     check_first_is_x,
     check_one_point_a_row,
     find_axes,
@@ -78,19 +78,19 @@ class StoredArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_npy(path: Path, request: Request) -> Geometry:
+def read_npy(path: Path, options: ReadOptions) -> Geometry:
     with parsing("NPY"):
-        return _read_arrays({"": _describe_npy(lambda: path.open("rb"))}, path, request)
+        return _read_arrays({"": _describe_npy(lambda: path.open("rb"))}, path, options)
 
 
-def read_npz(path: Path, request: Request) -> Geometry:
+def read_npz(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file, parsing("NPZ"), zipfile.ZipFile(file) as archive:
         arrays = {
             name.removesuffix(".npy"): _describe_npy(partial(archive.open, name))
             for name in archive.namelist()
             if name.endswith(".npy")
         }
-        return _read_arrays(arrays, path, request)
+        return _read_arrays(arrays, path, options)
 
 
 def _describe_npy(open_file: Callable[[], IO[bytes]]) -> StoredArray:
@@ -106,7 +106,7 @@ def _describe_npy(open_file: Callable[[], IO[bytes]]) -> StoredArray:
     return StoredArray(shape, dtype, load)
 
 
-def read_hdf5(path: Path, request: Request) -> Geometry:
+def read_hdf5(path: Path, options: ReadOptions) -> Geometry:
     import h5py
 
     with parsing("HDF5"), h5py.File(path, "r") as file:
@@ -119,7 +119,7 @@ def read_hdf5(path: Path, request: Request) -> Geometry:
             for name in names
             if isinstance(item := file[name], h5py.Dataset)
         }
-        return _read_arrays(arrays, path, request)
+        return _read_arrays(arrays, path, options)
 
 
 def _load(
@@ -174,7 +174,7 @@ def _came_from_h5py(error: Exception) -> bool:
     return any(frame.f_globals.get("__name__", "").startswith("h5py.") for frame, _ in frames)
 
 
-def _read_arrays(arrays: dict[str, StoredArray], path: Path, request: Request) -> Geometry:
+def _read_arrays(arrays: dict[str, StoredArray], path: Path, options: ReadOptions) -> Geometry:
     """The cloud of a container. Arrays beside it that have a row for each point are its fields."""
     used, main = _choose(arrays)
     grid = _check_shape(main)
@@ -182,7 +182,7 @@ def _read_arrays(arrays: dict[str, StoredArray], path: Path, request: Request) -
     beside = {
         name.rpartition("/")[2]: array
         for name, array in arrays.items()
-        if request.attributes
+        if options.attributes
         and name not in used
         and name.rpartition("/")[0] == group
         and array.dtype.kind in "fiub"
@@ -191,9 +191,9 @@ def _read_arrays(arrays: dict[str, StoredArray], path: Path, request: Request) -
     count = math.prod(grid)
     if main.dtype.names:
         check_unpacked_size(max(main.nbytes, count * POINT_BYTES), path)
-        geometry = _read_records(main.load().ravel(), request)
+        geometry = _read_records(main.load().ravel(), options)
     else:
-        geometry = _read_matrix(main, count, path, request)
+        geometry = _read_matrix(main, count, path, options)
     if len(grid) == 2 and min(grid) > 1:
         _check_is_one_image(geometry.vertices.reshape(*grid, 3), path)
 
@@ -242,21 +242,21 @@ def _check_shape(array: StoredArray) -> tuple[int, ...]:
     return grid
 
 
-def _read_matrix(array: StoredArray, count: int, path: Path, request: Request) -> Geometry:
+def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOptions) -> Geometry:
     width = array.shape[-1]
     names = list(AXES)
-    if request.columns and width <= MAX_COLUMNS:
-        names = request.columns.rename([""] * width)
+    if options.naming and width <= MAX_COLUMNS:
+        names = options.naming.rename([""] * width)
     else:
         check_one_point_a_row(count, width)
-    others = [i for i, name in enumerate(names) if request.attributes and name not in ("", *AXES)]
+    others = [i for i, name in enumerate(names) if options.attributes and name not in ("", *AXES)]
     wanted = [*map(names.index, AXES), *others]
     check_unpacked_size(max(count * len(wanted) * 8, 0 if array.load_part else array.nbytes), path)
 
     load_part = array.load_part or partial(_part, array.load())
     table = load_part(wanted, array.shape[0]).reshape(count, len(wanted))
     points = np.ascontiguousarray(table[:, :3], np.float64)
-    if width > 3 and not request.columns:
+    if width > 3 and not options.naming:
         check_first_is_x(points, load_part([3], _TOP_ROWS).ravel(), width)
     return Geometry(points, fields={names[i]: table[:, n] for n, i in enumerate(others, 3)})
 
@@ -265,7 +265,7 @@ def _part(array: np.ndarray, columns: list[int], rows: int) -> np.ndarray:
     return array[:rows, ..., :3] if columns == [0, 1, 2] else array[:rows][..., columns]
 
 
-def _read_records(table: np.ndarray, request: Request) -> Geometry:
+def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
     given: list[str] = []
     columns: list[np.ndarray] = []
     for name in table.dtype.names or ():
@@ -276,19 +276,19 @@ def _read_records(table: np.ndarray, request: Request) -> Geometry:
             given.append(name)
             columns.append(table[name])
     is_unnamed = len(given) >= 3 and given == [f"f{i}" for i in range(len(given))]  # by NumPy
-    names = request.columns.rename(given) if request.columns else given
-    axes = [0, 1, 2] if is_unnamed and not request.columns else find_axes(names) or []
+    names = options.naming.rename(given) if options.naming else given
+    axes = [0, 1, 2] if is_unnamed and not options.naming else find_axes(names) or []
     require(
         axes and all(columns[i].ndim == 1 and columns[i].dtype.kind in "fiu" for i in axes),
         f"needs numeric fields x, y and z, but has {', '.join(given):.200}. {REMEDY}",
     )
     points = np.stack([columns[i] for i in axes], axis=1, dtype=np.float64)
     others = [i for i, c in enumerate(columns) if i not in axes and c.dtype.kind in "fiub"]
-    if is_unnamed and not request.columns and 3 in others:
+    if is_unnamed and not options.naming and 3 in others:
         check_first_is_x(points, columns[3].ravel(), len(columns))
     return Geometry(
         points,
-        fields=named_fields((names[i], columns[i]) for i in others if request.attributes),
+        fields=named_fields((names[i], columns[i]) for i in others if options.attributes),
         units=named_units(given[axes[0]], given[axes[2]]),
     )
 
@@ -320,14 +320,14 @@ def _typical_distance(these: np.ndarray, those: np.ndarray) -> float:
     return float(np.median(distances)) if len(distances) else 0.0
 
 
-def read_raw(path: Path, request: Request) -> Geometry:
-    if path.stem == "points3D" and not request.columns:
-        return _read_colmap(path, request)
+def read_raw(path: Path, options: ReadOptions) -> Geometry:
+    if path.stem == "points3D" and not options.naming:
+        return _read_colmap(path, options)
     size = path.stat().st_size
     with path.open("rb") as file:
         top = file.read(_SAMPLE_BYTES)
         recognised = _recognise(top, size, path.name)
-        columns = request.columns or recognised
+        columns = options.naming or recognised
         if columns is None:
             raise UserError(
                 f"is ambiguous: raw binary does not say how long a point is. {_RAW_REMEDY}"
@@ -349,7 +349,7 @@ def read_raw(path: Path, request: Request) -> Geometry:
         )
         check_count(count)
         file.seek(start)
-        points, fields = records.binary_table(file, count, record, request.attributes)
+        points, fields = records.binary_table(file, count, record, options.attributes)
     require(
         _are_coordinates(points[:10_000]),
         f"is damaged, or its values are of another type: its coordinates are absurd. {_RAW_REMEDY}",
@@ -357,7 +357,7 @@ def read_raw(path: Path, request: Request) -> Geometry:
     return Geometry(points, fields=fields)
 
 
-def _record(columns: Columns) -> np.dtype:
+def _record(columns: Naming) -> np.dtype:
     return records.record_type(columns.layout, [np.dtype(name) for name in columns.types])
 
 
@@ -368,7 +368,7 @@ def _starts_with_count(top: bytes, size: int, point_bytes: int) -> bool:
     )
 
 
-def _recognise(top: bytes, size: int, name: str) -> Columns | None:
+def _recognise(top: bytes, size: int, name: str) -> Naming | None:
     """The one known layout that the content bears out."""
     if _starts_with_count(top, size, 44):
         return parse_columns("scanobjectnn")
@@ -409,7 +409,7 @@ def _are_coordinates(points: np.ndarray) -> bool:
     return not len(sizes) or bool(np.mean((sizes > 1e12) | (sizes < 1e-30)) < 0.01)
 
 
-def _read_colmap(path: Path, request: Request) -> Geometry:
+def _read_colmap(path: Path, options: ReadOptions) -> Geometry:
     data = path.read_bytes()
     with parsing("COLMAP's points3D.bin"):
         (count,) = _COLMAP_COUNT.unpack_from(data)
@@ -422,5 +422,5 @@ def _read_colmap(path: Path, request: Request) -> Geometry:
             offset += _COLMAP_POINT.itemsize + _COLMAP_COUNT.size + sightings * _SIGHTING_BYTES
         require(offset == len(data), "is truncated or damaged: its size does not fit its points")
         table = records.gather(data, np.array(starts), _COLMAP_POINT)
-    names = ("point3d_id", "rgb", "error") if request.attributes else ()
+    names = ("point3d_id", "rgb", "error") if options.attributes else ()
     return Geometry(table["xyz"].astype(np.float64), fields={name: table[name] for name in names})

@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from point2vec.errors import UserError, require
 from point2vec.formats.base import DEGREES, FEET, METRES, Unit, Units
+
+Columns = str | tuple[int | str, ...] | None  # as users give them
 
 LAYOUTS = {
     "kitti": "x,y,z,intensity",
@@ -57,8 +59,8 @@ _ENOUGH_TO_BE_SORTED = 10  # fewer random rows could be in order by chance
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Either a name for each column in order, or a column for each name."""
+class Naming:
+    """What `Columns` say: a name for each column in order, or a column for each name."""
 
     layout: tuple[str, ...] = ()  # "" passes over a column
     types: tuple[str, ...] = ()  # of `layout`, for raw binary
@@ -96,15 +98,22 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Request:
-    """The options of `read_cloud`."""
+class ReadOptions:
+    """What to read from a file, as `read_cloud` describes it. Faulty `columns` are refused here."""
 
-    columns: Columns | None = None
+    columns: Columns = None
     label_column: int | str | None = None
     attributes: bool = True
 
+    def __post_init__(self) -> None:
+        _ = self.naming  # so that a slip is reported once, not for every file
 
-def parse_columns(columns: str | Sequence[str | int]) -> Columns:
+    @cached_property
+    def naming(self) -> Naming | None:
+        return None if self.columns is None else parse_columns(self.columns)
+
+
+def parse_columns(columns: str | Sequence[str | int]) -> Naming:
     """Read what a user typed, or a list of its entries."""
     typed = columns.split(",") if isinstance(columns, str) else columns
     entries = [str(entry).strip() for entry in typed]
@@ -118,7 +127,7 @@ def parse_columns(columns: str | Sequence[str | int]) -> Columns:
         layout = tuple("" if name == "_" else name for name in names)
         named = [name for name in layout if name]
         require(len(set(named)) == len(named), f"{problem} repeats a name. Write _ to skip one.")
-        return Columns(layout, tuple(m[2].lower() if m else "float32" for m in matches))
+        return Naming(layout, tuple(m[2].lower() if m else "float32" for m in matches))
 
     picks: dict[str, int | str] = {}
     for position, entry in enumerate(entries):
@@ -129,7 +138,7 @@ def parse_columns(columns: str | Sequence[str | int]) -> Columns:
         require(name not in picks, f"{problem} gives {name} twice. {_EXAMPLES}")
         picks[name] = int(column) if is_index else column
     require(set(AXES) <= set(picks), f"{problem} does not give x, y and z. {_EXAMPLES}")
-    return Columns(picks=picks)
+    return Naming(picks=picks)
 
 
 def _position(column: int | str, header: Sequence[str]) -> int:

@@ -22,7 +22,7 @@ from point2vec.formats.base import (
     parsing,
     rotation_matrix,
 )
-from point2vec.formats.columns import Request
+from point2vec.formats.columns import ReadOptions
 from point2vec.formats.meshes import check_corners, strip_triangles
 from point2vec.formats.records import check_bytes_left
 
@@ -124,7 +124,7 @@ class Asset:
         return path
 
 
-def read(path: Path, request: Request) -> Geometry:
+def read(path: Path, options: ReadOptions) -> Geometry:
     with parsing("glTF 2"):
         asset = Asset(path)
         for extension in asset.description.get("extensionsUsed", []):
@@ -133,10 +133,10 @@ def read(path: Path, request: Request) -> Geometry:
                 f"uses {extension}. Export it without compression and GPU instancing.",
             )
         placed = _points_or_surfaces(asset)
-        _check_size(asset, placed, request)
+        _check_size(asset, placed, options)
         return join(
             [
-                _place(join([_read_primitive(asset, p, request) for p in primitives]), matrices)
+                _place(join([_read_primitive(asset, p, options) for p in primitives]), matrices)
                 for primitives, matrices in placed
             ]
         )
@@ -203,13 +203,13 @@ def _count_vertices(asset: Asset, placed: Placed) -> int:
     )
 
 
-def _check_size(asset: Asset, placed: Placed, request: Request) -> None:
+def _check_size(asset: Asset, placed: Placed, options: ReadOptions) -> None:
     check_count(_count_vertices(asset, placed))
     rows = faces = 0
     for primitives, matrices in placed:
         for primitive in primitives:
             vertices = asset.count(primitive["attributes"]["POSITION"])
-            arrays = primitive["attributes"].values() if request.attributes else ()
+            arrays = primitive["attributes"].values() if options.attributes else ()
             rows += len(matrices) * max(vertices, sum(map(asset.count, arrays)))
             corners = asset.count(primitive["indices"]) if "indices" in primitive else vertices
             mode = primitive.get("mode", _TRIANGLES)
@@ -218,7 +218,7 @@ def _check_size(asset: Asset, placed: Placed, request: Request) -> None:
     check_expansion((rows + faces) * POINT_BYTES, asset.stored_bytes())
 
 
-def _read_primitive(asset: Asset, primitive: Primitive, request: Request) -> Geometry:
+def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) -> Geometry:
     accessors = dict(primitive["attributes"])
     vertices = asset.array(accessors.pop("POSITION")).astype(np.float64)
     require(vertices.shape[1] == 3, "is damaged: its positions do not have three values")
@@ -235,7 +235,7 @@ def _read_primitive(asset: Asset, primitive: Primitive, request: Request) -> Geo
 
     kept = rows if mode == _POINTS and "indices" in primitive else slice(None)
     fields = {}
-    for name, accessor in accessors.items() if request.attributes else ():
+    for name, accessor in accessors.items() if options.attributes else ():
         values = asset.array(accessor)
         require(
             len(values) == len(vertices), f"is damaged: {name:.40} has not a row for each vertex"

@@ -26,9 +26,10 @@ from point2vec.formats.base import (
     parsing,
     require_points,
 )
-from point2vec.formats.columns import Request
+from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import check_bytes_left
 
+SUFFIXES = (".las", ".laz")
 _BLOCK_BYTES = 1 << 24
 _EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
 _VLR_HEADER_BYTES = 54
@@ -43,12 +44,12 @@ _UNIT_CODES = {9001: METRES, 9002: FEET, 9003: FEET}
 _LAST_EPSG_CODE = 32766
 
 
-def read(path: Path, request: Request) -> Geometry:
+def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file, parsing("LAS or LAZ"):
         blocks = Blocks(file, path, check_count)
         points, start = np.empty((blocks.count, 3)), 0
         fields: Fields = {}
-        for block in blocks.read(request.attributes):
+        for block in blocks.read(options.attributes):
             rows = slice(start, start := start + len(block.vertices))
             points[rows] = block.vertices
             for name, values in block.fields.items():

@@ -25,7 +25,7 @@ from point2vec.formats.base import (
     open_text,
     parsing,
 )
-from point2vec.formats.columns import Request
+from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import (
     TextRows,
     check_no_more_lines,
@@ -48,7 +48,7 @@ MESH_SAMPLES = 8192  # as many as a ShapeNet55 cloud has
 _BLOCK_TRIANGLES = 1 << 18
 
 
-def read_obj(path: Path, request: Request) -> Geometry:
+def read_obj(path: Path, options: ReadOptions) -> Geometry:
     check_line_count(path)
     values, corners, sizes = array("d"), array("q"), array("q")
     colors, normals = array("f"), []
@@ -58,14 +58,14 @@ def read_obj(path: Path, request: Request) -> Geometry:
                 raise UserError("is truncated or damaged: a vertex or face lacks values")
             if keyword == "v":
                 values.extend(parse_words(words[:3]))
-                if request.attributes and len(words) >= 6:
+                if options.attributes and len(words) >= 6:
                     colors.extend(parse_words(words[3:6]))
             elif keyword == "f":
                 for word in words:  # vertex/texture/normal, counted from 1, or back from -1
                     index = int(word.partition("/")[0])
                     corners.append(index - 1 if index >= 0 else len(values) // 3 + index)
                 sizes.append(len(words))
-            elif keyword == "vn" and request.attributes and not sizes:
+            elif keyword == "vn" and options.attributes and not sizes:
                 normals.append(" ".join(words[:3]))
             elif keyword == "surf":
                 require(sizes, "has curved surfaces (NURBS). Export it as a polygon mesh.")
@@ -86,7 +86,7 @@ def _obj_statements(lines: Iterator[str]) -> Iterator[list[str]]:
         yield words
 
 
-def read_off(path: Path, request: Request) -> Geometry:
+def read_off(path: Path, options: ReadOptions) -> Geometry:
     with open_text(path) as file, parsing("OFF"):
         lines = content_lines(file)
         if not (first := _OFF_FIRST_LINE.fullmatch(next(lines, ""))):
@@ -95,7 +95,7 @@ def read_off(path: Path, request: Request) -> Geometry:
         vertex_count, face_count = map(int, (first["counts"] or next(lines, "")).split()[:2])
         check_count(vertex_count)
         check_count(face_count, "faces")
-        table = text_table(lines, vertex_count, None, slice(9 if request.attributes else 3))
+        table = text_table(lines, vertex_count, None, slice(9 if options.attributes else 3))
         faces = [TextRows(block).next_lists() for block in take(lines, face_count, "faces")]
         check_no_more_lines(lines)
 
@@ -109,7 +109,7 @@ def read_off(path: Path, request: Request) -> Geometry:
         return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
 
 
-def read_stl(path: Path, request: Request) -> Geometry:
+def read_stl(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file:
         announced = int.from_bytes(file.read(_STL_HEADER_BYTES)[80:], "little")
     # Binary files may start with "solid" too, so only the size tells the two forms apart.

@@ -20,7 +20,7 @@ from point2vec.formats.base import (
     parsing,
     require_points,
 )
-from point2vec.formats.columns import AXES, Request
+from point2vec.formats.columns import AXES, ReadOptions
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
@@ -34,14 +34,14 @@ class _Header:
     width: int  # the values in a line of text
 
 
-def read(path: Path, request: Request) -> Geometry:
+def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file, parsing("PCD"):
         header = _interpret(_read_entries(file))
-        names = [*AXES, *(n for n in header.columns if request.attributes and n not in AXES)]
+        names = [*AXES, *(n for n in header.columns if options.attributes and n not in AXES)]
         match header.encoding:
             case "binary":
                 points, fields = records.binary_table(
-                    file, header.count, header.record, request.attributes
+                    file, header.count, header.record, options.attributes
                 )
                 return Geometry(points, fields=fields)
             case "ascii":

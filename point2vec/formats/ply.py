@@ -23,7 +23,7 @@ from point2vec.formats.base import (
     check_count,
     parsing,
 )
-from point2vec.formats.columns import AXES, Request
+from point2vec.formats.columns import AXES, ReadOptions
 from point2vec.formats.meshes import (
     check_corners,
     face_of_each_triangle,
@@ -85,13 +85,13 @@ _Columns = dict[int, _Column]  # by the position of their property
 _Content = tuple[np.ndarray, Fields, list[tuple[Element, _Columns]]]
 
 
-def read(path: Path, request: Request) -> Geometry:
+def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file, parsing("PLY"):
         is_binary, elements = _read_header(file)
         if is_binary:
-            vertices, fields, surfaces = _read_binary(file, elements, request)
+            vertices, fields, surfaces = _read_binary(file, elements, options)
         else:
-            vertices, fields, surfaces = _read_ascii(file, elements, request)
+            vertices, fields, surfaces = _read_ascii(file, elements, options)
         triangles, triangle_fields = [], {}
         for element, columns in surfaces:
             corners, sizes = columns.pop(element.properties.index(_corners(element)))
@@ -100,7 +100,7 @@ def read(path: Path, request: Request) -> Geometry:
                 triangles.append(_from_strips(corners, sizes, len(vertices)))
                 continue
             triangles.append(triangulate(vertices, corners, sizes))
-            if request.attributes and len(surfaces) == 1:
+            if options.attributes and len(surfaces) == 1:
                 face = face_of_each_triangle(sizes)
                 triangle_fields = {n: v[face] for n, v in _fields(element, columns).items()}
         return Geometry(
@@ -194,30 +194,32 @@ def _fields(element: Element, columns: _Columns) -> Fields:
     return named_fields(pairs)
 
 
-def _vertices(element: Element, columns: _Columns, request: Request) -> tuple[np.ndarray, Fields]:
+def _vertices(
+    element: Element, columns: _Columns, options: ReadOptions
+) -> tuple[np.ndarray, Fields]:
     axes = [columns.pop(element.properties.index(element.find(axis))).values for axis in AXES]
     points = np.stack(axes, axis=1, dtype=np.float64)
-    return points, _fields(element, columns) if request.attributes else {}
+    return points, _fields(element, columns) if options.attributes else {}
 
 
-def _read_ascii(file: BinaryIO, elements: list[Element], request: Request) -> _Content:
+def _read_ascii(file: BinaryIO, elements: list[Element], options: ReadOptions) -> _Content:
     surfaces = []
     with io.TextIOWrapper(file, "latin-1") as text:
         lines = records.content_lines(text)
         for element in elements:
             if element.name == "vertex":
                 vertices, fields = _vertices(
-                    element, _text_columns(lines, element, request), request
+                    element, _text_columns(lines, element, options), options
                 )
             elif element.name in _SURFACES:
-                surfaces.append((element, _text_columns(lines, element, request)))
+                surfaces.append((element, _text_columns(lines, element, options)))
             else:
                 deque(records.take(lines, element.count, f"{element.name} records"), maxlen=0)
         records.check_no_more_lines(lines)
     return vertices, fields, surfaces
 
 
-def _text_columns(lines: Iterator[str], element: Element, request: Request) -> _Columns:
+def _text_columns(lines: Iterator[str], element: Element, options: ReadOptions) -> _Columns:
     is_vertex = element.name == "vertex"
     needed = [element.find(axis) for axis in AXES] if is_vertex else [_corners(element)]
     blocks: dict[int, list[_Column]] = {}
@@ -231,7 +233,7 @@ def _text_columns(lines: Iterator[str], element: Element, request: Request) -> _
             is_list = prop.length_type is not None
             column = _Column(*rows.next_lists()) if is_list else _Column(rows.next_values())
             has_corners |= not is_vertex and prop in needed
-            if request.attributes or prop in needed:
+            if options.attributes or prop in needed:
                 blocks.setdefault(index, []).append(column)
         require(
             not (is_vertex and rows.left.any()),
@@ -249,15 +251,15 @@ def _text_columns(lines: Iterator[str], element: Element, request: Request) -> _
     return columns
 
 
-def _read_binary(file: BinaryIO, elements: list[Element], request: Request) -> _Content:
+def _read_binary(file: BinaryIO, elements: list[Element], options: ReadOptions) -> _Content:
     surfaces = []
     for element in elements:
         if element.name == "vertex" and not element.has_lists:
             names = [prop.name for prop in element.properties]
             record = records.record_type(names, [prop.value_type for prop in element.properties])
-            vertices, fields = records.binary_table(file, element.count, record, request.attributes)
+            vertices, fields = records.binary_table(file, element.count, record, options.attributes)
         elif element.name == "vertex":
-            vertices, fields = _vertices(element, _binary_columns(file, element), request)
+            vertices, fields = _vertices(element, _binary_columns(file, element), options)
         elif element.name in _SURFACES:
             surfaces.append((element, _binary_columns(file, element)))
         elif element.has_lists:

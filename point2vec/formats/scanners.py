@@ -26,7 +26,7 @@ from point2vec.formats.base import (
     require_points,
     rotation_matrix,
 )
-from point2vec.formats.columns import Request
+from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import TextRows
 
 _BLOCK_POINTS = 1 << 16
@@ -38,7 +38,7 @@ _NORMALS = ("nor:normalX", "nor:normalY", "nor:normalZ")
 _PTX_FIELDS = ("intensity", "red", "green", "blue", "nx", "ny", "nz")
 
 
-def read_e57(path: Path, request: Request) -> Geometry:
+def read_e57(path: Path, options: ReadOptions) -> Geometry:
     libe57 = import_extra("pye57", "e57", "reading E57").libe57
     with path.open("rb") as file:
         require(file.read(8) == b"ASTM-E57", 'is not E57: it does not start with "ASTM-E57"')
@@ -52,18 +52,18 @@ def read_e57(path: Path, request: Request) -> Geometry:
             count = sum(scan["points"].childCount() for scan in scans)
             check_count(count)
             check_unpacked_size(count * POINT_BYTES, path)
-            return join([_read_e57_scan(libe57, image, scan, request) for scan in scans])
+            return join([_read_e57_scan(libe57, image, scan, options) for scan in scans])
         finally:
             image.close()
 
 
-def _read_e57_scan(libe57: ModuleType, image: Any, scan: Any, request: Request) -> Geometry:
+def _read_e57_scan(libe57: ModuleType, image: Any, scan: Any, options: ReadOptions) -> Geometry:
     prototype = libe57.StructureNode(scan["points"].prototype())
     types = _field_types(libe57, prototype)
     axes = _CARTESIAN if set(_CARTESIAN) <= set(types) else _SPHERICAL
     require(set(axes) <= set(types), "has a scan with neither Cartesian nor spherical coordinates")
     state = "cartesianInvalidState" if axes is _CARTESIAN else "sphericalInvalidState"
-    wanted = {n: t for n, t in types.items() if request.attributes or n in (*axes, state)}
+    wanted = {n: t for n, t in types.items() if options.attributes or n in (*axes, state)}
     fields = _read_fields(libe57, image, scan["points"], wanted)
 
     points = np.stack([fields.pop(name) for name in axes], axis=1, dtype=np.float64)
@@ -137,7 +137,7 @@ def _number(node: Any) -> float:
     return node.scaledValue() if hasattr(node, "scaledValue") else node.value()
 
 
-def read_ptx(path: Path, request: Request) -> Geometry:
+def read_ptx(path: Path, options: ReadOptions) -> Geometry:
     scans: list[Geometry] = []
     total = 0
     with open_text(path) as file, parsing("PTX"):
@@ -152,7 +152,7 @@ def read_ptx(path: Path, request: Request) -> Geometry:
                 matrix.shape == (4, 4) and np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-4),
                 "is damaged: lines 7 to 10 of a scan are not a matrix that ends in a position",
             )
-            scans += _read_ptx_scan(lines, columns * rows, matrix, request)
+            scans += _read_ptx_scan(lines, columns * rows, matrix, options)
     require_points(scans)
     filled = [scan for scan in scans if scan.placeholders < len(scan.vertices)]
     for scan in scans:  # a block of empty cells must not cost the others their fields
@@ -162,7 +162,7 @@ def read_ptx(path: Path, request: Request) -> Geometry:
 
 
 def _read_ptx_scan(
-    lines: Iterator[str], count: int, matrix: np.ndarray, request: Request
+    lines: Iterator[str], count: int, matrix: np.ndarray, options: ReadOptions
 ) -> Iterator[Geometry]:
     """One part for each block of lines."""
     rotation, position = matrix[:3, :3], matrix[3, :3]
@@ -172,7 +172,7 @@ def _read_ptx_scan(
         is_empty = ~local.any(axis=1)  # the beam did not return
         widths = np.unique(rows.left[~is_empty])  # some programs write less for an empty cell
         require(len(widths) <= 1, "is truncated or damaged: its points differ in length")
-        names = _PTX_FIELDS[: widths.max(initial=0)] if request.attributes else ()
+        names = _PTX_FIELDS[: widths.max(initial=0)] if options.attributes else ()
         fields = {name: rows.next_values(may_lack=True) for name in names}
         if "nz" in fields:
             normals = np.column_stack([fields[name] for name in _PTX_FIELDS[4:]]) @ rotation

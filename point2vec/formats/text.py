@@ -22,20 +22,21 @@ from point2vec.formats.base import (
     check_line_count,
     open_text,
 )
-from point2vec.formats.columns import REMEDY, Request, check_first_is_x, check_one_point_a_row
+from point2vec.formats.columns import REMEDY, ReadOptions, check_first_is_x, check_one_point_a_row
 from point2vec.formats.text_dialect import is_number, parse_field, parse_number
 from point2vec.formats.text_layout import Layout, find_layout, names_axes
 
+SUFFIXES = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
 _PIECE_LINES = 100
 
 
-def read(path: Path, request: Request) -> Geometry:
+def read(path: Path, options: ReadOptions) -> Geometry:
     check_line_count(path)
     with open_text(path) as file:
         preamble, sample = _read_top(file)
-        layout = find_layout(preamble, sample, path.name, request)
+        layout = find_layout(preamble, sample, path.name, options)
         top = preamble[: layout.first_line]
         counts = [count for count in map(dialect.point_count, top) if count is not None]
         check_count(sum(counts))
@@ -56,7 +57,7 @@ def read(path: Path, request: Request) -> Geometry:
     return Geometry(
         table[:, :3],
         fields=named_fields(pair for pair in columns if not np.isnan(pair[1]).all()),
-        labels=None if request.label_column is None else table[:, 3],
+        labels=None if options.label_column is None else table[:, 3],
         placeholders=parser.empty_rows,
         units=layout.units,
     )

@@ -12,7 +12,7 @@ from point2vec.formats.base import MAX_COLUMNS, Units
 from point2vec.formats.columns import (
     AXES,
     REMEDY,
-    Request,
+    ReadOptions,
     bare,
     candidates,
     find_axes,
@@ -90,7 +90,7 @@ class Shape:
     has_row_names: bool  # whether the first column could be those that R writes
 
 
-def find_layout(preamble: list[str], sample: list[str], name: str, request: Request) -> Layout:
+def find_layout(preamble: list[str], sample: list[str], name: str, options: ReadOptions) -> Layout:
     """`sample` starts with the first line that has numbers, and `name` is the file's."""
     name = name.lower()
     is_colmap = any("POINT3D_ID, X, Y, Z, R, G, B, ERROR" in line for line in preamble)
@@ -110,28 +110,28 @@ def find_layout(preamble: list[str], sample: list[str], name: str, request: Requ
             check_commas_have_one_role(rows)
         if header:
             rows = rows[1:]
-        elif request.columns:
+        elif options.naming:
             header = _find_any_header(preamble, shape)
         else:
             _check_nothing_contradicts(preamble, shape)
 
     given = header.names if header else [""] * shape.width
-    names = request.columns.rename(given) if request.columns else given
+    names = options.naming.rename(given) if options.naming else given
     axes, fourth, gaps = find_axes(names), None, []
     if axes is None:
         axes, fourth = _unnamed_axes(rows, shape, bool(header))
         gaps = [i for i in range(axes[2]) if i not in axes and not any(row[i] for row in rows)]
         implied = _IMPLIED.get((name[name.rfind(".") :], shape.filled))
-        if implied and axes == [0, 1, 2] and request.label_column is None:
+        if implied and axes == [0, 1, 2] and options.label_column is None:
             names = [*AXES, *implied]
 
     required = list(axes)
-    if (label := request.label_column) is not None:
+    if (label := options.label_column) is not None:
         required.append(_label_index(label, names, shape.filled))
         require(required[3] not in axes, f"has a coordinate in label column {label!r}")
     fields = {
         i: field
-        for i, field in enumerate(names if request.attributes else [])
+        for i, field in enumerate(names if options.attributes else [])
         if field and i not in required and _is_numeric([row[i] for row in rows])
     }
     return Layout(

@@ -11,8 +11,7 @@ import numpy as np
 from point2vec.cloud import Cloud
 from point2vec.datasets.layouts.listing import cloud_files, cloud_files_of_each
 from point2vec.errors import UserError, require, warn
-from point2vec.formats import read_cloud
-from point2vec.formats.columns import parse_columns
+from point2vec.formats import ReadOptions, read_cloud
 from point2vec.inference.model import Model
 from point2vec.progress import progress
 
@@ -39,8 +38,7 @@ class CloudFiles:
         is_output: Callable[[Path], bool] = lambda path: False,
     ) -> Self:
         """The given files, and those in the given folders that are not an earlier output."""
-        if columns is not None:
-            parse_columns(columns)  # so that a slip is reported once, not for every file
+        ReadOptions(columns)  # so that a slip is reported once, not for every file
         for path in given:
             require(path.exists(), f"{path}: does not exist.")
         below = cloud_files_of_each([path for path in given if path.is_dir()])

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from point2vec.channels import encode
 from point2vec.cloud import Cloud
-from point2vec.datasets.catalog import Columns
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.datasets.scene_batches import crop_cloud, crop_heights
 from point2vec.errors import UserError, require, warn
+from point2vec.formats import Columns
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.scene_head import SceneHead, centred
 from point2vec.nn.segmenter import in_pieces, interpolate

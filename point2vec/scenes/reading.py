@@ -8,8 +8,7 @@ import numpy as np
 
 from point2vec.cloud import Cloud
 from point2vec.errors import require
-from point2vec.formats import read_scan
-from point2vec.formats.columns import parse_columns
+from point2vec.formats import Columns, ReadOptions, read_scan
 from point2vec.scenes.building import build_tile
 from point2vec.scenes.tile import Tile
 
@@ -21,12 +20,11 @@ class TileRecipe:
     voxel_size: float
     up_axis: str = "z"
     channels: tuple[str, ...] = ()
-    columns: str | tuple[int | str, ...] | None = None
+    columns: Columns = None
     label_column: int | str | None = None
 
     def pieces(self, path: Path) -> Iterator[Cloud]:
-        columns = None if self.columns is None else parse_columns(self.columns)
-        return read_scan(path, columns, self.label_column)
+        return read_scan(path, ReadOptions(self.columns, self.label_column))
 
     def build(self, pieces: Iterable[Cloud], folder: Path, name: str) -> Tile:
         """`folder` must be empty."""

@@ -11,7 +11,7 @@ from laspy.vlrs.known import WktCoordinateSystemVlr
 from pyproj import CRS
 
 from point2vec import Cloud, UserError
-from point2vec.formats import las, read_scan
+from point2vec.formats import ReadOptions, las, read_scan
 from point2vec.scenes import building, crops, grid
 from point2vec.scenes.blending import blend
 from point2vec.scenes.covering import cover
@@ -71,13 +71,13 @@ def test_each_axis_is_converted_by_its_own_unit(tmp_path, system, metres):
     wkt = 'PROJCS["of our own"]' if system is None else CRS(system).to_wkt()
     scan.vlrs.append(WktCoordinateSystemVlr(wkt))
     scan.write(tmp_path / "a.laz")
-    (piece,) = read_scan(tmp_path / "a.laz", None, None)
+    (piece,) = read_scan(tmp_path / "a.laz", ReadOptions())
     np.testing.assert_allclose(piece.points, scan.xyz * metres)
 
 
 def test_text_gives_units_and_codes_by_its_header(tmp_path):
     (tmp_path / "a.csv").write_text("X (ft);Y (ft);Z (m);Kind\n10;0;1;2\n0;20;3;6\n5;5;5;2\n")
-    (piece,) = read_scan(tmp_path / "a.csv", None, "kind")
+    (piece,) = read_scan(tmp_path / "a.csv", ReadOptions(label_column="kind"))
     np.testing.assert_allclose(piece.points[:2], [[3.048, 0, 1], [0, 6.096, 3]])
     assert piece.parts.tolist() == [2, 6, 2]
 
@@ -85,7 +85,7 @@ def test_text_gives_units_and_codes_by_its_header(tmp_path):
 def test_degrees_are_refused(tmp_path):
     (tmp_path / "a.csv").write_text("lon,lat,alt\n8.001,47,1\n8,47.002,3\n8.003,47.001,5\n")
     with pytest.raises(UserError, match=r"a\.csv: has x and y in degrees.*Project it"):
-        list(read_scan(tmp_path / "a.csv", None, None))
+        list(read_scan(tmp_path / "a.csv", ReadOptions()))
 
 
 def test_eight_bit_colours_are_recognised_in_the_file_as_a_whole(tmp_path, monkeypatch):
@@ -185,4 +185,6 @@ def test_crops_that_disagree_leave_no_seam(tmp_path):
 def test_the_las_limit_on_objects_does_not_hold_for_scenes(tmp_path, monkeypatch):
     monkeypatch.setattr("point2vec.formats.base.MAX_POINTS", 10)
     path = scenes.write(tmp_path / "a.laz", scenes.scene())
-    assert sum(len(piece.points) for piece in read_scan(path, None, None)) == len(laspy.read(path))
+    assert sum(len(piece.points) for piece in read_scan(path, ReadOptions())) == len(
+        laspy.read(path)
+    )

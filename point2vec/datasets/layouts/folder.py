@@ -17,8 +17,7 @@ from point2vec.datasets.layouts import label_table
 from point2vec.datasets.layouts.listing import LABEL_TABLE, cloud_files
 from point2vec.datasets.splitting import SPLIT_NAMES, Place, split_entries
 from point2vec.errors import Point2VecWarning, UserError, require, warn
-from point2vec.formats import read_cloud
-from point2vec.formats.columns import parse_columns
+from point2vec.formats import ReadOptions, read_cloud
 
 _BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
 _SAMPLED_FILES = 25
@@ -34,8 +33,7 @@ def class_folder(path: Path) -> str:
 def find(root: Path, request: Request) -> Catalog | None:
     if marks := [path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")]:
         raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {marks[0].parent}.")
-    if request.columns is not None:
-        parse_columns(request.columns)  # so that a slip is reported once, not for every file
+    ReadOptions(request.columns)  # so that a slip is reported once, not for every file
     table = None if request.labels is None else label_table.locate(request.labels, root)
     files = _data_files(root, table, request)
     if not files:
