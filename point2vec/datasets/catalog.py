@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from point2vec.cloud import UNLABELLED, Cloud
-from point2vec.errors import UserError, require
-from point2vec.formats import Columns
+from point2vec.errors import require
+from point2vec.formats import Columns, read_text
 
 Parts = tuple[tuple[int, ...], ...]  # each class's part labels
 
@@ -42,11 +42,7 @@ class Catalog:
 
 
 def read_lines(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path}: this part of the data set cannot be read ({error}).") from error
-    return [line.strip() for line in lines if line.strip()]
+    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
 
 
 def require_files(entries: list[Entry], listing: Path) -> list[Entry]:

@@ -1,9 +1,8 @@
-"""What all readers share: the record that they return, their limits, and their errors."""
+"""What all readers share: the record that they return, limits, errors, and the opening of text."""
 
-import io
-import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import NamedTuple, Self, TextIO
 
 import numpy as np
 
-from point2vec.errors import NoPoints, UserError, require
+from point2vec.errors import NoPoints, UserError, require, warn
 
 MAX_POINTS = 100_000_000  # 2.4 GB as float64
 POINT_BYTES = 24
@@ -25,10 +24,13 @@ MAX_CONCAVE_CORNERS = 10_000
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
 
-Fields = dict[str, np.ndarray]
+# With all code pages to choose from, the library mistakes most short tables.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "latin_1"]
+_WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # these fit almost any bytes
+_TOP_BYTES = 1 << 14
+_ENOUGH_BYTES = 128  # the library weighs the letters of a text only once it has some dozens
 
-# A short table gives too little evidence to tell one 8-bit code page from another.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+Fields = dict[str, np.ndarray]
 
 
 class Unit(NamedTuple):
@@ -165,31 +167,36 @@ def parsing(format_name: str) -> Iterator[None]:
         raise UserError(damage_message(format_name)) from error
 
 
+def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = None) -> TextIO:
+    """Stream a file in the encoding that its first `judged_bytes` show, or with -1 all of them."""
+    from charset_normalizer import from_bytes
+
+    with path.open("rb") as file:
+        top = file.read(judged_bytes)
+        while top and file.peek(1) and not top[-4:].isascii():  # it may end within a character
+            top = top[:-4]
+    # The library ranks by likeness to prose: shown digits and symbols, it may pass over UTF-8.
+    sample = b"".join(line for line in top.splitlines(True) if not _is_plain_utf_8(line))
+    match = from_bytes(
+        sample * (1 + _ENOUGH_BYTES // (1 + len(sample))),
+        cp_isolation=_ENCODINGS + (_WITHOUT_BOM if b"\0" in top[:4] else []),
+        threshold=math.inf,
+    ).best()
+    assert match is not None  # Latin-1 fits any bytes
+    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    return path.open(encoding=encoding, errors="replace", newline=newline)
+
+
+def _is_plain_utf_8(line: bytes) -> bool:
+    return b"\0" not in line and line.decode(errors="ignore").encode() == line
+
+
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
-    from charset_normalizer import from_path
-
-    try:
-        # With so small a sample, the first encoding that fits wins, however unlike prose it reads.
-        match = from_path(
-            path,
-            steps=1,
-            chunk_size=1,
-            threshold=math.inf,
-            cp_isolation=_ENCODINGS,
-            preemptive_behaviour=False,
-        ).best()
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
-    if match is None:
-        raise UserError(f"{path}: is not text in a known encoding. Save it as text, in UTF-8.")
-    return str(match)
-
-
-def open_text(path: Path) -> TextIO:
-    """Stream a file of numbers, which every 8-bit code page spells as UTF-8 does.
-
-    Detectors that judge by the words take a table of digits in UTF-16 for binary data.
-    """
-    file = path.open("rb")
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
+    with blaming(path), open_text(Path(path), -1, newline="") as file:
+        text = file.read()
+        has_controls = re.search(r"[\0\x80-\x9f]", text)
+        require(not has_controls, "is not text in a known encoding. Save it as text, in UTF-8.")
+    if file.encoding in ("cp1251", "cp932"):  # a few words in another code page can pass for these
+        warn(f"{path}: is read as {file.encoding}. If its words look wrong, save it as UTF-8.")
+    return text

@@ -1,7 +1,9 @@
 import pytest
 
-from point2vec.errors import UserError
-from point2vec.formats import read_text
+from point2vec.errors import Point2VecWarning, UserError
+from point2vec.formats import read_cloud, read_points, read_text
+
+pytestmark = pytest.mark.filterwarnings("error")
 
 TABLE = '"file",class\ncafé.ply,Stühle\nb.ply,table\n'
 
@@ -23,6 +25,8 @@ def test_words_survive_any_usual_encoding(tmp_path, encoding, newline):
         "°±",
         "\t",
         "dir: /😀/椅子\n",
+        "a.ply,стул\n",
+        "# coding: latin1\né\n",
         "BMW.ply,car\n",
         "#" * 80 + "\n",
         "a,b\n" * 99_999 + "ñ",
@@ -32,6 +36,43 @@ def test_words_survive_any_usual_encoding(tmp_path, encoding, newline):
 def test_utf_8_is_never_mistaken(tmp_path, text):
     (tmp_path / "a.csv").write_text(text, "utf-8")
     assert read_text(tmp_path / "a.csv") == text
+
+
+@pytest.mark.parametrize("word", ["Höhe", "façade", "Straße", "fenêtre", "œuvre"])
+@pytest.mark.parametrize("plain_rows", [0, 5000])
+def test_one_western_word_is_enough(tmp_path, word, plain_rows):
+    table = "file,class\n" + "a.ply,car\n" * plain_rows + f"b.ply,{word}\n"
+    (tmp_path / "a.csv").write_text(table, "cp1252")
+    assert read_text(tmp_path / "a.csv") == table
+
+
+@pytest.mark.parametrize(("encoding", "names"), [("cp1251", "стул стол"), ("cp932", "椅子 机")])
+def test_other_code_pages_are_read_and_named(tmp_path, encoding, names):
+    table = "file,class\na.ply,{}\nb.ply,{}\n".format(*names.split())
+    (tmp_path / "a.csv").write_text(table, encoding)
+    with pytest.warns(Point2VecWarning, match=f"is read as {encoding}"):
+        assert read_text(tmp_path / "a.csv") == table
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_header_keeps_its_words(tmp_path, encoding):
+    (tmp_path / "a.csv").write_text("Höhe;Rechtswert;Hochwert;Güte\n3;1;2;9\n6;4;5;9\n", encoding)
+    cloud = read_cloud(tmp_path / "a.csv")
+    assert (cloud.points.tolist(), [*cloud.attributes]) == ([[1, 2, 3], [4, 5, 6]], ["güte"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_sample_may_end_within_a_character(tmp_path, encoding, shift):
+    rows = "\u22121 2 3 😀😀😀😀\n\u22124 5 6 😀😀😀😀\n" * 400
+    (tmp_path / "a.xyz").write_text(" " * shift + rows, encoding)
+    assert read_points(tmp_path / "a.xyz").tolist() == [[-1, 2, 3], [-4, 5, 6]] * 400
+
+
+@pytest.mark.parametrize("name", ["默认".encode("gbk"), "Küche".encode("cp437"), b"part\0\0"])
+def test_a_name_in_any_code_page_leaves_the_numbers_alone(tmp_path, name):
+    (tmp_path / "a.obj").write_bytes(b"g " + name + b"\nv 1 2 3\nv 4 5 6\n")
+    assert read_points(tmp_path / "a.obj").tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 def test_what_is_no_text_is_refused(tmp_path):
