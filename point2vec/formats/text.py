@@ -196,8 +196,9 @@ class _Parser:
                 values.append(parse_number(cells[column], self.layout.decimal_mark))
             except ValueError:
                 raise UserError(
-                    f"has {cells[column]!r:.40} where a number belongs. Use one decimal mark "
-                    "throughout and no thousands separators, or pick other columns with --columns."
+                    f"has {cells[column]!r:.40} where a number belongs. Write numbers as in "
+                    "-1.5 or 1.5e3, with one decimal mark throughout and no thousands separators, "
+                    "or pick other columns with --columns."
                 ) from None
         return values + [self._parse_field(cells, column) for column in self.layout.fields]
 

@@ -13,6 +13,7 @@ _MSVC = (
 _SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-ZÄÖÜ/0]+[!?])(?=[,;\t|\"]|\s*$)"
 _HASHED_NAN = re.compile(rf"{_MSVC}|(?<!\w){_SPREADSHEET_ERROR}")
 _MISSING = re.compile(r"|n/?a|null|none|[-?.]|[+-]?[qs]?nanq?(\(\w*\))?", re.IGNORECASE)
+# (1.5), 1.5- and 1.5D3 count, so that their rows are refused and do not pass for titles.
 _DIGITS = r"(\d+([.,'\u2019\xa0\u202f]\d+)*\.?|[.,]\d+)([ed][+-]?\d+)?"
 _NUMBER = re.compile(rf"[+\u2212-]?({_DIGITS}|nan?|inf(inity)?)|\({_DIGITS}\)|{_DIGITS}-", re.I)
 _WHOLE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
@@ -60,11 +61,9 @@ def parse_number(cell: str, decimal_mark: str = ".") -> float:
         if is_missing(cell):
             return math.nan
     cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").replace("\u2019", "'")
-    if negative := re.fullmatch(r"\((\d.*)\)|(\d.*)-", cell):  # as accountants write it
-        cell = f"-{negative[1] or negative[2]}"
     if is_grouped(cell, decimal_mark):
         cell = re.sub(rf"[^\d{decimal_mark}-]", "", cell)
-    return _parse_plain(cell.lower().replace("d", "e"), decimal_mark)  # Fortran's 1.5D+03
+    return _parse_plain(cell, decimal_mark)
 
 
 def parse_field(cell: str, decimal_mark: str) -> float:
@@ -182,7 +181,7 @@ def is_row(line: str) -> bool:
 
 def find_decimal_mark(values: list[str]) -> str:
     with_comma = [value for value in values if "," in value]
-    if not with_comma or any(is_grouped(value.strip("()\u2212-"), ".") for value in with_comma):
+    if not with_comma or any(is_grouped(value.strip("\u2212"), ".") for value in with_comma):
         return "."
     require(
         len(with_comma) == len(values) or not all(map(_THOUSANDS.fullmatch, values)),

@@ -45,13 +45,13 @@ _IMPLIED = {
 }
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d\d?|\d{4,}))")
 _COLMAP_NAMES = ["point3d_id", "x", "y", "z", "red", "green", "blue", "error"]
-
 _LEAD_IN = re.compile(r"^ *(#+|//|%+) *(\w+: )?")  # as in "//X" and "# columns: x"
 _WORD = re.compile(r"[^\s,;|\"'(\[]+(?: ?(?:\([^()]*\)|\[[^\[\]]*\]))?")  # with any unit
-# A sentence may mention the axes, and happen to have a word for each column.
-_SENTENCE = re.compile(r"\w (is|are|of|the|and|with|for|from|to|by) \w", re.IGNORECASE)
-_DIRECTION = re.compile(r"\b[xyz]\W{1,3}(right|left|up|down|forward|back)", re.IGNORECASE)
-_DETAIL = re.compile(r"\w: |\d[-/:]\d\d")  # as in "Site: Bridge, Berlin" and "Date,2024-03-01"
+# "the x y z of points" and "x right y up z back" may happen to have a word for each column.
+_PROSE = re.compile(
+    r"\w (is|are|of|the|and|with|for|from|to|by) \w|\b[xy]\W{1,3}(right|left|down|forward|back)",
+    re.IGNORECASE,
+)
 _COLUMN_WORDS = {"id", "index", "time", "timestamp", "range", "azimuth", "theta", "phi", "depth"}
 
 
@@ -287,14 +287,14 @@ def _check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
     lines = [(number, line) for number, line in enumerate(preamble, 1) if re.search(r"\w", line)]
     for number, line in reversed(lines):
         listed = _WORD.findall(_LEAD_IN.sub("", line))
-        if all(candidates(listed)) and not any(map(is_number, listed)) and not _is_legend(line):
+        if all(candidates(listed)) and not any(map(is_number, listed)):
             # Names with spaces outnumber the columns, and a comment need not list them all.
             axes = [found[0] for found in candidates(listed)]
             in_order = axes == (sorted(axes) if shape.filled == 3 else [0, 1, 2])
             require(
                 in_order and (len(listed) > shape.filled or is_comment(line)),
-                f"is ambiguous: line {number} names {len(listed)} columns, but the rows have "
-                f"{shape.filled}. {REMEDY}",
+                f"is ambiguous: line {number} ({line.strip():.60}) mentions x, y and z, but is no "
+                f"header for rows of {shape.filled} values. {REMEDY}",
             )
             return
     texts = [number for number, line in lines if point_count(line) is None]
@@ -322,12 +322,12 @@ def _label_index(column: int | str, names: list[str], width: int) -> int:
 
 def _readings(line: str, shape: Shape) -> list[list[str]]:
     """The ways to read a line as a name for each column. Its delimiter may be another."""
-    if is_blank(line) or _is_legend(line):
+    if is_blank(line):
         return []
     text = re.split(r"\s# ", _LEAD_IN.sub("", line), maxsplit=1)[0]
     by_words = _WORD.findall(text)
     readings = []
-    is_prose = _SENTENCE.search(line)
+    is_prose = _PROSE.search(line)
     for cells in (split(text, shape.delimiter, False), split(text, "\t", False), by_words):
         if is_prose and not any(" " in cell for cell in cells):  # "Number of Returns" is a name
             continue
@@ -340,15 +340,10 @@ def _readings(line: str, shape: Shape) -> list[list[str]]:
     return [names for names in readings if not any(name and not bare(name) for name in names)]
 
 
-def _is_legend(line: str) -> bool:
-    """Whether a line says where the axes point, as in "x right, y up, z forward"."""
-    return len(_DIRECTION.findall(line)) > 1
-
-
 def _is_header(line: str, names: list[str], shape: Shape) -> bool:
     """Whether a line is more likely a header than a title that happens to have as many words."""
     text = _LEAD_IN.sub("", line).strip()
-    if sum(bool(name) and not is_number(name) for name in names) < 3 or _DETAIL.search(text):
+    if sum(bool(name) and not is_number(name) for name in names) < 3:
         return False
     if is_comment(line) and any(map(is_number, names)):
         return False

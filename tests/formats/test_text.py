@@ -47,10 +47,10 @@ def saved(tmp_path):
         "P,N,E,Z,D\n1,2,1.5,-3,TREE\n2,5.25,4,6,TREE\n",
         "px pz py\n1.5 -3 2\n4 6 5.25\n",
         "z_m|x_m|y_m\n-3|1.5|2\n6|4|5.25\n",
-        "# x right, y up, z forward\n1.5 2 -3 0 0 1\n4 5.25 6 0 0 1\n",
+        "# x right, y up, z forward\n1.5 2 -3\n4 5.25 6\n",
         "# z is up\n1.5 2 -3\n4 5.25 6\n",
         "Survey north side\n1.5 2 -3\n4 5.25 6\n",
-        "Site: Bridge, Berlin, Mitte\n1.5,2,-3\n4,5.25,6\n",
+        "Site: Bridge, Berlin, Mitte\nx,y,z\n1.5,2,-3\n4,5.25,6\n",
         ",1.5,,2,-3\n,4,,5.25,6\n",
         'x,y,z,note\n1.5,2,-3,"two\nlines"\n4,5.25,6,ok\n',
         "a,b,c\n1.5,2,-3\n4,5.25,6\n",
@@ -98,7 +98,13 @@ def test_any_mix_of_habits(
         ("1.234;2,5;3\n4;5;6\n", "thousands"),
         ("1,234\t567\t8\n12,345\t6\t7\n", "decimals or thousands"),
         ("1,05,2,50,-0,25\n4,00,5,25,6,10\n", "both columns and decimals"),
-        ("x,y,z\n1,5,2,5,3,5\n4,5,5,5,6,5\n", "names 3 columns, but the rows have 6"),
+        ("x,y,z\n1,5,2,5,3,5\n4,5,5,5,6,5\n", "no header for rows of 6 values"),
+        ("# x right, y up, z forward\n1 2 3 0 0 1\n4 5 6 0 0 1\n", "line 1 (# x right"),
+        ("# the x y z of points\n1 2 3 0 0 1\n4 5 6 0 0 1\n", "line 1 (# the x"),
+        ("Site: Bridge, Berlin, Mitte\n1,2,3\n4,5,6\n", "which columns are x, y and z"),
+        ("(1.5) (2.5) 3\n4 5 6\n7 8 9\n", "'(1.5)' where a number belongs"),
+        ("1.5- 2.5- 3\n4 5 6\n7 8 9\n", "'1.5-' where a number belongs"),
+        ("1.5D+03 2D0 3D0\n4 5 6\n7 8 9\n", "'1.5D+03' where a number belongs"),
         ("id,a,b,c\n7,1,2,3\n9,4,5,6\n", "which columns are x, y and z"),
         ("y,x,h\n1,2,3\n4,5,6\n", "which columns are x, y and z"),
         ("# shot time range\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
@@ -115,6 +121,12 @@ def test_any_mix_of_habits(
 )
 def test_doubtful_text_is_refused_with_its_cause(saved, content, cause):
     assert cause in refusal(saved(content))
+
+
+@pytest.mark.parametrize("title", ["# x right, y up, z forward", "# the x y z of points"])
+def test_a_title_is_not_taken_for_the_header_once_columns_are_named(saved, title):
+    path = saved(f"{title}\n1.5 2 -3 0 0 1\n4 5.25 6 0 0 1\n")
+    assert read_points(path, columns="x,y,z").tolist() == POINTS
 
 
 @pytest.mark.filterwarnings("error")
