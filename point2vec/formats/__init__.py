@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from point2vec.formats.base import (
     Units,
     blaming,
     check_count,
-    parsing,
     read_text,
     require_points,
 )
@@ -99,7 +99,7 @@ def read_cloud(
     """
     given = columns if columns is None or isinstance(columns, str) else tuple(columns)
     options = ReadOptions(given, label_column, attributes)
-    with blaming(path):
+    with blaming(path), np.errstate(all="ignore"):  # damage gives any number, and checks follow
         return _checked_cloud(_read_geometry(Path(path), options), path, attributes)
 
 
@@ -111,12 +111,9 @@ def read_scan(path: Path, options: ReadOptions) -> Iterator[Cloud]:
     labels = options.label_column
     if path.suffix.lower() not in text.SUFFIXES:  # the labels are then among the attributes
         options = replace(options, label_column=None, attributes=options.attributes or bool(labels))
-    try:
-        with blaming(path):
-            for piece in _pieces(path, options):
-                yield piece if piece.parts is not None else _with_labels(piece, labels)
-    except NoPoints:
-        return
+    with suppress(NoPoints), blaming(path), np.errstate(all="ignore"):
+        for piece in _pieces(path, options):
+            yield piece if piece.parts is not None else _with_labels(piece, labels)
 
 
 def is_companion(path: str | os.PathLike[str]) -> bool:
@@ -202,7 +199,7 @@ def _pieces(path: Path, options: ReadOptions) -> Iterator[Cloud]:
         yield cloud
         return
     _warn_of_unused_columns(path.suffix.lower(), options)
-    with path.open("rb") as file, parsing("LAS or LAZ"):
+    with path.open("rb") as file:
         for block in las.Blocks(file, path).read(options.attributes):
             # Whether 16 bits hold 8-bit colours shows only in the whole file; see `file_scaling`.
             colors = {name: block.fields[name] / 65535 for name in _COLORS if name in block.fields}

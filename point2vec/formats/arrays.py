@@ -1,16 +1,14 @@
 """Files of bare numbers: NumPy's NPY and NPZ, HDF5, and raw binary."""
 
 import math
-import os
 import struct
-import traceback
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, Any
 
 import numpy as np
 
@@ -23,7 +21,6 @@ from point2vec.formats.base import (
     Geometry,
     check_count,
     check_unpacked_size,
-    damage_message,
     parsing,
     require_points,
 )
@@ -39,28 +36,20 @@ from point2vec.formats.columns import (
     parse_columns,
 )
 
-if TYPE_CHECKING:
-    import h5py
-
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
-_TOP_ROWS = 200
+_TOP_ROWS = slice(200)
 _SMALLEST_CLOUD = 256  # a shorter row of an (H, W, 3) array is hardly a cloud of its own
-
 _BLOCK_BYTES = 1 << 24
 _BLOCK_CHUNKS = 1000  # HDF5 needs kilobytes for each chunk of one read
 _FEW_CHUNKS = 100_000
-
-_SAMPLE_BYTES = 1 << 18
+_RAW_SAMPLE_BYTES = 1 << 18
 _RAW_REMEDY = (
     "Name every value of a point with --columns, as in --columns x,y,z,intensity. "
     "Values are float32, unless a name has a type, as in x:float64."
 )
-
 _COLMAP_POINT = np.dtype(
     [("point3d_id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")]
 )
-_COLMAP_COUNT = struct.Struct("<Q")
-_SIGHTING_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -70,8 +59,8 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], np.ndarray]
-    # Some columns of the first so many rows, where the format can leave the others alone.
-    load_part: Callable[[list[int], int], np.ndarray] | None = None
+    # Some columns (or with none, all) of some rows, where the format can leave the others alone.
+    load_part: Callable[[list[int], slice], np.ndarray] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -79,26 +68,27 @@ class StoredArray:
 
 
 def read_npy(path: Path, options: ReadOptions) -> Geometry:
-    with parsing("NPY"):
-        return _read_arrays({"": _describe_npy(lambda: path.open("rb"))}, path, options)
+    return _read_arrays({"": _describe_npy(lambda: path.open("rb"), "NPY")}, path, options)
 
 
 def read_npz(path: Path, options: ReadOptions) -> Geometry:
-    with path.open("rb") as file, parsing("NPZ"), zipfile.ZipFile(file) as archive:
+    with parsing("NPZ"):
+        archive = zipfile.ZipFile(path)
+    with archive:
         arrays = {
-            name.removesuffix(".npy"): _describe_npy(partial(archive.open, name))
+            name.removesuffix(".npy"): _describe_npy(partial(archive.open, name), "NPZ")
             for name in archive.namelist()
             if name.endswith(".npy")
         }
         return _read_arrays(arrays, path, options)
 
 
-def _describe_npy(open_file: Callable[[], IO[bytes]]) -> StoredArray:
+def _describe_npy(open_file: Callable[[], IO[bytes]], format_name: str) -> StoredArray:
     def load() -> np.ndarray:
-        with open_file() as file:
+        with parsing(format_name), open_file() as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
-    with open_file() as file:
+    with parsing(format_name), open_file() as file:
         if np.lib.format.read_magic(file) == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         else:
@@ -107,71 +97,58 @@ def _describe_npy(open_file: Callable[[], IO[bytes]]) -> StoredArray:
 
 
 def read_hdf5(path: Path, options: ReadOptions) -> Geometry:
-    import h5py
-
-    with parsing("HDF5"), h5py.File(path, "r") as file:
-        names: list[str] = []
-        file.visit(names.append)  # does not follow links to other files
-        arrays = {
-            name: StoredArray(
-                item.shape or (), item.dtype, partial(_load, item, path), partial(_load, item, path)
-            )
-            for name in names
-            if isinstance(item := file[name], h5py.Dataset)
-        }
+    with open_hdf5(path) as arrays:
         return _read_arrays(arrays, path, options)
 
 
-def _load(
-    array: "h5py.Dataset", path: Path, columns: Sequence[int] = (), count: int | None = None
+@contextmanager
+def open_hdf5(path: Path) -> Iterator[dict[str, StoredArray]]:
+    """A file's arrays by name. Links to other files are not followed."""
+    import h5py
+
+    with ExitStack() as stack:
+        with parsing("HDF5"):
+            file, arrays = stack.enter_context(h5py.File(path, "r")), {}
+            names: list[str] = []
+            file.visit(names.append)
+            for name in names:
+                if isinstance(item := file[name], h5py.Dataset):
+                    load = partial(_load_hdf5, item, path)
+                    arrays[str(name)] = StoredArray(item.shape or (), item.dtype, load, load)
+        yield arrays
+
+
+def _load_hdf5(
+    array: Any, path: Path, columns: Sequence[int] = (), rows: slice = slice(None)
 ) -> np.ndarray:
-    """An array, or only some `columns` of its first `count` rows."""
-    require(not (array.external or array.is_virtual), "keeps its points in other files")
+    """Some `rows` of an array, and of those all or only some `columns`."""
+    with parsing("HDF5"):
+        is_elsewhere, chunks = array.external or array.is_virtual, array.chunks
+    require(not is_elsewhere, "keeps its points in other files")
     step = max(1, _BLOCK_BYTES // max(1, array.nbytes // len(array)))
-    if array.chunks:
-        check_unpacked_size(math.prod(array.chunks) * array.dtype.itemsize, path)
-        down, *others = (-(-n // size) for n, size in zip(array.shape, array.chunks, strict=True))
+    if chunks:
+        check_unpacked_size(math.prod(chunks) * array.dtype.itemsize, path)
+        down, *others = (-(-n // size) for n, size in zip(array.shape, chunks, strict=True))
         require(
             down * math.prod(others) <= max(_FEW_CHUNKS, path.stat().st_size),
             "is incomplete: it has more chunks than bytes, so most were never written",
         )
-        bands = min(step // array.chunks[0], _BLOCK_CHUNKS // math.prod(others))
-        step = array.chunks[0] * max(1, bands)  # so that no chunk is unpacked twice
-    count = len(array) if count is None else min(count, len(array))
-    values = np.empty(
-        (count, *array.shape[1:-1], len(columns)) if columns else array.shape, array.dtype
-    )
+        bands = min(step // chunks[0], _BLOCK_CHUNKS // max(1, math.prod(others)))
+        step = chunks[0] * max(1, bands)  # so that no chunk is unpacked twice
+    first, end, _ = rows.indices(len(array))
+    row_shape = (*array.shape[1:-1], len(columns)) if columns else array.shape[1:]
+    values = np.empty((end - first, *row_shape), array.dtype)
     span = slice(min(columns), max(columns) + 1) if columns else slice(None)
-    for start in range(0, count, step):
-        rows = slice(start, min(count, start + step))
-        if not columns:
-            values[rows] = array[rows]
-        elif list(columns) == list(range(span.start, span.stop)):
-            array.read_direct(values, np.s_[rows, ..., span], rows)
-        else:
-            values[rows] = array[rows, ..., span][..., np.subtract(columns, span.start)]
+    for start in range(first, end, step):
+        source, target = slice(start, min(end, start + step)), values[start - first :][:step]
+        with parsing("HDF5"):
+            if not columns:
+                target[:] = array[source]
+            elif list(columns) == list(range(span.start, span.stop)):
+                array.read_direct(target, np.s_[source, ..., span])
+            else:
+                target[:] = array[source, ..., span][..., np.subtract(columns, span.start)]
     return values
-
-
-@contextmanager
-def open_hdf5(path: str | os.PathLike[str]) -> Iterator["h5py.File"]:
-    """Open a file to read. What h5py raises, also in the block, becomes a `UserError`."""
-    import h5py
-
-    require(Path(path).exists(), f"{path}: does not exist")
-    try:
-        with h5py.File(path, "r") as file:
-            yield file
-    except Exception as error:
-        if not _came_from_h5py(error):
-            raise
-        raise UserError(f"{path}: {damage_message('the expected HDF5')}") from error
-
-
-def _came_from_h5py(error: Exception) -> bool:
-    """h5py raises built-in types, so only the traceback tells its errors from the caller's."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__", "").startswith("h5py.") for frame, _ in frames)
 
 
 def _read_arrays(arrays: dict[str, StoredArray], path: Path, options: ReadOptions) -> Geometry:
@@ -254,15 +231,15 @@ def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOption
     check_unpacked_size(max(count * len(wanted) * 8, 0 if array.load_part else array.nbytes), path)
 
     load_part = array.load_part or partial(_part, array.load())
-    table = load_part(wanted, array.shape[0]).reshape(count, len(wanted))
+    table = load_part(wanted, slice(None)).reshape(count, len(wanted))
     points = np.ascontiguousarray(table[:, :3], np.float64)
     if width > 3 and not options.naming:
         check_first_is_x(points, load_part([3], _TOP_ROWS).ravel(), width)
     return Geometry(points, fields={names[i]: table[:, n] for n, i in enumerate(others, 3)})
 
 
-def _part(array: np.ndarray, columns: list[int], rows: int) -> np.ndarray:
-    return array[:rows, ..., :3] if columns == [0, 1, 2] else array[:rows][..., columns]
+def _part(array: np.ndarray, columns: list[int], rows: slice) -> np.ndarray:
+    return array[rows, ..., :3] if columns == [0, 1, 2] else array[rows][..., columns]
 
 
 def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
@@ -321,11 +298,12 @@ def _typical_distance(these: np.ndarray, those: np.ndarray) -> float:
 
 
 def read_raw(path: Path, options: ReadOptions) -> Geometry:
+    """Records as KITTI, nuScenes and ScanObjectNN keep them. Nothing in the file says so."""
     if path.stem == "points3D" and not options.naming:
         return _read_colmap(path, options)
     size = path.stat().st_size
     with path.open("rb") as file:
-        top = file.read(_SAMPLE_BYTES)
+        top = file.read(_RAW_SAMPLE_BYTES)
         recognised = _recognise(top, size, path.name)
         columns = options.naming or recognised
         if columns is None:
@@ -410,17 +388,19 @@ def _are_coordinates(points: np.ndarray) -> bool:
 
 
 def _read_colmap(path: Path, options: ReadOptions) -> Geometry:
+    """COLMAP's points3D.bin. Its points3D.txt is read as text."""
     data = path.read_bytes()
-    with parsing("COLMAP's points3D.bin"):
-        (count,) = _COLMAP_COUNT.unpack_from(data)
-        check_count(count)
-        require_points(count)
-        starts, offset = [], _COLMAP_COUNT.size
-        for _ in range(count):  # each point is followed by the list of images that show it
-            starts.append(offset)
-            (sightings,) = _COLMAP_COUNT.unpack_from(data, offset + _COLMAP_POINT.itemsize)
-            offset += _COLMAP_POINT.itemsize + _COLMAP_COUNT.size + sightings * _SIGHTING_BYTES
-        require(offset == len(data), "is truncated or damaged: its size does not fit its points")
-        table = records.gather(data, np.array(starts), _COLMAP_POINT)
+    check_count(count := int.from_bytes(data[:8], "little"))
+    require_points(count)
+    starts: list[int] = []
+    offset = 8
+    while len(starts) < count and offset < len(data):
+        starts.append(offset)
+        offset += _COLMAP_POINT.itemsize
+        # Each point is followed by the list of images that show it, with 8 bytes for each.
+        offset += 8 + 8 * int.from_bytes(data[offset : offset + 8], "little")
+    is_whole = len(starts) == count and offset == len(data)
+    require(is_whole, "is truncated or damaged: its size does not fit its points")
+    table = records.gather(data, np.array(starts), _COLMAP_POINT)
     names = ("point3d_id", "rgb", "error") if options.attributes else ()
     return Geometry(table["xyz"].astype(np.float64), fields={name: table[name] for name in names})

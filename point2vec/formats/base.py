@@ -92,12 +92,12 @@ def join(parts: list[Geometry]) -> Geometry:
     )
 
 
-def rotation_matrix(w: float, x: float, y: float, z: float) -> np.ndarray:
-    """The matrix (3, 3) that rotates a column vector."""
-    squared_length = w * w + x * x + y * y + z * z
-    require(squared_length > 0, "is damaged: a rotation is not a quaternion")
-    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]], np.float64)
-    return np.eye(3) + 2 * (w * cross + cross @ cross) / squared_length
+def rotation_matrix(xyzw: np.ndarray) -> np.ndarray:
+    """The matrix (3, 3) with which a quaternion rotates a column vector."""
+    from scipy.spatial.transform import Rotation
+
+    require(0 < np.linalg.norm(xyzw) < math.inf, "is damaged: a rotation is not a quaternion")
+    return Rotation.from_quat(xyzw).as_matrix()
 
 
 def require_points(has_some: object) -> None:
@@ -124,14 +124,10 @@ def check_line_count(path: Path) -> None:
             check_count(lines, "lines or more")
 
 
-def check_unpacked_size(size: int, path: Path) -> None:
-    check_expansion(size, path.stat().st_size)
-
-
-def check_expansion(size: int, stored: int) -> None:
+def check_unpacked_size(size: int, *files: Path) -> None:
     """A few kilobytes can announce gigabytes, which are compressed, repeated or not stored."""
     require(
-        size <= max(MAX_UNPACKED_BYTES, MAX_EXPANSION * stored),
+        size <= max(MAX_UNPACKED_BYTES, MAX_EXPANSION * sum(f.stat().st_size for f in files)),
         f"would unpack to {size >> 20:,} MiB, and the limit is {MAX_UNPACKED_BYTES >> 20} MiB or "
         f"{MAX_EXPANSION} times the file's size. Unless it is damaged, save it uncompressed.",
     )
@@ -141,30 +137,28 @@ def check_expansion(size: int, stored: int) -> None:
 def blaming(path: object) -> Iterator[None]:
     """Begin each reader's message with the file's path."""
     try:
-        with np.errstate(all="ignore"):  # damaged bytes can be any number, and checks follow
-            yield
+        yield
     except UserError as error:
         raise type(error)(f"{path}: {error}") from error
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
-
-
-def damage_message(format_name: str) -> str:
-    """A library's own words are left to the exception's cause: they speak to its programmers."""
-    return f"is truncated, damaged or not {format_name}. Copy or export it again."
+    except MemoryError as error:
+        raise UserError(f"{path}: is too large for the memory, or is damaged. Thin it.") from error
 
 
 @contextmanager
 def parsing(format_name: str) -> Iterator[None]:
-    """Blame the file for any failure: parsers raise errors of every type on damaged input."""
+    """Blame the file when a library fails, in whatever way. Never put our own code in here.
+
+    The library's words are left to the exception's cause: they speak to its programmers.
+    """
     try:
         yield
-    except (UserError, PermissionError, Warning, KeyboardInterrupt, SystemExit, GeneratorExit):
+    except (PermissionError, MemoryError, Warning, KeyboardInterrupt, SystemExit):
         raise
-    except MemoryError as error:
-        raise UserError("needs more memory than there is, or is damaged. Thin it.") from error
     except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
-        raise UserError(damage_message(format_name)) from error
+        message = f"is truncated, damaged or not {format_name}. Copy or export it again."
+        raise UserError(message) from error
 
 
 def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = None) -> TextIO:

@@ -2,35 +2,49 @@
 
 import base64
 import json
-import struct
+import re
+import sys
 from collections import defaultdict
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import numpy as np
 
-from point2vec.errors import require, warn
+from point2vec.errors import UserError, require, warn
 from point2vec.formats.base import (
     POINT_BYTES,
     Geometry,
     check_count,
-    check_expansion,
+    check_unpacked_size,
     join,
     parsing,
     rotation_matrix,
 )
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.meshes import check_corners, strip_triangles
-from point2vec.formats.records import check_bytes_left
+from point2vec.formats.records import check_bytes_left, read_struct
 
 _TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 _WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT2": 4, "MAT3": 9, "MAT4": 16}
-
 _POINTS, _TRIANGLES, _STRIP, _FAN = 0, 4, 5, 6
-_UNREAD_EXTENSIONS = ("draco", "meshopt", "gpu_instancing")
+# What we use of a description. A key with ? may be missing, and a list of one has any length.
+_VIEWED = {"bufferView": int, "byteOffset?": int}
+_ROWS = {**_VIEWED, "componentType": {5121, 5123, 5125}}
+_ARRAY = {"bufferView?": int, "byteOffset?": int, "componentType": {*_TYPES}, "type": {*_WIDTHS}}
+_POSE = {"translation?": [float] * 3, "rotation?": [float] * 4, "scale?": [float] * 3}
+_FORMS = {
+    "scenes": [{"nodes?": [int]}],
+    "nodes": [{"children?": [int], "mesh?": int, "matrix?": [float] * 16, **_POSE}],
+    "meshes": [{"primitives": [{"attributes": {}, "indices?": int, "mode?": int}]}],
+    "accessors": [
+        {**_ARRAY, "count": int, "sparse?": {"count": int, "indices": _ROWS, "values": _VIEWED}}
+    ],
+    "bufferViews": [{"buffer": int, "byteLength": int, "byteOffset?": int, "byteStride?": int}],
+    "buffers": [{"byteLength?": int, "uri?": str}],
+}
 
 Primitive = dict[str, Any]
 Placed = list[tuple[list[Primitive], np.ndarray]]  # a mesh's primitives, and its matrices (I, 4, 4)
@@ -43,28 +57,35 @@ class Asset:
         self.path = path
         self._buffers: dict[int, bytes] = {}
         with path.open("rb") as file:
-            if file.peek(4)[:4] != b"glTF":
-                self.description = json.loads(file.read())
-            else:
-                version, size, json_size = struct.unpack("<4xIII4x", file.read(20))
+            json_size = -1
+            if file.peek(4)[:4] == b"glTF":
+                version, size, json_size = read_struct(file, "<4xIII4x")
                 require(version == 2, f"is GLB of version {version}. Export it as version 2.")
                 check_bytes_left(file, max(size - file.tell(), json_size))
-                self.description = json.loads(file.read(json_size))
-                file.read(8)  # the length and type of the binary chunk
-                if "uri" not in (self.description.get("buffers") or [{}])[0]:
-                    self._buffers[0] = file.read()
+            with parsing("glTF 2"):
+                self.description = json.loads(file.read(json_size), object_hook=_without_nulls)
+            file.read(8)  # the length and type of a GLB's binary chunk
+            self._binary_chunk = file.read()
+        require(_fits(self.description, {"asset?": {}}), "is not glTF: it has no description")
         version = str(self.description.get("asset", {}).get("version", "2"))
         require(version.startswith("2"), f"is glTF {version:.9}. Export it as version 2.")
+        extensions = str(self.description.get("extensionsUsed"))
+        if unread := re.search(r"\w{0,20}(draco|meshopt|gpu_instancing)\w{0,20}", extensions):
+            raise UserError(f"uses {unread[0]}. Export it without compression and GPU instancing.")
+        for key, form in _FORMS.items():
+            is_sound = key not in self.description or _fits(self.description[key], form)
+            require(is_sound, f"is damaged: its {key} are not as glTF 2 prescribes")
 
-    def item(self, kind: str, index: int) -> dict[str, Any]:
-        require(index >= 0, f"is damaged: it refers to number {index} of its {kind}")
-        return self.description[kind][index]
+    def item(self, kind: str, index: object) -> dict[str, Any]:
+        items = self.description.get(kind, [])
+        exists = isinstance(index, int) and 0 <= index < len(items)
+        require(exists, f"is damaged: it refers to number {index!r:.40} of its {kind}")
+        return items[index]
 
-    def stored_bytes(self) -> int:
-        """The size of the file and of the buffers beside it."""
+    def files(self) -> set[Path]:
+        """The file and the buffers beside it."""
         uris = {buffer.get("uri", "data:") for buffer in self.description.get("buffers", [])}
-        files = {self._beside(uri) for uri in uris if not uri.startswith("data:")}
-        return sum(path.stat().st_size for path in (self.path, *files))
+        return {self.path, *(self._beside(uri) for uri in uris if not uri.startswith("data:"))}
 
     def count(self, accessor: int) -> int:
         count = self.item("accessors", accessor)["count"]
@@ -85,6 +106,7 @@ class Asset:
             rows, count = sparse["indices"], sparse["count"]
             values = values.copy()
             changed = self._view(rows, rows["componentType"], (count, 1))[:, 0]
+            require((changed < len(values)).all(), "is damaged: a sparse array has too few rows")
             values[changed] = self._view(sparse["values"], kind, (count, width))
         if accessor.get("normalized") and values.dtype.kind != "f":
             return np.maximum(values / np.iinfo(values.dtype).max, -1)
@@ -94,21 +116,24 @@ class Asset:
         view, dtype = self.item("bufferViews", source["bufferView"]), np.dtype(_TYPES[kind])
         start, row_bytes = view.get("byteOffset", 0), shape[1] * dtype.itemsize
         stride = view.get("byteStride") or row_bytes
-        require(start >= 0 and stride >= row_bytes, "is damaged: its arrays overlap")
+        require(stride >= row_bytes, "is damaged: its arrays overlap")
         data = memoryview(self._buffer(view["buffer"]))[start : start + view["byteLength"]]
-        # NumPy refuses a view that reaches beyond the data.
-        return np.ndarray(shape, dtype, data, source.get("byteOffset", 0), (stride, dtype.itemsize))
+        offset = source.get("byteOffset", 0)
+        end = offset + (shape[0] - 1) * stride + row_bytes if shape[0] else offset
+        require(end <= len(data), "is truncated or damaged: an array lacks its values")
+        return np.ndarray(shape, dtype, data, offset, (stride, dtype.itemsize))
 
     def _buffer(self, index: int) -> bytes:
         if index not in self._buffers:
             buffer = self.item("buffers", index)
-            if buffer["uri"].startswith("data:"):
-                data = base64.b64decode(buffer["uri"].partition(",")[2])
+            if (uri := buffer.get("uri")) is None:
+                return b"" if index else self._binary_chunk
+            if uri.startswith("data:"):
+                with parsing("glTF 2"):
+                    data = base64.b64decode(uri.partition(",")[2])
             else:
-                data = self._beside(buffer["uri"]).read_bytes()
-            require(
-                len(data) >= buffer["byteLength"], f"has a truncated buffer, {buffer['uri']:.60}"
-            )
+                data = self._beside(uri).read_bytes()
+            require(len(data) >= buffer.get("byteLength", 0), f"has a truncated buffer, {uri:.60}")
             self._buffers[index] = data
         return self._buffers[index]
 
@@ -116,7 +141,9 @@ class Asset:
         """A file must not make us open a URL, or whatever else is on the disk."""
         relative = Path(unquote(uri))
         require(
-            not (urlsplit(uri).scheme or relative.anchor or ".." in relative.parts),
+            not (
+                re.match(r"\s*[a-zA-Z][\w+.-]*:", uri) or relative.anchor or ".." in relative.parts
+            ),
             f"keeps data outside its folder, at {uri:.80}. Export it as one GLB.",
         )
         path = self.path.parent / relative
@@ -124,22 +151,37 @@ class Asset:
         return path
 
 
-def read(path: Path, options: ReadOptions) -> Geometry:
-    with parsing("glTF 2"):
-        asset = Asset(path)
-        for extension in asset.description.get("extensionsUsed", []):
-            require(
-                not any(name in extension for name in _UNREAD_EXTENSIONS),
-                f"uses {extension}. Export it without compression and GPU instancing.",
+def _without_nulls(members: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}
+
+
+def _fits(value: Any, form: Any) -> bool:
+    """Whether a part of the description has one of the `_FORMS`."""
+    match form:
+        case dict():
+            return isinstance(value, dict) and all(
+                _fits(value[name], part) if (name := key.rstrip("?")) in value else key != name
+                for key, part in form.items()
             )
-        placed = _points_or_surfaces(asset)
-        _check_size(asset, placed, options)
-        return join(
-            [
-                _place(join([_read_primitive(asset, p, options) for p in primitives]), matrices)
-                for primitives, matrices in placed
-            ]
-        )
+        case list():
+            is_list = isinstance(value, list) and len(form) in (1, len(value))
+            return is_list and all(_fits(entry, form[0]) for entry in value)
+        case set():
+            return isinstance(value, int | str) and value in form
+    if form is float:
+        return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+    return type(value) is form and (form is str or 0 <= value < 2**53)
+
+
+def read(path: Path, options: ReadOptions) -> Geometry:
+    asset = Asset(path)
+    placed = _points_or_surfaces(asset)
+    _check_size(asset, placed, options)
+    parts = [
+        _place(join([_read_primitive(asset, p, options) for p in primitives]), matrices)
+        for primitives, matrices in placed
+    ]
+    return join(parts)
 
 
 def _placements(asset: Asset) -> dict[int, list[np.ndarray]]:
@@ -167,10 +209,9 @@ def _placements(asset: Asset) -> dict[int, list[np.ndarray]]:
 def _own_matrix(node: dict[str, Any]) -> np.ndarray:
     if "matrix" in node:
         return np.array(node["matrix"], np.float64).reshape(4, 4).T
-    matrix = np.diag([*node.get("scale", (1, 1, 1)), 1.0])
+    matrix = np.diag(np.array([*node.get("scale", (1, 1, 1)), 1], np.float64))
     if "rotation" in node:
-        x, y, z, w = node["rotation"]
-        matrix[:3, :3] = rotation_matrix(w, x, y, z) @ matrix[:3, :3]
+        matrix[:3, :3] = rotation_matrix(np.array(node["rotation"], np.float64)) @ matrix[:3, :3]
     matrix[:3, 3] = node.get("translation", 0)
     return matrix
 
@@ -197,7 +238,7 @@ def _points_or_surfaces(asset: Asset) -> Placed:
 
 def _count_vertices(asset: Asset, placed: Placed) -> int:
     return sum(
-        len(matrices) * asset.count(primitive["attributes"]["POSITION"])
+        len(matrices) * asset.count(primitive["attributes"].get("POSITION"))
         for primitives, matrices in placed
         for primitive in primitives
     )
@@ -208,14 +249,14 @@ def _check_size(asset: Asset, placed: Placed, options: ReadOptions) -> None:
     rows = faces = 0
     for primitives, matrices in placed:
         for primitive in primitives:
-            vertices = asset.count(primitive["attributes"]["POSITION"])
+            vertices = asset.count(primitive["attributes"].get("POSITION"))
             arrays = primitive["attributes"].values() if options.attributes else ()
             rows += len(matrices) * max(vertices, sum(map(asset.count, arrays)))
             corners = asset.count(primitive["indices"]) if "indices" in primitive else vertices
             mode = primitive.get("mode", _TRIANGLES)
             faces += len(matrices) * {_POINTS: 0, _TRIANGLES: corners // 3}.get(mode, corners)
     check_count(faces, "faces")
-    check_expansion((rows + faces) * POINT_BYTES, asset.stored_bytes())
+    check_unpacked_size((rows + faces) * POINT_BYTES, *asset.files())
 
 
 def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) -> Geometry:
@@ -227,11 +268,12 @@ def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) ->
     if "indices" in primitive:
         rows = check_corners(asset.array(primitive["indices"]).ravel(), len(vertices))
     if mode == _TRIANGLES:
+        require(len(rows) % 3 == 0, "is damaged: its last triangle lacks corners")
         triangles = rows.reshape(-1, 3)
     elif mode == _STRIP:
         triangles = strip_triangles(rows, np.array([len(rows)]))
     elif mode == _FAN:
-        triangles = np.column_stack([np.full_like(rows[2:], rows[0]), rows[1:-1], rows[2:]])
+        triangles = np.column_stack([rows[:1].repeat(len(rows[2:])), rows[1:-1], rows[2:]])
 
     kept = rows if mode == _POINTS and "indices" in primitive else slice(None)
     fields = {}
@@ -244,6 +286,8 @@ def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) ->
             full = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
             name, values = "color", values[:, :3] / full
         fields[name.lstrip("_").lower()] = (values[:, 0] if values.shape[1] == 1 else values)[kept]
+    has_normals = "normal" not in fields or fields["normal"].shape[1:] == (3,)
+    require(has_normals, "is damaged: its normals do not have three values")
     return Geometry(vertices[kept], triangles, fields)
 
 
@@ -271,6 +315,7 @@ def _place(mesh: Geometry, matrices: np.ndarray) -> Geometry:
 
 @lru_cache(maxsize=64)  # so that a folder of many .bin files is listed once, until it changes
 def buffers_in(folder: Path, modified: int) -> frozenset[str]:
+    """The names of the files in which a folder's .gltf files keep their data."""
     names = set()
     for path in folder.glob("*.[gG][lL][tT][fF]"):
         try:

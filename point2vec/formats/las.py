@@ -3,7 +3,7 @@
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,13 +27,13 @@ from point2vec.formats.base import (
     require_points,
 )
 from point2vec.formats.columns import ReadOptions
-from point2vec.formats.records import check_bytes_left
+from point2vec.formats.records import check_bytes_left, read_struct
 
 SUFFIXES = (".las", ".laz")
+LONG_RECORD = struct.Struct("<H16sHQ32s")  # the head of a record after the points
 _BLOCK_BYTES = 1 << 24
 _EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
 _VLR_HEADER_BYTES = 54
-_EVLR_HEADER = struct.Struct("<2x16sHQ32x")
 _WKT_RECORD = 2112
 _DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
 
@@ -45,8 +45,9 @@ _LAST_EPSG_CODE = 32766
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
-    with path.open("rb") as file, parsing("LAS or LAZ"):
-        blocks = Blocks(file, path, check_count)
+    with path.open("rb") as file:
+        blocks = Blocks(file, path, is_limited=True)
+        require_points(blocks.count)
         points, start = np.empty((blocks.count, 3)), 0
         fields: Fields = {}
         for block in blocks.read(options.attributes):
@@ -60,25 +61,19 @@ def read(path: Path, options: ReadOptions) -> Geometry:
 
 
 class Blocks:
-    """A file's points, a few megabytes at a time. `check` may refuse their number."""
+    """A file's points, a few megabytes at a time. With `is_limited`, at most MAX_POINTS."""
 
-    def __init__(
-        self,
-        file: BinaryIO,
-        path: Path,
-        check: Callable[[int], None] = lambda count: None,
-        may_be_empty: bool = False,
-    ) -> None:
+    def __init__(self, file: BinaryIO, path: Path, is_limited: bool = False) -> None:
         laspy = import_extra("laspy", "las", "reading LAS and LAZ")
         _check_record_count(file)
-        # The parallel decoder's threads would not survive the fork of a data loader.
-        self._reader = laspy.LasReader(file, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
+        backend = laspy.LazBackend.Lazrs  # the parallel one's threads would not survive a fork
+        with parsing("LAS or LAZ"):
+            self._reader = laspy.LasReader(file, laz_backend=backend, read_evlrs=False)
         self._path, self.header = path, self._reader.header
         self.is_finished = self.header.point_count > 0  # a writer fills in the header last
-        check(self.header.point_count)
+        if is_limited:
+            check_count(self.header.point_count or _count_points(file, self.header, path))
         self.count = self.header.point_count = _count_points(file, self.header, path)
-        require_points(self.count or may_be_empty)
-        check(self.count)
         start = file.tell()
         self.units = _stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
         file.seek(start)
@@ -87,7 +82,9 @@ class Blocks:
         """As laspy has them."""
         step = max(1, _BLOCK_BYTES // self.header.point_format.size)
         for _ in range(0, self.count, step):
-            yield self._reader.read_points(step)
+            with parsing("LAS or LAZ"):
+                block = self._reader.read_points(step)
+            yield block
 
     def read(self, attributes: bool) -> Iterator[Geometry]:
         margin, has_strays = np.abs(self.header.scales), False
@@ -128,7 +125,9 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
 
 
 def _fields(block: Any) -> Fields:
-    fields = {name: np.asarray(block[name]) for name in [*block.point_format.dimension_names][3:]}
+    with parsing("LAS or LAZ"):
+        names = [*block.point_format.dimension_names][3:]
+        fields = {name: np.asarray(block[name]) for name in names}
     if block.point_format.id < 6:
         fields["scan_angle"] = fields.pop("scan_angle_rank").astype(np.float32)
     else:
@@ -148,19 +147,19 @@ def _find_wkt(file: BinaryIO, header: Any) -> str | None:
         return record.string
     start, size = header.start_of_first_evlr, os.fstat(file.fileno()).st_size
     for _ in range(header.number_of_evlrs):
-        if start + _EVLR_HEADER.size > size:
+        if start + LONG_RECORD.size > size:
             break
         file.seek(start)
-        owner, record, length = _EVLR_HEADER.unpack(file.read(_EVLR_HEADER.size))
+        _, owner, record, length, _ = LONG_RECORD.unpack(file.read(LONG_RECORD.size))
         if owner.startswith(b"LASF_Projection") and record == _WKT_RECORD:
             return file.read(min(length, MAX_HEADER_BYTES)).rstrip(b"\0").decode("latin-1")
-        start += _EVLR_HEADER.size + length
+        start += LONG_RECORD.size + length
     return None
 
 
 def _check_record_count(file: BinaryIO) -> None:
     """laspy builds as many variable-length records as the header claims, even billions."""
-    signature, data_start, count = struct.unpack("<4s92xII", file.read(104))
+    signature, data_start, count = read_struct(file, "<4s92xII")
     require(signature == b"LASF", 'is not LAS or LAZ: it does not start with "LASF"')
     file.seek(0)
     check_bytes_left(file, data_start)
@@ -170,13 +169,13 @@ def _check_record_count(file: BinaryIO) -> None:
 def _check_chunk_count(file: BinaryIO) -> None:
     """lazrs aborts the process if it cannot allocate the chunk table that a file claims."""
     data_start, size = file.tell(), os.fstat(file.fileno()).st_size
-    (table_start,) = struct.unpack("<q", file.read(8))
+    (table_start,) = read_struct(file, "<q")
     if table_start == -1:  # a writer that could not seek put it at the end
         file.seek(-8, os.SEEK_END)
-        (table_start,) = struct.unpack("<q", file.read(8))
+        (table_start,) = read_struct(file, "<q")
     require(data_start < table_start <= size - 8, "is truncated: its chunk table is missing")
     file.seek(table_start)
-    _, chunks = struct.unpack("<II", file.read(8))
+    _, chunks = read_struct(file, "<II")
     require(chunks <= table_start - data_start, "is damaged: it has too many chunks for its size")
     file.seek(data_start)
 
@@ -199,11 +198,7 @@ def _of_keys(geo_keys: dict[int, int], unit_key: int, system_key: int) -> Unit |
 @lru_cache(maxsize=64)  # the tiles of a survey share one system
 def _units(system: str) -> tuple[Unit | None, Unit | None]:
     """Those of the first axis and of any third."""
-    try:
-        import pyproj
-    except ModuleNotFoundError:
-        warn("The units of LAS files are not checked, since pyproj is not installed.")
-        return None, None
+    pyproj = import_extra("pyproj", "las", "reading the coordinate system of LAS and LAZ")
     try:
         crs = pyproj.CRS.from_user_input(system)
     except pyproj.exceptions.CRSError:

@@ -6,6 +6,7 @@ records that it knows. Field positions are those of the LAS 1.4 specification, r
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -13,11 +14,10 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.errors import import_extra, require
-from point2vec.formats.las import Blocks
+from point2vec.errors import UserError, import_extra, require
+from point2vec.formats.las import LONG_RECORD, SUFFIXES, Blocks
 
 _RECORD = struct.Struct("<H16sHH32s")  # the head of a variable-length record
-_LONG_RECORD = struct.Struct("<H16sHQ32s")  # and of one after the points
 _LASZIP, _EXTRA_BYTES = (b"laszip encoded", 22204), (b"LASF_Spec", 4)
 _COPC = b"copc"  # its index points into the compressed data, which we write anew
 _LAYOUT_AT, _LAYOUT = 94, struct.Struct("<HIIBH")  # sizes and counts of header, records and points
@@ -27,9 +27,9 @@ _DESCRIPTOR = struct.Struct("<2xBB32s124x32s")  # of an extra field: type, optio
 _UNDOCUMENTED, _FLOAT = 0, 9
 _MOST_UNDOCUMENTED = 7  # bytes in one field; laspy takes the bits of a larger size for flags
 _TYPE_SIZES = (1, 1, 2, 2, 4, 4, 8, 8, 4, 8)
-
+_NEAREST_TYPES = {"bool": "u1", "float16": "f4"}  # for those that LAS lacks
 _FINEST_STEP = 1e-4
-_WITH_COLOR, _WITHOUT = 7, 6
+_WITH_COLOR, _WITHOUT_COLOR = 7, 6  # point formats
 
 
 class VariableRecord(NamedTuple):
@@ -48,9 +48,19 @@ class VariableRecord(NamedTuple):
         return _RECORD.pack(*self[:3], len(self.data), self.description) + self.data
 
 
-def largest_code(point_format: int) -> int:
-    """The older formats keep three flags in the same byte."""
-    return 31 if point_format < 6 else 255
+class CodeRoom(NamedTuple):
+    point_format: int
+    largest_code: int
+
+
+def room_for_codes(source: Path) -> CodeRoom:
+    """Which codes fit into the LAS or LAZ file that is written for a scan of any format."""
+    point_format = _WITHOUT_COLOR
+    if source.suffix.lower() in SUFFIXES:
+        with suppress(UserError, OSError), source.open("rb") as file:  # reading it reports these
+            point_format = Blocks(file, source).header.point_format.id
+    # The older formats keep three flags in the same byte.
+    return CodeRoom(point_format, 31 if point_format < 6 else 255)
 
 
 def write_classified(
@@ -58,7 +68,7 @@ def write_classified(
 ) -> None:
     """`target`'s suffix decides whether it is compressed. `confidence` becomes an extra field."""
     with source.open("rb") as file, source.open("rb") as of_points, target.open("w+b") as copy:
-        blocks = Blocks(of_points, source, may_be_empty=True)
+        blocks = Blocks(of_points, source)
         point_format = blocks.header.point_format
         header, records, padding = _read_start(file)
         extra_bytes = point_format.num_extra_bytes
@@ -163,8 +173,8 @@ def _copy_long_records(file: BinaryIO, copy: BinaryIO, header: Any, start: bytea
     places = []
     for _ in range(record_count):
         file.seek(place)
-        head = file.read(_LONG_RECORD.size)
-        _, owner, _, left, _ = _LONG_RECORD.unpack(head)
+        head = file.read(LONG_RECORD.size)
+        _, owner, _, left, _ = LONG_RECORD.unpack(head)
         if place == waveform_place:
             struct.pack_into("<Q", start, _WAVEFORM_AT, copy.tell())
         place += len(head) + left
@@ -181,12 +191,11 @@ def _copy_long_records(file: BinaryIO, copy: BinaryIO, header: Any, start: bytea
 def write_as_las(
     cloud: Cloud, target: Path, codes: np.ndarray, confidence: np.ndarray | None
 ) -> None:
-    """Attributes that LAS has no place for become extra fields."""
+    """For a scan of another format. Attributes that LAS has no place for become extra fields."""
     laspy = import_extra("laspy", "las", "writing LAS and LAZ")
     rest = {name: of for name, of in cloud.attributes.items() if of.dtype.kind in "biuf"}
-    header = laspy.LasHeader(
-        version="1.4", point_format=_WITH_COLOR if "color" in rest else _WITHOUT
-    )
+    point_format = _WITH_COLOR if "color" in rest else _WITHOUT_COLOR
+    header = laspy.LasHeader(version="1.4", point_format=point_format)
     low, high = cloud.points.min(0), cloud.points.max(0)
     header.offsets = ((low + high) / 2).round()
     header.scales = np.maximum(10 ** np.ceil(np.log10((high - low + 2) / 2**32)), _FINEST_STEP)
@@ -203,18 +212,16 @@ def write_as_las(
 
     fields = {} if confidence is None else {"confidence": confidence.astype(np.float32)}
     for name, values in rest.items():
-        columns = values.reshape(len(values), -1).T.astype(
-            "u1" if values.dtype == bool else values.dtype
-        )
+        columns = values.reshape(len(values), -1).T
         for index, column in enumerate(columns):
             own = name if len(columns) == 1 else f"{name}_{index}"
             is_taken = own in fields or own in scan.point_format.dimension_names
             fields[f"raw_{own}" if is_taken else own] = column
     for name, values in fields.items():
         require(len(name.encode()) <= 32, f"has the field {name}, whose name is too long for LAS.")
-        kind = np.float32 if values.dtype == np.float16 else values.dtype
+        kind = _NEAREST_TYPES.get(values.dtype.name, values.dtype)
         scan.add_extra_dim(laspy.ExtraBytesParams(name, kind))
-        scan[name] = values
+        scan[name] = values.astype(kind)
     scan.write(target)
 
 

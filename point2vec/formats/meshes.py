@@ -23,14 +23,16 @@ from point2vec.formats.base import (
     check_count,
     check_line_count,
     open_text,
-    parsing,
 )
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import (
     TextRows,
     check_no_more_lines,
     content_lines,
+    parse_count,
+    parse_lines,
     parse_words,
+    runs,
     take,
     text_table,
 )
@@ -39,11 +41,9 @@ from point2vec.formats.records import (
 _OFF_FIRST_LINE = re.compile(
     r"(?:ST)?(?P<color>C?)(?P<normal>N?)OFF\s*(?P<counts>.*)", re.IGNORECASE
 )
-
 _STL_HEADER_BYTES = 84
 _STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")])
 _UNCOUNTED = (0, 0xFFFFFFFF)  # a program that writes to a pipe cannot go back to the header
-
 MESH_SAMPLES = 8192  # as many as a ShapeNet55 cloud has
 _BLOCK_TRIANGLES = 1 << 18
 
@@ -52,7 +52,7 @@ def read_obj(path: Path, options: ReadOptions) -> Geometry:
     check_line_count(path)
     values, corners, sizes = array("d"), array("q"), array("q")
     colors, normals = array("f"), []
-    with open_text(path) as file, parsing("OBJ"):
+    with open_text(path) as file:
         for keyword, *words in _obj_statements(content_lines(file)):
             if keyword in ("v", "f") and len(words) < 3:
                 raise UserError("is truncated or damaged: a vertex or face lacks values")
@@ -61,19 +61,22 @@ def read_obj(path: Path, options: ReadOptions) -> Geometry:
                 if options.attributes and len(words) >= 6:
                     colors.extend(parse_words(words[3:6]))
             elif keyword == "f":
-                for word in words:  # vertex/texture/normal, counted from 1, or back from -1
-                    index = int(word.partition("/")[0])
-                    corners.append(index - 1 if index >= 0 else len(values) // 3 + index)
+                try:
+                    for word in words:  # vertex/texture/normal, counted from 1, or back from -1
+                        index = int(word.partition("/")[0])
+                        corners.append(index - 1 if index >= 0 else len(values) // 3 + index)
+                except (ValueError, OverflowError):
+                    raise UserError(f"is damaged: a face has the corner {word!r:.40}") from None
                 sizes.append(len(words))
-            elif keyword == "vn" and options.attributes and not sizes:
+            elif keyword == "vn" and options.attributes and not sizes and len(words) >= 3:
                 normals.append(" ".join(words[:3]))
             elif keyword == "surf":
                 require(sizes, "has curved surfaces (NURBS). Export it as a polygon mesh.")
-        vertices, fields = np.array(values).reshape(-1, 3), {}
-        if colors and len(colors) == len(values):
-            fields["color"] = np.array(colors).reshape(-1, 3)
-        if not sizes and normals and len(normals) == len(vertices):  # faces have their own order
-            fields["normal"] = np.array([parse_words(line.split()) for line in normals])
+    vertices, fields = np.array(values).reshape(-1, 3), {}
+    if colors and len(colors) == len(values):
+        fields["color"] = np.array(colors).reshape(-1, 3)
+    if not sizes and normals and len(normals) == len(vertices):  # faces have their own order
+        fields["normal"] = parse_lines(normals)
     return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
 
 
@@ -87,26 +90,27 @@ def _obj_statements(lines: Iterator[str]) -> Iterator[list[str]]:
 
 
 def read_off(path: Path, options: ReadOptions) -> Geometry:
-    with open_text(path) as file, parsing("OFF"):
+    with open_text(path) as file:
         lines = content_lines(file)
         if not (first := _OFF_FIRST_LINE.fullmatch(next(lines, ""))):
             raise UserError('is not OFF: it does not start with "OFF"')
         require("binary" not in first["counts"].lower(), "is binary OFF. Export it as text.")
-        vertex_count, face_count = map(int, (first["counts"] or next(lines, "")).split()[:2])
-        check_count(vertex_count)
-        check_count(face_count, "faces")
+        counts = (first["counts"] or next(lines, "")).split()
+        require(len(counts) >= 2, "is truncated or damaged: it does not count its points and faces")
+        vertex_count, face_count = parse_count(counts[0], "points"), parse_count(counts[1], "faces")
         table = text_table(lines, vertex_count, None, slice(9 if options.attributes else 3))
+        require(table.shape[1] >= 3, "is damaged: its points lack values")
         faces = [TextRows(block).next_lists() for block in take(lines, face_count, "faces")]
         check_no_more_lines(lines)
 
-        vertices, rest, fields = table[:, [0, 1, 2]], table[:, 3:], {}
-        for name in ("normal", "color"):
-            if first[name] and rest.shape[1] >= 3:
-                fields[name], rest = rest[:, :3], rest[:, 3:]
-        if not faces:
-            return Geometry(vertices, fields=fields)
-        corners, sizes = map(np.concatenate, zip(*faces, strict=True))
-        return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
+    vertices, rest, fields = table[:, [0, 1, 2]], table[:, 3:], {}
+    for name in ("normal", "color"):
+        if first[name] and rest.shape[1] >= 3:
+            fields[name], rest = rest[:, :3], rest[:, 3:]
+    if not faces:
+        return Geometry(vertices, fields=fields)
+    corners, sizes = map(np.concatenate, zip(*faces, strict=True))
+    return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
 
 
 def read_stl(path: Path, options: ReadOptions) -> Geometry:
@@ -127,12 +131,12 @@ def read_stl(path: Path, options: ReadOptions) -> Geometry:
 def _read_ascii_stl(path: Path) -> np.ndarray:
     check_line_count(path)
     values, faces, keyword = array("d"), 0, ""
-    with open_text(path) as file, parsing("STL"):
+    with open_text(path) as file:
         for line in content_lines(file):
             keyword, *words = line.lower().split()
             if keyword == "vertex":
-                x, y, z = parse_words(words)
-                values.extend((x, y, z))
+                require(len(words) == 3, "is truncated or damaged: a vertex is not three values")
+                values.extend(parse_words(words))
             elif keyword == "endloop":
                 faces += 1
                 require(len(values) == 9 * faces, "is damaged: a face is not a triangle")
@@ -161,7 +165,7 @@ def face_of_each_triangle(sizes: np.ndarray) -> np.ndarray:
 
 def strip_triangles(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Triangles (T, 3) for strips, in which each corner makes one with the two before it."""
-    position = _positions(sizes)
+    position = runs(np.zeros_like(sizes), sizes)  # of each corner within its strip
     last = np.flatnonzero(position >= 2)
     is_odd = position[last] % 2  # every second triangle runs the other way round
     return corners[np.stack([last - 2 + is_odd, last - 1 - is_odd, last], axis=1)]
@@ -175,12 +179,12 @@ def triangulate(vertices: np.ndarray, corners: ArrayLike, sizes: ArrayLike) -> n
 
     # A fan joins a face's first corner to each edge that does not touch it.
     starts = np.cumsum(sizes) - sizes
-    last = np.flatnonzero(_positions(sizes) >= 2)  # (T,)
+    last = np.flatnonzero(runs(np.zeros_like(sizes), sizes) >= 2)  # (T,)
     face = face_of_each_triangle(sizes)
     triangles = corners[np.stack([starts[face], last - 1, last], axis=1)]
 
     # Where a concave face's fan leaves the face, a triangle points against the face's normal.
-    normals = _normals(vertices[triangles])
+    normals = _normals(vertices, triangles)
     face_normals = np.zeros((len(sizes), 3))
     np.add.at(face_normals, face, normals)
     concave = np.unique(face[(normals * face_normals[face]).sum(axis=1) < 0])
@@ -198,13 +202,10 @@ def triangulate(vertices: np.ndarray, corners: ArrayLike, sizes: ArrayLike) -> n
     return triangles
 
 
-def _positions(sizes: np.ndarray) -> np.ndarray:
-    """Each corner's number within its face."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-
-
-def _normals(triangles: np.ndarray) -> np.ndarray:
-    return np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0])
+def _normals(vertices: np.ndarray, triangles: np.ndarray) -> np.ndarray:
+    """Each is twice as long as its triangle's area, (T, 3)."""
+    first, second, third = vertices[triangles.T]
+    return np.cross(second - first, third - first)
 
 
 def _clip_ears(outline: np.ndarray, normal: np.ndarray) -> np.ndarray:
@@ -230,8 +231,7 @@ def sample_surface(mesh: Geometry, attributes: bool) -> Cloud:
     areas = np.empty(len(usable))
     for start in range(0, len(usable), _BLOCK_TRIANGLES):
         block = slice(start, start + _BLOCK_TRIANGLES)
-        edges = _edges(vertices, triangles[usable[block]])
-        areas[block] = np.linalg.norm(np.cross(edges[:, 0], edges[:, 1]), axis=1) / 2
+        areas[block] = np.linalg.norm(_normals(vertices, triangles[usable[block]]), axis=1) / 2
     require(np.isfinite(areas.sum()), "is damaged: its coordinates are too large for an area")
     require(areas.sum() > 0, "is degenerate: its faces have no area")
 
@@ -241,7 +241,7 @@ def sample_surface(mesh: Geometry, attributes: bool) -> Cloud:
     # The two edges span a parallelogram: fold its far half back onto the triangle.
     weights = np.where(weights.sum(axis=1, keepdims=True) > 1, 1 - weights, weights)
     corners = triangles[chosen]  # (S, 3)
-    edges = _edges(vertices, corners)
+    edges = vertices[corners[:, 1:]] - vertices[corners[:, :1]]  # (S, 2, 3)
     points = vertices[corners[:, 0]] + (weights * edges).sum(axis=1)
     if not attributes:
         return Cloud(points, kind="mesh")
@@ -249,13 +249,8 @@ def sample_surface(mesh: Geometry, attributes: bool) -> Cloud:
     shares = np.column_stack([1 - weights.sum(axis=1), weights[..., 0]])  # (S, 3)
     found = {name: values[chosen] for name, values in standardize(mesh.triangle_fields).items()}
     found |= _interpolate(standardize(mesh.fields), corners, shares)
-    found["normal"] = _unit_normals(found.get("normal"), np.cross(edges[:, 0], edges[:, 1]))
+    found["normal"] = _unit_normals(found.get("normal"), _normals(vertices, corners))
     return Cloud(points, attributes=found, kind="mesh")
-
-
-def _edges(vertices: np.ndarray, triangles: np.ndarray) -> np.ndarray:
-    """From each triangle's first corner to the other two, (T, 2, 3)."""
-    return vertices[triangles[:, 1:]] - vertices[triangles[:, :1]]
 
 
 def _interpolate(attributes: Fields, corners: np.ndarray, shares: np.ndarray) -> Fields:

@@ -1,7 +1,6 @@
 """PCD. pypcd4 refuses old headers, rounds ASCII files and accepts truncated ones."""
 
 import io
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -20,7 +19,7 @@ from point2vec.formats.base import (
     parsing,
     require_points,
 )
-from point2vec.formats.columns import AXES, ReadOptions
+from point2vec.formats.columns import AXES, ReadOptions, bare
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
@@ -35,7 +34,7 @@ class _Header:
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
-    with path.open("rb") as file, parsing("PCD"):
+    with path.open("rb") as file:
         header = _interpret(_read_entries(file))
         names = [*AXES, *(n for n in header.columns if options.attributes and n not in AXES)]
         match header.encoding:
@@ -59,7 +58,7 @@ def _read_entries(file: BinaryIO) -> dict[str, list[str]]:
     entries = {}
     for line in records.content_lines(raw.decode("utf-8-sig", "replace") for raw in file):
         key, *values = line.lower().split()
-        entries["fields" if key == "columns" else key] = values  # the oldest name
+        entries["fields" if key == "columns" else key] = values or [""]  # the oldest name
         if key == "data":
             return entries
     raise UserError("is truncated or not PCD: it has no DATA line")
@@ -68,31 +67,34 @@ def _read_entries(file: BinaryIO) -> dict[str, list[str]]:
 def _interpret(entries: dict[str, list[str]]) -> _Header:
     """Old headers leave entries out. The defaults are those of PCL."""
     names = entries.get("fields", [])
-    require(all(names.count(axis) == 1 for axis in AXES), f"needs fields x, y, z, but has {names}")
+    has_axes = all(axis in names and [*map(bare, names)].count(axis) == 1 for axis in AXES)
+    require(has_axes, f"needs fields x, y, z, but has {names}")
     kinds = entries.get("type", ["f"] * len(names))
-    sizes = np.array(entries.get("size", [4] * len(names)), np.int64)
-    repeats = np.array(entries.get("count", [1] * len(names)), np.int64)
+    sizes = [records.parse_count(n, "bytes") for n in entries.get("size", ["4"] * len(names))]
+    repeats = [records.parse_count(n, "values") for n in entries.get("count", ["1"] * len(names))]
     axes = [names.index(axis) for axis in AXES]
     require(
         len(kinds) == len(sizes) == len(repeats) == len(names)
-        and min(*sizes, *repeats) >= 0
-        and all(repeats[i] == 1 and kinds[i] in ("f", "i", "u") for i in axes),
+        and max(sizes) <= MAX_COLUMNS
+        and all(repeats[i] == 1 and f"{kinds[i]}{sizes[i]}" in _TYPES for i in axes),
         "is damaged: SIZE, TYPE and COUNT do not fit FIELDS",
     )
-    width = int(repeats.sum())
+    width = sum(repeats)
     require(width <= MAX_COLUMNS, f"has {width:,} values a point, and the limit is {MAX_COLUMNS:,}")
     types = []
     for i, (kind, size, repeat) in enumerate(zip(kinds, sizes, repeats, strict=True)):
         is_number = f"{kind}{size}" in _TYPES and repeat > 0
-        names[i] = names[i] if is_number or i in axes else "_"
-        code = f"<{kind}{size}" if names[i] != "_" else f"V{size}"
-        types.append(np.dtype((code, () if repeat == 1 else (repeat,))))
+        names[i] = names[i] if is_number else "_"
+        code = f"{repeat if repeat > 1 else ''}<{kind}{size}"
+        types.append(np.dtype(code if names[i] != "_" else f"V{size * repeat}"))
     positions = np.split(np.arange(width), np.cumsum(repeats)[:-1])
     columns = named_fields(zip(names, positions, strict=True))
 
-    counts = [int(entries["points"][0])] if "points" in entries else []
-    if "width" in entries:
-        counts.append(int(entries["width"][0]) * int(entries.get("height", ["1"])[0]))
+    keys = entries.keys() & {"points", "width", "height"}
+    stated = {key: records.parse_count(entries[key][0], "points") for key in keys}
+    counts = [stated["points"]] if "points" in stated else []
+    if "width" in stated:
+        counts.append(stated["width"] * stated.get("height", 1))
     require(counts, "is damaged: it has neither POINTS nor WIDTH")
     check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
@@ -116,10 +118,11 @@ def _read_ascii(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
 
 def _read_compressed(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
     lzf = import_extra("lzf", "pcd", "reading compressed PCD")
-    packed_size, size = struct.unpack("<II", file.read(8))
+    packed_size, size = records.read_struct(file, "<II")
     records.check_bytes_left(file, packed_size)
     require(size == header.count * header.record.itemsize, "is damaged: its sizes disagree")
-    data = lzf.decompress(file.read(packed_size), size)
+    with parsing("PCD"):
+        data = lzf.decompress(file.read(packed_size), size)
     require(data is not None and len(data) == size, "is damaged: it does not decompress")
 
     # Here the data is stored field by field: every x, then every y, and so on.

@@ -6,6 +6,7 @@ import struct
 from array import array
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -20,8 +21,6 @@ from point2vec.formats.base import (
     MAX_HEADER_BYTES,
     Fields,
     Geometry,
-    check_count,
-    parsing,
 )
 from point2vec.formats.columns import AXES, ReadOptions
 from point2vec.formats.meshes import (
@@ -40,7 +39,6 @@ _TYPES = {
     "half": "f2", "float16": "f2", "float": "f4", "float32": "f4", "double": "f8", "float64": "f8",
 }  # fmt: skip
 _FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*ply[ \t]*(\r*\n|\r)", re.IGNORECASE)
-
 _SURFACES = ("face", "tristrips")
 
 
@@ -86,26 +84,23 @@ _Content = tuple[np.ndarray, Fields, list[tuple[Element, _Columns]]]
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
-    with path.open("rb") as file, parsing("PLY"):
+    with path.open("rb") as file:
         is_binary, elements = _read_header(file)
-        if is_binary:
-            vertices, fields, surfaces = _read_binary(file, elements, options)
-        else:
-            vertices, fields, surfaces = _read_ascii(file, elements, options)
-        triangles, triangle_fields = [], {}
-        for element, columns in surfaces:
-            corners, sizes = columns.pop(element.properties.index(_corners(element)))
-            assert sizes is not None
-            if element.name == "tristrips":
-                triangles.append(_from_strips(corners, sizes, len(vertices)))
-                continue
-            triangles.append(triangulate(vertices, corners, sizes))
-            if options.attributes and len(surfaces) == 1:
-                face = face_of_each_triangle(sizes)
-                triangle_fields = {n: v[face] for n, v in _fields(element, columns).items()}
-        return Geometry(
-            vertices, np.concatenate(triangles) if triangles else None, fields, triangle_fields
-        )
+        read_data = _read_binary if is_binary else _read_ascii
+        vertices, fields, surfaces = read_data(file, elements, options)
+    triangles, of_triangles = [], {}
+    for element, columns in surfaces:
+        corners, sizes = columns.pop(element.properties.index(_corners(element)))
+        assert sizes is not None
+        if element.name == "tristrips":
+            triangles.append(_from_strips(corners, sizes, len(vertices)))
+            continue
+        triangles.append(triangulate(vertices, corners, sizes))
+        if options.attributes and len(surfaces) == 1:
+            face = face_of_each_triangle(sizes)
+            of_triangles = {name: of[face] for name, of in _fields(element, columns).items()}
+    joined = np.concatenate(triangles) if triangles else None
+    return Geometry(vertices, joined, fields, of_triangles)
 
 
 def _read_header(file: BinaryIO) -> tuple[bool, list[Element]]:
@@ -117,11 +112,12 @@ def _read_header(file: BinaryIO) -> tuple[bool, list[Element]]:
             case ["format", encoding, *_] if encoding in _BYTE_ORDERS:
                 order = _BYTE_ORDERS[encoding]
             case ["element", name, count]:
-                check_count(int(count), "points" if name == "vertex" else f"{name} records")
-                elements.append(Element(name, int(count)))
+                what = "points" if name == "vertex" else f"{name} records"
+                elements.append(Element(name, records.parse_count(count, what)))
             case ["property", "list", length, value, name] if order and elements:
-                prop = Property(name, _type(value, order), _type(length, order))
-                elements[-1].properties.append(prop)
+                # Without a sign, a negative length runs off the end, and not backwards.
+                unsigned = np.dtype(f"{order}u{_type(length, order).itemsize}")
+                elements[-1].properties.append(Property(name, _type(value, order), unsigned))
             case ["property", value, *words] if order and elements and words and value != "list":
                 elements[-1].properties.append(Property("_".join(words), _type(value, order)))
             case ["format" | "element" | "property", *_]:
@@ -208,9 +204,8 @@ def _read_ascii(file: BinaryIO, elements: list[Element], options: ReadOptions) -
         lines = records.content_lines(text)
         for element in elements:
             if element.name == "vertex":
-                vertices, fields = _vertices(
-                    element, _text_columns(lines, element, options), options
-                )
+                columns = _text_columns(lines, element, options)
+                vertices, fields = _vertices(element, columns, options)
             elif element.name in _SURFACES:
                 surfaces.append((element, _text_columns(lines, element, options)))
             else:
@@ -276,12 +271,9 @@ def _read_binary(file: BinaryIO, elements: list[Element], options: ReadOptions) 
 def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
     start, data = file.tell(), file.read()
     # Usually all records are as long as the first, and their starts need no search.
-    size = _record_starts(data, element, 1)[1]
-    columns = None
-    if size * element.count <= len(data):
-        columns = _uniform_columns(data, element)
-    if columns is not None:
-        file.seek(start + int(size) * element.count)
+    size = int(_record_starts(data, element, 1)[1])
+    if size * element.count <= len(data) and (columns := _uniform_columns(data, element, size)):
+        file.seek(start + size * element.count)
         return columns
 
     starts = _record_starts(data, element, element.count)
@@ -301,16 +293,14 @@ def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
     return columns
 
 
-def _uniform_columns(data: bytes, element: Element) -> _Columns | None:
-    """The columns, if every list is as long as in the first record."""
-    size = int(_record_starts(data, element, 1)[1])
+def _uniform_columns(data: bytes, element: Element, size: int) -> _Columns | None:
+    """The columns, if every list is as long as in the first record, which has `size` bytes."""
     columns, offset = {}, 0
     for index, prop in enumerate(element.properties):
         length, sizes = 1, None
         if prop.length_type is not None:
-            sizes = np.ndarray(element.count, prop.length_type, data, offset, (size,)).astype(
-                np.int64
-            )
+            stored = np.ndarray(element.count, prop.length_type, data, offset, (size,))
+            sizes = stored.astype(np.int64)
             length, offset = int(sizes[0]), offset + prop.length_type.itemsize
             if (sizes != length).any():
                 return None
@@ -328,16 +318,17 @@ def _record_starts(data: bytes, element: Element, count: int) -> np.ndarray:
         if prop.length_type is None:
             gap += prop.value_type.itemsize
             continue
-        # Read without a sign, so that a negative length runs off the end, and not backwards.
         code = {1: "B", 2: "H", 4: "I", 8: "Q"}[prop.length_type.itemsize]
         length = struct.Struct(prop.length_type.str[0].replace("|", "<") + code)
         lists.append((gap, length.unpack_from, length.size, prop.value_type.itemsize))
         gap = 0
     starts, offset = array("q", [0]), 0
-    for _ in range(count):
-        for before, unpack, length_bytes, step in lists:
-            offset += before + length_bytes + step * unpack(data, offset + before)[0]
-        offset += gap
-        starts.append(offset)
-    require(offset <= len(data), f"is truncated: it ends within its {element.name} records")
+    with suppress(struct.error, OverflowError):  # from a length beyond the data
+        for _ in range(count):
+            for before, unpack, length_bytes, step in lists:
+                offset += before + length_bytes + step * unpack(data, offset + before)[0]
+            offset += gap
+            starts.append(offset)
+    is_whole = len(starts) > count and offset <= len(data)
+    require(is_whole, f"is truncated: it ends within its {element.name} records")
     return np.array(starts)

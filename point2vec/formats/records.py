@@ -1,15 +1,17 @@
 """Reads as many records as a header has announced, in text or in binary."""
 
 import os
+import re
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from point2vec.errors import UserError, require
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Fields, require_points
+from point2vec.formats.base import Fields, check_count, require_points
 from point2vec.formats.columns import AXES
 from point2vec.formats.text_dialect import parse_word, respell_nans
 
@@ -41,6 +43,14 @@ def parse_words(words: Sequence[str]) -> list[float]:
             return list(map(parse_word, words))
         except ValueError:
             raise UserError(f"is damaged: {' '.join(words)!r:.60} should be numbers") from None
+
+
+def parse_count(word: str, what: str) -> int:
+    """A whole number from a header, checked against the limit."""
+    is_whole = re.fullmatch(r"[+-]?\d{1,30}", word)
+    require(is_whole, f"is damaged: {word!r:.40} should be a number of {what}")
+    check_count(int(word), what)
+    return int(word)
 
 
 def parse_lines(lines: list[str]) -> np.ndarray:
@@ -120,6 +130,11 @@ def check_bytes_left(file: BinaryIO, needed: int) -> None:
     require(needed <= left, f"is truncated: its header announces {needed} bytes, but {left} follow")
 
 
+def read_struct(file: BinaryIO, layout: str) -> tuple[Any, ...]:
+    check_bytes_left(file, size := struct.calcsize(layout))
+    return struct.unpack(layout, file.read(size))
+
+
 def record_type(names: Sequence[str], types: Sequence[np.dtype]) -> np.dtype:
     """A record without gaps. Values called "" or "_" are padding, and repeats get a number."""
     offsets = [0, *accumulate(dtype.itemsize for dtype in types)]
@@ -136,9 +151,8 @@ def record_type(names: Sequence[str], types: Sequence[np.dtype]) -> np.dtype:
 
 def runs(starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> np.ndarray:
     """From each start, as many positions as its size says, all in one array."""
-    return np.repeat(starts - step * (np.cumsum(sizes) - sizes), sizes) + step * np.arange(
-        sizes.sum()
-    )
+    firsts = np.cumsum(sizes) - sizes
+    return np.repeat(starts - step * firsts, sizes) + step * np.arange(sizes.sum())
 
 
 def gather(data: bytes, offsets: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -3,11 +3,12 @@
 E57 is read through pye57's binding of libE57Format. Its own `read_scan` drops rows and fields.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,44 +28,67 @@ from point2vec.formats.base import (
     rotation_matrix,
 )
 from point2vec.formats.columns import ReadOptions
-from point2vec.formats.records import TextRows
 
 _BLOCK_POINTS = 1 << 16
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")
 _SPHERICAL = ("sphericalRange", "sphericalAzimuth", "sphericalElevation")
 _COLORS = ("colorRed", "colorGreen", "colorBlue")
+_LIMITS = {"intensity": "intensityLimits", **dict.fromkeys(_COLORS, "colorLimits")}
 _NORMALS = ("nor:normalX", "nor:normalY", "nor:normalZ")
-
 _PTX_FIELDS = ("intensity", "red", "green", "blue", "nx", "ny", "nz")
+
+
+class _StoredScan(NamedTuple):
+    """What libE57Format says about a scan."""
+
+    size: int
+    types: dict[str, np.dtype]  # of the numeric fields
+    limits: dict[str, list[float]]  # the range of intensity and of each colour, where it is stated
+    quaternion: list[float]  # this and the position are empty if the scan has none
+    position: list[float]
+    points: Any
 
 
 def read_e57(path: Path, options: ReadOptions) -> Geometry:
     libe57 = import_extra("pye57", "e57", "reading E57").libe57
     with path.open("rb") as file:
         require(file.read(8) == b"ASTM-E57", 'is not E57: it does not start with "ASTM-E57"')
-    with parsing("E57"):
-        image = libe57.ImageFile(str(path), "r")
-        try:
+    with ExitStack() as stack:
+        with parsing("E57"):
+            image = stack.enter_context(closing(libe57.ImageFile(str(path), "r")))
             listed = image.root()["data3D"]
-            scans = [listed[i] for i in range(len(listed))]
-            scans = [scan for scan in scans if scan["points"].childCount()]
-            require_points(scans)
-            count = sum(scan["points"].childCount() for scan in scans)
-            check_count(count)
-            check_unpacked_size(count * POINT_BYTES, path)
-            return join([_read_e57_scan(libe57, image, scan, options) for scan in scans])
-        finally:
-            image.close()
+            nodes = [listed[i] for i in range(len(listed))]
+            scans = [_describe(libe57, node) for node in nodes if node["points"].childCount()]
+        require_points(scans)
+        check_count(count := sum(scan.size for scan in scans))
+        check_unpacked_size(count * POINT_BYTES, path)
+        return join([_read_e57_scan(libe57, image, scan, options) for scan in scans])
 
 
-def _read_e57_scan(libe57: ModuleType, image: Any, scan: Any, options: ReadOptions) -> Geometry:
-    prototype = libe57.StructureNode(scan["points"].prototype())
-    types = _field_types(libe57, prototype)
-    axes = _CARTESIAN if set(_CARTESIAN) <= set(types) else _SPHERICAL
-    require(set(axes) <= set(types), "has a scan with neither Cartesian nor spherical coordinates")
+def _describe(libe57: ModuleType, scan: Any) -> _StoredScan:
+    def numbers(group: str, names: Iterable[str]) -> list[float]:
+        nodes = [scan[f"{group}/{name}"] for name in names] if scan.isDefined(group) else []
+        return [n.scaledValue() if hasattr(n, "scaledValue") else n.value() for n in nodes]
+
+    points = scan["points"]
+    types = _field_types(libe57, libe57.StructureNode(points.prototype()))
+    limits = {
+        name: numbers(group, (f"{name}Minimum", f"{name}Maximum"))
+        for name, group in _LIMITS.items()
+        if name in types and scan.isDefined(group)
+    }
+    pose = numbers("pose/rotation", "xyzw"), numbers("pose/translation", "xyz")
+    return _StoredScan(points.childCount(), types, limits, *pose, points)
+
+
+def _read_e57_scan(
+    libe57: ModuleType, image: Any, scan: _StoredScan, options: ReadOptions
+) -> Geometry:
+    axes = _CARTESIAN if set(_CARTESIAN) <= set(scan.types) else _SPHERICAL
+    require(set(axes) <= set(scan.types), "has a scan without Cartesian or spherical coordinates")
     state = "cartesianInvalidState" if axes is _CARTESIAN else "sphericalInvalidState"
-    wanted = {n: t for n, t in types.items() if options.attributes or n in (*axes, state)}
-    fields = _read_fields(libe57, image, scan["points"], wanted)
+    wanted = [name for name in scan.types if options.attributes or name in (*axes, state)]
+    fields = _read_fields(libe57, image, scan, wanted)
 
     points = np.stack([fields.pop(name) for name in axes], axis=1, dtype=np.float64)
     if axes is _SPHERICAL:
@@ -76,14 +100,12 @@ def _read_e57_scan(libe57: ModuleType, image: Any, scan: Any, options: ReadOptio
     is_invalid = fields.pop(state, np.zeros(len(points))) != 0
     points[is_invalid] = np.nan
     rotation = np.eye(3)
-    if scan.isDefined("pose") and scan["pose"].isDefined("rotation"):
-        rotation = rotation_matrix(*(_number(scan["pose"]["rotation"][part]) for part in "wxyz"))
+    if scan.quaternion not in ([], [0, 0, 0, 1]):  # most scans spare us the import of SciPy
+        rotation = rotation_matrix(np.array(scan.quaternion, np.float64))
         points = points @ rotation.T
-    if scan.isDefined("pose") and scan["pose"].isDefined("translation"):
-        points += [_number(scan["pose"]["translation"][axis]) for axis in "xyz"]
-    return Geometry(
-        points, fields=_attributes(fields, scan, rotation), placeholders=int(is_invalid.sum())
-    )
+    points += scan.position or 0
+    fields = _attributes(fields, scan, rotation)
+    return Geometry(points, fields=fields, placeholders=int(is_invalid.sum()))
 
 
 def _field_types(libe57: ModuleType, prototype: Any) -> dict[str, np.dtype]:
@@ -98,33 +120,27 @@ def _field_types(libe57: ModuleType, prototype: Any) -> dict[str, np.dtype]:
     return types
 
 
-def _read_fields(libe57: ModuleType, image: Any, points: Any, types: dict[str, np.dtype]) -> Fields:
-    count = points.childCount()
-    fields = {name: np.empty(count, dtype) for name, dtype in types.items()}
-    blocks = {name: np.empty(min(count, _BLOCK_POINTS)) for name in types}
-    buffers = libe57.VectorSourceDestBuffer()
-    for name, block in blocks.items():
-        buffers.append(libe57.SourceDestBuffer(image, name, block, len(block), True, True))
-    reader, start = points.reader(buffers), 0
-    try:
-        while start < count and (size := reader.read()):
-            for name, block in blocks.items():
-                fields[name][start : start + size] = block[:size]
-            start += size
-    finally:
-        reader.close()
-    require(start == count, f"is truncated: a scan ends after {start} of {count} points")
+def _read_fields(libe57: ModuleType, image: Any, scan: _StoredScan, names: list[str]) -> Fields:
+    fields = {name: np.empty(scan.size, scan.types[name]) for name in names}
+    blocks = {name: np.empty(min(scan.size, _BLOCK_POINTS)) for name in names}
+    buffers, start = libe57.VectorSourceDestBuffer(), 0
+    with parsing("E57"):
+        for name, block in blocks.items():
+            buffers.append(libe57.SourceDestBuffer(image, name, block, len(block), True, True))
+        with closing(scan.points.reader(buffers)) as reader:
+            while start < scan.size and (size := reader.read()):
+                for name, block in blocks.items():
+                    fields[name][start : start + size] = block[:size]
+                start += size
+    require(start == scan.size, f"is truncated: a scan ends after {start} of {scan.size} points")
     return fields
 
 
-def _attributes(fields: Fields, scan: Any, rotation: np.ndarray) -> Fields:
+def _attributes(fields: Fields, scan: _StoredScan, rotation: np.ndarray) -> Fields:
     """Scans may differ in range and pose, so both are settled before they are joined."""
-    for name in ("intensity", *_COLORS):
-        group = "intensityLimits" if name == "intensity" else "colorLimits"
-        if name in fields and scan.isDefined(group):
-            low, high = (_number(scan[group][name + end]) for end in ("Minimum", "Maximum"))
-            if high > low and (low < 0 or high > 1):
-                fields[name] = to_unit_range(fields[name], (low, high))
+    for name, (low, high) in scan.limits.items():
+        if name in fields and high > low and (low < 0 or high > 1):
+            fields[name] = to_unit_range(fields[name], (low, high))
     if set(_NORMALS) <= set(fields):
         fields["normal"] = np.column_stack([fields.pop(name) for name in _NORMALS]) @ rotation.T
     if "returnIndex" in fields and "returnCount" in fields:  # the first return is 0
@@ -133,19 +149,14 @@ def _attributes(fields: Fields, scan: Any, rotation: np.ndarray) -> Fields:
     return {name.rpartition(":")[2]: values for name, values in fields.items()}
 
 
-def _number(node: Any) -> float:
-    return node.scaledValue() if hasattr(node, "scaledValue") else node.value()
-
-
 def read_ptx(path: Path, options: ReadOptions) -> Geometry:
     scans: list[Geometry] = []
     total = 0
-    with open_text(path) as file, parsing("PTX"):
+    with open_text(path) as file:
         lines = records.content_lines(file)
         for first in lines:
             (header,) = records.take(chain([first], lines), 10, "lines of a scan's header")
-            columns, rows = int(header[0]), int(header[1])
-            check_count(min(columns, rows))
+            columns, rows = (records.parse_count(line, "points") for line in header[:2])
             check_count(total := total + columns * rows)
             matrix = records.parse_lines(header[6:])
             require(
@@ -167,7 +178,7 @@ def _read_ptx_scan(
     """One part for each block of lines."""
     rotation, position = matrix[:3, :3], matrix[3, :3]
     for block in records.take(lines, count, "points"):
-        rows = TextRows(block)
+        rows = records.TextRows(block)
         local = np.column_stack([rows.next_values() for _ in range(3)])
         is_empty = ~local.any(axis=1)  # the beam did not return
         widths = np.unique(rows.left[~is_empty])  # some programs write less for an empty cell

@@ -2,7 +2,6 @@
 
 import struct
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +9,8 @@ import numpy as np
 
 from point2vec.atomic import replacing
 from point2vec.errors import Point2VecWarning, UserError, require
-from point2vec.formats import LAS_SUFFIXES, las, read_cloud
-from point2vec.formats.base import parsing
-from point2vec.formats.las_writing import largest_code, write_as_las, write_classified
+from point2vec.formats import LAS_SUFFIXES, read_cloud
+from point2vec.formats.las_writing import room_for_codes, write_as_las, write_classified
 from point2vec.inference.model import Model
 from point2vec.inference.prediction_files import mirrored
 from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile
@@ -65,16 +63,13 @@ def output_files(paths: list[Path], folder: Path) -> dict[Path, Path]:
 def require_room_for_codes(model: Model, source: Path, target: Path) -> None:
     if not _is_las(target):
         return
-    point_format = 6
-    if _is_las(source):
-        with suppress(UserError, OSError), source.open("rb") as file, parsing("LAS or LAZ"):
-            point_format = las.Blocks(file, source, may_be_empty=True).header.point_format.id
+    point_format, largest_code = room_for_codes(source)
     for name, (code, *_) in zip(model.class_names, model.manifest.parts or (), strict=True):
         remedy = "convert it to LAS 1.4, or " if point_format < 6 else ""
         require(
-            code <= largest_code(point_format),
+            code <= largest_code,
             f"{source}: the class {name} is written as {code}, but LAS point format "
-            f"{point_format} holds codes up to {largest_code(point_format)}. To keep that code, "
+            f"{point_format} holds codes up to {largest_code}. To keep that code, "
             f"{remedy}write a .txt file.",
         )
 

@@ -4,9 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning, UserError
-from point2vec.formats import base, read_cloud, read_points
-from point2vec.formats.arrays import open_hdf5
+from point2vec.errors import Point2VecWarning
+from point2vec.formats import arrays, base, read_cloud, read_points
 from tests.formats.forms import random_points, refusal, write_example
 
 POINTS = random_points()
@@ -64,30 +63,24 @@ def test_hdf5_does_not_read_other_files(tmp_path):
     assert "other files" in refusal(tmp_path / "raw.h5")
 
 
-def test_open_hdf5_names_a_truncated_file(tmp_path):
+def test_a_damaged_hdf5_chunk_is_blamed_on_the_file(tmp_path):
     path = write_example(tmp_path, "plain.h5")
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(UserError, match=r"plain\.h5: is truncated"), open_hdf5(path):
-        pass
-
-
-@pytest.mark.parametrize("key", ["scan/points", "missing"])
-def test_open_hdf5_names_the_file_when_a_read_fails(tmp_path, key):
-    path = write_example(tmp_path, "plain.h5")
-    with open_hdf5(path) as file:
+    with h5py.File(path) as file:
         offset = file["scan/points"].id.get_chunk_info(0).byte_offset
     with path.open("r+b") as file:
         file.seek(offset)
         file.write(bytes(20))
-    with pytest.raises(UserError, match=r"plain\.h5: "), open_hdf5(path) as file:
-        file[key][()]
+    assert "damaged or not HDF5" in refusal(path)
 
 
-@pytest.mark.parametrize("error", [KeyError("a bug"), OSError("disk full"), UserError("mine")])
-def test_open_hdf5_leaves_the_callers_errors_alone(tmp_path, error):
-    with pytest.raises(type(error)) as caught, open_hdf5(write_example(tmp_path, "plain.h5")):
-        raise error
-    assert caught.value is error
+def test_hdf5_gives_any_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "_BLOCK_BYTES", 100)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data"] = POINTS
+    with arrays.open_hdf5(tmp_path / "a.h5") as stored:
+        for columns in ([], [1, 2], [2, 0]):
+            part = stored["data"].load_part(columns, slice(7, 99))
+            np.testing.assert_array_equal(part, POINTS[7:, columns or slice(None)])
 
 
 def depth_image():

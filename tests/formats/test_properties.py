@@ -1,15 +1,20 @@
 """Every form reads back what was written, and damage yields only our own error."""
 
-import contextlib
+import json
+import re
+import traceback
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from point2vec import formats
 from point2vec.errors import Point2VecWarning, UserError
 from point2vec.formats import SUFFIXES, read_cloud, read_points
+from point2vec.formats.base import Geometry
 from tests.formats.forms import (
     MESH_FORMS,
     POINT_FORMS,
@@ -23,6 +28,9 @@ ALL_FORMS = [*POINT_FORMS, *MESH_FORMS]
 # These do not say how long they are, so a cut between two lines leaves a valid file.
 OPEN_ENDED = {"plain.xyz", "plain.txt", "plain.tsv", "header.csv", "plain.obj"}
 OPEN_ENDED |= {"plain.asc", "plain.neu", "plain.xyzi", "plain.xyzn", "plain.xyzrgb"}
+# Another form has the same bytes and the same reader.
+TWINS = {"plain.txt", "plain.asc", "plain.neu", "plain.xyzi", "plain.xyzn", "plain.hdf5"}
+ROUNDS = 40
 SEEDS = st.integers(0, 2**32)
 
 
@@ -67,27 +75,83 @@ def test_survey_coordinates_keep_their_detail(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [name for name in ALL_FORMS if name not in OPEN_ENDED])
-@seeded(max_examples=15)
-@given(share=st.integers(0, 95))
-def test_a_truncated_file_is_refused(tmp_path, name, share):
+def test_a_truncated_file_is_refused(tmp_path, name):
     path = write_example(tmp_path, name)
     data = path.read_bytes()
-    path.write_bytes(data[: min(len(data) * share // 100, len(data) - 12)])
-    refusal(path)
+    for share in range(0, 96, 5):
+        path.write_bytes(data[: min(len(data) * share // 100, len(data) - 12)])
+        refusal(path)
 
 
-@pytest.mark.parametrize("name", ALL_FORMS)
-@seeded(max_examples=25)
-@given(seed=SEEDS)
-def test_damage_yields_valid_points_or_our_error(tmp_path, name, seed):
+@pytest.mark.parametrize("name", [name for name in ALL_FORMS if name not in TWINS])
+def test_damage_yields_valid_points_or_our_error(tmp_path, name):
     path = write_example(tmp_path, name)
-    path.write_bytes(damage(path.read_bytes(), np.random.default_rng(seed)))
-    with warnings.catch_warnings(record=True) as caught, contextlib.suppress(UserError):
+    data = path.read_bytes()
+    for seed in range(ROUNDS):
+        path.write_bytes(damage(data, np.random.default_rng(seed)))
+        assert_valid_or_refused(path)
+
+
+@pytest.mark.parametrize("name", ["ascii.ply", "binary_big_endian.ply", "ascii.pcd", "plain.off"])
+@pytest.mark.parametrize("wrong", [b"", b"0", b"-1", b"x", b"9" * 20, b"float", b"list"])
+def test_any_word_of_a_header_may_be_wrong(tmp_path, name, wrong):
+    path = write_example(tmp_path, name)
+    data = path.read_bytes()
+    for word in re.finditer(rb"\S+", data[:300]):
+        path.write_bytes(data[: word.start()] + wrong + data[word.end() :])
+        assert_valid_or_refused(path)
+
+
+@pytest.mark.parametrize("wrong", [None, 0, 1, -1, 2**70, 1.5, "SCALAR", [], [[]], {}])
+def test_any_value_of_a_gltf_description_may_be_wrong(tmp_path, wrong):
+    path = write_example(tmp_path, "embedded.gltf")
+    for description in with_one_replaced(json.loads(path.read_text()), wrong):
+        path.write_text(json.dumps(description))
+        assert_valid_or_refused(path)
+
+
+def test_a_crash_of_our_own_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    def crash(*_, **__):
+        raise IndexError("a bug")
+
+    monkeypatch.setattr(Geometry, "__init__", crash)  # which every reader calls
+    for name in ALL_FORMS:
+        with pytest.raises(IndexError, match="a bug"):
+            read_cloud(write_example(tmp_path, name))
+
+
+def assert_valid_or_refused(path):
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        points = read_points(path)
-        assert points.shape[1:] == (3,)
-        assert np.isfinite(points).all()
+        try:
+            points = read_cloud(path).points
+        except UserError as error:
+            assert_no_crash_of_ours_caused(error)
+        else:
+            assert points.shape[1:] == (3,)
+            assert np.isfinite(points).all()
     assert {warning.category for warning in caught} <= {Point2VecWarning}
+
+
+def assert_no_crash_of_ours_caused(error):
+    """Only a library's exception may become a refusal. Those in C leave no frame of their own."""
+    while isinstance(error, UserError):
+        error = error.__cause__
+    if error is not None:
+        innermost = traceback.extract_tb(error.__traceback__)[-1]
+        if Path(innermost.filename).is_relative_to(Path(formats.__file__).parent):
+            is_compiled = innermost.name in ("_read_compressed", "read_e57", "_read_fields")
+            assert is_compiled or isinstance(error, OSError | MemoryError), error
+
+
+def with_one_replaced(value, wrong):
+    yield wrong
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for part in with_one_replaced(value[key], wrong):
+                changed = value.copy()
+                changed[key] = part
+                yield changed
 
 
 def damage(data, generator):

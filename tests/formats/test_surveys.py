@@ -132,12 +132,11 @@ def test_las_with_one_unit_does_not_warn(tmp_path, record):
     )
 
 
-def test_las_reads_without_pyproj_and_says_what_is_left_out(tmp_path, monkeypatch):
+def test_a_coordinate_system_needs_the_whole_extra(tmp_path, monkeypatch):
     path = save_las(tmp_path / "a.las", [wkt("EPSG:2263+5703")])
     monkeypatch.setattr(las, "_units", las._units.__wrapped__)
     monkeypatch.setitem(sys.modules, "pyproj", None)
-    with pytest.warns(Point2VecWarning, match="not checked, since pyproj is not installed"):
-        assert len(read_points(path)) == 30
+    assert 'pip install ".[las]"' in refusal(path)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from point2vec.cloud import Cloud
 from point2vec.datasets.catalog import Entry, Request
 from point2vec.errors import require
 from point2vec.formats import read_cloud
 from point2vec.formats.arrays import open_hdf5
+from point2vec.formats.base import blaming
 
 _CLOUDS_AT_ONCE = 512
 
@@ -32,14 +35,16 @@ def read_intact(path: Path, label_column: int | None = None, columns: str | None
 
 def read_shard(entry: Entry) -> Iterator[Cloud]:
     """An HDF5 file with `data` (n, N, 3) and `label` (n,) or (n, 1)."""
-    with open_hdf5(entry.path) as file:
-        require("data" in file and "label" in file, f"{entry.path}: lacks `data` or `label`.")
-        data, labels = file["data"], file["label"][:].ravel()
+    with blaming(entry.path), open_hdf5(entry.path) as arrays:
+        require("data" in arrays and "label" in arrays, "lacks `data` or `label`.")
+        data, label = arrays["data"], arrays["label"]
+        labels = label.load().ravel() if label.shape and label.nbytes else np.empty(0)
         require(
-            data.ndim == 3 and len(data) == len(labels) > 0 and (labels % 1 == 0).all(),
-            f"{entry.path}: expected `data` (n, points, 3) and n whole labels, "
-            f"found {data.shape} and {len(labels)} labels of type {labels.dtype}.",
+            len(data.shape) == 3 and data.shape[0] == len(labels) > 0 and (labels % 1 == 0).all(),
+            "expected `data` (n, points, 3) and n whole labels, "
+            f"found {data.shape} and {len(labels)} labels of type {label.dtype}.",
         )
+        assert data.load_part
         for first in range(0, len(labels), _CLOUDS_AT_ONCE):
             rows = slice(first, first + _CLOUDS_AT_ONCE)
-            yield from map(Cloud, data[rows], map(int, labels[rows]))
+            yield from map(Cloud, data.load_part([], rows), map(int, labels[rows]))
