@@ -10,17 +10,9 @@ import numpy as np
 
 from point2vec.cloud import Cloud
 from point2vec.errors import NoPoints, UserError, require, warn
-from point2vec.formats import arrays, gltf, las, meshes, pcd, ply, scanners, text
+from point2vec.formats import arrays, base, gltf, las, meshes, pcd, ply, scanners, text
 from point2vec.formats.attributes import standardize
-from point2vec.formats.base import (
-    MAX_POINTS,
-    Geometry,
-    Units,
-    blaming,
-    check_count,
-    read_text,
-    require_points,
-)
+from point2vec.formats.base import MAX_POINTS, Geometry, Units, read_text
 from point2vec.formats.columns import Columns, ReadOptions
 
 __all__ = [
@@ -99,7 +91,7 @@ def read_cloud(
     """
     given = columns if columns is None or isinstance(columns, str) else tuple(columns)
     options = ReadOptions(given, label_column, attributes)
-    with blaming(path), np.errstate(all="ignore"):  # damage gives any number, and checks follow
+    with base.blaming(path), np.errstate(all="ignore"):  # damage gives any number; checks follow
         return _checked_cloud(_read_geometry(Path(path), options), path, attributes)
 
 
@@ -111,7 +103,7 @@ def read_scan(path: Path, options: ReadOptions) -> Iterator[Cloud]:
     labels = options.label_column
     if path.suffix.lower() not in text.SUFFIXES:  # the labels are then among the attributes
         options = replace(options, label_column=None, attributes=options.attributes or bool(labels))
-    with suppress(NoPoints), blaming(path), np.errstate(all="ignore"):
+    with suppress(NoPoints), base.blaming(path), np.errstate(all="ignore"):
         for piece in _pieces(path, options):
             yield piece if piece.parts is not None else _with_labels(piece, labels)
 
@@ -150,7 +142,7 @@ def _warn_of_unused_columns(suffix: str, options: ReadOptions) -> None:
 
 
 def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
-    check_count(len(geometry.vertices))
+    base.check_count(len(geometry.vertices))
     finite = _finite_rows(geometry.vertices)
     if geometry.triangles is not None and len(geometry.triangles):
         cloud = meshes.sample_surface(geometry, attributes)
@@ -164,7 +156,7 @@ def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
     """Which rows are finite, or None if all are."""
-    require_points(len(vertices))
+    base.require_points(len(vertices))
     is_finite = np.isfinite(vertices)
     if is_finite.all():
         return None

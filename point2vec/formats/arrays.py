@@ -13,17 +13,9 @@ from typing import IO, Any
 import numpy as np
 
 from point2vec.errors import UserError, require, warn
-from point2vec.formats import records
+from point2vec.formats import base, records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import (
-    MAX_COLUMNS,
-    POINT_BYTES,
-    Geometry,
-    check_count,
-    check_unpacked_size,
-    parsing,
-    require_points,
-)
+from point2vec.formats.base import Geometry
 from point2vec.formats.columns import (
     AXES,
     REMEDY,
@@ -72,7 +64,7 @@ def read_npy(path: Path, options: ReadOptions) -> Geometry:
 
 
 def read_npz(path: Path, options: ReadOptions) -> Geometry:
-    with parsing("NPZ"):
+    with base.parsing("NPZ"):
         archive = zipfile.ZipFile(path)
     with archive:
         arrays = {
@@ -85,10 +77,10 @@ def read_npz(path: Path, options: ReadOptions) -> Geometry:
 
 def _describe_npy(open_file: Callable[[], IO[bytes]], format_name: str) -> StoredArray:
     def load() -> np.ndarray:
-        with parsing(format_name), open_file() as file:
+        with base.parsing(format_name), open_file() as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
-    with parsing(format_name), open_file() as file:
+    with base.parsing(format_name), open_file() as file:
         if np.lib.format.read_magic(file) == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         else:
@@ -107,7 +99,7 @@ def open_hdf5(path: Path) -> Iterator[dict[str, StoredArray]]:
     import h5py
 
     with ExitStack() as stack:
-        with parsing("HDF5"):
+        with base.parsing("HDF5"):
             file, arrays = stack.enter_context(h5py.File(path, "r")), {}
             names: list[str] = []
             file.visit(names.append)
@@ -122,12 +114,12 @@ def _load_hdf5(
     array: Any, path: Path, columns: Sequence[int] = (), rows: slice = slice(None)
 ) -> np.ndarray:
     """Some `rows` of an array, and of those all or only some `columns`."""
-    with parsing("HDF5"):
+    with base.parsing("HDF5"):
         is_elsewhere, chunks = array.external or array.is_virtual, array.chunks
     require(not is_elsewhere, "keeps its points in other files")
     step = max(1, _BLOCK_BYTES // max(1, array.nbytes // len(array)))
     if chunks:
-        check_unpacked_size(math.prod(chunks) * array.dtype.itemsize, path)
+        base.check_unpacked_size(math.prod(chunks) * array.dtype.itemsize, path)
         down, *others = (-(-n // size) for n, size in zip(array.shape, chunks, strict=True))
         require(
             down * math.prod(others) <= max(_FEW_CHUNKS, path.stat().st_size),
@@ -141,7 +133,7 @@ def _load_hdf5(
     span = slice(min(columns), max(columns) + 1) if columns else slice(None)
     for start in range(first, end, step):
         source, target = slice(start, min(end, start + step)), values[start - first :][:step]
-        with parsing("HDF5"):
+        with base.parsing("HDF5"):
             if not columns:
                 target[:] = array[source]
             elif list(columns) == list(range(span.start, span.stop)):
@@ -167,14 +159,14 @@ def _read_arrays(arrays: dict[str, StoredArray], path: Path, options: ReadOption
     }
     count = math.prod(grid)
     if main.dtype.names:
-        check_unpacked_size(max(main.nbytes, count * POINT_BYTES), path)
+        base.check_unpacked_size(max(main.nbytes, count * base.POINT_BYTES), path)
         geometry = _read_records(main.load().ravel(), options)
     else:
         geometry = _read_matrix(main, count, path, options)
     if len(grid) == 2 and min(grid) > 1:
         _check_is_one_image(geometry.vertices.reshape(*grid, 3), path)
 
-    check_unpacked_size(sum(array.nbytes for array in beside.values()), path)
+    base.check_unpacked_size(sum(array.nbytes for array in beside.values()), path)
     pairs = list(geometry.fields.items())
     for name, array in beside.items():
         per_point = array.shape[len(grid) :]
@@ -209,26 +201,27 @@ def _check_shape(array: StoredArray) -> tuple[int, ...]:
     dtype, shape = array.dtype, array.shape
     require(not dtype.hasobject, "holds Python objects, which are unsafe to load. Save numbers.")
     require(dtype.names or dtype.kind in "fiu", f"holds values of type {dtype}, not real numbers")
-    require_points(math.prod(shape))
+    base.require_points(math.prod(shape))
     grid = shape if dtype.names else shape[:-1]
     require(
         len(grid) in (1, 2) and (dtype.names or shape[-1] >= 3),
         f"holds an array of shape {shape}, not (N, 3)",
     )
-    check_count(math.prod(grid))
+    base.check_count(math.prod(grid))
     return grid
 
 
 def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOptions) -> Geometry:
     width = array.shape[-1]
     names = list(AXES)
-    if options.naming and width <= MAX_COLUMNS:
+    if options.naming and width <= base.MAX_COLUMNS:
         names = options.naming.rename([""] * width)
     else:
         check_one_point_a_row(count, width)
     others = [i for i, name in enumerate(names) if options.attributes and name not in ("", *AXES)]
     wanted = [*map(names.index, AXES), *others]
-    check_unpacked_size(max(count * len(wanted) * 8, 0 if array.load_part else array.nbytes), path)
+    loaded = 0 if array.load_part else array.nbytes
+    base.check_unpacked_size(max(count * len(wanted) * 8, loaded), path)
 
     load_part = array.load_part or partial(_part, array.load())
     table = load_part(wanted, slice(None)).reshape(count, len(wanted))
@@ -325,7 +318,7 @@ def read_raw(path: Path, options: ReadOptions) -> Geometry:
             not rest,
             f"is truncated, or its points do not have {record.itemsize} bytes each. {_RAW_REMEDY}",
         )
-        check_count(count)
+        base.check_count(count)
         file.seek(start)
         points, fields = records.binary_table(file, count, record, options.attributes)
     require(
@@ -390,8 +383,8 @@ def _are_coordinates(points: np.ndarray) -> bool:
 def _read_colmap(path: Path, options: ReadOptions) -> Geometry:
     """COLMAP's points3D.bin. Its points3D.txt is read as text."""
     data = path.read_bytes()
-    check_count(count := int.from_bytes(data[:8], "little"))
-    require_points(count)
+    base.check_count(count := int.from_bytes(data[:8], "little"))
+    base.require_points(count)
     starts: list[int] = []
     offset = 8
     while len(starts) < count and offset < len(data):

@@ -17,10 +17,6 @@ MAX_POINTS = 100_000_000  # 2.4 GB as float64
 POINT_BYTES = 24
 MAX_COLUMNS = 10_000
 MAX_HEADER_BYTES = 4 << 20
-MAX_TOP_LINES = 10_000  # of text, above its first row
-MAX_TOP_LINE_LENGTH = 250_000
-MAX_TOP_LENGTH = 1_000_000
-MAX_CONCAVE_CORNERS = 10_000
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
 
@@ -92,12 +88,12 @@ def join(parts: list[Geometry]) -> Geometry:
     )
 
 
-def rotation_matrix(xyzw: np.ndarray) -> np.ndarray:
+def rotation_matrix(xyzw: list[float]) -> np.ndarray:
     """The matrix (3, 3) with which a quaternion rotates a column vector."""
     from scipy.spatial.transform import Rotation
 
-    require(0 < np.linalg.norm(xyzw) < math.inf, "is damaged: a rotation is not a quaternion")
-    return Rotation.from_quat(xyzw).as_matrix()
+    require(1e-99 < math.hypot(*xyzw) < 1e99, "is damaged: a rotation is not a quaternion")
+    return Rotation.from_quat(np.array(xyzw, np.float64)).as_matrix()
 
 
 def require_points(has_some: object) -> None:

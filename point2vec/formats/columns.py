@@ -13,16 +13,15 @@ from point2vec.formats.base import DEGREES, FEET, METRES, Unit, Units
 
 Columns = str | tuple[int | str, ...] | None  # as users give them
 
-LAYOUTS = {
+AXES = ("x", "y", "z")
+REMEDY = "Say what the columns are with --columns, as in --columns id,x,y,z."
+_EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
+_LAYOUTS = {
     "kitti": "x,y,z,intensity",
     "nuscenes": "x,y,z,intensity,ring",
     "scanobjectnn": "x,y,z,nx,ny,nz,red,green,blue,instance,label",
 }
 _TYPED = re.compile(r"(.*):(u?int(?:8|16|32|64)|float(?:16|32|64))", re.IGNORECASE)
-_EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
-
-AXES = ("x", "y", "z")
-REMEDY = "Say what the columns are with --columns, as in --columns id,x,y,z."
 
 _SYNONYMS = {
     **dict.fromkeys(["easting", "east", "rechtswert"], "x"),
@@ -117,8 +116,8 @@ def parse_columns(columns: str | Sequence[str | int]) -> Naming:
     """Read what a user typed, or a list of its entries."""
     typed = columns.split(",") if isinstance(columns, str) else columns
     entries = [str(entry).strip() for entry in typed]
-    if len(entries) == 1 and entries[0].lower() in LAYOUTS:
-        return parse_columns(LAYOUTS[entries[0].lower()])
+    if len(entries) == 1 and entries[0].lower() in _LAYOUTS:
+        return parse_columns(_LAYOUTS[entries[0].lower()])
     problem = f"--columns {','.join(entries)!r:.200}"
 
     matches = [_TYPED.fullmatch(entry) for entry in entries]

@@ -14,15 +14,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from point2vec.errors import UserError, require, warn
-from point2vec.formats.base import (
-    POINT_BYTES,
-    Geometry,
-    check_count,
-    check_unpacked_size,
-    join,
-    parsing,
-    rotation_matrix,
-)
+from point2vec.formats import base
+from point2vec.formats.base import Geometry
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.meshes import check_corners, strip_triangles
 from point2vec.formats.records import check_bytes_left, read_struct
@@ -62,7 +55,7 @@ class Asset:
                 version, size, json_size = read_struct(file, "<4xIII4x")
                 require(version == 2, f"is GLB of version {version}. Export it as version 2.")
                 check_bytes_left(file, max(size - file.tell(), json_size))
-            with parsing("glTF 2"):
+            with base.parsing("glTF 2"):
                 self.description = json.loads(file.read(json_size), object_hook=_without_nulls)
             file.read(8)  # the length and type of a GLB's binary chunk
             self._binary_chunk = file.read()
@@ -89,7 +82,7 @@ class Asset:
 
     def count(self, accessor: int) -> int:
         count = self.item("accessors", accessor)["count"]
-        check_count(count, "points or indices")
+        base.check_count(count, "points or indices")
         return count
 
     def array(self, index: int) -> np.ndarray:
@@ -129,7 +122,7 @@ class Asset:
             if (uri := buffer.get("uri")) is None:
                 return b"" if index else self._binary_chunk
             if uri.startswith("data:"):
-                with parsing("glTF 2"):
+                with base.parsing("glTF 2"):
                     data = base64.b64decode(uri.partition(",")[2])
             else:
                 data = self._beside(uri).read_bytes()
@@ -178,10 +171,10 @@ def read(path: Path, options: ReadOptions) -> Geometry:
     placed = _points_or_surfaces(asset)
     _check_size(asset, placed, options)
     parts = [
-        _place(join([_read_primitive(asset, p, options) for p in primitives]), matrices)
+        _place(base.join([_read_primitive(asset, p, options) for p in primitives]), matrices)
         for primitives, matrices in placed
     ]
-    return join(parts)
+    return base.join(parts)
 
 
 def _placements(asset: Asset) -> dict[int, list[np.ndarray]]:
@@ -211,7 +204,7 @@ def _own_matrix(node: dict[str, Any]) -> np.ndarray:
         return np.array(node["matrix"], np.float64).reshape(4, 4).T
     matrix = np.diag(np.array([*node.get("scale", (1, 1, 1)), 1], np.float64))
     if "rotation" in node:
-        matrix[:3, :3] = rotation_matrix(np.array(node["rotation"], np.float64)) @ matrix[:3, :3]
+        matrix[:3, :3] = base.rotation_matrix(node["rotation"]) @ matrix[:3, :3]
     matrix[:3, 3] = node.get("translation", 0)
     return matrix
 
@@ -245,7 +238,7 @@ def _count_vertices(asset: Asset, placed: Placed) -> int:
 
 
 def _check_size(asset: Asset, placed: Placed, options: ReadOptions) -> None:
-    check_count(_count_vertices(asset, placed))
+    base.check_count(_count_vertices(asset, placed))
     rows = faces = 0
     for primitives, matrices in placed:
         for primitive in primitives:
@@ -255,8 +248,8 @@ def _check_size(asset: Asset, placed: Placed, options: ReadOptions) -> None:
             corners = asset.count(primitive["indices"]) if "indices" in primitive else vertices
             mode = primitive.get("mode", _TRIANGLES)
             faces += len(matrices) * {_POINTS: 0, _TRIANGLES: corners // 3}.get(mode, corners)
-    check_count(faces, "faces")
-    check_unpacked_size((rows + faces) * POINT_BYTES, *asset.files())
+    base.check_count(faces, "faces")
+    base.check_unpacked_size((rows + faces) * base.POINT_BYTES, *asset.files())
 
 
 def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) -> Geometry:

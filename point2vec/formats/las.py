@@ -11,21 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from point2vec.errors import import_extra, require, warn
-from point2vec.formats.base import (
-    DEGREES,
-    FEET,
-    MAX_HEADER_BYTES,
-    METRES,
-    POINT_BYTES,
-    Fields,
-    Geometry,
-    Unit,
-    Units,
-    check_count,
-    check_unpacked_size,
-    parsing,
-    require_points,
-)
+from point2vec.formats import base
+from point2vec.formats.base import Fields, Geometry, Unit, Units
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import check_bytes_left, read_struct
 
@@ -40,14 +27,14 @@ _DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
 # GeoTIFF's keys, and its codes for units.
 _MODEL, _PROJECTED, _PROJECTED_UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
 _GEOGRAPHIC_MODEL = 2
-_UNIT_CODES = {9001: METRES, 9002: FEET, 9003: FEET}
+_UNIT_CODES = {9001: base.METRES, 9002: base.FEET, 9003: base.FEET}
 _LAST_EPSG_CODE = 32766
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file:
         blocks = Blocks(file, path, is_limited=True)
-        require_points(blocks.count)
+        base.require_points(blocks.count)
         points, start = np.empty((blocks.count, 3)), 0
         fields: Fields = {}
         for block in blocks.read(options.attributes):
@@ -67,12 +54,12 @@ class Blocks:
         laspy = import_extra("laspy", "las", "reading LAS and LAZ")
         _check_record_count(file)
         backend = laspy.LazBackend.Lazrs  # the parallel one's threads would not survive a fork
-        with parsing("LAS or LAZ"):
+        with base.parsing("LAS or LAZ"):
             self._reader = laspy.LasReader(file, laz_backend=backend, read_evlrs=False)
         self._path, self.header = path, self._reader.header
         self.is_finished = self.header.point_count > 0  # a writer fills in the header last
         if is_limited:
-            check_count(self.header.point_count or _count_points(file, self.header, path))
+            base.check_count(self.header.point_count or _count_points(file, self.header, path))
         self.count = self.header.point_count = _count_points(file, self.header, path)
         start = file.tell()
         self.units = _stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
@@ -82,7 +69,7 @@ class Blocks:
         """As laspy has them."""
         step = max(1, _BLOCK_BYTES // self.header.point_format.size)
         for _ in range(0, self.count, step):
-            with parsing("LAS or LAZ"):
+            with base.parsing("LAS or LAZ"):
                 block = self._reader.read_points(step)
             yield block
 
@@ -106,7 +93,7 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
             return 0
         require(count, "holds no points, or its header does not count them. Export it again.")
         import_extra("lazrs", "las", "reading LAZ")
-        check_unpacked_size(count * POINT_BYTES, path)
+        base.check_unpacked_size(count * base.POINT_BYTES, path)
         _check_chunk_count(file)
         return count
     check_bytes_left(file, count * point_bytes)
@@ -125,7 +112,7 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
 
 
 def _fields(block: Any) -> Fields:
-    with parsing("LAS or LAZ"):
+    with base.parsing("LAS or LAZ"):
         names = [*block.point_format.dimension_names][3:]
         fields = {name: np.asarray(block[name]) for name in names}
     if block.point_format.id < 6:
@@ -152,7 +139,7 @@ def _find_wkt(file: BinaryIO, header: Any) -> str | None:
         file.seek(start)
         _, owner, record, length, _ = LONG_RECORD.unpack(file.read(LONG_RECORD.size))
         if owner.startswith(b"LASF_Projection") and record == _WKT_RECORD:
-            return file.read(min(length, MAX_HEADER_BYTES)).rstrip(b"\0").decode("latin-1")
+            return file.read(min(length, base.MAX_HEADER_BYTES)).rstrip(b"\0").decode("latin-1")
         start += LONG_RECORD.size + length
     return None
 
@@ -183,7 +170,7 @@ def _check_chunk_count(file: BinaryIO) -> None:
 def _stated_units(wkt: str | None, geo_keys: dict[int, int]) -> Units:
     across, up = _units(wkt) if wkt else (None, None)
     if across is None and geo_keys.get(_MODEL) == _GEOGRAPHIC_MODEL:
-        across = DEGREES
+        across = base.DEGREES
     across = across or _of_keys(geo_keys, _PROJECTED_UNIT, _PROJECTED)
     return Units.stated(across, up or _of_keys(geo_keys, _VERTICAL_UNIT, _VERTICAL))
 
@@ -204,12 +191,12 @@ def _units(system: str) -> tuple[Unit | None, Unit | None]:
     except pyproj.exceptions.CRSError:
         return None, None  # many programs write a broken one, which says as much as none
     units = [*map(_of_axis, crs.axis_info), None, None, None]
-    return DEGREES if crs.is_geographic else units[0], units[2]
+    return base.DEGREES if crs.is_geographic else units[0], units[2]
 
 
 def _of_axis(axis: Any) -> Unit:
     metres = axis.unit_conversion_factor
-    for unit, usual in ((METRES, 1), (FEET, 0.3048)):  # surveyors' feet differ by millionths
-        if math.isclose(metres, usual, rel_tol=0.01):
+    for unit in (base.METRES, base.FEET):  # surveyors' feet differ by millionths
+        if unit.metres and math.isclose(metres, unit.metres, rel_tol=0.01):
             return unit
     return Unit(axis.unit_name, metres)

@@ -15,27 +15,11 @@ from numpy.typing import ArrayLike
 
 from point2vec.cloud import Cloud
 from point2vec.errors import UserError, require
+from point2vec.formats import base, records
 from point2vec.formats.attributes import standardize
-from point2vec.formats.base import (
-    MAX_CONCAVE_CORNERS,
-    Fields,
-    Geometry,
-    check_count,
-    check_line_count,
-    open_text,
-)
+from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import ReadOptions
-from point2vec.formats.records import (
-    TextRows,
-    check_no_more_lines,
-    content_lines,
-    parse_count,
-    parse_lines,
-    parse_words,
-    runs,
-    take,
-    text_table,
-)
+from point2vec.formats.records import TextRows
 
 # The prefixes announce further values for each vertex. ModelNet glues the counts on: "OFF490 518".
 _OFF_FIRST_LINE = re.compile(
@@ -44,22 +28,23 @@ _OFF_FIRST_LINE = re.compile(
 _STL_HEADER_BYTES = 84
 _STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")])
 _UNCOUNTED = (0, 0xFFFFFFFF)  # a program that writes to a pipe cannot go back to the header
+MAX_CONCAVE_CORNERS = 10_000
 MESH_SAMPLES = 8192  # as many as a ShapeNet55 cloud has
 _BLOCK_TRIANGLES = 1 << 18
 
 
 def read_obj(path: Path, options: ReadOptions) -> Geometry:
-    check_line_count(path)
+    base.check_line_count(path)
     values, corners, sizes = array("d"), array("q"), array("q")
     colors, normals = array("f"), []
-    with open_text(path) as file:
-        for keyword, *words in _obj_statements(content_lines(file)):
+    with base.open_text(path) as file:
+        for keyword, *words in _obj_statements(records.content_lines(file)):
             if keyword in ("v", "f") and len(words) < 3:
                 raise UserError("is truncated or damaged: a vertex or face lacks values")
             if keyword == "v":
-                values.extend(parse_words(words[:3]))
+                values.extend(records.parse_words(words[:3]))
                 if options.attributes and len(words) >= 6:
-                    colors.extend(parse_words(words[3:6]))
+                    colors.extend(records.parse_words(words[3:6]))
             elif keyword == "f":
                 try:
                     for word in words:  # vertex/texture/normal, counted from 1, or back from -1
@@ -76,7 +61,7 @@ def read_obj(path: Path, options: ReadOptions) -> Geometry:
     if colors and len(colors) == len(values):
         fields["color"] = np.array(colors).reshape(-1, 3)
     if not sizes and normals and len(normals) == len(vertices):  # faces have their own order
-        fields["normal"] = parse_lines(normals)
+        fields["normal"] = records.parse_lines(normals)
     return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
 
 
@@ -90,18 +75,18 @@ def _obj_statements(lines: Iterator[str]) -> Iterator[list[str]]:
 
 
 def read_off(path: Path, options: ReadOptions) -> Geometry:
-    with open_text(path) as file:
-        lines = content_lines(file)
+    with base.open_text(path) as file:
+        lines = records.content_lines(file)
         if not (first := _OFF_FIRST_LINE.fullmatch(next(lines, ""))):
             raise UserError('is not OFF: it does not start with "OFF"')
         require("binary" not in first["counts"].lower(), "is binary OFF. Export it as text.")
         counts = (first["counts"] or next(lines, "")).split()
         require(len(counts) >= 2, "is truncated or damaged: it does not count its points and faces")
-        vertex_count, face_count = parse_count(counts[0], "points"), parse_count(counts[1], "faces")
-        table = text_table(lines, vertex_count, None, slice(9 if options.attributes else 3))
+        vertex_count, face_count = map(records.parse_count, counts, ("points", "faces"))
+        table = records.text_table(lines, vertex_count, None, slice(9 if options.attributes else 3))
         require(table.shape[1] >= 3, "is damaged: its points lack values")
-        faces = [TextRows(block).next_lists() for block in take(lines, face_count, "faces")]
-        check_no_more_lines(lines)
+        faces = [TextRows(block).next_lists() for block in records.take(lines, face_count, "faces")]
+        records.check_no_more_lines(lines)
 
     vertices, rest, fields = table[:, [0, 1, 2]], table[:, 3:], {}
     for name in ("normal", "color"):
@@ -119,7 +104,7 @@ def read_stl(path: Path, options: ReadOptions) -> Geometry:
     # Binary files may start with "solid" too, so only the size tells the two forms apart.
     faces, padding = divmod(path.stat().st_size - _STL_HEADER_BYTES, _STL_FACE.itemsize)
     if announced == faces or (announced in _UNCOUNTED and not padding):
-        check_count(3 * faces, "corners")
+        base.check_count(3 * faces, "corners")
         require(faces, "holds no faces")
         stored = np.fromfile(path, _STL_FACE, faces, offset=_STL_HEADER_BYTES)["corners"]
         corners = stored.astype(np.float64).reshape(-1, 3)
@@ -129,14 +114,14 @@ def read_stl(path: Path, options: ReadOptions) -> Geometry:
 
 
 def _read_ascii_stl(path: Path) -> np.ndarray:
-    check_line_count(path)
+    base.check_line_count(path)
     values, faces, keyword = array("d"), 0, ""
-    with open_text(path) as file:
-        for line in content_lines(file):
+    with base.open_text(path) as file:
+        for line in records.content_lines(file):
             keyword, *words = line.lower().split()
             if keyword == "vertex":
                 require(len(words) == 3, "is truncated or damaged: a vertex is not three values")
-                values.extend(parse_words(words))
+                values.extend(records.parse_words(words))
             elif keyword == "endloop":
                 faces += 1
                 require(len(values) == 9 * faces, "is damaged: a face is not a triangle")
@@ -165,9 +150,9 @@ def face_of_each_triangle(sizes: np.ndarray) -> np.ndarray:
 
 def strip_triangles(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Triangles (T, 3) for strips, in which each corner makes one with the two before it."""
-    position = runs(np.zeros_like(sizes), sizes)  # of each corner within its strip
+    position = records.runs(np.zeros_like(sizes), sizes)  # of each corner within its strip
     last = np.flatnonzero(position >= 2)
-    is_odd = position[last] % 2  # every second triangle runs the other way round
+    is_odd = position[last] % 2  # every second triangle records.runs the other way round
     return corners[np.stack([last - 2 + is_odd, last - 1 - is_odd, last], axis=1)]
 
 
@@ -179,7 +164,7 @@ def triangulate(vertices: np.ndarray, corners: ArrayLike, sizes: ArrayLike) -> n
 
     # A fan joins a face's first corner to each edge that does not touch it.
     starts = np.cumsum(sizes) - sizes
-    last = np.flatnonzero(runs(np.zeros_like(sizes), sizes) >= 2)  # (T,)
+    last = np.flatnonzero(records.runs(np.zeros_like(sizes), sizes) >= 2)  # (T,)
     face = face_of_each_triangle(sizes)
     triangles = corners[np.stack([starts[face], last - 1, last], axis=1)]
 

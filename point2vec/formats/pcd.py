@@ -8,17 +8,9 @@ from typing import BinaryIO
 import numpy as np
 
 from point2vec.errors import UserError, import_extra, require
-from point2vec.formats import records
+from point2vec.formats import base, records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import (
-    MAX_COLUMNS,
-    Fields,
-    Geometry,
-    check_count,
-    check_unpacked_size,
-    parsing,
-    require_points,
-)
+from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import AXES, ReadOptions, bare
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
@@ -46,7 +38,7 @@ def read(path: Path, options: ReadOptions) -> Geometry:
             case "ascii":
                 fields = _read_ascii(file, header, names)
             case "binary_compressed":
-                check_unpacked_size(header.count * header.record.itemsize, path)
+                base.check_unpacked_size(header.count * header.record.itemsize, path)
                 fields = _read_compressed(file, header, names)
             case _:
                 raise UserError(f"has the unknown encoding {header.encoding!r:.40}")
@@ -75,12 +67,15 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
     axes = [names.index(axis) for axis in AXES]
     require(
         len(kinds) == len(sizes) == len(repeats) == len(names)
-        and max(sizes) <= MAX_COLUMNS
+        and max(sizes) <= base.MAX_COLUMNS
         and all(repeats[i] == 1 and f"{kinds[i]}{sizes[i]}" in _TYPES for i in axes),
         "is damaged: SIZE, TYPE and COUNT do not fit FIELDS",
     )
     width = sum(repeats)
-    require(width <= MAX_COLUMNS, f"has {width:,} values a point, and the limit is {MAX_COLUMNS:,}")
+    require(
+        width <= base.MAX_COLUMNS,
+        f"has {width:,} values a point, and the limit is {base.MAX_COLUMNS:,}",
+    )
     types = []
     for i, (kind, size, repeat) in enumerate(zip(kinds, sizes, repeats, strict=True)):
         is_number = f"{kind}{size}" in _TYPES and repeat > 0
@@ -96,9 +91,9 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
     if "width" in stated:
         counts.append(stated["width"] * stated.get("height", 1))
     require(counts, "is damaged: it has neither POINTS nor WIDTH")
-    check_count(max(counts))
+    base.check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
-    require_points(counts[0])
+    base.require_points(counts[0])
     return _Header(entries["data"][0], counts[0], records.record_type(names, types), columns, width)
 
 
@@ -121,7 +116,7 @@ def _read_compressed(file: BinaryIO, header: _Header, names: list[str]) -> Field
     packed_size, size = records.read_struct(file, "<II")
     records.check_bytes_left(file, packed_size)
     require(size == header.count * header.record.itemsize, "is damaged: its sizes disagree")
-    with parsing("PCD"):
+    with base.parsing("PCD"):
         data = lzf.decompress(file.read(packed_size), size)
     require(data is not None and len(data) == size, "is damaged: it does not decompress")
 

@@ -14,21 +14,10 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from point2vec.errors import UserError, require
-from point2vec.formats import records
+from point2vec.formats import base, meshes, records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import (
-    MAX_COLUMNS,
-    MAX_HEADER_BYTES,
-    Fields,
-    Geometry,
-)
+from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import AXES, ReadOptions
-from point2vec.formats.meshes import (
-    check_corners,
-    face_of_each_triangle,
-    strip_triangles,
-    triangulate,
-)
 from point2vec.formats.records import TextRows
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -95,9 +84,9 @@ def read(path: Path, options: ReadOptions) -> Geometry:
         if element.name == "tristrips":
             triangles.append(_from_strips(corners, sizes, len(vertices)))
             continue
-        triangles.append(triangulate(vertices, corners, sizes))
+        triangles.append(meshes.triangulate(vertices, corners, sizes))
         if options.attributes and len(surfaces) == 1:
-            face = face_of_each_triangle(sizes)
+            face = meshes.face_of_each_triangle(sizes)
             of_triangles = {name: of[face] for name, of in _fields(element, columns).items()}
     joined = np.concatenate(triangles) if triangles else None
     return Geometry(vertices, joined, fields, of_triangles)
@@ -134,11 +123,11 @@ def _header_lines(file: BinaryIO) -> list[bytes]:
     newline = rb"\r" if first[1] == b"\r" else rb"(?:\r*\n|\Z)"
     last_line = re.compile(rb"[\r\n][ \t]*end_header[ \t]*" + newline, re.IGNORECASE)
     if not (end := last_line.search(top)) or end.end() == len(top):
-        top += file.read(MAX_HEADER_BYTES - len(top))
+        top += file.read(base.MAX_HEADER_BYTES - len(top))
         end = last_line.search(top)
     if not end:
         raise UserError(
-            f"is truncated: its header does not end within {MAX_HEADER_BYTES >> 20} MiB"
+            f"is truncated: its header does not end within {base.MAX_HEADER_BYTES >> 20} MiB"
         )
     file.seek(end.end())
     return top[first.end() : end.start()].splitlines()
@@ -154,8 +143,8 @@ def _checked(elements: list[Element]) -> list[Element]:
     require("vertex" in names, "holds no points")
     require(len(set(names)) == len(names), "is damaged: its header repeats an element")
     require(
-        all(0 < len(element.properties) <= MAX_COLUMNS for element in elements),
-        f"has an element with no properties, or with more than the limit of {MAX_COLUMNS:,}",
+        all(0 < len(element.properties) <= base.MAX_COLUMNS for element in elements),
+        f"has an element with no properties, or with more than the limit of {base.MAX_COLUMNS:,}",
     )
     vertex = elements[names.index("vertex")]
     require(
@@ -175,8 +164,8 @@ def _from_strips(corners: np.ndarray, sizes: np.ndarray, vertex_count: int) -> n
     """Within a list, -1 starts another strip."""
     is_break = corners == -1
     strip = np.repeat(np.arange(len(sizes)), sizes) + np.cumsum(is_break)
-    kept = check_corners(corners[~is_break], vertex_count)
-    return strip_triangles(kept, np.bincount(strip[~is_break]))
+    kept = meshes.check_corners(corners[~is_break], vertex_count)
+    return meshes.strip_triangles(kept, np.bincount(strip[~is_break]))
 
 
 def _fields(element: Element, columns: _Columns) -> Fields:

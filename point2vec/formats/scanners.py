@@ -13,20 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from point2vec.errors import import_extra, require
-from point2vec.formats import records
+from point2vec.formats import base, records
 from point2vec.formats.attributes import to_unit_range
-from point2vec.formats.base import (
-    POINT_BYTES,
-    Fields,
-    Geometry,
-    check_count,
-    check_unpacked_size,
-    join,
-    open_text,
-    parsing,
-    require_points,
-    rotation_matrix,
-)
+from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import ReadOptions
 
 _BLOCK_POINTS = 1 << 16
@@ -54,15 +43,15 @@ def read_e57(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file:
         require(file.read(8) == b"ASTM-E57", 'is not E57: it does not start with "ASTM-E57"')
     with ExitStack() as stack:
-        with parsing("E57"):
+        with base.parsing("E57"):
             image = stack.enter_context(closing(libe57.ImageFile(str(path), "r")))
             listed = image.root()["data3D"]
             nodes = [listed[i] for i in range(len(listed))]
             scans = [_describe(libe57, node) for node in nodes if node["points"].childCount()]
-        require_points(scans)
-        check_count(count := sum(scan.size for scan in scans))
-        check_unpacked_size(count * POINT_BYTES, path)
-        return join([_read_e57_scan(libe57, image, scan, options) for scan in scans])
+        base.require_points(scans)
+        base.check_count(count := sum(scan.size for scan in scans))
+        base.check_unpacked_size(count * base.POINT_BYTES, path)
+        return base.join([_read_e57_scan(libe57, image, scan, options) for scan in scans])
 
 
 def _describe(libe57: ModuleType, scan: Any) -> _StoredScan:
@@ -101,7 +90,7 @@ def _read_e57_scan(
     points[is_invalid] = np.nan
     rotation = np.eye(3)
     if scan.quaternion not in ([], [0, 0, 0, 1]):  # most scans spare us the import of SciPy
-        rotation = rotation_matrix(np.array(scan.quaternion, np.float64))
+        rotation = base.rotation_matrix(scan.quaternion)
         points = points @ rotation.T
     points += scan.position or 0
     fields = _attributes(fields, scan, rotation)
@@ -124,7 +113,7 @@ def _read_fields(libe57: ModuleType, image: Any, scan: _StoredScan, names: list[
     fields = {name: np.empty(scan.size, scan.types[name]) for name in names}
     blocks = {name: np.empty(min(scan.size, _BLOCK_POINTS)) for name in names}
     buffers, start = libe57.VectorSourceDestBuffer(), 0
-    with parsing("E57"):
+    with base.parsing("E57"):
         for name, block in blocks.items():
             buffers.append(libe57.SourceDestBuffer(image, name, block, len(block), True, True))
         with closing(scan.points.reader(buffers)) as reader:
@@ -152,24 +141,24 @@ def _attributes(fields: Fields, scan: _StoredScan, rotation: np.ndarray) -> Fiel
 def read_ptx(path: Path, options: ReadOptions) -> Geometry:
     scans: list[Geometry] = []
     total = 0
-    with open_text(path) as file:
+    with base.open_text(path) as file:
         lines = records.content_lines(file)
         for first in lines:
             (header,) = records.take(chain([first], lines), 10, "lines of a scan's header")
             columns, rows = (records.parse_count(line, "points") for line in header[:2])
-            check_count(total := total + columns * rows)
+            base.check_count(total := total + columns * rows)
             matrix = records.parse_lines(header[6:])
             require(
                 matrix.shape == (4, 4) and np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-4),
                 "is damaged: lines 7 to 10 of a scan are not a matrix that ends in a position",
             )
             scans += _read_ptx_scan(lines, columns * rows, matrix, options)
-    require_points(scans)
+    base.require_points(scans)
     filled = [scan for scan in scans if scan.placeholders < len(scan.vertices)]
     for scan in scans:  # a block of empty cells must not cost the others their fields
         if filled and scan.placeholders == len(scan.vertices):
             scan.fields.update({name: np.zeros(scan.placeholders) for name in filled[0].fields})
-    return join(scans)
+    return base.join(scans)
 
 
 def _read_ptx_scan(

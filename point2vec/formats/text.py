@@ -11,35 +11,30 @@ from typing import TextIO
 import numpy as np
 
 from point2vec.errors import UserError, require, warn
+from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import (
-    MAX_TOP_LENGTH,
-    MAX_TOP_LINE_LENGTH,
-    MAX_TOP_LINES,
-    Geometry,
-    check_count,
-    check_line_count,
-    open_text,
-)
+from point2vec.formats.base import Geometry
 from point2vec.formats.columns import REMEDY, ReadOptions, check_first_is_x, check_one_point_a_row
-from point2vec.formats.text_dialect import is_number, parse_field, parse_number
 from point2vec.formats.text_layout import Layout, find_layout, names_axes
 
 SUFFIXES = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
+MAX_TOP_LINES = 10_000  # above the first row
+MAX_TOP_LINE_LENGTH = 250_000
+MAX_TOP_LENGTH = 1_000_000
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
 _PIECE_LINES = 100
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
-    check_line_count(path)
-    with open_text(path) as file:
+    base.check_line_count(path)
+    with base.open_text(path) as file:
         preamble, sample = _read_top(file)
         layout = find_layout(preamble, sample, path.name, options)
         top = preamble[: layout.first_line]
         counts = [count for count in map(dialect.point_count, top) if count is not None]
-        check_count(sum(counts))
+        base.check_count(sum(counts))
         parser = _Parser(layout, counts)
         table = parser.parse(chain([*preamble, *sample][layout.first_line :], file))
 
@@ -103,7 +98,7 @@ def _end_of_details(sample: list[str]) -> int:
     """Details such as "Origin,10,20,0" look like rows, but the header comes after them."""
     for index, line in enumerate(sample):
         if dialect.is_row(line):
-            if is_number(dialect.split(line, dialect.find_delimiter(line))[0]):
+            if dialect.is_number(dialect.split(line, dialect.find_delimiter(line))[0]):
                 break
         elif names_axes(line) and not dialect.is_comment(line):
             return next((i for i in range(index, len(sample)) if dialect.is_row(sample[i])), 0)
@@ -193,7 +188,7 @@ class _Parser:
                 raise UserError(f"has a value in a column that is empty above it. {REMEDY}")
         for column in self.layout.required:
             try:
-                values.append(parse_number(cells[column], self.layout.decimal_mark))
+                values.append(dialect.parse_number(cells[column], self.layout.decimal_mark))
             except ValueError:
                 raise UserError(
                     f"has {cells[column]!r:.40} where a number belongs. Write numbers as in "
@@ -205,7 +200,7 @@ class _Parser:
     def _parse_field(self, cells: list[str], column: int) -> float:
         """A word in a field is no reason to refuse the points."""
         try:
-            return parse_field(cells[column], self.layout.decimal_mark)
+            return dialect.parse_field(cells[column], self.layout.decimal_mark)
         except ValueError:
             self.words.setdefault(column, cells[column])
             return math.nan

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from point2vec.errors import UserError, require
+from point2vec.formats import text_dialect as dialect
 from point2vec.formats.base import MAX_COLUMNS, Units
 from point2vec.formats.columns import (
     AXES,
@@ -20,19 +21,7 @@ from point2vec.formats.columns import (
     named_units,
     words,
 )
-from point2vec.formats.text_dialect import (
-    Delimiter,
-    check_commas_have_one_role,
-    find_decimal_mark,
-    find_delimiter,
-    is_blank,
-    is_comment,
-    is_missing,
-    is_number,
-    parse_number,
-    point_count,
-    split,
-)
+from point2vec.formats.text_dialect import Delimiter
 
 # What follows x, y and z where the suffix says so, by the number of columns.
 _IMPLIED = {
@@ -107,7 +96,7 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
     elif not (header := _find_header(preamble, shape)):
         header = _numbered_header(rows, len(preamble), first_row)
         if shape.delimiter == ",":
-            check_commas_have_one_role(rows)
+            dialect.check_commas_have_one_role(rows)
         if header:
             rows = rows[1:]
         elif options.naming:
@@ -153,11 +142,11 @@ def _measure(
     preamble: list[str], sample: list[str], is_colmap: bool
 ) -> tuple[Shape, list[list[str]]]:
     """The shape of the table, and the cells of those rows of the sample that have it."""
-    lines = [line for line in sample if not is_blank(line) and not is_comment(line)]
-    delimiter = find_delimiter(lines[0])
-    rows = [split(line, delimiter) for line in lines]
+    lines = [line for line in sample if not dialect.is_blank(line) and not dialect.is_comment(line)]
+    delimiter = dialect.find_delimiter(lines[0])
+    rows = [dialect.split(line, delimiter) for line in lines]
     if delimiter is None and "\t" in lines[0] and _tabs_keep_cells(preamble, lines, rows):
-        delimiter, rows = "\t", [split(line, "\t") for line in lines]
+        delimiter, rows = "\t", [dialect.split(line, "\t") for line in lines]
     if is_colmap:
         rows = [row[: len(_COLMAP_NAMES)] for row in rows]
         require(len(rows[0]) == len(_COLMAP_NAMES), "is damaged: its first row lacks values")
@@ -168,14 +157,14 @@ def _measure(
 
     firsts = [row[0] for row in rows]
     is_count = firsts == [str(i + 1) for i in range(len(rows))]
-    is_text = all(first and not is_number(first) for first in firsts)
+    is_text = all(first and not dialect.is_number(first) for first in firsts)
     is_quoted_apart = lines[0].startswith('"') and f'"{rows[0][1]}"' not in lines[0][1:]
     return Shape(delimiter, width, filled, is_count or is_text or is_quoted_apart), rows
 
 
 def _tabs_keep_cells(preamble: list[str], lines: list[str], rows: list[list[str]]) -> bool:
     """Whether each tab ends a cell, even an empty one, as opposed to lining the columns up."""
-    widths = {len(split(line, "\t")) for line in lines}
+    widths = {len(dialect.split(line, "\t")) for line in lines}
     if len(widths) > 1 or min(widths) < 3:
         return False
     is_ragged = len(set(map(len, rows))) > 1
@@ -204,7 +193,7 @@ def _unnamed_axes(
 ) -> tuple[list[int], np.ndarray | None]:
     """The first three columns of numbers, and the top of a fourth if one follows."""
     start = int(has_index)
-    while start < shape.width and not any(is_number(row[start]) for row in rows):
+    while start < shape.width and not any(dialect.is_number(row[start]) for row in rows):
         start += 1  # a spreadsheet's empty margin, or the points' names
     if start + 3 > shape.width or any(row[start] and " " in row[start] for row in rows[:1]):
         start = 0
@@ -215,7 +204,7 @@ def _unnamed_axes(
     fourth = []
     for row in rows:
         with suppress(ValueError):
-            fourth.append(parse_number(row[used[3]].replace(",", ".")))
+            fourth.append(dialect.parse_number(row[used[3]].replace(",", ".")))
     if not has_index and any(any(row[:start]) for row in rows) and np.isfinite(fourth).any():
         raise UserError(f"is ambiguous: more than three numbers follow a name in a row. {REMEDY}")
     return axes, np.array(fourth)
@@ -224,15 +213,15 @@ def _unnamed_axes(
 def _decimal_mark(rows: list[list[str]], required: list[int], fields: list[int]) -> str:
     values = [row[i] for row in rows for i in required]
     if any("." in value or "," in value for value in values):
-        return find_decimal_mark(values)
+        return dialect.find_decimal_mark(values)
     # Whole coordinates say nothing, but a field's 0,5 or 12,25 does.
     return "," if any(_DECIMAL_COMMA.fullmatch(row[i]) for row in rows for i in fields) else "."
 
 
 def _is_numeric(cells: list[str]) -> bool:
     """Whether a column has more numbers than words. One that is empty so far may have either."""
-    values = [cell for cell in cells if not is_missing(cell)]
-    return sum(map(is_number, values)) >= len(values) / 2
+    values = [cell for cell in cells if not dialect.is_missing(cell)]
+    return sum(map(dialect.is_number, values)) >= len(values) / 2
 
 
 def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: list[int]) -> int:
@@ -242,17 +231,17 @@ def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: 
         return first + 1
     for index in reversed(range(header.line + 1 if header else 0, len(preamble))):
         line = preamble[index]
-        cells = split(line, shape.delimiter or ("\t" if "\t" in line else None))
-        if not line.strip(" \n") or is_comment(line):
+        cells = dialect.split(line, shape.delimiter or ("\t" if "\t" in line else None))
+        if not line.strip(" \n") or dialect.is_comment(line):
             continue
         values = [cells[i] for i in axes] if len(cells) == shape.width else ["a title"]
-        is_row = all(is_missing(value) or is_number(value) for value in values)
-        is_count = 0 in axes and point_count(line) is not None  # or else "7,,," is point 7
-        if not is_count and (is_row or (header and any(map(is_number, values)))):
+        is_row = all(dialect.is_missing(value) or dialect.is_number(value) for value in values)
+        is_count = 0 in axes and dialect.point_count(line) is not None  # or else "7,,," is point 7
+        if not is_count and (is_row or (header and any(map(dialect.is_number, values)))):
             first = index
         elif not header:
             # Below a title, an empty row only sets the table off.
-            while first < len(preamble) and is_blank(preamble[first]):
+            while first < len(preamble) and dialect.is_blank(preamble[first]):
                 first += 1
             break
     return first
@@ -287,20 +276,20 @@ def _check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
     lines = [(number, line) for number, line in enumerate(preamble, 1) if re.search(r"\w", line)]
     for number, line in reversed(lines):
         listed = _WORD.findall(_LEAD_IN.sub("", line))
-        if all(candidates(listed)) and not any(map(is_number, listed)):
+        if all(candidates(listed)) and not any(map(dialect.is_number, listed)):
             # Names with spaces outnumber the columns, and a comment need not list them all.
             axes = [found[0] for found in candidates(listed)]
             in_order = axes == (sorted(axes) if shape.filled == 3 else [0, 1, 2])
             require(
-                in_order and (len(listed) > shape.filled or is_comment(line)),
+                in_order and (len(listed) > shape.filled or dialect.is_comment(line)),
                 f"is ambiguous: line {number} ({line.strip():.60}) mentions x, y and z, but is no "
                 f"header for rows of {shape.filled} values. {REMEDY}",
             )
             return
-    texts = [number for number, line in lines if point_count(line) is None]
+    texts = [number for number, line in lines if dialect.point_count(line) is None]
     for number, line in lines:
         for names in _readings(line, shape)[:1]:
-            if is_comment(line) and number != texts[-1] and not _has_column_words(names):
+            if dialect.is_comment(line) and number != texts[-1] and not _has_column_words(names):
                 continue  # a comment further up
             if _is_header(line, names, shape) and not _implies_order(line, names, shape):
                 raise UserError(
@@ -322,17 +311,17 @@ def _label_index(column: int | str, names: list[str], width: int) -> int:
 
 def _readings(line: str, shape: Shape) -> list[list[str]]:
     """The ways to read a line as a name for each column. Its delimiter may be another."""
-    if is_blank(line):
+    if dialect.is_blank(line):
         return []
     text = re.split(r"\s# ", _LEAD_IN.sub("", line), maxsplit=1)[0]
-    by_words = _WORD.findall(text)
     readings = []
     is_prose = _PROSE.search(line)
-    for cells in (split(text, shape.delimiter, False), split(text, "\t", False), by_words):
+    by_marks = [dialect.split(text, mark, False) for mark in (shape.delimiter, "\t")]
+    for cells in (*by_marks, _WORD.findall(text)):
         if is_prose and not any(" " in cell for cell in cells):  # "Number of Returns" is a name
             continue
         names = [cell.strip("'") for cell in cells]
-        if len(names) == shape.width - 1 and shape.has_row_names and not is_comment(line):
+        if len(names) == shape.width - 1 and shape.has_row_names and not dialect.is_comment(line):
             readings.append(["", *names])
         elif len(names) >= shape.filled and not any(names[shape.width :]):
             readings.append((names + [""] * shape.width)[: shape.width])
@@ -343,14 +332,14 @@ def _readings(line: str, shape: Shape) -> list[list[str]]:
 def _is_header(line: str, names: list[str], shape: Shape) -> bool:
     """Whether a line is more likely a header than a title that happens to have as many words."""
     text = _LEAD_IN.sub("", line).strip()
-    if sum(bool(name) and not is_number(name) for name in names) < 3:
+    if sum(bool(name) and not dialect.is_number(name) for name in names) < 3:
         return False
-    if is_comment(line) and any(map(is_number, names)):
+    if dialect.is_comment(line) and any(map(dialect.is_number, names)):
         return False
-    if len(split(text, shape.delimiter, False)) >= 3 and (
-        shape.delimiter or (shape.filled > 3 and not is_comment(line))
+    if len(dialect.split(text, shape.delimiter, False)) >= 3 and (
+        shape.delimiter or (shape.filled > 3 and not dialect.is_comment(line))
     ):
-        return not is_comment(line) or not any(name.count(" ") > 1 for name in names)
+        return not dialect.is_comment(line) or not any(name.count(" ") > 1 for name in names)
     is_technical = "\t" in text or '"' in text or sum("_" in name for name in names) > 1
     return is_technical or _has_column_words(names)
 
@@ -370,6 +359,6 @@ def _implies_order(line: str, names: list[str], shape: Shape) -> bool:
            for name, hint, axis in zip(first, hints, AXES, strict=False)):  # fmt: skip
         return True
     if hints[:2] == ["x", "y"] and not any(hints[2:]):
-        return shape.filled == 3 or is_comment(line)
+        return shape.filled == 3 or dialect.is_comment(line)
     # A count or an alphabet says as much as no header does.
     return first == ["a", "b", "c"] or len({re.sub(r"\d", "", name) for name in first}) == 1
