@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -184,9 +183,9 @@ def _is_plain_utf_8(line: bytes) -> bool:
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
     with blaming(path), open_text(Path(path), -1, newline="") as file:
+        is_known = file.encoding != "latin_1"  # which is chosen only if nothing else fits
+        require(is_known, "is not text in a known encoding. Save it as text, in UTF-8.")
         text = file.read()
-        has_controls = re.search(r"[\0\x80-\x9f]", text)
-        require(not has_controls, "is not text in a known encoding. Save it as text, in UTF-8.")
     if file.encoding in ("cp1251", "cp932"):  # a few words in another code page can pass for these
         warn(f"{path}: is read as {file.encoding}. If its words look wrong, save it as UTF-8.")
     return text
