@@ -1,40 +1,43 @@
-"""LAS and LAZ, through laspy."""
+"""Reads LAS and LAZ through laspy, and the units of their coordinate systems through pyproj."""
 
+import math
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from point2vec.errors import import_extra, require, warn
-from point2vec.formats.crs import stated_units
-from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Fields, Geometry, Request
-from point2vec.formats.limits import (
-    MAX_HEADER_BYTES,
-    POINT_BYTES,
-    check_count,
-    check_unpacked_size,
-    require_points,
-)
-from point2vec.formats.records import check_bytes_left
+from point2vec.formats import base
+from point2vec.formats.base import Fields, Geometry, Unit, Units
+from point2vec.formats.columns import ReadOptions
+from point2vec.formats.records import check_bytes_left, read_struct
 
+SUFFIXES = (".las", ".laz")
+LONG_RECORD = struct.Struct("<H16sHQ32s")  # the head of a record after the points
 _BLOCK_BYTES = 1 << 24
 _EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
 _VLR_HEADER_BYTES = 54
-_EVLR_HEADER = struct.Struct("<2x16sHQ32x")
 _WKT_RECORD = 2112
 _DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
 
+# GeoTIFF's keys, and its codes for units.
+_MODEL, _PROJECTED, _PROJECTED_UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
+_GEOGRAPHIC_MODEL = 2
+_UNIT_CODES = {9001: base.METRES, 9002: base.FEET, 9003: base.FEET}
+_LAST_EPSG_CODE = 32766
 
-def read(path: Path, request: Request) -> Geometry:
-    with path.open("rb") as file, parsing("LAS or LAZ"):
-        blocks = Blocks(file, path, check_count)
+
+def read(path: Path, options: ReadOptions) -> Geometry:
+    with path.open("rb") as file:
+        blocks = Blocks(file, path, is_limited=True)
+        base.require_points(blocks.count)
         points, start = np.empty((blocks.count, 3)), 0
         fields: Fields = {}
-        for block in blocks.read(request.attributes):
+        for block in blocks.read(options.attributes):
             rows = slice(start, start := start + len(block.vertices))
             points[rows] = block.vertices
             for name, values in block.fields.items():
@@ -45,34 +48,30 @@ def read(path: Path, request: Request) -> Geometry:
 
 
 class Blocks:
-    """A file's points, a few megabytes at a time. `check` may refuse their number."""
+    """A file's points, a few megabytes at a time. With `is_limited`, at most MAX_POINTS."""
 
-    def __init__(
-        self,
-        file: BinaryIO,
-        path: Path,
-        check: Callable[[int], None] = lambda count: None,
-        may_be_empty: bool = False,
-    ) -> None:
+    def __init__(self, file: BinaryIO, path: Path, is_limited: bool = False) -> None:
         laspy = import_extra("laspy", "las", "reading LAS and LAZ")
         _check_record_count(file)
-        # The parallel decoder's threads would not survive the fork of a data loader.
-        self._reader = laspy.LasReader(file, laz_backend=laspy.LazBackend.Lazrs, read_evlrs=False)
+        backend = laspy.LazBackend.Lazrs  # the parallel one's threads would not survive a fork
+        with base.parsing("LAS or LAZ"):
+            self._reader = laspy.LasReader(file, laz_backend=backend, read_evlrs=False)
         self._path, self.header = path, self._reader.header
         self.is_finished = self.header.point_count > 0  # a writer fills in the header last
-        check(self.header.point_count)
+        if is_limited:
+            base.check_count(self.header.point_count or _count_points(file, self.header, path))
         self.count = self.header.point_count = _count_points(file, self.header, path)
-        require_points(self.count or may_be_empty)
-        check(self.count)
         start = file.tell()
-        self.units = stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
+        self.units = _stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
         file.seek(start)
 
     def records(self) -> Iterator[Any]:
         """As laspy has them."""
         step = max(1, _BLOCK_BYTES // self.header.point_format.size)
         for _ in range(0, self.count, step):
-            yield self._reader.read_points(step)
+            with base.parsing("LAS or LAZ"):
+                block = self._reader.read_points(step)
+            yield block
 
     def read(self, attributes: bool) -> Iterator[Geometry]:
         margin, has_strays = np.abs(self.header.scales), False
@@ -94,7 +93,7 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
             return 0
         require(count, "holds no points, or its header does not count them. Export it again.")
         import_extra("lazrs", "las", "reading LAZ")
-        check_unpacked_size(count * POINT_BYTES, path)
+        base.check_unpacked_size(count * base.POINT_BYTES, path)
         _check_chunk_count(file)
         return count
     check_bytes_left(file, count * point_bytes)
@@ -113,7 +112,9 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
 
 
 def _fields(block: Any) -> Fields:
-    fields = {name: np.asarray(block[name]) for name in [*block.point_format.dimension_names][3:]}
+    with base.parsing("LAS or LAZ"):
+        names = [*block.point_format.dimension_names][3:]
+        fields = {name: np.asarray(block[name]) for name in names}
     if block.point_format.id < 6:
         fields["scan_angle"] = fields.pop("scan_angle_rank").astype(np.float32)
     else:
@@ -133,19 +134,19 @@ def _find_wkt(file: BinaryIO, header: Any) -> str | None:
         return record.string
     start, size = header.start_of_first_evlr, os.fstat(file.fileno()).st_size
     for _ in range(header.number_of_evlrs):
-        if start + _EVLR_HEADER.size > size:
+        if start + LONG_RECORD.size > size:
             break
         file.seek(start)
-        owner, record, length = _EVLR_HEADER.unpack(file.read(_EVLR_HEADER.size))
+        _, owner, record, length, _ = LONG_RECORD.unpack(file.read(LONG_RECORD.size))
         if owner.startswith(b"LASF_Projection") and record == _WKT_RECORD:
-            return file.read(min(length, MAX_HEADER_BYTES)).rstrip(b"\0").decode("latin-1")
-        start += _EVLR_HEADER.size + length
+            return file.read(min(length, base.MAX_HEADER_BYTES)).rstrip(b"\0").decode("latin-1")
+        start += LONG_RECORD.size + length
     return None
 
 
 def _check_record_count(file: BinaryIO) -> None:
     """laspy builds as many variable-length records as the header claims, even billions."""
-    signature, data_start, count = struct.unpack("<4s92xII", file.read(104))
+    signature, data_start, count = read_struct(file, "<4s92xII")
     require(signature == b"LASF", 'is not LAS or LAZ: it does not start with "LASF"')
     file.seek(0)
     check_bytes_left(file, data_start)
@@ -155,12 +156,47 @@ def _check_record_count(file: BinaryIO) -> None:
 def _check_chunk_count(file: BinaryIO) -> None:
     """lazrs aborts the process if it cannot allocate the chunk table that a file claims."""
     data_start, size = file.tell(), os.fstat(file.fileno()).st_size
-    (table_start,) = struct.unpack("<q", file.read(8))
+    (table_start,) = read_struct(file, "<q")
     if table_start == -1:  # a writer that could not seek put it at the end
         file.seek(-8, os.SEEK_END)
-        (table_start,) = struct.unpack("<q", file.read(8))
+        (table_start,) = read_struct(file, "<q")
     require(data_start < table_start <= size - 8, "is truncated: its chunk table is missing")
     file.seek(table_start)
-    _, chunks = struct.unpack("<II", file.read(8))
+    _, chunks = read_struct(file, "<II")
     require(chunks <= table_start - data_start, "is damaged: it has too many chunks for its size")
     file.seek(data_start)
+
+
+def _stated_units(wkt: str | None, geo_keys: dict[int, int]) -> Units:
+    across, up = _units(wkt) if wkt else (None, None)
+    if across is None and geo_keys.get(_MODEL) == _GEOGRAPHIC_MODEL:
+        across = base.DEGREES
+    across = across or _of_keys(geo_keys, _PROJECTED_UNIT, _PROJECTED)
+    return Units.stated(across, up or _of_keys(geo_keys, _VERTICAL_UNIT, _VERTICAL))
+
+
+def _of_keys(geo_keys: dict[int, int], unit_key: int, system_key: int) -> Unit | None:
+    if unit := _UNIT_CODES.get(geo_keys.get(unit_key, 0)):
+        return unit
+    code = geo_keys.get(system_key, 0)
+    return _units(f"EPSG:{code}")[0] if 0 < code <= _LAST_EPSG_CODE else None
+
+
+@lru_cache(maxsize=64)  # the tiles of a survey share one system
+def _units(system: str) -> tuple[Unit | None, Unit | None]:
+    """Those of the first axis and of any third."""
+    pyproj = import_extra("pyproj", "las", "reading the coordinate system of LAS and LAZ")
+    try:
+        crs = pyproj.CRS.from_user_input(system)
+    except pyproj.exceptions.CRSError:
+        return None, None  # many programs write a broken one, which says as much as none
+    units = [*map(_of_axis, crs.axis_info), None, None, None]
+    return base.DEGREES if crs.is_geographic else units[0], units[2]
+
+
+def _of_axis(axis: Any) -> Unit:
+    metres = axis.unit_conversion_factor
+    for unit in (base.METRES, base.FEET):  # surveyors' feet differ by millionths
+        if unit.metres and math.isclose(metres, unit.metres, rel_tol=0.01):
+            return unit
+    return Unit(axis.unit_name, metres)

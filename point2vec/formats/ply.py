@@ -1,31 +1,62 @@
 """PLY. trimesh cannot read binary files that mix triangles and quads, and rounds ASCII ones."""
 
 import io
+import re
 import struct
 from array import array
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from point2vec.errors import require
-from point2vec.formats import records
+from point2vec.errors import UserError, require
+from point2vec.formats import base, meshes, records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.axes import AXES
-from point2vec.formats.damage import parsing
-from point2vec.formats.geometry import Fields, Geometry, Request
-from point2vec.formats.ply_header import Element, Property, read_header
-from point2vec.formats.polygons import (
-    check_corners,
-    face_of_each_triangle,
-    strip_triangles,
-    triangulate,
-)
-from point2vec.formats.text_rows import TextRows
+from point2vec.formats.base import Fields, Geometry
+from point2vec.formats.columns import AXES, ReadOptions
+from point2vec.formats.records import TextRows
 
+_BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_TYPES = {
+    "char": "i1", "int8": "i1", "uchar": "u1", "uint8": "u1", "bool": "u1", "byte": "u1",
+    "short": "i2", "int16": "i2", "ushort": "u2", "uint16": "u2",
+    "int": "i4", "int32": "i4", "uint": "u4", "uint32": "u4", "int64": "i8", "uint64": "u8",
+    "half": "f2", "float16": "f2", "float": "f4", "float32": "f4", "double": "f8", "float64": "f8",
+}  # fmt: skip
+_FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*ply[ \t]*(\r*\n|\r)", re.IGNORECASE)
 _SURFACES = ("face", "tristrips")
+
+
+@dataclass(frozen=True)
+class Property:
+    name: str
+    value_type: np.dtype
+    length_type: np.dtype | None = None  # only a list has one
+
+
+@dataclass(frozen=True)
+class Element:
+    name: str
+    count: int
+    properties: list[Property] = field(default_factory=list)
+
+    @property
+    def has_lists(self) -> bool:
+        return any(prop.length_type is not None for prop in self.properties)
+
+    def find(self, *names: str, is_list: bool = False) -> Property:
+        """The one property that has one of these names."""
+        found = [
+            prop
+            for prop in self.properties
+            if prop.name in names and (prop.length_type is not None) == is_list
+        ]
+        require(len(found) == 1, f"needs one {self.name} property {names[0]}, but has {len(found)}")
+        return found[0]
 
 
 class _Column(NamedTuple):
@@ -35,31 +66,94 @@ class _Column(NamedTuple):
     sizes: np.ndarray | None = None  # of each record's list
 
 
-def read(path: Path, request: Request) -> Geometry:
-    with path.open("rb") as file, parsing("PLY"):
-        is_binary, elements = read_header(file)
-        if is_binary:
-            vertices, fields, surfaces = _read_binary(file, elements, request)
-        else:
-            vertices, fields, surfaces = _read_ascii(file, elements, request)
-        triangles, triangle_fields = [], {}
-        for element, columns in surfaces:
-            corners, sizes = columns.pop(element.properties.index(_corners(element)))
-            assert sizes is not None
-            if element.name == "tristrips":
-                triangles.append(_from_strips(corners, sizes, len(vertices)))
-                continue
-            triangles.append(triangulate(vertices, corners, sizes))
-            if request.attributes and len(surfaces) == 1:
-                face = face_of_each_triangle(sizes)
-                triangle_fields = {n: v[face] for n, v in _fields(element, columns).items()}
-        return Geometry(
-            vertices, np.concatenate(triangles) if triangles else None, fields, triangle_fields
-        )
-
-
 _Columns = dict[int, _Column]  # by the position of their property
+
+
 _Content = tuple[np.ndarray, Fields, list[tuple[Element, _Columns]]]
+
+
+def read(path: Path, options: ReadOptions) -> Geometry:
+    with path.open("rb") as file:
+        is_binary, elements = _read_header(file)
+        read_data = _read_binary if is_binary else _read_ascii
+        vertices, fields, surfaces = read_data(file, elements, options)
+    triangles, of_triangles = [], {}
+    for element, columns in surfaces:
+        corners, sizes = columns.pop(element.properties.index(_corners(element)))
+        assert sizes is not None
+        if element.name == "tristrips":
+            triangles.append(_from_strips(corners, sizes, len(vertices)))
+            continue
+        triangles.append(meshes.triangulate(vertices, corners, sizes))
+        if options.attributes and len(surfaces) == 1:
+            face = meshes.face_of_each_triangle(sizes)
+            of_triangles = {name: of[face] for name, of in _fields(element, columns).items()}
+    joined = np.concatenate(triangles) if triangles else None
+    return Geometry(vertices, joined, fields, of_triangles)
+
+
+def _read_header(file: BinaryIO) -> tuple[bool, list[Element]]:
+    """Whether the file is binary, and the elements that it has any of. The data comes next."""
+    order = None
+    elements: list[Element] = []
+    for line in _header_lines(file):
+        match line.decode("latin-1").lower().split():
+            case ["format", encoding, *_] if encoding in _BYTE_ORDERS:
+                order = _BYTE_ORDERS[encoding]
+            case ["element", name, count]:
+                what = "points" if name == "vertex" else f"{name} records"
+                elements.append(Element(name, records.parse_count(count, what)))
+            case ["property", "list", length, value, name] if order and elements:
+                # Without a sign, a negative length runs off the end, and not backwards.
+                unsigned = np.dtype(f"{order}u{_type(length, order).itemsize}")
+                elements[-1].properties.append(Property(name, _type(value, order), unsigned))
+            case ["property", value, *words] if order and elements and words and value != "list":
+                elements[-1].properties.append(Property("_".join(words), _type(value, order)))
+            case ["format" | "element" | "property", *_]:
+                raise UserError(f"is damaged at the header line {line.decode('latin-1')!r:.60}")
+            # Anything else is a comment, which some programs write without that word.
+    return order != "=", _checked([element for element in elements if element.count])
+
+
+def _header_lines(file: BinaryIO) -> list[bytes]:
+    top = file.read(1 << 14)
+    if not (first := _FIRST_LINE.match(top)):
+        raise UserError('is not PLY: its first line is not "ply"')
+    # Binary data may start with a line feed, so the last line must end as the first one does.
+    newline = rb"\r" if first[1] == b"\r" else rb"(?:\r*\n|\Z)"
+    last_line = re.compile(rb"[\r\n][ \t]*end_header[ \t]*" + newline, re.IGNORECASE)
+    if not (end := last_line.search(top)) or end.end() == len(top):
+        top += file.read(base.MAX_HEADER_BYTES - len(top))
+        end = last_line.search(top)
+    if not end:
+        raise UserError(
+            f"is truncated: its header does not end within {base.MAX_HEADER_BYTES >> 20} MiB"
+        )
+    file.seek(end.end())
+    return top[first.end() : end.start()].splitlines()
+
+
+def _type(name: str, order: str) -> np.dtype:
+    require(name in _TYPES, f"has the unknown type {name!r:.40}. Export it as standard PLY.")
+    return np.dtype(order + _TYPES[name])
+
+
+def _checked(elements: list[Element]) -> list[Element]:
+    names = [element.name for element in elements]
+    require("vertex" in names, "holds no points")
+    require(len(set(names)) == len(names), "is damaged: its header repeats an element")
+    require(
+        all(0 < len(element.properties) <= base.MAX_COLUMNS for element in elements),
+        f"has an element with no properties, or with more than the limit of {base.MAX_COLUMNS:,}",
+    )
+    vertex = elements[names.index("vertex")]
+    require(
+        all(prop.name != "packed_position" for prop in vertex.properties),
+        "holds compressed Gaussian splats. Export them as an uncompressed PLY.",
+    )
+    for axis in AXES:
+        vertex.find(axis)
+    return elements
 
 
 def _corners(element: Element) -> Property:
@@ -70,8 +164,8 @@ def _from_strips(corners: np.ndarray, sizes: np.ndarray, vertex_count: int) -> n
     """Within a list, -1 starts another strip."""
     is_break = corners == -1
     strip = np.repeat(np.arange(len(sizes)), sizes) + np.cumsum(is_break)
-    kept = check_corners(corners[~is_break], vertex_count)
-    return strip_triangles(kept, np.bincount(strip[~is_break]))
+    kept = meshes.check_corners(corners[~is_break], vertex_count)
+    return meshes.strip_triangles(kept, np.bincount(strip[~is_break]))
 
 
 def _fields(element: Element, columns: _Columns) -> Fields:
@@ -85,30 +179,31 @@ def _fields(element: Element, columns: _Columns) -> Fields:
     return named_fields(pairs)
 
 
-def _vertices(element: Element, columns: _Columns, request: Request) -> tuple[np.ndarray, Fields]:
+def _vertices(
+    element: Element, columns: _Columns, options: ReadOptions
+) -> tuple[np.ndarray, Fields]:
     axes = [columns.pop(element.properties.index(element.find(axis))).values for axis in AXES]
     points = np.stack(axes, axis=1, dtype=np.float64)
-    return points, _fields(element, columns) if request.attributes else {}
+    return points, _fields(element, columns) if options.attributes else {}
 
 
-def _read_ascii(file: BinaryIO, elements: list[Element], request: Request) -> _Content:
+def _read_ascii(file: BinaryIO, elements: list[Element], options: ReadOptions) -> _Content:
     surfaces = []
     with io.TextIOWrapper(file, "latin-1") as text:
         lines = records.content_lines(text)
         for element in elements:
             if element.name == "vertex":
-                vertices, fields = _vertices(
-                    element, _text_columns(lines, element, request), request
-                )
+                columns = _text_columns(lines, element, options)
+                vertices, fields = _vertices(element, columns, options)
             elif element.name in _SURFACES:
-                surfaces.append((element, _text_columns(lines, element, request)))
+                surfaces.append((element, _text_columns(lines, element, options)))
             else:
                 deque(records.take(lines, element.count, f"{element.name} records"), maxlen=0)
         records.check_no_more_lines(lines)
     return vertices, fields, surfaces
 
 
-def _text_columns(lines: Iterator[str], element: Element, request: Request) -> _Columns:
+def _text_columns(lines: Iterator[str], element: Element, options: ReadOptions) -> _Columns:
     is_vertex = element.name == "vertex"
     needed = [element.find(axis) for axis in AXES] if is_vertex else [_corners(element)]
     blocks: dict[int, list[_Column]] = {}
@@ -122,7 +217,7 @@ def _text_columns(lines: Iterator[str], element: Element, request: Request) -> _
             is_list = prop.length_type is not None
             column = _Column(*rows.next_lists()) if is_list else _Column(rows.next_values())
             has_corners |= not is_vertex and prop in needed
-            if request.attributes or prop in needed:
+            if options.attributes or prop in needed:
                 blocks.setdefault(index, []).append(column)
         require(
             not (is_vertex and rows.left.any()),
@@ -140,15 +235,15 @@ def _text_columns(lines: Iterator[str], element: Element, request: Request) -> _
     return columns
 
 
-def _read_binary(file: BinaryIO, elements: list[Element], request: Request) -> _Content:
+def _read_binary(file: BinaryIO, elements: list[Element], options: ReadOptions) -> _Content:
     surfaces = []
     for element in elements:
         if element.name == "vertex" and not element.has_lists:
             names = [prop.name for prop in element.properties]
             record = records.record_type(names, [prop.value_type for prop in element.properties])
-            vertices, fields = records.binary_table(file, element.count, record, request.attributes)
+            vertices, fields = records.binary_table(file, element.count, record, options.attributes)
         elif element.name == "vertex":
-            vertices, fields = _vertices(element, _binary_columns(file, element), request)
+            vertices, fields = _vertices(element, _binary_columns(file, element), options)
         elif element.name in _SURFACES:
             surfaces.append((element, _binary_columns(file, element)))
         elif element.has_lists:
@@ -165,12 +260,9 @@ def _read_binary(file: BinaryIO, elements: list[Element], request: Request) -> _
 def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
     start, data = file.tell(), file.read()
     # Usually all records are as long as the first, and their starts need no search.
-    size = _record_starts(data, element, 1)[1]
-    columns = None
-    if size * element.count <= len(data):
-        columns = _uniform_columns(data, element)
-    if columns is not None:
-        file.seek(start + int(size) * element.count)
+    size = int(_record_starts(data, element, 1)[1])
+    if size * element.count <= len(data) and (columns := _uniform_columns(data, element, size)):
+        file.seek(start + size * element.count)
         return columns
 
     starts = _record_starts(data, element, element.count)
@@ -190,16 +282,14 @@ def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
     return columns
 
 
-def _uniform_columns(data: bytes, element: Element) -> _Columns | None:
-    """The columns, if every list is as long as in the first record."""
-    size = int(_record_starts(data, element, 1)[1])
+def _uniform_columns(data: bytes, element: Element, size: int) -> _Columns | None:
+    """The columns, if every list is as long as in the first record, which has `size` bytes."""
     columns, offset = {}, 0
     for index, prop in enumerate(element.properties):
         length, sizes = 1, None
         if prop.length_type is not None:
-            sizes = np.ndarray(element.count, prop.length_type, data, offset, (size,)).astype(
-                np.int64
-            )
+            stored = np.ndarray(element.count, prop.length_type, data, offset, (size,))
+            sizes = stored.astype(np.int64)
             length, offset = int(sizes[0]), offset + prop.length_type.itemsize
             if (sizes != length).any():
                 return None
@@ -217,16 +307,17 @@ def _record_starts(data: bytes, element: Element, count: int) -> np.ndarray:
         if prop.length_type is None:
             gap += prop.value_type.itemsize
             continue
-        # Read without a sign, so that a negative length runs off the end, and not backwards.
         code = {1: "B", 2: "H", 4: "I", 8: "Q"}[prop.length_type.itemsize]
         length = struct.Struct(prop.length_type.str[0].replace("|", "<") + code)
         lists.append((gap, length.unpack_from, length.size, prop.value_type.itemsize))
         gap = 0
     starts, offset = array("q", [0]), 0
-    for _ in range(count):
-        for before, unpack, length_bytes, step in lists:
-            offset += before + length_bytes + step * unpack(data, offset + before)[0]
-        offset += gap
-        starts.append(offset)
-    require(offset <= len(data), f"is truncated: it ends within its {element.name} records")
+    with suppress(struct.error, OverflowError):  # from a length beyond the data
+        for _ in range(count):
+            for before, unpack, length_bytes, step in lists:
+                offset += before + length_bytes + step * unpack(data, offset + before)[0]
+            offset += gap
+            starts.append(offset)
+    is_whole = len(starts) > count and offset <= len(data)
+    require(is_whole, f"is truncated: it ends within its {element.name} records")
     return np.array(starts)

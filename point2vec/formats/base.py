@@ -1,0 +1,191 @@
+"""What all readers share: the record that they return, limits, errors, and the opening of text."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self, TextIO
+
+import numpy as np
+
+from point2vec.errors import NoPoints, UserError, require, warn
+
+MAX_POINTS = 100_000_000  # 2.4 GB as float64
+POINT_BYTES = 24
+MAX_COLUMNS = 10_000
+MAX_HEADER_BYTES = 4 << 20
+MAX_UNPACKED_BYTES = 512 << 20
+MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
+
+# With all code pages to choose from, the library mistakes most short tables.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "latin_1"]
+_WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # these fit almost any bytes
+_TOP_BYTES = 1 << 14
+_ENOUGH_BYTES = 128  # the library weighs the letters of a text only once it has some dozens
+
+Fields = dict[str, np.ndarray]
+
+
+class Unit(NamedTuple):
+    name: str
+    metres: float | None  # None for an angle
+
+
+METRES, FEET, DEGREES = Unit("metres", 1.0), Unit("feet", 0.3048), Unit("degrees", None)
+
+
+class Units(NamedTuple):
+    across: Unit = METRES  # of x and y
+    up: Unit = METRES
+
+    @classmethod
+    def stated(cls, across: Unit | None, up: Unit | None) -> Self:
+        """An axis without a unit is taken to match the other, and a file without any as metres."""
+        across = across or up or METRES
+        return cls(across, up or (METRES if across == DEGREES else across))
+
+    @property
+    def differ(self) -> bool:
+        return self.across.name != self.up.name
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """The unchecked content of a file. With triangles it is a mesh."""
+
+    vertices: np.ndarray  # float64 (V, 3)
+    triangles: np.ndarray | None = None  # integer (T, 3), rows of `vertices`
+    fields: Fields = field(default_factory=dict)  # (V, ...), as the file names and scales them
+    triangle_fields: Fields = field(default_factory=dict)  # (T, ...)
+    labels: np.ndarray | None = None  # float64 (V,)
+    placeholders: int = 0  # how many of the NaN rows never held a point, such as a scan's sky
+    units: Units = field(default_factory=Units)
+
+
+def join(parts: list[Geometry]) -> Geometry:
+    """The scans or parts of one file, in order. Only the fields that all of them have are kept."""
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0] + [len(part.vertices) for part in parts[:-1]])
+    triangles = [
+        part.triangles + start
+        for part, start in zip(parts, starts, strict=True)
+        if part.triangles is not None
+    ]
+    fields = {
+        name: np.concatenate([part.fields[name] for part in parts])
+        for name, first in parts[0].fields.items()
+        if all(name in p.fields and p.fields[name].shape[1:] == first.shape[1:] for p in parts)
+    }
+    return Geometry(
+        np.concatenate([part.vertices for part in parts]),
+        np.concatenate(triangles) if triangles else None,
+        fields,
+        placeholders=sum(part.placeholders for part in parts),
+    )
+
+
+def rotation_matrix(xyzw: list[float]) -> np.ndarray:
+    """The matrix (3, 3) with which a quaternion rotates a column vector."""
+    from scipy.spatial.transform import Rotation
+
+    require(1e-99 < math.hypot(*xyzw) < 1e99, "is damaged: a rotation is not a quaternion")
+    return Rotation.from_quat(np.array(xyzw, np.float64)).as_matrix()
+
+
+def require_points(has_some: object) -> None:
+    if not has_some:
+        raise NoPoints("holds no points")
+
+
+def check_count(count: int, what: str = "points") -> None:
+    require(count >= 0, f"is damaged: it declares {count} {what}")
+    require(
+        count <= MAX_POINTS,
+        f"has {count:,} {what}, and the limit is {MAX_POINTS:,}. Thin it or cut it into objects.",
+    )
+
+
+def check_line_count(path: Path) -> None:
+    """For text without a count in its header: counting lines is far quicker than parsing them."""
+    if path.stat().st_size < len("0 0 0\n") * MAX_POINTS:
+        return
+    lines = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            lines += chunk.count(b"\n")
+            check_count(lines, "lines or more")
+
+
+def check_unpacked_size(size: int, *files: Path) -> None:
+    """A few kilobytes can announce gigabytes, which are compressed, repeated or not stored."""
+    require(
+        size <= max(MAX_UNPACKED_BYTES, MAX_EXPANSION * sum(f.stat().st_size for f in files)),
+        f"would unpack to {size >> 20:,} MiB, and the limit is {MAX_UNPACKED_BYTES >> 20} MiB or "
+        f"{MAX_EXPANSION} times the file's size. Unless it is damaged, save it uncompressed.",
+    )
+
+
+@contextmanager
+def blaming(path: object) -> Iterator[None]:
+    """Begin each reader's message with the file's path."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{path}: {error}") from error
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
+    except MemoryError as error:
+        raise UserError(f"{path}: is too large for the memory, or is damaged. Thin it.") from error
+
+
+@contextmanager
+def parsing(format_name: str) -> Iterator[None]:
+    """Blame the file when a library fails, in whatever way. Never put our own code in here.
+
+    The library's words are left to the exception's cause: they speak to its programmers.
+    """
+    try:
+        yield
+    except (PermissionError, MemoryError, Warning, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
+        message = f"is truncated, damaged or not {format_name}. Copy or export it again."
+        raise UserError(message) from error
+
+
+def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = None) -> TextIO:
+    """Stream a file in the encoding that its first `judged_bytes` show, or with -1 all of them."""
+    from charset_normalizer import from_bytes
+
+    with path.open("rb") as file:
+        top = file.read(judged_bytes)
+        while top and file.peek(1) and not top[-4:].isascii():  # it may end within a character
+            top = top[:-4]
+    # The library ranks by likeness to prose: shown digits and symbols, it may pass over UTF-8.
+    sample = b"".join(line for line in top.splitlines(True) if not _is_plain_utf_8(line))
+    match = from_bytes(
+        sample * (1 + _ENOUGH_BYTES // (1 + len(sample))),
+        cp_isolation=_ENCODINGS + (_WITHOUT_BOM if b"\0" in top[:4] else []),
+        threshold=math.inf,
+    ).best()
+    assert match is not None  # Latin-1 fits any bytes
+    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    return path.open(encoding=encoding, errors="replace", newline=newline)
+
+
+def _is_plain_utf_8(line: bytes) -> bool:
+    return b"\0" not in line and line.decode(errors="ignore").encode() == line
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
+    with blaming(path), open_text(Path(path), -1, newline="") as file:
+        is_known = file.encoding != "latin_1"  # which is chosen only if nothing else fits
+        require(is_known, "is not text in a known encoding. Save it as text, in UTF-8.")
+        text = file.read()
+    if file.encoding in ("cp1251", "cp932"):  # a few words in another code page can pass for these
+        warn(f"{path}: is read as {file.encoding}. If its words look wrong, save it as UTF-8.")
+    return text
