@@ -11,8 +11,9 @@ from torch import Tensor
 
 from point2vec.channels import Channel, first_column
 from point2vec.errors import require
+from point2vec.ops import take, with_xyz
 from point2vec.registry import Registry
-from point2vec.transforms import frame_of, sample_for_training, take, with_xyz
+from point2vec.transforms import frame_of, sample_for_training
 
 
 @dataclass(frozen=True)

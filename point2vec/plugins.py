@@ -5,7 +5,7 @@ from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
 from point2vec.nn.transformer import Layers, Transformer
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
-from point2vec.transforms import take
+from point2vec.ops import take
 
 __all__ = [
     "AugmentConfig",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from point2vec import ops
+from point2vec.ops import take, with_xyz
 
 
 class Frame(NamedTuple):
@@ -23,19 +24,6 @@ def frame_of(points: Tensor, unit_sphere: bool) -> Frame:
     centre = points.mean(1, keepdim=True)
     radius = (points - centre).norm(dim=-1, keepdim=True).amax(1, keepdim=True)
     return Frame(centre, radius.clamp_min(1e-12) if unit_sphere else torch.ones_like(radius))
-
-
-def with_xyz(points: Tensor, xyz: Tensor) -> Tensor:
-    """Points (..., 3 + C) at other positions (..., 3), with the channels that they had."""
-    return xyz if points.shape[-1] == 3 else torch.cat([xyz, points[..., 3:]], dim=-1)
-
-
-def take(values: Tensor, index: Tensor) -> Tensor:
-    """Pick from each row of a batch: (B, N, *rest) at (B, *some) -> (B, *some, *rest)."""
-    batch, length = values.shape[:2]
-    starts = torch.arange(0, batch * length, length, device=index.device)[:, None]
-    picked = values.flatten(0, 1).index_select(0, (index.flatten(1) + starts).flatten())
-    return picked.unflatten(0, index.shape)
 
 
 def sample_for_training(points: Tensor, lengths: Tensor, count: int, how: str) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from point2vec import ops
 from point2vec.augmentation import AugmentConfig, augment
 from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

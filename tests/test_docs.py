@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from point2vec.ops import functional
+from point2vec import ops
 from point2vec.training import schedule
 from tests.support import folders
 from tests.support.runs import REPOSITORY, fit
@@ -51,7 +51,7 @@ def test_the_example_plugins_train(tmp_path, monkeypatch):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("module", [functional, schedule])
+@pytest.mark.parametrize("module", [ops, schedule])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert failed == 0 < attempted

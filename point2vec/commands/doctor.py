@@ -9,7 +9,7 @@ from point2vec import __version__
 from point2vec.commands.arguments import Parser
 from point2vec.datasets.cache_folders import cache_root
 from point2vec.evaluation.tables import aligned
-from point2vec.ops import diagnosis
+from point2vec.ops import dispatch
 
 _PACKAGES = ("torch", "pytorch-lightning", "numpy", "numba", "triton", "pytorch3d")
 _EXTRAS = {
@@ -45,10 +45,10 @@ def run(arguments: list[str]) -> None:
                 "" if report.milliseconds is None else f"{report.milliseconds:.1f} ms",
                 report.detail if report.available else f"unavailable: {report.detail}",
             )
-            for report in diagnosis.diagnose(torch.device(device))
+            for report in dispatch.diagnose(torch.device(device))
         ]
         print(f"\n{device}: {description}\n{aligned(rows)}")
-    print(f"\nTimes are for grouping {diagnosis.CLOUDS} clouds of {diagnosis.POINTS:,} points.")
+    print(f"\nTimes are for grouping {dispatch.CLOUDS} clouds of {dispatch.POINTS:,} points.")
 
 
 def _version(package: str) -> str:

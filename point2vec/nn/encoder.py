@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from point2vec import ops
 from point2vec.errors import UserError, require
 from point2vec.nn.transformer import Layers
-from point2vec.transforms import take, with_xyz
+from point2vec.ops import take, with_xyz
 
 # Settings that belong to a run. All others give the weights their meaning.
 DROPOUTS = ("dropout", "attention_dropout", "drop_path", "patch_dropout")

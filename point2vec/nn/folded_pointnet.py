@@ -20,7 +20,7 @@ from point2vec.nn.linear import linear
 from point2vec.nn.maximum import first_maximum, second_maximum
 from point2vec.nn.precision import at_least_float32, without_autocast
 from point2vec.nn.stock import is_stock
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 class PointNetLayers(Protocol):

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from point2vec.ops.backends.numba.compiling import kernel, subroutine
-from point2vec.ops.backends.numba.threads import run_in_parts
+from point2vec.ops.numba_backend import kernel, run_in_parts, subroutine
 
 
 def neighbour_maximum(values: Tensor, neighbours: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from point2vec.nn.folded_pointnet import can_fold, fold
 from point2vec.nn.stock import is_unchanged
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 class PendingTokens(Protocol):

@@ -14,7 +14,7 @@ from point2vec.nn.classifier import dense
 from point2vec.nn.encoder import Encoder, pool
 from point2vec.nn.linear import Linear, linear
 from point2vec.nn.stock import is_stock
-from point2vec.transforms import take
+from point2vec.ops import take
 
 _CATEGORY_WIDTH = 64
 QUERIES_AT_ONCE = 16_384

@@ -11,7 +11,7 @@ from point2vec.nn.attention import Attention, chosen_kernels
 from point2vec.nn.linear import Linear, is_eager_cpu
 from point2vec.nn.precision import cast_together
 from point2vec.nn.recomputing import without_keeping
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 class Mlp(nn.Module):

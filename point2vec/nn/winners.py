@@ -3,8 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from point2vec.ops.backends.numba.compiling import kernel
-from point2vec.ops.backends.numba.threads import run_in_parts
+from point2vec.ops.numba_backend import kernel, run_in_parts
 
 
 def through_maximum(

@@ -12,7 +12,8 @@ from point2vec.nn.linear import Linear
 from point2vec.objectives.bootstrap import Bootstrap, projection
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
-from point2vec.transforms import frame_of, take
+from point2vec.ops import take
+from point2vec.transforms import frame_of
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.targets import TargetConfig, Targets
 from point2vec.objectives.teacher import Teacher, TeacherConfig
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 @dataclass(frozen=True)

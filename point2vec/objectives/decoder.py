@@ -10,7 +10,7 @@ from point2vec.nn.encoder import Encoder
 from point2vec.nn.transformer import token
 from point2vec.nn.transformer_encoder import TransformerEncoderConfig
 from point2vec.objectives.masking import Mask
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
 from point2vec.objectives.masking import MaskConfig, draw_mask
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.targets import normalise
-from point2vec.transforms import take
+from point2vec.ops import take
 
 _SPACING = 0.05  # about that of the points, in a crop and in the unit sphere alike
 _NEIGHBOURS = 12

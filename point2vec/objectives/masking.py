@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from point2vec.errors import require
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from point2vec.nn.transformer import Mlp
 from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
 from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 @dataclass(frozen=True)

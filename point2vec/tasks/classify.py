@@ -20,9 +20,10 @@ from point2vec.evaluation import metrics
 from point2vec.evaluation.confusion import save_confusion_matrix
 from point2vec.evaluation.tables import Rows, write_csv
 from point2vec.nn.classifier import Classifier
+from point2vec.ops import take
 from point2vec.tasks.fine_tune import FineTune
 from point2vec.training.optimizer import Optimization
-from point2vec.transforms import sample_for_evaluation, take
+from point2vec.transforms import sample_for_evaluation
 
 _MOST_PRINTED_CLASSES = 50
 

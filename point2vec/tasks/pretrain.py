@@ -15,11 +15,12 @@ from point2vec.errors import UserError, require, warn
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.objective import Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.ops import take
 from point2vec.tasks.task import Task
 from point2vec.training.optimizer import Optimization, step_was_skipped
 from point2vec.training.schedule import ramp
 from point2vec.training.seeding import seeded
-from point2vec.transforms import sample_for_evaluation, take
+from point2vec.transforms import sample_for_evaluation
 
 # Below these spreads over a cloud's patches, the model no longer tells patches apart.
 _HEALTHY = {"prediction_std": 0.01, "target_std": 0.1}

@@ -14,7 +14,7 @@ from measuring.figures import Figure
 from measuring.timing import medians
 from measuring.workload import Workload
 from point2vec import ops
-from point2vec.transforms import take
+from point2vec.ops import take
 
 
 def measure(workload: Workload) -> Iterator[Figure]:

@@ -8,8 +8,7 @@ from torch.testing import assert_close
 
 from point2vec.nn import linear, maximum, maximum_cpu, pointnet, transformer
 from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
-from point2vec.ops.backends.numba import threads
-from point2vec.transforms import take
+from point2vec.ops import numba_backend, take
 
 
 def gradients(module, output):
@@ -34,7 +33,7 @@ def test_the_pointnet_equals_its_plain_form(training, path, monkeypatch):
     if path == "many chunks":
         monkeypatch.setattr(maximum_cpu, "_CHUNK_VALUES", 500)
     if path == "threads":
-        monkeypatch.setattr(threads, "DISTANCES_WORTH_A_PART", 1)
+        monkeypatch.setattr(numba_backend, "DISTANCES_WORTH_A_PART", 1)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     if path == "as on a GPU":
         monkeypatch.setattr(maximum, "is_eager_cpu", lambda _: False)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from point2vec.nn.attention import Attention
 from point2vec.nn.folded_pointnet import can_fold
 from point2vec.nn.pointnet import PointNet
-from point2vec.transforms import take
+from point2vec.ops import take
 
 LAYERS = ["linear1", "norm1", "linear2", "linear3", "norm2", "linear4"]
 INDEX = torch.tensor([[4, 0], [1, 2]])

@@ -1,17 +1,16 @@
 import pytest
 import torch
 
-from point2vec.ops import diagnosis
-from point2vec.ops.backends import numba
+from point2vec.ops import dispatch, numba_backend
 
 
 @pytest.fixture(autouse=True)
 def short_timing(monkeypatch):
-    monkeypatch.setattr(diagnosis, "CLOUDS", 1)
+    monkeypatch.setattr(dispatch, "CLOUDS", 1)
 
 
 def reports():
-    return {report.name: report for report in diagnosis.diagnose(torch.device("cpu"))}
+    return {report.name: report for report in dispatch.diagnose(torch.device("cpu"))}
 
 
 def test_on_a_cpu():
@@ -35,7 +34,7 @@ def test_default_follows_the_environment(monkeypatch):
     [(lambda *_: torch.zeros(1), "ball_query disagrees"), (lambda *_: 1 / 0, "ZeroDivisionError")],
 )
 def test_faulty_backend_is_reported(monkeypatch, fault, detail):
-    monkeypatch.setattr(numba, "ball_query", fault)
+    monkeypatch.setattr(numba_backend, "ball_query", fault)
     found = reports()
     assert not found["numba"].available
     assert detail in found["numba"].detail

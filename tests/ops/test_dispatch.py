@@ -6,8 +6,8 @@ import torch
 from point2vec import ops
 from point2vec.errors import Point2VecWarning, UserError
 from point2vec.ops import dispatch
-from point2vec.ops.backends import BACKENDS, Backend
-from point2vec.ops.backends import torch as plain
+from point2vec.ops import torch_backend as plain
+from point2vec.ops.dispatch import BACKENDS, Backend
 from tests.ops import clouds
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -25,8 +25,9 @@ def crashing(*arguments):
 def prefer_faulty_backend(monkeypatch, knn):
     """Make triton the CPU's first choice, with the given kNN."""
     kernels, load = SimpleNamespace(**vars(plain) | {"knn": knn}), dispatch.load_backend
-    backend = Backend("torch", default_on=("cpu",), checked_on_first_use=True)
+    backend = Backend(default_on=("cpu",), checked_on_first_use=True)
     monkeypatch.setitem(BACKENDS, "triton", backend)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
     monkeypatch.setattr(dispatch, "load_backend", lambda n: kernels if n == "triton" else load(n))
 
 
@@ -41,7 +42,7 @@ def test_default_on_a_cpu_and_on_other_devices():
     [({"triton", "pytorch3d"}, "triton"), ({"pytorch3d"}, "pytorch3d"), (set(), "torch")],
 )
 def test_order_on_cuda(monkeypatch, installed, expected):
-    monkeypatch.setattr(Backend, "is_installed", lambda self: self.library in installed)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: name in installed or None)
     monkeypatch.setattr(dispatch, "load_backend", lambda name: plain)
     monkeypatch.setattr(dispatch, "find_disagreement", lambda kernels, device: None)
     assert dispatch.choose_backend_name(None, CUDA) == expected
@@ -49,7 +50,7 @@ def test_order_on_cuda(monkeypatch, installed, expected):
 
 def test_argument_beats_environment_beats_default(monkeypatch):
     monkeypatch.setenv("POINT2VEC_BACKEND", "torch")
-    assert dispatch.choose_backend(None, CPU) is plain
+    assert dispatch.choose_backend_name(None, CPU) == "torch"
     assert dispatch.choose_backend_name("numba", CPU) == "numba"
 
 
@@ -63,8 +64,8 @@ def test_unknown_name(monkeypatch):
 
 def test_unavailable_backend_is_an_error(monkeypatch):
     with pytest.raises(UserError, match="does not run on cuda tensors"):
-        dispatch.choose_backend("numba", CUDA)
-    monkeypatch.setitem(BACKENDS, "pytorch3d", Backend("a_library_that_is_absent"))
+        dispatch.choose_backend_name("numba", CUDA)
+    monkeypatch.setattr(dispatch, "find_spec", lambda name: None)
     monkeypatch.setenv("POINT2VEC_BACKEND", "pytorch3d")
     with pytest.raises(UserError, match=r"POINT2VEC_BACKEND=pytorch3d .* not installed"):
         ops.knn(POINTS, POINTS, 2)

@@ -8,7 +8,6 @@ import torch
 
 from point2vec import ops
 from point2vec.errors import UserError
-from point2vec.ops import functional
 from tests.ops import clouds
 
 POINTS, QUERIES = clouds.scattered(2, 50), clouds.scattered(2, 5, seed=1)
@@ -24,7 +23,7 @@ def run_all(queries, points, backend=None):
 
 
 def test_docstring_examples():
-    results = doctest.testmod(functional)
+    results = doctest.testmod(ops)
     assert results.attempted
     assert not results.failed
 

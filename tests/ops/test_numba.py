@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from point2vec import ops
 from point2vec.errors import Point2VecWarning
-from point2vec.ops.backends.numba import compiling, threads
+from point2vec.ops import numba_backend
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
 from tests.ops.processes import ROOT, run_python
@@ -19,7 +19,7 @@ from tests.ops.processes import ROOT, run_python
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setattr(threads, "DISTANCES_WORTH_A_PART", 2**16)  # so that small work is shared
+    monkeypatch.setattr(numba_backend, "DISTANCES_WORTH_A_PART", 2**16)  # shares small work
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield
@@ -62,7 +62,7 @@ def test_work_is_covered_once_within_torchs_thread_count(thread_count):
         workers.add(threading.get_ident())
         threading.Event().wait(0.005)  # gives any surplus thread the time to join in
 
-    threads.run_in_parts(record, (), items=50, distances_each=2**20)
+    numba_backend.run_in_parts(record, (), items=50, distances_each=2**20)
     assert sorted(covered) == list(range(50))
     assert len(workers) <= thread_count
 
@@ -77,14 +77,14 @@ def test_helpers_work_beside_the_caller_and_their_errors_reach_it():
         helper_started.wait(30)
 
     with pytest.raises(MemoryError):
-        threads.run_in_parts(fail_in_helper, (), items=2, distances_each=2**20)
+        numba_backend.run_in_parts(fail_in_helper, (), items=2, distances_each=2**20)
 
 
 def test_caller_does_all_the_work_once_the_pool_has_closed(monkeypatch):
     points, pool = clouds.scattered(4, 1024), ThreadPoolExecutor()
     expected = sample(points)
     pool.shutdown()
-    monkeypatch.setattr(threads, "_pool", lambda process_id: pool)
+    monkeypatch.setattr(numba_backend, "_pool", lambda process_id: pool)
     assert torch.equal(sample(points), expected)
 
 
@@ -131,7 +131,7 @@ def test_worker_forked_while_another_thread_compiles():
 def test_without_any_cache_folder_kernels_warn_and_work(monkeypatch):
     monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
     with pytest.warns(Point2VecWarning, match="NUMBA_CACHE_DIR"):
-        increment = compiling.kernel(lambda x: x + 1)
+        increment = numba_backend.kernel(lambda x: x + 1)
     assert increment(1) == 2
 
 
@@ -140,11 +140,11 @@ def test_second_run_uses_the_cache_when_the_package_cannot_hold_it(tmp_path):
     package = tmp_path / "point2vec"
     shutil.copytree(ROOT / "point2vec", package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file in the folder's place stops root too, which permissions would not.
-    (package / "ops/backends/numba/__pycache__").touch()
+    (package / "ops/__pycache__").touch()
     script = (
         "import torch\n"
         "from point2vec.ops import knn\n"
-        "from point2vec.ops.backends.numba import find_nearest\n"
+        "from point2vec.ops.numba_backend import find_nearest\n"
         "knn(torch.zeros(1, 1, 3), torch.zeros(1, 1, 3), 1, backend='numba')\n"
         "print(find_nearest.stats.cache_hits.total())"
     )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from point2vec.ops.diagnosis import diagnose
+from point2vec.ops.dispatch import diagnose
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
 

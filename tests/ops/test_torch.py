@@ -1,4 +1,4 @@
-from point2vec.ops.backends import torch as plain
+from point2vec.ops import torch_backend as plain
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
 

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from point2vec.ops.backends import triton as kernels
+from point2vec.ops import triton_backend as kernels
 
 
 def compile_for(capability):

@@ -4,7 +4,7 @@ import numpy as np
 
 from point2vec.datasets.procedural.composing import Part
 from point2vec.datasets.procedural.templates import templates
-from point2vec.ops.backends.numba.compiling import kernel, subroutine
+from point2vec.ops.numba_backend import kernel, subroutine
 
 
 def sample_parts(parts: list[Part], count: int, random: np.random.Generator) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Plain PyTorch: the definition that the other back ends are tested against, on any device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """pytorch3d's compiled ops, adapted to this package's rules for starts, ties and padding."""
 
-from __future__ import annotations
-
 import torch
 from pytorch3d import ops
 from torch import Tensor
