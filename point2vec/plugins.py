@@ -3,7 +3,7 @@
 from point2vec.augmentation import Augmentation, AugmentConfig
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
 from point2vec.nn.transformer import Layers, Transformer
-from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.ops import take
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from point2vec import ops
 from point2vec.augmentation import AugmentConfig, augment
-from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
+from point2vec.nn.encoder import TransformerEncoder, TransformerEncoderConfig
 from point2vec.ops import take
 
 

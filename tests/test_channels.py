@@ -12,7 +12,7 @@ from point2vec import Cloud, Point2VecWarning, UserError
 from point2vec.augmentation import Augmentation, AugmentConfig, augment
 from point2vec.channels import STANDARD, Channel, channel_values, encode
 from point2vec.datasets.config import DataConfig
-from point2vec.nn.pointnet import PointNet
+from point2vec.nn.encoder import PointNet
 from tests.support import folders
 from tests.support.runs import TINY, Run, cli, fit, refused, tiny
 from tests.support.scripts import stock_trainer

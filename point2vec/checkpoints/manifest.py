@@ -15,11 +15,9 @@ from point2vec.datasets.config import DataConfig
 from point2vec.datasets.description import DataDescription
 from point2vec.datasets.preparation import SCENE_SCALE, Preprocessing
 from point2vec.errors import UserError, require
-from point2vec.nn.classifier import Classifier, ClassifierConfig
-from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, TransformerEncoderConfig
+from point2vec.nn.heads import Classifier, ClassifierConfig, Segmenter, SegmenterConfig
 from point2vec.nn.scene_head import SceneHead, SceneHeadConfig
-from point2vec.nn.segmenter import Segmenter, SegmenterConfig
-from point2vec.nn.transformer_encoder import ENCODERS, TransformerEncoderConfig
 from point2vec.settings import checked, from_dict
 
 FORMAT_VERSION = 2

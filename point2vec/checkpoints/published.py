@@ -12,9 +12,8 @@ from point2vec.checkpoints.manifest import Manifest
 from point2vec.datasets.layouts import modelnet_hdf5, scanobjectnn, shapenetpart
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.errors import UserError, require, warn
-from point2vec.nn.classifier import ClassifierConfig
-from point2vec.nn.segmenter import SegmenterConfig
-from point2vec.nn.transformer_encoder import TransformerEncoderConfig
+from point2vec.nn.encoder import TransformerEncoderConfig
+from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 
 Weights = dict[str, Tensor]
 

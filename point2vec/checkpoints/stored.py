@@ -17,8 +17,8 @@ from point2vec.checkpoints import published
 from point2vec.checkpoints.locating import locate
 from point2vec.checkpoints.manifest import MANIFEST_KEY, RUN_KEY, SETTINGS_KEY, Manifest
 from point2vec.errors import UserError, require
+from point2vec.nn.encoder import build_encoder
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
-from point2vec.nn.transformer_encoder import build_encoder
 
 SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
 _CHEAP_TO_BUILD = 1_000_000  # weights; any mismatch in such a model is then listed by key
@@ -48,7 +48,7 @@ class Stored:
         if channels == own:
             return self
         with torch.random.fork_rng(devices=[]):
-            encoder = build_encoder(self.manifest.encoder, own)
+            encoder = build_encoder(self.manifest.encoder, count_columns(own))
             self.load_into(encoder, "encoder")
             encoder.add_channels(count_columns(channels[len(own) :]))
         return replace(self, weights=encoder.state_dict(prefix="encoder."))

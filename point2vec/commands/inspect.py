@@ -27,7 +27,7 @@ from point2vec.formats.columns import parse_columns
 from point2vec.formats.scans import read_scan
 from point2vec.inference.cloud_files import CloudFiles
 from point2vec.inference.model import build
-from point2vec.nn.transformer_encoder import ENCODERS
+from point2vec.nn.encoder import ENCODERS
 from point2vec.progress import progress
 
 

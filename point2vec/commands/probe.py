@@ -26,7 +26,7 @@ from point2vec.evaluation.linear_classifier import with_linear_head
 from point2vec.evaluation.probes import Embedded
 from point2vec.evaluation.tables import aligned, as_percentages
 from point2vec.inference.model import Model, build
-from point2vec.nn.classifier import Classifier
+from point2vec.nn.heads import Classifier
 
 _TITLES = {"svm": "SVM as in the paper", "svm_standardised": "SVM, standardised", "knn": "1-NN"}
 _COLUMNS = "trained", "untrained", "stricter control"

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from point2vec.augmentation import AUGMENTATIONS
-from point2vec.nn.transformer_encoder import ENCODERS
+from point2vec.nn.encoder import ENCODERS
 from point2vec.objectives import OBJECTIVES
 from point2vec.registry import Registry
 

@@ -21,8 +21,7 @@ from point2vec.configuration.remembered import recall, recipe
 from point2vec.configuration.shipped import read_named_config
 from point2vec.configuration.tasks import TASK_CONFIGS
 from point2vec.errors import UserError, require, warn
-from point2vec.nn.encoder import DROPOUTS
-from point2vec.nn.transformer_encoder import ENCODERS
+from point2vec.nn.encoder import DROPOUTS, ENCODERS
 from point2vec.settings import flatten
 from point2vec.training.run_folder import job_tag, requeued_checkpoint
 from point2vec.training.trainer import DEFAULTS

@@ -6,13 +6,11 @@ from typing import Literal
 from point2vec.augmentation import AugmentConfig
 from point2vec.datasets.preparation import MOST_POINTS
 from point2vec.errors import require
-from point2vec.nn.classifier import ClassifierConfig
-from point2vec.nn.encoder import EncoderConfig
+from point2vec.nn.encoder import EncoderConfig, TransformerEncoderConfig
+from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import LoraConfig
 from point2vec.nn.scene_head import SceneHeadConfig
-from point2vec.nn.segmenter import SegmenterConfig
-from point2vec.nn.transformer_encoder import TransformerEncoderConfig
-from point2vec.objectives.objective import ObjectiveConfig
+from point2vec.objectives.base import ObjectiveConfig
 from point2vec.objectives.point2vec import Point2VecConfig
 from point2vec.training.optimizer import OptimizerConfig
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch.optim.swa_utils import update_bn
 
+from point2vec.channels import count_columns
 from point2vec.datasets.batch import Batches
 from point2vec.datasets.cloud_set import CloudSet
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.evaluation.probes import sampled
-from point2vec.nn.encoder import Encoder, EncoderConfig
-from point2vec.nn.transformer_encoder import build_encoder
+from point2vec.nn.encoder import Encoder, EncoderConfig, build_encoder
 
 _CLOUDS, _AT_ONCE = 1024, 32  # from which the statistics are taken
 
@@ -24,7 +24,7 @@ def untrained_encoders(
     Any training run gives an encoder those statistics, even one that learns nothing.
     """
     torch.manual_seed(seed)
-    untrained = build_encoder(config, how.channels).to(device).eval()
+    untrained = build_encoder(config, count_columns(how.channels)).to(device).eval()
     stricter, batches = copy.deepcopy(untrained), Batches(train, how.num_points)
     chosen = np.random.default_rng(seed).permutation(len(train))[:_CLOUDS]
     pieces = np.array_split(chosen, -(-len(chosen) // _AT_ONCE))

@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from point2vec.checkpoints.stored import Stored
 from point2vec.evaluation.probes import Embedded
-from point2vec.nn.classifier import ClassifierConfig
+from point2vec.nn.heads import ClassifierConfig
 
 _COST = 0.1
 

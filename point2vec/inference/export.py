@@ -17,7 +17,7 @@ from point2vec.cloud import Cloud
 from point2vec.errors import Point2VecWarning, UserError, import_extra, require
 from point2vec.inference.clouds import prepared
 from point2vec.inference.model import Model
-from point2vec.nn.segmenter import Segmenter
+from point2vec.nn.heads import Segmenter
 from point2vec.transforms import farthest_first, sample_for_evaluation
 
 TOLERANCE = 1e-4

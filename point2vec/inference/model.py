@@ -15,6 +15,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from point2vec.atomic import replacing
+from point2vec.channels import count_columns
 from point2vec.checkpoints.manifest import MANIFEST_KEY, Manifest
 from point2vec.checkpoints.stored import Stored, read_stored
 from point2vec.datasets.items import CloudLike, as_cloud
@@ -22,11 +23,10 @@ from point2vec.datasets.preparation import Axis, stack
 from point2vec.errors import UserError, require
 from point2vec.inference.clouds import Clouds, as_list, prepared
 from point2vec.inference.scenes import SceneRunner, in_file_order, temporary_tile
-from point2vec.nn.classifier import Classifier
-from point2vec.nn.encoder import Encoder
+from point2vec.nn.encoder import ENCODERS, Encoder, build_encoder, interpolate
+from point2vec.nn.fast.layers import QUERIES_AT_ONCE
+from point2vec.nn.heads import Classifier, Segmenter
 from point2vec.nn.scene_head import SceneHead
-from point2vec.nn.segmenter import QUERIES_AT_ONCE, Segmenter, interpolate
-from point2vec.nn.transformer_encoder import ENCODERS, build_encoder
 from point2vec.scenes.tile import Tile
 from point2vec.spinning import adapt_spinning
 from point2vec.transforms import Frame, sample_for_evaluation
@@ -87,7 +87,9 @@ class Model(nn.Module):
     def __init__(self, manifest: Manifest) -> None:
         super().__init__()
         self.manifest = manifest
-        self.encoder = build_encoder(manifest.encoder, manifest.preprocessing.channels)
+        self.encoder = build_encoder(
+            manifest.encoder, count_columns(manifest.preprocessing.channels)
+        )
         self.head = manifest.build_head(self.encoder)
 
     @property

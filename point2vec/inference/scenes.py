@@ -17,9 +17,9 @@ from point2vec.datasets.catalog import Columns
 from point2vec.datasets.preparation import Preprocessing
 from point2vec.datasets.scene_batches import crop_cloud, crop_heights
 from point2vec.errors import UserError, require, warn
-from point2vec.nn.encoder import Encoder
+from point2vec.nn.encoder import Encoder, interpolate
+from point2vec.nn.fast.layers import in_pieces
 from point2vec.nn.scene_head import SceneHead, centred
-from point2vec.nn.segmenter import in_pieces, interpolate
 from point2vec.scenes import grid
 from point2vec.scenes.blending import blend
 from point2vec.scenes.crops import Crop

@@ -1,1 +1,1 @@
-"""The networks, in plain torch. Internal."""
+"""The networks, as their papers write them. `fast` holds what speeds them up. Internal."""

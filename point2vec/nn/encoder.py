@@ -1,16 +1,20 @@
-"""What objectives and heads may ask of an encoder: group, tokenize, positions, transform, width."""
+"""What objectives and heads may ask of an encoder, and the paper's encoder."""
 
-from collections.abc import Callable
+import copy
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec import ops
 from point2vec.errors import UserError, require
-from point2vec.nn.transformer import Layers
+from point2vec.nn.fast.pointnet import Folding
+from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.ops import take, with_xyz
+from point2vec.registry import Registry
 
 # Settings that belong to a run. All others give the weights their meaning.
 DROPOUTS = ("dropout", "attention_dropout", "drop_path", "patch_dropout")
@@ -69,20 +73,7 @@ class Encoder(nn.Module):
 
     def group(self, points: Tensor) -> Patches:
         """Cut clouds (B, N, 3 + C) into patches. The first centre is point 0."""
-        xyz = points[..., :3]
-        centre_index = ops.farthest_point_sample(xyz, self._patch_count())
-        centres = take(xyz, centre_index)
-        members = take(points, self._members(centres, xyz))
-        return Patches(centres, with_xyz(members, self._offsets(members, centres)), centre_index)
-
-    def _patch_count(self) -> int:
-        return self.config.num_patches
-
-    def _members(self, centres: Tensor, xyz: Tensor) -> Tensor:
-        return ops.knn(centres, xyz, self.config.patch_size)
-
-    def _offsets(self, members: Tensor, centres: Tensor) -> Tensor:
-        return members[..., :3] - centres[:, :, None]
+        return _cut(points, self.config.num_patches, self.config.patch_size)
 
     def add_channels(self, count: int) -> None:
         """Take `count` more values a point, after those taken so far, with the same outputs."""
@@ -110,18 +101,191 @@ class Encoder(nn.Module):
         """Clouds (B, N, 3 + C) -> one vector each (B, 2 * width)."""
         return pool(self(self.group(points)).final)
 
-    # Internal shortcuts for our masked objectives, in which our encoder skips unwanted work.
+    # Internal: what our masked objectives ask for. Our encoder computes no more than that.
 
-    def lazy_tokens(self, patches: Patches) -> Callable[[Tensor], Tensor]:
-        """A function from patch indices (B, I) to their tokens (B, I, width)."""
+    def tokens_at(self, patches: Patches, index: Tensor, detached: Tensor | None = None) -> Tensor:
+        """The tokens at `index` (B, I), followed by those at `detached`, which get no gradient."""
         tokens = self.tokenize(patches)
-        return lambda index: take(tokens, index)
+        fixed = [] if detached is None else [take(tokens.detach(), detached)]
+        return torch.cat([take(tokens, index), *fixed], dim=1)
 
     def features_at(self, tokens: Tensor, positions: Tensor, index: Tensor) -> Tensor:
         """The final features (B, I, width) of the tokens at `index` (B, I)."""
         return take(self.transform(tokens, positions).final, index)
 
 
+def _cut(points: Tensor, count: int, size: int, radius: float | None = None) -> Patches:
+    """Patches around farthest points: of the nearest ones, or of a ball scaled to radius 1."""
+    xyz = points[..., :3]
+    centre_index = ops.farthest_point_sample(xyz, count)
+    centres = take(xyz, centre_index)
+    groups = ops.ball_query(centres, xyz, size, radius) if radius else ops.knn(centres, xyz, size)
+    members = take(points, groups)
+    offsets = members[..., :3] - centres[:, :, None]
+    offsets = offsets / radius if radius else offsets
+    return Patches(centres, with_xyz(members, offsets), centre_index)
+
+
 def pool(features: Tensor) -> Tensor:
     """(B, P, dim) -> [max, mean] over the patches, (B, 2 * dim)."""
     return torch.cat([features.amax(1), features.mean(1)], dim=-1)
+
+
+def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
+    """Give each query (B, Q, 3) the features of its 3 nearest centres, by inverse square."""
+    nearest = ops.knn(queries, centres, min(3, centres.shape[1]))  # (B, Q, 3)
+    squared = (take(centres, nearest) - queries[:, :, None]).square().sum(-1)
+    weights = 1 / (squared + torch.finfo(torch.float32).eps)
+    weights = weights / weights.sum(-1, keepdim=True)
+    mixing = weights.new_zeros(*queries.shape[:2], centres.shape[1]).scatter(2, nearest, weights)
+    return mixing @ features
+
+
+@dataclass(frozen=True)
+class TransformerEncoderConfig(EncoderConfig):
+    """The encoder. The defaults are the paper's."""
+
+    radius: float | None = None
+    """Group by ball query with this radius, in place of nearest neighbours."""
+    pointnet_widths: tuple[int, int, int] = (128, 256, 512)
+    """Widths of the patch PointNet's three inner layers."""
+    position_width: int = 128
+    """Inner width of the position MLP."""
+    depth: int = 12
+    """Number of transformer blocks."""
+    heads: int = 6
+    """Attention heads a block."""
+    mlp_ratio: float = 4.0
+    """Width of a block's MLP, as a multiple of dim."""
+    position_every_block: bool = True
+    """Add the positions before every block, or before the first only."""
+    dropout: float = 0.0
+    """Dropout in the MLPs and after attention."""
+    attention_dropout: float = 0.0
+    """Dropout on the attention weights."""
+    drop_path: float = 0.0
+    """Drop path rate of the last block; it rises linearly from 0."""
+    patch_dropout: float = 0.0
+    """Share of the patches that training leaves out, to save time. The rest are evenly spread."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("position_width", "depth", "heads"):
+            require(getattr(self, name) > 0, f"model.encoder.{name} must be positive.")
+        for name in DROPOUTS:
+            require(0 <= getattr(self, name) < 1, f"model.encoder.{name} must be in [0, 1).")
+        require(min(self.pointnet_widths) > 0, "model.encoder.pointnet_widths must be positive.")
+        require(self.mlp_ratio * self.dim >= 1, "model.encoder.mlp_ratio must be positive.")
+        require(self.radius is None or self.radius > 0, "model.encoder.radius must be positive.")
+        require(
+            self.dim % self.heads == 0,
+            f"model.encoder.dim ({self.dim}) must be a multiple of "
+            f"model.encoder.heads ({self.heads}).",
+        )
+
+    def make_transformer(self, depth: int) -> Transformer:
+        return Transformer(
+            self.dim,
+            depth,
+            self.heads,
+            self.mlp_ratio,
+            self.dropout,
+            self.attention_dropout,
+            self.drop_path,
+            self.position_every_block,
+        )
+
+
+class PointNet(Folding):
+    """Turns each patch into a token. Calling it gives the result of `plain`."""
+
+    def __init__(self, widths: tuple[int, int, int], dim: int) -> None:
+        super().__init__()
+        hidden, features, wide = widths
+        self.linear1 = nn.Linear(3, hidden, bias=False)
+        self.norm1 = nn.BatchNorm1d(hidden)
+        self.linear2 = nn.Linear(hidden, features)
+        self.linear3 = nn.Linear(2 * features, wide, bias=False)
+        self.norm2 = nn.BatchNorm1d(wide)
+        self.linear4 = nn.Linear(wide, dim)
+
+    def plain(self, offsets: Tensor) -> Tensor:
+        """(B, P, K, 3 + C) -> (B, P, dim), calling every layer on every point."""
+        hidden = _over_points(self.norm1, self.linear1(offsets)).relu()
+        features = self.linear2(hidden)
+        peak = features.amax(2, keepdim=True).expand_as(features)
+        wide = _over_points(self.norm2, self.linear3(torch.cat([peak, features], dim=-1))).relu()
+        return self.linear4(wide).amax(2)
+
+
+def _over_points(norm: nn.Module, x: Tensor) -> Tensor:
+    return norm(x.flatten(0, -2)).view(x.shape)
+
+
+class TransformerEncoder(Encoder):
+    Config = TransformerEncoderConfig
+    config: TransformerEncoderConfig
+
+    def __init__(self, config: TransformerEncoderConfig) -> None:
+        super().__init__(config)
+        self.pointnet = PointNet(config.pointnet_widths, config.dim)
+        self.position = Mlp(3, config.position_width, config.dim)
+        self.transformer = config.make_transformer(config.depth)
+
+    def group(self, points: Tensor) -> Patches:
+        config = self.config
+        dropped = int(config.patch_dropout * config.num_patches) if self.training else 0
+        return _cut(points, config.num_patches - dropped, config.patch_size, config.radius)
+
+    def add_channels(self, count: int) -> None:
+        first = self.pointnet.linear1
+        first.weight = nn.Parameter(F.pad(first.weight.detach(), (0, count)))
+        first.in_features += count
+
+    def tokenize(self, patches: Patches) -> Tensor:
+        return self.pointnet(patches.offsets)
+
+    def positions(self, centres: Tensor) -> Tensor:
+        return self.position(centres)
+
+    def tokens_at(self, patches: Patches, index: Tensor, detached: Tensor | None = None) -> Tensor:
+        return self.pointnet.tokens_at(patches.offsets, index, detached)
+
+    def features_at(self, tokens: Tensor, positions: Tensor, index: Tensor) -> Tensor:
+        return self.transformer(tokens, positions, wanted=index).final
+
+
+def decoder_sizes(encoder: Encoder) -> TransformerEncoderConfig:
+    """Those of our encoder. For another kind, the paper's at its width, with up to 4 heads."""
+    if isinstance(encoder.config, TransformerEncoderConfig):
+        return encoder.config
+    return TransformerEncoderConfig(dim=encoder.width, heads=math.gcd(encoder.width, 4))
+
+
+ENCODERS = Registry[Encoder]("model.encoder.name", Encoder, {"transformer": TransformerEncoder})
+
+
+def build_encoder(config: EncoderConfig, channel_columns: int = 0) -> Encoder:
+    """An untrained encoder of the class that `config` names."""
+    encoder = ENCODERS[config.name](config)
+    if channel_columns:
+        encoder.add_channels(channel_columns)
+        encoder.channel_columns = channel_columns
+    if config.name not in ENCODERS.built_in:
+        _check_plugin(encoder, config.name)
+    return encoder
+
+
+@torch.no_grad()
+def _check_plugin(encoder: Encoder, name: str) -> None:
+    """Mistakes that would otherwise surface deep inside an objective or a head."""
+    require(
+        "transformer.blocks" in dict(encoder.named_modules()),
+        f"{name} needs a module `self.transformer`, with its layers in a ModuleList `blocks`.",
+    )
+    tokens = torch.ones(2, encoder.config.num_patches, encoder.width)
+    layers = copy.deepcopy(encoder.transformer).eval()(tokens, tokens)
+    require(
+        isinstance(layers, Layers) and len(layers.blocks) == len(encoder.blocks),
+        f"{name}: its transformer must return Layers, with the output of each block.",
+    )

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec.errors import require
-from point2vec.nn.linear import linear
+from point2vec.nn.fast.layers import linear
 
 ADAPTER_KEYS = (".lora_down", ".lora_up", ".lora_scale")
 

@@ -1,17 +1,23 @@
-"""A pre-norm transformer whose layer outputs are return values."""
+"""A pre-norm transformer whose layer outputs are return values, and the layers that heads share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.nn.attention import Attention, chosen_kernels
-from point2vec.nn.linear import Linear, is_eager_cpu
-from point2vec.nn.precision import cast_together
-from point2vec.nn.recomputing import without_keeping
+from point2vec.nn.fast.layers import Linear, after_gelu, attention_kernels, cross_qkv, only_kept
 from point2vec.ops import take
+
+
+def token(dim: int) -> nn.Parameter:
+    """A learned token, such as the one that stands for a hidden patch."""
+    return nn.Parameter(nn.init.trunc_normal_(torch.empty(dim), std=0.02, a=-0.02, b=0.02))
+
+
+def dense(inputs: int, outputs: int) -> tuple[nn.Module, ...]:
+    return Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)
 
 
 class Mlp(nn.Module):
@@ -22,7 +28,24 @@ class Mlp(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return without_keeping(F.gelu, self.fc1(x), lambda hidden: self.fc2(self.dropout(hidden)))
+        return after_gelu(self.fc1(x), lambda hidden: self.fc2(self.dropout(hidden)))
+
+
+class Attention(nn.Module):
+    def __init__(self, dim: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.dropout = dropout
+        self.qkv = Linear(dim, 3 * dim)
+        self.proj = Linear(dim, dim)
+
+    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
+        """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other."""
+        parts = self.qkv(x).chunk(3, dim=-1) if context is None else cross_qkv(self.qkv, x, context)
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+        return self.proj(mixed.transpose(1, 2).flatten(2))
 
 
 class DropPath(nn.Module):
@@ -32,33 +55,11 @@ class DropPath(nn.Module):
         super().__init__()
         self.rate = rate
 
-    def forward(
-        self,
-        branch: Callable[..., Tensor],
-        x: Tensor,
-        *others: Tensor | None,
-        factor: Tensor | None = None,
-    ) -> Tensor:
-        """`factor` is this call's row of `draw_ahead`."""
+    def forward(self, branch: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
         if not self.training or self.rate == 0:
             return branch(x, *others)
-        if factor is None:
-            (factor,) = self._draw(x, 1)
-        if not is_eager_cpu(x) or not factor.any():  # a GPU and a compiler want fixed shapes
-            return branch(x, *others) * factor
-        index = factor.nonzero()[:, 0]
-        output = branch(*(y if y is None else y.index_select(0, index) for y in (x, *others)))
-        return output.new_zeros(x.shape).index_add_(0, index, output, alpha=1 / (1 - self.rate))
-
-    def draw_ahead(self, x: Tensor, calls: int) -> Sequence[Tensor | None]:
-        """Draw for several calls at once, where launching a kernel costs more than running it."""
-        if not self.training or self.rate == 0 or is_eager_cpu(x):
-            return [None] * calls
-        return self._draw(x, calls)
-
-    def _draw(self, x: Tensor, calls: int) -> Sequence[Tensor]:
-        kept = torch.rand(calls, len(x), 1, 1, device=x.device) >= self.rate
-        return (kept / (1 - self.rate)).to(x.dtype).unbind()
+        kept = torch.rand(len(x), device=x.device) >= self.rate
+        return only_kept(branch, kept, 1 - self.rate, x, *others)
 
 
 class Block(nn.Module):
@@ -81,9 +82,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the block's output and its MLP's."""
-        factors = self.drop_path.draw_ahead(x, 2)
-        x = x + self.drop_path(self._attend, x, context, factor=factors[0])
-        mlp = self.drop_path(self._mix, x, factor=factors[1])
+        x = x + self.drop_path(self._attend, x, context)
+        mlp = self.drop_path(self._mix, x)
         return x + mlp, mlp
 
     def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
@@ -134,9 +134,9 @@ class Transformer(nn.Module):
         `wanted` (B, W), the last block computes the outputs at those indices only.
         """
         blocks, mlps = [], []
-        # Under autocast, this spares every block a cast of the positions' gradient.
+        # Under autocast, the blocks' gradients for the positions then add up in float32.
         positions = positions.to(torch.promote_types(x.dtype, positions.dtype))
-        with chosen_kernels(), cast_together(self, Linear, x.device):
+        with attention_kernels():
             for index, block in enumerate(self.blocks):
                 if index == 0 or self.position_every_block:
                     x = x + positions
@@ -146,8 +146,3 @@ class Transformer(nn.Module):
                 blocks.append(x)
                 mlps.append(mlp)
         return Layers(self.norm(x), blocks, mlps)
-
-
-def token(dim: int) -> nn.Parameter:
-    """A learned token, such as the one that stands for a hidden patch."""
-    return nn.Parameter(nn.init.trunc_normal_(torch.empty(dim), std=0.02, a=-0.02, b=0.02))

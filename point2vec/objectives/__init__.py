@@ -1,7 +1,7 @@
 """The pretraining objectives, by the name that `model.objective.name` takes. Internal."""
 
 from point2vec.objectives import byol, data2vec, maskfeat, point2vec, point_mae
-from point2vec.objectives.objective import Objective
+from point2vec.objectives.base import Objective
 from point2vec.registry import Registry
 
 OBJECTIVES = Registry[Objective](

@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, pool
-from point2vec.nn.linear import Linear
-from point2vec.objectives.bootstrap import Bootstrap, projection
-from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
+from point2vec.nn.fast.layers import Linear
+from point2vec.nn.transformer import dense
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.ops import take
 from point2vec.transforms import frame_of
@@ -71,10 +72,33 @@ class Byol(Objective):
         return [(self.teacher, encoder), *((head.teacher, head.projector) for head in heads)]
 
 
+class Bootstrap(nn.Module):
+    """BYOL's heads and loss (Grill et al., 2020), for any pair of student and teacher vectors.
+
+    With a `temperature`, the loss is MoCo v3's (Chen, Xie and He, 2021) on the same heads.
+    """
+
+    def __init__(self, dim: int, temperature: float | None = None) -> None:
+        super().__init__()
+        self.temperature = temperature
+        self.projector = _projection(2 * dim, dim)
+        self.predictor = _projection(dim, dim)
+        self.teacher = Teacher(self.projector)
+
+    def forward(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """Match embeddings (M * B, 2 * dim), M rounds of B clouds, to the teacher's (B, ...)."""
+        targets = self.teacher(teacher)
+        predictions = self.predictor(self.projector(student)).unflatten(0, (-1, len(targets)))
+        predictions, targets = predictions.float(), targets.float()
+        if self.temperature is None:
+            return (2 - 2 * F.cosine_similarity(predictions, targets, dim=-1)).mean()
+        return contrast(predictions, rivals_of(targets, self.training), self.temperature)
+
+
 class PatchConsistency(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.projector = projection(dim, dim)
+        self.projector = _projection(dim, dim)
         self.transform = Linear(dim, dim)
         self.teacher = Teacher(self.projector)
 
@@ -87,5 +111,31 @@ class PatchConsistency(nn.Module):
         return (distances.sum((1, 2)) / pairs.sum((1, 2)).clamp_min(1)).mean()
 
 
+def _projection(inputs: int, dim: int) -> nn.Sequential:
+    return nn.Sequential(*dense(inputs, 4 * dim), Linear(4 * dim, dim))
+
+
+def contrast(predictions: Tensor, rivals: Tensor, temperature: float) -> Tensor:
+    """InfoNCE (van den Oord et al., 2018) of (M, B, C). The first B `rivals` are its targets."""
+    own = (
+        (_cosines(predictions, rivals).float() / temperature)
+        .log_softmax(-1)
+        .diagonal(dim1=1, dim2=2)
+    )
+    return -2 * temperature * own.mean()  # as in MoCo v3, this gives it the scale of BYOL's loss
+
+
+def rivals_of(targets: Tensor, is_training: bool) -> Tensor:
+    """The targets of all ranks, this one's first, so that their number does not matter.
+
+    In validation the ranks are not in step, and each keeps to its own.
+    """
+    if not (is_training and dist.is_available() and dist.is_initialized()):
+        return targets
+    gathered = [torch.empty_like(targets) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, targets.contiguous())
+    return torch.cat(gathered).roll(-dist.get_rank() * len(targets), dims=0)
+
+
 def _cosines(first: Tensor, second: Tensor) -> Tensor:
-    return F.normalize(first, dim=-1) @ F.normalize(second, dim=-1).transpose(1, 2)
+    return F.normalize(first, dim=-1) @ F.normalize(second, dim=-1).mT

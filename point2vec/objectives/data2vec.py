@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from point2vec.nn.encoder import Encoder, Patches
 from point2vec.nn.transformer import Mlp, token
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
-from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
-from point2vec.objectives.targets import TargetConfig, Targets
-from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.objectives.teacher import TargetConfig, Targets, Teacher, TeacherConfig
 from point2vec.ops import take
 
 
@@ -41,13 +39,10 @@ class Data2Vec(Objective):
         return self.forward_loss(encoder, patches, draw_mask(patches.centres, self.config.mask))
 
     def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
-        tokens_at = encoder.lazy_tokens(patches)
-        visible, positions = tokens_at(mask.visible), encoder.positions(patches.centres)
-        with torch.no_grad():
-            taught = self.teacher(mask.merge(visible, tokens_at(mask.hidden)), positions)
-            targets = take(self.targets(taught), mask.hidden)  # (B, H, dim)
-
-        masked = mask.merge(visible, self.mask_token.expand_as(targets))
+        tokens = mask.merge(encoder.tokens_at(patches, mask.visible, detached=mask.hidden))
+        positions = encoder.positions(patches.centres)
+        targets = take(self.targets(self.teacher(tokens, positions)), mask.hidden)  # (B, H, dim)
+        masked = mask.merge(take(tokens, mask.visible), self.mask_token.expand_as(targets))
         predictions = self.regressor(encoder.features_at(masked, positions, mask.hidden))
         return Outcome(self.targets.loss(predictions, targets), predictions, targets)
 

@@ -11,14 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec import ops
-from point2vec.nn.encoder import Encoder, Patches
-from point2vec.nn.linear import Linear
-from point2vec.nn.local_shape import MEASURES, local_shape, nearest_rows, squash
-from point2vec.nn.precision import without_autocast
-from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
-from point2vec.objectives.masking import MaskConfig, draw_mask
-from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
-from point2vec.objectives.targets import normalise
+from point2vec.nn.encoder import Encoder, Patches, decoder_sizes
+from point2vec.nn.fast.layers import Linear, without_autocast
+from point2vec.nn.scene_head import MEASURES, local_shape, nearest_rows, squash
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.masking import Decoder, DecoderConfig, MaskConfig, draw_mask
+from point2vec.objectives.teacher import normalise
 from point2vec.ops import take
 
 _SPACING = 0.05  # about that of the points, in a crop and in the unit sphere alike
@@ -51,7 +49,7 @@ class MaskFeat(Objective):
         patches = encoder.group(views[0].points)
         mask = draw_mask(patches.centres, self.config.mask)
         positions = encoder.positions(patches.centres)
-        tokens = encoder.lazy_tokens(patches)(mask.visible)
+        tokens = encoder.tokens_at(patches, mask.visible)
         encoded = encoder.transform(tokens, take(positions, mask.visible)).final
         decoded = self.decoder(encoded, positions, mask)
         predictions = mask.merge(self.of_visible(encoded), self.of_hidden(decoded)).float()

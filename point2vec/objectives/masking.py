@@ -1,12 +1,14 @@
-"""Which patches to hide, drawn for each cloud."""
+"""Which patches to hide, drawn for each cloud, and the shallow transformer that fills them in."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from point2vec.errors import require
+from point2vec.nn.encoder import TransformerEncoderConfig
+from point2vec.nn.transformer import token
 from point2vec.ops import take
 
 
@@ -38,10 +40,10 @@ class Mask(NamedTuple):
     visible: Tensor  # (B, V)
     hidden: Tensor  # (B, P - V)
 
-    def merge(self, of_visible: Tensor, of_hidden: Tensor) -> Tensor:
-        """Put (B, V, C) and (B, P - V, C) back in patch order."""
+    def merge(self, *parts: Tensor) -> Tensor:
+        """Put the visible patches' rows, followed by the hidden ones', back in patch order."""
         order = torch.cat([self.visible, self.hidden], dim=1).argsort(1)
-        return take(torch.cat([of_visible, of_hidden], dim=1), order)
+        return take(torch.cat(parts, dim=1), order)
 
 
 def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
@@ -54,3 +56,32 @@ def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
         order = distance.argsort(1, descending=config.kind == "block")
     shown = patches - config.hidden_count(patches)
     return Mask(order[:, :shown], order[:, shown:])
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    """The decoder. Its width, heads and dropout rates are the encoder's."""
+
+    depth: int = 4
+    """Number of blocks."""
+    cross_attention: bool = False
+    """Hidden patches attend to the visible ones only, never to each other."""
+
+    def __post_init__(self) -> None:
+        require(self.depth > 0, "model.objective.decoder.depth must be positive.")
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DecoderConfig, sizes: TransformerEncoderConfig) -> None:
+        super().__init__()
+        self.cross_attention = config.cross_attention
+        self.mask_token = token(sizes.dim)
+        self.transformer = sizes.make_transformer(config.depth)
+
+    def forward(self, encoded: Tensor, positions: Tensor, mask: Mask) -> Tensor:
+        """The visible patches' features (B, V, dim) -> the hidden patches' (B, H, dim)."""
+        blanks = self.mask_token.expand(*mask.hidden.shape, -1)
+        if self.cross_attention:
+            context = encoded + take(positions, mask.visible)
+            return self.transformer(blanks, take(positions, mask.hidden), context=context).final
+        return self.transformer(mask.merge(encoded, blanks), positions, wanted=mask.hidden).final

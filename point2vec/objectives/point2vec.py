@@ -4,23 +4,47 @@ A student sees some patches. A decoder predicts from its outputs what a teacher,
 computes for the others.
 """
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from point2vec.augmentation import AugmentConfig
 from point2vec.errors import require
-from point2vec.nn.encoder import Encoder, Patches, pool
-from point2vec.nn.linear import Linear
-from point2vec.objectives.bootstrap import Bootstrap
-from point2vec.objectives.damaged_view import DamagedViewConfig, damaged_view_loss
-from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
-from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
-from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
-from point2vec.objectives.targets import TargetConfig, Targets
-from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, pool
+from point2vec.nn.fast.layers import Linear
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.byol import Bootstrap, contrast, rivals_of
+from point2vec.objectives.masking import Decoder, DecoderConfig, Mask, MaskConfig, draw_mask
+from point2vec.objectives.teacher import TargetConfig, Targets, Teacher, TeacherConfig
 from point2vec.ops import take
+
+
+@dataclass(frozen=True)
+class DamagedViewConfig:
+    """A second view, cut and noisy, whose embedding must be nearest to that of its own cloud."""
+
+    weight: float = 0.0
+    """Weight of that contrastive loss. 0 leaves the view out."""
+    temperature: float = 0.15
+    """Of that loss."""
+    cut: float = 0.8
+    """As model.augment.crop, for that view."""
+    jitter: float = 0.04
+    """As model.augment.jitter, for that view."""
+    tumble: float = 0.0
+    """As model.augment.tumble, for that view."""
+    share: float = 1.0
+    """Share of that view's patches that the student sees."""
+
+    def __post_init__(self) -> None:
+        require(self.weight >= 0, "model.objective.crop.weight must not be negative.")
+        require(self.temperature > 0, "model.objective.crop.temperature must be positive.")
+        require(0 < self.share <= 1, "model.objective.crop.share must be in (0, 1].")
+
+    def augmentation(self, usual: AugmentConfig) -> AugmentConfig:
+        return replace(usual, crop=self.cut, jitter=self.jitter, tumble=self.tumble)
 
 
 @dataclass(frozen=True)
@@ -76,14 +100,9 @@ class Point2Vec(Objective):
     def forward_loss(
         self, encoder: Encoder, patches: Patches, mask: Mask, damaged: Tensor | None = None
     ) -> Outcome:
-        tokens = self._tokens(encoder, patches, mask)  # (B, P, dim)
-        positions = encoder.positions(patches.centres)
-        targets, taught = self._teach(tokens, positions)
-        targets = take(self._per_mask(targets), mask.hidden)  # (M * B, H, dim)
-
-        repeated = self._per_mask(tokens), self._per_mask(positions)
-        encoded = encoder.transform(*(take(of, mask.visible) for of in repeated)).final
-        predictions = self.regressor(self.decoder(encoded, repeated[1], mask))
+        tokens, positions = self._tokens(encoder, patches, mask), encoder.positions(patches.centres)
+        targets, taught = self.forward_teacher(tokens, positions, mask)
+        encoded, predictions = self.forward_student(encoder, tokens, positions, mask)
 
         loss, crop = self.targets.loss(predictions, targets), self.config.crop
         if self.bootstrap is not None:
@@ -94,6 +113,19 @@ class Point2Vec(Objective):
             loss = loss + crop.weight * damaged_view_loss(encoder, damaged, wholes, crop)
         return Outcome(loss, predictions, targets)
 
+    def forward_teacher(self, tokens: Tensor, positions: Tensor, mask: Mask) -> tuple[Tensor, ...]:
+        """The hidden patches' targets (M * B, H, dim), and every patch's features (B, P, dim)."""
+        layers = self.teacher(tokens, positions)
+        return take(self._per_mask(self.targets(layers)), mask.hidden), layers.final
+
+    def forward_student(
+        self, encoder: Encoder, tokens: Tensor, positions: Tensor, mask: Mask
+    ) -> tuple[Tensor, Tensor]:
+        """The visible patches' features (M * B, V, dim), and the predictions of the targets."""
+        tokens, positions = self._per_mask(tokens), self._per_mask(positions)
+        encoded = encoder.transform(take(tokens, mask.visible), take(positions, mask.visible)).final
+        return encoded, self.regressor(self.decoder(encoded, positions, mask))
+
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         pairs: list[tuple[Teacher, nn.Module]] = [(self.teacher, encoder.transformer)]
         if self.bootstrap is not None:
@@ -101,19 +133,29 @@ class Point2Vec(Objective):
         return pairs
 
     def _tokens(self, encoder: Encoder, patches: Patches, mask: Mask) -> Tensor:
+        """Every patch's (B, P, dim). Those that only the teacher reads get no gradient."""
         if self.config.masks_per_cloud > 1:
             return encoder.tokenize(patches)
-        tokens_at = encoder.lazy_tokens(patches)
-        with torch.no_grad():  # only the teacher reads these
-            hidden = tokens_at(mask.hidden)
-        return mask.merge(tokens_at(mask.visible), hidden)
-
-    def _teach(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The teacher's target and final features for each patch. Its other layers are freed."""
-        layers = self.teacher(tokens, positions)
-        return self.targets(layers), layers.final
+        return mask.merge(encoder.tokens_at(patches, mask.visible, detached=mask.hidden))
 
     def _per_mask(self, x: Tensor) -> Tensor:
         """(B, ...) -> (M * B, ...), once for each mask."""
         masks = self.config.masks_per_cloud
         return x if masks == 1 else x.repeat(masks, 1, 1)
+
+
+def damaged_view_loss(
+    encoder: Encoder, points: Tensor, wholes: Tensor, config: DamagedViewConfig
+) -> Tensor:
+    """Between damaged clouds (B, N, 3 + C) and the embeddings (B, D) of the whole ones.
+
+    No head stands between the embeddings and the loss. With one, the head learns to undo the
+    damage, and the embedding, which is what users get, stays sensitive to it.
+    """
+    patches = encoder.group(points)
+    count = math.ceil(config.share * patches.centres.shape[1])  # the first are evenly spread
+    damaged = pool(encoder(Patches(*(of[:, :count] for of in patches))).final).float()
+    # Standardised, so that each feature counts alike, as it does for a probe.
+    rivals = rivals_of(wholes.float(), encoder.training)
+    mean, spread = rivals.mean(0), rivals.std(0, correction=0) + 1e-4
+    return contrast((damaged[None] - mean) / spread, (rivals - mean) / spread, config.temperature)

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from point2vec.nn.encoder import Encoder, Patches
-from point2vec.nn.linear import Linear
+from point2vec.nn.encoder import Encoder, Patches, decoder_sizes
+from point2vec.nn.fast.layers import Linear
 from point2vec.nn.transformer import Mlp
-from point2vec.objectives.decoder import Decoder, DecoderConfig, decoder_sizes
-from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
-from point2vec.objectives.objective import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.masking import Decoder, DecoderConfig, Mask, MaskConfig, draw_mask
 from point2vec.ops import take
 
 
@@ -28,10 +27,10 @@ class PointMae(Objective):
     def __init__(self, config: PointMaeConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         sizes = decoder_sizes(encoder)
-        config.mask.hidden_count(sizes.num_patches)
+        config.mask.hidden_count(encoder.config.num_patches)
         self.position = Mlp(3, sizes.position_width, sizes.dim)
         self.decoder = Decoder(config.decoder, sizes)
-        self.regressor = Linear(sizes.dim, 3 * sizes.patch_size)
+        self.regressor = Linear(sizes.dim, 3 * encoder.config.patch_size)
         for layer in _linear_layers(encoder):
             nn.init.trunc_normal_(layer.weight, std=0.02)
         for layer in _linear_layers(self.decoder):
@@ -45,7 +44,7 @@ class PointMae(Objective):
         return self.forward_loss(encoder, patches, draw_mask(patches.centres, self.config.mask))
 
     def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
-        tokens = encoder.lazy_tokens(patches)(mask.visible)
+        tokens = encoder.tokens_at(patches, mask.visible)
         encoded = encoder.transform(tokens, encoder.positions(take(patches.centres, mask.visible)))
         decoded = self.decoder(encoded.final, self.position(patches.centres), mask)
         rebuilt = self.regressor(decoded).float().unflatten(-1, (-1, 3))  # (B, H, K, 3)

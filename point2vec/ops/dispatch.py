@@ -164,7 +164,7 @@ def _default_backend_name(device: torch.device) -> str:
 
 
 @cache
-def find_problem(name: str, device: torch.device, always_compare: bool = False) -> str | None:
+def find_problem(name: str, device: torch.device) -> str | None:
     """Why a back end cannot be used on a device, or None if it can."""
     if find_spec(name) is None:
         return f"{name} is not installed"
@@ -172,14 +172,9 @@ def find_problem(name: str, device: torch.device, always_compare: bool = False) 
         kernels = load_backend(name)
         if not kernels.runs_on(device):
             return f"it does not run on {device.type} tensors"
-        compare = always_compare or BACKENDS[name].checked_on_first_use
-        return find_disagreement(kernels, device) if compare else None
+        return find_disagreement(kernels, device) if BACKENDS[name].checked_on_first_use else None
     except Exception as error:  # compilers, drivers and binary extensions fail in many ways
-        return _failure(error)
-
-
-def _failure(error: Exception) -> str:
-    return f"it failed with {type(error).__name__}: {error}"
+        return f"it failed with {type(error).__name__}: {error}"
 
 
 def find_disagreement(kernels: ModuleType, device: torch.device) -> str | None:
@@ -220,15 +215,15 @@ def diagnose(device: torch.device) -> list[BackendReport]:
 
 
 def _examine(name: str, device: torch.device) -> tuple[bool, str, float | None]:
-    if problem := find_problem(name, device, always_compare=True):
-        return False, problem, None
-    if name == "triton" and device.type == "cpu":
-        return True, "agrees with the plain version; interpreted, so not timed", None
-    detail = "the plain version" if name == "torch" else "agrees with the plain version"
     try:
+        if problem := find_problem(name, device) or find_disagreement(load_backend(name), device):
+            return False, problem, None
+        if name == "triton" and device.type == "cpu":
+            return True, "agrees with the plain version; interpreted, so not timed", None
+        detail = "the plain version" if name == "torch" else "agrees with the plain version"
         return True, detail, _time_grouping(name, device)
     except Exception as error:  # a broken back end is a finding, and must not hide the others
-        return False, _failure(error), None
+        return False, f"it failed with {type(error).__name__}: {error}", None
 
 
 def _time_grouping(backend: str, device: torch.device) -> float:

@@ -19,7 +19,7 @@ from point2vec.errors import require
 from point2vec.evaluation import metrics
 from point2vec.evaluation.confusion import save_confusion_matrix
 from point2vec.evaluation.tables import Rows, write_csv
-from point2vec.nn.classifier import Classifier
+from point2vec.nn.heads import Classifier
 from point2vec.ops import take
 from point2vec.tasks.fine_tune import FineTune
 from point2vec.training.optimizer import Optimization

@@ -13,7 +13,7 @@ from point2vec.datasets.batch import Batch
 from point2vec.datasets.description import DataDescription
 from point2vec.errors import UserError, require, warn
 from point2vec.objectives import OBJECTIVES
-from point2vec.objectives.objective import Outcome, View
+from point2vec.objectives.base import Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.ops import take
 from point2vec.tasks.task import Task

@@ -16,7 +16,7 @@ from point2vec.datasets.description import DataDescription
 from point2vec.errors import UserError, require
 from point2vec.evaluation import metrics
 from point2vec.evaluation.tables import write_csv
-from point2vec.nn.segmenter import Segmenter
+from point2vec.nn.heads import Segmenter
 from point2vec.ops import take
 from point2vec.tasks.fine_tune import FineTune
 from point2vec.training.optimizer import Optimization

@@ -16,7 +16,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from point2vec.augmentation import AUGMENTATIONS, Augmentation, draw_rows
-from point2vec.channels import encode
+from point2vec.channels import count_columns, encode
 from point2vec.checkpoints.manifest import MANIFEST_KEY, SETTINGS_KEY, Manifest
 from point2vec.checkpoints.stored import Stored
 from point2vec.cloud import Cloud
@@ -29,9 +29,8 @@ from point2vec.datasets.items import prepared_batch
 from point2vec.errors import UserError, require
 from point2vec.evaluation.tables import Rows
 from point2vec.inference.model import Model, build
-from point2vec.nn.encoder import Encoder
-from point2vec.nn.transformer_encoder import build_encoder
-from point2vec.objectives.objective import Objective
+from point2vec.nn.encoder import Encoder, build_encoder
+from point2vec.objectives.base import Objective
 from point2vec.objectives.teacher import Teacher
 from point2vec.poses import in_a_random_pose
 from point2vec.settings import flatten, frozen
@@ -67,7 +66,7 @@ class Task(LightningModule, Generic[Config, Result]):
         super().__init__()
         self.config, self.optimization = config, optimization
         self.preprocessing = data.preprocessing(config.num_points)
-        self.encoder = build_encoder(config.encoder, self.preprocessing.channels)
+        self.encoder = build_encoder(config.encoder, count_columns(self.preprocessing.channels))
         self.augmentation = AUGMENTATIONS[config.augment.name](config.augment)
         self.manifest = Manifest("pretrain", config.encoder, self.preprocessing)  # so far, no head
         self.results: list[Result] = []  # of the latest evaluation, in the data set's order

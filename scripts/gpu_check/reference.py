@@ -12,7 +12,7 @@ import point2vec
 from gpu_check.running import CHECKOUT
 from point2vec.checkpoints import published, renames
 from point2vec.checkpoints.stored import read_stored
-from point2vec.nn.transformer_encoder import build_encoder
+from point2vec.nn.encoder import build_encoder
 from point2vec.objectives.masking import Mask
 from point2vec.objectives.point2vec import Point2Vec, Point2VecConfig
 

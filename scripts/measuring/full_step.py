@@ -11,7 +11,7 @@ from measuring.figures import Figure
 from measuring.paced_fit import PacedFit
 from measuring.timing import gflops, in_turns, seconds_of, speed_up
 from measuring.workload import Workload
-from point2vec.nn.linear import USES_ONEDNN
+from point2vec.nn.fast.layers import USES_ONEDNN
 
 
 def measure(workload: Workload) -> Iterator[Figure]:

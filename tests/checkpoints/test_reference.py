@@ -9,7 +9,7 @@ import point2vec
 from point2vec.checkpoints import published as conversion
 from point2vec.checkpoints import renames
 from point2vec.checkpoints.stored import read_stored
-from point2vec.nn.transformer_encoder import TransformerEncoder
+from point2vec.nn.encoder import TransformerEncoder
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.masking import Mask
 from tests.reference.checkpoints import LAYOUTS

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
-from point2vec.nn.pointnet import PointNet
-from point2vec.objectives.bootstrap import Bootstrap
+from point2vec.nn.encoder import PointNet
+from point2vec.objectives.byol import Bootstrap
 from tests.support import folders
 from tests.support.plain import plain_pointnet
 from tests.support.runs import (

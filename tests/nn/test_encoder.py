@@ -2,9 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from point2vec.nn.classifier import Classifier, ClassifierConfig
-from point2vec.nn.segmenter import interpolate
-from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
+from point2vec.nn.encoder import TransformerEncoder, TransformerEncoderConfig, interpolate
+from point2vec.nn.heads import Classifier, ClassifierConfig
 
 SMALL = {"num_patches": 4, "patch_size": 5, "dim": 12, "depth": 3, "heads": 2}
 

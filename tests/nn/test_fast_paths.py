@@ -1,13 +1,14 @@
-import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from point2vec.nn import linear, maximum, maximum_cpu, pointnet, transformer
-from point2vec.nn.transformer_encoder import TransformerEncoder, TransformerEncoderConfig
+from point2vec.nn import transformer
+from point2vec.nn.encoder import Encoder, PointNet, TransformerEncoder, TransformerEncoderConfig
+from point2vec.nn.fast import cpu, layers, pointnet
 from point2vec.ops import numba_backend, take
 
 
@@ -18,7 +19,7 @@ def gradients(module, output):
 
 def pointnet_pair(training=True):
     """Two equal PointNets in float64, and patches with tied maxima."""
-    net = pointnet.PointNet((8, 12, 20), 6).double().train(training)
+    net = PointNet((8, 12, 20), 6).double().train(training)
     for norm in (net.norm1, net.norm2):
         norm.weight.data.normal_()  # negative scales too
         norm.running_mean.normal_()
@@ -31,12 +32,12 @@ def pointnet_pair(training=True):
 @pytest.mark.parametrize("path", ["one chunk", "many chunks", "threads", "as on a GPU"])
 def test_the_pointnet_equals_its_plain_form(training, path, monkeypatch):
     if path == "many chunks":
-        monkeypatch.setattr(maximum_cpu, "_CHUNK_VALUES", 500)
+        monkeypatch.setattr(cpu, "_CHUNK_VALUES", 500)
     if path == "threads":
         monkeypatch.setattr(numba_backend, "DISTANCES_WORTH_A_PART", 1)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     if path == "as on a GPU":
-        monkeypatch.setattr(maximum, "is_eager_cpu", lambda _: False)
+        monkeypatch.setattr(pointnet, "is_eager_cpu", lambda _: False)
     fast, plain, offsets = pointnet_pair(training)
     fast.plain = None  # must not be what runs
     found, expected = fast(offsets), plain.plain(offsets)
@@ -57,8 +58,8 @@ def test_the_pointnet_passes_a_gradient_to_its_points():
 @pytest.mark.parametrize("how", ["autocast", "backward under autocast", "half weights"])
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_the_folded_moments_do_not_overflow_in_float16(how, on_cpu, monkeypatch):
-    monkeypatch.setattr(maximum, "is_eager_cpu", lambda _: on_cpu)
-    net = pointnet.PointNet((8, 12, 20), 6)
+    monkeypatch.setattr(pointnet, "is_eager_cpu", lambda _: on_cpu)
+    net = PointNet((8, 12, 20), 6)
     offsets = torch.randn(8, 64, 512, 3)  # the squares of 262,144 rows sum to more than 65,504
     plain = copy.deepcopy(net)
     expected = plain.plain(offsets)
@@ -82,7 +83,7 @@ def test_skipping_dropped_samples_equals_zeroing_them(rate, context, monkeypatch
     plain = copy.deepcopy(fast)
     torch.manual_seed(1)
     found, _ = fast(x, context)
-    monkeypatch.setattr(transformer, "is_eager_cpu", lambda _: False)
+    monkeypatch.setattr(layers, "is_eager_cpu", lambda _: False)
     torch.manual_seed(1)
     expected, _ = plain(x, context)
     assert_close(found, expected)
@@ -91,22 +92,35 @@ def test_skipping_dropped_samples_equals_zeroing_them(rate, context, monkeypatch
     assert_close(found_gradients, gradients(plain, expected))
 
 
-def test_some_tokens_equal_those_among_all():
-    pending = pointnet.PointNet((8, 12, 20), 6).begin(torch.randn(2, 5, 7, 3))
-    index = torch.tensor([[4, 0], [1, 2]])
-    assert_close(pending.tokens(index), take(pending.tokens(), index))
+@pytest.mark.parametrize("detached", [None, torch.tensor([[1], [3]])])
+def test_some_tokens_and_their_gradients_equal_those_among_all(detached):
+    config = TransformerEncoderConfig(num_patches=5, patch_size=7, dim=6, depth=1)
+    fast, index = TransformerEncoder(config).double(), torch.tensor([[4, 0], [1, 2]])
+    plain, patches = copy.deepcopy(fast), fast.group(torch.randn(2, 30, 3).double())
+    found = fast.tokens_at(patches, index, detached)
+    expected = Encoder.tokens_at(plain, patches, index, detached)
+    assert_close(found, expected)
+    assert_close(gradients(fast, found), gradients(plain, expected))
+
+
+def test_winners_are_found_only_for_a_backward_pass(monkeypatch):
+    monkeypatch.setattr(F, "max_pool2d", None)
+    net, _, offsets = pointnet_pair()
+    with torch.no_grad():
+        net(offsets)
+    net.requires_grad_(False)(offsets)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(96, 200), (200, 96)])
 def test_the_onednn_layer_equals_the_plain_one(inputs, outputs, monkeypatch):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(linear, "USES_ONEDNN", True)
+    monkeypatch.setattr(layers, "USES_ONEDNN", True)
     x = torch.randn(4, inputs, 80, requires_grad=True)
     weight = torch.randn(outputs, 2 * inputs, requires_grad=True)
     bias = torch.randn(outputs, requires_grad=True)
     arguments = x.transpose(1, 2), weight[:, inputs:], bias  # neither is contiguous
-    found, expected = linear.linear(*arguments), F.linear(*arguments)
+    found, expected = layers.linear(*arguments), F.linear(*arguments)
     assert "OneDnn" in found.grad_fn.name()
     grad = torch.randn_like(found)
     results = [(y, *torch.autograd.grad(y, (x, weight, bias), grad)) for y in (found, expected)]
@@ -123,8 +137,8 @@ def test_the_last_block_can_compute_some_outputs_only():
 def test_the_pointnet_is_the_same_through_onednn(monkeypatch):
     if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(linear, "USES_ONEDNN", True)
-    monkeypatch.setattr(linear, "_LEAST_WORK", 0)
+    monkeypatch.setattr(layers, "USES_ONEDNN", True)
+    monkeypatch.setattr(layers, "_LEAST_WORK", 0)
     fast, plain, offsets = pointnet_pair()
     found, expected = fast.float()(offsets.float()), plain.plain(offsets)
     results = (found, gradients(fast, found)), (expected, gradients(plain, expected))
@@ -141,23 +155,53 @@ def test_the_pointnet_is_the_same_through_onednn(monkeypatch):
     ],
 )
 def test_onednn_is_chosen_on_amd_processors_with_avx512(capability, processor, wins):
-    assert linear.onednn_wins(capability, processor) == wins
+    assert layers.onednn_wins(capability, processor) == wins
 
 
-@pytest.mark.parametrize("wanted", [None, torch.tensor([[5], [2]])])
-def test_casting_weights_together_equals_autocast(wanted, monkeypatch):
-    together = transformer.Transformer(16, 2, 2)
-    together.blocks[0].mlp.fc1.weight.requires_grad_(False)
-    apart, (x, positions) = copy.deepcopy(together), torch.randn(2, 2, 6, 16)
-    seen = []
-    together.blocks[0].mlp.fc1.register_forward_hook(lambda fc1, *_: seen.extend(fc1.operands()))
-    with torch.autocast("cpu", torch.bfloat16):
-        found = together(x, positions, wanted=wanted).final
-        monkeypatch.setattr(transformer, "cast_together", lambda *_: contextlib.nullcontext())
-        expected = apart(x, positions, wanted=wanted).final
-    assert [(x.dtype, x.requires_grad) for x in seen] == [
-        (torch.bfloat16, False),
-        (torch.bfloat16, True),
-    ]
-    results = (found, gradients(together, found)), (expected, gradients(apart, expected))
-    assert_close(*results, rtol=0, atol=0)
+@pytest.fixture
+def recomputing(monkeypatch):
+    monkeypatch.setattr(layers, "_FEWEST_VALUES", 0)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_repeating_the_gelu_gives_the_plain_gradients(recomputing, dropout):
+    mlp, x = transformer.Mlp(8, 32, 8, dropout), torch.randn(3, 5, 8)
+    plain = copy.deepcopy(mlp)
+    torch.manual_seed(1)
+    mlp(x).square().sum().backward()
+    torch.manual_seed(1)
+    plain.fc2(plain.dropout(F.gelu(plain.fc1(x)))).square().sum().backward()
+    for ours, theirs in zip(mlp.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
+
+
+def test_the_gelus_output_is_not_kept(recomputing):
+    storages, layer = [], torch.nn.Linear(8, 2)
+
+    def watched(between):
+        storages.append(weakref.ref(between.untyped_storage()))
+        return layer(between)
+
+    output = layers.after_gelu(torch.randn(5, 8, requires_grad=True), watched)
+    assert storages[0]() is None
+    output.sum().backward()
+    assert layer.weight.grad.any()
+
+
+def test_a_layer_may_change_the_gelus_output_in_place(recomputing):
+    x = torch.randn(5, 8, requires_grad=True)
+    ours = layers.after_gelu(x, lambda between: between.mul_(3).square())
+    plain = (3 * F.gelu(x)).square()
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, plain)))
+
+
+@pytest.mark.parametrize("count", [1, 511, 512, 16_385])
+def test_any_number_of_rows_gives_the_same_values_from_few_shapes(count):
+    left, right, lengths = torch.randn(count, 3), torch.randn(count, 1), []
+
+    def product(a, b):
+        lengths.append(len(a))
+        return a * b
+
+    assert layers.in_pieces(product, left, right).equal(left * right)
+    assert set(lengths) <= {512, 16_384}

@@ -9,9 +9,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
-from point2vec.nn.attention import Attention
-from point2vec.nn.folded_pointnet import can_fold
-from point2vec.nn.pointnet import PointNet
+from point2vec.nn.encoder import PointNet
+from point2vec.nn.fast.pointnet import can_fold
+from point2vec.nn.transformer import Attention
 from point2vec.ops import take
 
 LAYERS = ["linear1", "norm1", "linear2", "linear3", "norm2", "linear4"]
@@ -81,20 +81,20 @@ def test_a_change_to_a_layer_of_the_pointnet_takes_effect(net, offsets, name, ch
     expected = net.plain(offsets)
     assert (expected - before).abs().max() > 0.01
     assert_close(net(offsets), expected)
-    assert_close(net.begin(offsets).tokens(INDEX), take(expected, INDEX))
+    assert_close(net.tokens_at(offsets, INDEX), take(expected, INDEX))
 
 
 @pytest.mark.parametrize("change", [hook, replace_forward, subclass])
 def test_a_change_to_the_pointnet_itself_reaches_the_tokens_of_some_patches(net, offsets, change):
     expected = take(net(offsets).square(), INDEX)
     change(nn.ModuleDict({"net": net}), "net")
-    assert_close(net.begin(offsets).tokens(INDEX), expected)
+    assert_close(net.tokens_at(offsets, INDEX), expected)
 
 
 def test_global_and_backward_hooks_are_called(net, offsets):
     called = []
     with register_module_forward_hook(lambda module, *_: called.append(module)):
-        net.begin(offsets)
+        net.tokens_at(offsets, INDEX)
     assert called == [*net.children(), net]
     net.linear3.register_full_backward_hook(lambda *_: called.append("backward"))
     net(offsets).sum().backward()

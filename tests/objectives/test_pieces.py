@@ -5,18 +5,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from point2vec import UserError
-from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.encoder import Encoder, EncoderConfig, TransformerEncoderConfig
 from point2vec.nn.transformer import Layers
-from point2vec.nn.transformer_encoder import TransformerEncoderConfig
-from point2vec.objectives.bootstrap import Bootstrap
-from point2vec.objectives.byol import PatchConsistency
-from point2vec.objectives.damaged_view import DamagedViewConfig, damaged_view_loss
-from point2vec.objectives.decoder import Decoder, DecoderConfig
+from point2vec.objectives.byol import Bootstrap, PatchConsistency
 from point2vec.objectives.maskfeat import describe_patches
-from point2vec.objectives.masking import Mask, MaskConfig, draw_mask
+from point2vec.objectives.masking import Decoder, DecoderConfig, Mask, MaskConfig, draw_mask
+from point2vec.objectives.point2vec import DamagedViewConfig, damaged_view_loss
 from point2vec.objectives.point_mae import chamfer
-from point2vec.objectives.targets import TargetConfig, Targets, normalise
-from point2vec.objectives.teacher import Teacher
+from point2vec.objectives.teacher import TargetConfig, Targets, Teacher, normalise
 from tests.support.tasks import task_and_batch
 
 LINE = F.pad(torch.arange(64.0)[None, :, None], (0, 2)).expand(16, -1, -1)

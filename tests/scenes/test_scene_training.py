@@ -15,8 +15,8 @@ from point2vec import Point2VecWarning
 from point2vec.callbacks.class_shares import prior_shift
 from point2vec.datasets.config import DataConfig
 from point2vec.datasets.scene_batches import CropBatches
-from point2vec.nn.local_shape import local_shape
-from point2vec.nn.neighbour_maximum import neighbour_maximum
+from point2vec.nn.fast.pointnet import neighbour_maximum
+from point2vec.nn.scene_head import local_shape
 from point2vec.tasks.segment_scenes import soft_miou
 from tests.support import scenes
 from tests.support.runs import (

@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch.testing import assert_close
 
-from point2vec.nn import transformer
+from point2vec.nn.fast import layers
 from point2vec.training.schedule import Plan
 from tests.support.runs import fit, refused, tiny
 from tests.support.tasks import TASKS, task_and_batch
@@ -75,7 +75,7 @@ def test_mixed_precision_stays_close(settings, dtype):
 @every_task
 def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch):
     # Skipping dropped samples would draw other dropout masks than the compiled step does.
-    monkeypatch.setattr(transformer, "is_eager_cpu", lambda _: False)
+    monkeypatch.setattr(layers, "is_eager_cpu", lambda _: False)
     task, batch = task_and_batch(*settings)
     expected, graphs = loss_of(task, batch), []
     torch.compiler.reset()

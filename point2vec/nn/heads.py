@@ -1,24 +1,72 @@
-"""The part segmentation head: patch features are spread to the points, which are classified."""
+"""The heads for classes and for parts. Like an objective, a head is handed the encoder to run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec import ops
 from point2vec.errors import require
-from point2vec.nn.classifier import dense
-from point2vec.nn.encoder import Encoder, pool
-from point2vec.nn.linear import Linear, linear
-from point2vec.nn.stock import is_stock
-from point2vec.ops import take
+from point2vec.nn.encoder import Encoder, interpolate, pool
+from point2vec.nn.fast.layers import Linear, in_pieces, joined_linear
+from point2vec.nn.transformer import dense, token
 
 _CATEGORY_WIDTH = 64
-QUERIES_AT_ONCE = 16_384
-_ROW_MULTIPLE = 512  # oneDNN builds and keeps a kernel for each new number of rows
+
+
+@dataclass(frozen=True)
+class ClassifierConfig:
+    """The classification head."""
+
+    kind: Literal["mlp", "linear"] = "mlp"
+    """Two hidden layers, or one linear layer."""
+    pooling: Literal["max+mean", "mean", "max", "token", "token+max+mean"] = "max+mean"
+    """What the head reads: pooled patches, a learned class token, or both."""
+    width: int = 256
+    """Width of the hidden layers."""
+    dropout: float = 0.5
+    """Dropout after each hidden layer."""
+
+    def __post_init__(self) -> None:
+        require(self.width > 0, "model.head.width must be positive.")
+        require(0 <= self.dropout < 1, "model.head.dropout must be in [0, 1).")
+
+
+class Classifier(nn.Module):
+    def __init__(self, config: ClassifierConfig, dim: int, classes: int) -> None:
+        super().__init__()
+        self.pooling = config.pooling.split("+")
+        if "token" in self.pooling:
+            self.class_token = token(dim)
+            self.class_position = token(dim)
+        inputs, width = dim * len(self.pooling), config.width
+        if config.kind == "linear":
+            self.layers = nn.Sequential(Linear(inputs, classes))
+        else:
+            self.layers = nn.Sequential(
+                *dense(inputs, width),
+                nn.Dropout(config.dropout),
+                *dense(width, width),
+                nn.Dropout(config.dropout),
+                Linear(width, classes),
+            )
+
+    def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
+        """Clouds (B, N, 3 + C) -> logits (B, classes)."""
+        patches = encoder.group(points)
+        tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
+        if "token" in self.pooling:
+            tokens = _prepend(self.class_token, tokens)
+            positions = _prepend(self.class_position, positions)
+        features = encoder.transform(tokens, positions).final
+        of_patches = features[:, -patches.centres.shape[1] :]
+        pooled = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
+        return self.layers(torch.cat([pooled[name] for name in self.pooling], dim=-1))
+
+
+def _prepend(first: Tensor, sequence: Tensor) -> Tensor:
+    return torch.cat([first.expand(sequence.shape[0], 1, -1), sequence], dim=1)
 
 
 @dataclass(frozen=True)
@@ -46,7 +94,10 @@ class Shapes(NamedTuple):
 
 
 class Segmenter(nn.Module):
-    """`parts` lists each category's part labels. Outputs follow `labels`, their sorted union."""
+    """Spreads the patches' features to the points, and classifies those.
+
+    `parts` lists each category's part labels. Outputs follow `labels`, their sorted union.
+    """
 
     labels: Tensor
     allowed: Tensor
@@ -101,7 +152,8 @@ class Segmenter(nn.Module):
         """Any points (B, Q, 3) of the described clouds -> logits (B, Q, labels)."""
         spread = interpolate(shapes.centres, shapes.features, queries)
         local = self.point_layers(torch.cat([queries, spread], dim=-1).flatten(0, 1))
-        merged = self._merge(local.unflatten(0, queries.shape[:2]), shapes.summary[:, None])
+        local = local.unflatten(0, queries.shape[:2])
+        merged = joined_linear(self.merge, local, shapes.summary[:, None])
         return self.part_layers(merged.flatten(0, 1)).unflatten(0, queries.shape[:2])
 
     def logits_of(self, encoder: Encoder, category: int, points: Tensor, queries: Tensor) -> Tensor:
@@ -109,32 +161,6 @@ class Segmenter(nn.Module):
         shape = self.describe(encoder, points, points.new_full([1], category, dtype=torch.int64))
         return in_pieces(lambda piece: self.classify(shape, piece[None])[0], queries)
 
-    def _merge(self, local: Tensor, summary: Tensor) -> Tensor:
-        if not is_stock(self.merge):
-            return self.merge(torch.cat([local, summary.expand(-1, local.shape[1], -1)], dim=-1))
-        dim = local.shape[-1]  # the summary's share is computed once a cloud
-        return linear(local, self.merge.weight[:, :dim]) + linear(
-            summary, self.merge.weight[:, dim:]
-        )
-
     def best_labels(self, logits: Tensor, category: int) -> Tensor:
         """Logits (Q, labels) -> the likeliest label (Q,) among the category's own parts."""
         return self.labels[logits.where(self.allowed[category], -torch.inf).argmax(1)]
-
-
-def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
-    """Give each query (B, Q, 3) the features of its 3 nearest centres, by inverse square."""
-    nearest = ops.knn(queries, centres, min(3, centres.shape[1]))  # (B, Q, 3)
-    squared = (take(centres, nearest) - queries[:, :, None]).square().sum(-1)
-    weights = 1 / (squared + torch.finfo(torch.float32).eps)
-    weights = weights / weights.sum(-1, keepdim=True)
-    mixing = weights.new_zeros(*queries.shape[:2], centres.shape[1]).scatter(2, nearest, weights)
-    return mixing @ features
-
-
-def in_pieces(of_rows: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`of_rows(*tensors)` for any number of rows, in bounded memory and with few shapes."""
-    count = len(tensors[0])
-    rows = torch.arange(count + -count % _ROW_MULTIPLE, device=tensors[0].device) % count
-    pieces = [of_rows(*(x[piece] for x in tensors)) for piece in rows.split(QUERIES_AT_ONCE)]
-    return torch.cat(pieces)[:count]
