@@ -7,17 +7,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from measuring import (
-    busy_machine,
-    dearest_kernels,
-    full_step,
-    inference,
-    kernels,
-    operators,
-    probe_cost,
-    scenes,
-    small_step,
-)
+from measuring import busy_machine, dearest_kernels, full_step, inference, kernels, scenes
 from measuring.figures import Figure, describe_hardware, table
 from measuring.workload import Workload
 
@@ -25,10 +15,7 @@ PARTS = {
     "step": full_step.measure,
     "scaling": full_step.measure_scaling,
     "processor": full_step.measure_processor_paths,
-    "small": small_step.measure,
     "busy": busy_machine.measure,
-    "operators": operators.measure,
-    "probes": probe_cost.measure,  # after "step", whose speed it uses
     "inference": inference.measure,
     "kernels": kernels.measure,
     "scenes": scenes.measure,
@@ -51,7 +38,6 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--clouds", type=Path, help="a folder to use in place of generated clouds")
     parser.add_argument("--tile", type=Path, help="a LAS or LAZ file to repeat for `scenes`")
-    parser.add_argument("--release", type=Path, help="a checkout to compare pretrain_cpu with")
     parser.add_argument("--batch_size", type=int, default=32, help="clouds a step (default: 32)")
     parser.add_argument("--rounds", type=int, default=5, help="of taking turns (default: 5)")
     parser.add_argument("--json", type=Path, help="also write the figures here")
@@ -60,10 +46,6 @@ def parse_options() -> argparse.Namespace:
         parser.error("--device cuda: torch finds no GPU.")
     if options.batch_size < 2 or options.rounds < 1:
         parser.error("--batch_size must be at least 2, and --rounds at least 1.")
-    if options.release and not (options.release / "point2vec/__init__.py").is_file():
-        parser.error(f"--release: {options.release} is not a checkout of point2vec.")
-    if options.release and "small" not in options.only:
-        parser.error("--release is used by the part `small`, which --only leaves out.")
     if options.tile and "scenes" not in options.only:
         parser.error("--tile is used by the part `scenes`: add --only scenes.")
     return options
@@ -72,10 +54,10 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     figures: list[Figure] = []
-    device, release = torch.device(options.device), options.release and options.release.resolve()
+    device = torch.device(options.device)
     with tempfile.TemporaryDirectory() as folder:
         sizes = options.batch_size, options.rounds
-        workload = Workload(device, Path(folder), *sizes, options.clouds, release, options.tile)
+        workload = Workload(device, Path(folder), *sizes, options.clouds, options.tile)
         for name in (part for part in PARTS if part in options.only):
             print(f"Measuring: {name}", file=sys.stderr, flush=True)
             figures += PARTS[name](workload)

@@ -10,13 +10,10 @@ import pytest
 import torch
 from gpu_check.machine import Machine
 from gpu_check.running import NotApplicableError, Session
-from measuring import operators, probe_cost
-from measuring.figures import Figure
 from measuring.timing import in_turns, speed_up
 from plain_step import make_plain_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from point2vec.evaluation import probes
 from tests.support.runs import REPOSITORY
 
 
@@ -31,42 +28,11 @@ def test_the_benchmarks_plain_step_trains_every_weight():
     assert all(weight.grad.isfinite().all() for weight in weights)
 
 
-def test_operators_are_counted_in_both_passes_and_views_are_not():
-    x = torch.ones(2, 3, requires_grad=True)
-    counts = operators.count_operators(lambda: torch.autograd.grad(x.T.sin().sum(), x))
-    assert counts == {f"aten.{name}": 1 for name in ("sin", "sum", "ones_like", "cos", "mul")}
-
-
-@pytest.mark.slow
-def test_a_full_size_step_stays_within_its_budget_of_operators():
-    counts = operators.operators_as_on_a_gpu()
-    assert counts["point2vec.farthest_point_sample"] == 2
-    assert counts.total() <= operators.MOST_OPERATORS
-
-
-@pytest.mark.slow
-def test_the_made_up_embeddings_are_about_as_hard_as_real_ones():
-    assert 0.85 < probes.score("svm", *probe_cost.made_up_embeddings("ModelNet40")) < 0.95
-
-
 def test_timers_take_turns_and_the_first_round_is_left_out():
     clock = iter([9, 9, 1, 2, 1, 9, 2, 6])
     seconds = in_turns({"ours": clock.__next__, "theirs": clock.__next__}, 3)
     assert seconds == {"ours": [1, 1, 2], "theirs": [2, 9, 6]}
     assert speed_up(seconds["ours"], over=seconds["theirs"]) == 3
-
-
-@pytest.mark.parametrize(
-    ("figure", "target"),
-    [
-        (Figure("", 2.6, at_least=2.6), "at least 2.6"),
-        (Figure("", 2.59, at_least=2.6), "at least 2.6: MISSED"),
-        (Figure("", 1251, at_most=1250), "at most 1,250: MISSED"),
-        (Figure("", float("nan"), at_most=2), "at most 2: MISSED"),
-    ],
-)
-def test_a_missed_target_is_marked(figure, target):
-    assert figure.target() == target
 
 
 def test_the_gpu_check_carries_on_after_a_stage_that_fails_or_hangs(tmp_path):

@@ -66,8 +66,8 @@ def table(machine: Machine, outcomes: list[Outcome]) -> str:
     rows: list[tuple[Any, ...]] = [("Stage", "Result", "Seconds", "Detail")]
     for outcome in outcomes:
         rows.append((outcome.stage, outcome.result, f"{outcome.seconds:.0f}", outcome.detail))
-        for name, value, target in (Figure(**figure).row() for figure in outcome.figures):
-            rows.append((f"  {name}", value, "", target if machine.has_gpu else ""))
+        for name, value in (Figure(**figure).row() for figure in outcome.figures):
+            rows.append((f"  {name}", value, "", ""))
     title = "" if machine.has_gpu else "A rehearsal without a GPU, whose figures mean nothing: "
     return f"\n{title}{machine.hardware}\n{aligned(rows)}"
 

@@ -166,7 +166,7 @@ CHECKS: list[Lane] = [
     {"cuda_graphs": cuda_graphs},
 ]
 MEASUREMENTS: Lane = {
-    "speed": partial(benchmark, ("step", "operators")),
+    "speed": partial(benchmark, ("step",)),
     "profile": partial(benchmark, ("kernels", "profile")),
     "compiled_speed": partial(benchmark, ("compiled",)),
 }

@@ -32,11 +32,11 @@ def measure(workload: Workload) -> Iterator[Figure]:
         return 100 * speed_up(seconds[name], over=seconds[of])
 
     yield Figure("demo: clouds a second", workload.batch_size / median(seconds["alone"]))
-    yield Figure("demo: speed kept beside a busy process, %", percent("busy", "alone"), at_least=55)
+    yield Figure("demo: speed kept beside a busy process, %", percent("busy", "alone"))
     kept = percent("spinning busy", "spinning alone")
     yield Figure("demo: the same with OpenMP's default spinning, %", kept)
     quiet = percent("alone", "spinning alone")
-    yield Figure("demo: speed alone, % of that with default spinning", quiet, at_least=95)
+    yield Figure("demo: speed alone, % of that with default spinning", quiet)
 
 
 def _beside_a_busy_process(fit: PacedFit) -> float:

@@ -1,22 +1,20 @@
 """Where a full-size step's time goes, by torch's profiler."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.autograd import DeviceType
 
 import point2vec
-from measuring.bare_step import make_step
 from measuring.figures import Figure
 from measuring.workload import Workload
+from point2vec.datasets.batch import Batch
 
 SHOWN = 10
 
 
 def measure(workload: Workload) -> Iterator[Figure]:
-    task = point2vec.Pretrain.from_config("pretrain").to(workload.device)
-    mixed = None if workload.on_cpu else torch.bfloat16
-    step = make_step(task, workload.clouds.to(workload.device), mixed)
+    step = _make_step(workload)
     step()
     with torch.profiler.profile() as profile:  # it waits for the device before it stops
         step()
@@ -34,3 +32,23 @@ def measure(workload: Workload) -> Iterator[Figure]:
         yield Figure(
             f"profile {rank}: {name.removeprefix('void ')[:60]}, %", 100 * times[name] / total
         )
+
+
+def _make_step(workload: Workload) -> Callable[[], None]:
+    """Our step without a Trainer, since the profiler must watch it from the same process."""
+    task = point2vec.Pretrain.from_config("pretrain").to(workload.device)
+    clouds = workload.clouds.to(workload.device)
+    lengths = torch.full(clouds.shape[:1], clouds.shape[1], device=clouds.device)
+    batch = Batch(clouds, lengths, torch.zeros_like(lengths), None, {}, ())
+    optimizer = torch.optim.AdamW([x for x in task.parameters() if x.requires_grad], fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast(clouds.device.type, torch.bfloat16, enabled=not workload.on_cpu):
+            loss = task.compute_losses(batch)["train_loss"]
+        loss.backward()
+        optimizer.step()
+        for teacher, student in task.objective.teachers(task.encoder):
+            teacher.follow(student, 0.9998)
+
+    return step

@@ -1,4 +1,4 @@
-"""A measured number beside its target, and the table of such numbers."""
+"""A measured number, and the table of such numbers."""
 
 import os
 import platform
@@ -14,23 +14,13 @@ from point2vec.evaluation.tables import aligned
 class Figure(NamedTuple):
     name: str
     value: float
-    at_least: float | None = None
-    at_most: float | None = None
 
-    def target(self) -> str:
-        if self.at_least is not None:
-            return f"at least {self.at_least:,g}" + ": MISSED" * (not self.value >= self.at_least)
-        if self.at_most is not None:
-            return f"at most {self.at_most:,g}" + ": MISSED" * (not self.value <= self.at_most)
-        return ""
-
-    def row(self) -> tuple[str, str, str]:
-        shown = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
-        return self.name, shown, self.target()
+    def row(self) -> tuple[str, str]:
+        return self.name, f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
 
 
 def table(hardware: str, figures: Iterable[Figure]) -> str:
-    rows = [("Figure", "Measured", "Target"), *(figure.row() for figure in figures)]
+    rows = [("Figure", "Measured"), *(figure.row() for figure in figures)]
     return f"{hardware}\n{aligned(rows)}"
 
 

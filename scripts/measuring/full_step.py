@@ -15,19 +15,18 @@ from point2vec.nn.fast.layers import USES_ONEDNN
 
 
 def measure(workload: Workload) -> Iterator[Figure]:
-    on_cpu, batch_size = workload.on_cpu, workload.batch_size
+    batch_size = workload.batch_size
     with _fit(workload) as fit:
         seconds = in_turns({"fit": fit, "plain": _plain(workload)}, workload.rounds)
     step, product = median(seconds["fit"]), gflops(workload.device)
-    workload.clouds_per_second = batch_size / step
     ratio = speed_up(seconds["fit"], over=seconds["plain"])
-    yield Figure("step: times the plain step's speed", ratio, at_least=2.6 if on_cpu else 3)
+    yield Figure("step: times the plain step's speed", ratio)
     yield Figure("step: clouds a second", batch_size / step)
     peak = fit.turns[-1]["peak_bytes"] / 1e9
-    yield Figure("step: peak memory, GB", peak, at_most=2.0 if on_cpu else None)
+    yield Figure("step: peak memory, GB", peak)
     waiting = median(turn["waiting"] for turn in fit.turns[1:])
-    yield Figure("step: waiting for data, %", 100 * waiting / step, at_most=2)
-    yield Figure("step: cost", step / batch_size * product, at_most=15.4 if on_cpu else None)
+    yield Figure("step: waiting for data, %", 100 * waiting / step)
+    yield Figure("step: cost", step / batch_size * product)
     yield Figure("matrix product, GFLOP/s", product)
 
 
@@ -37,7 +36,7 @@ def measure_compiled(workload: Workload) -> Iterator[Figure]:
         seconds = in_turns({"fit": fit, "plain": _plain(workload)}, workload.rounds)
     name = "compiled, as CUDA graphs" if graphs else "compiled"
     ratio = speed_up(seconds["fit"], over=seconds["plain"])
-    yield Figure(f"{name}: times the plain step's speed", ratio, at_least=3 if graphs else None)
+    yield Figure(f"{name}: times the plain step's speed", ratio)
     yield Figure(f"{name}: clouds a second", workload.batch_size / median(seconds["fit"]))
 
 

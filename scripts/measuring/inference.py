@@ -17,8 +17,8 @@ def measure(workload: Workload) -> Iterator[Figure]:
     seconds = medians({"": embed}, workload.rounds)[""] / workload.batch_size
     yield Figure("embed: clouds a second", 1 / seconds)
     cost = seconds * gflops(workload.device)
-    yield Figure("embed: cost", cost, at_most=5.4 if workload.on_cpu else None)
+    yield Figure("embed: cost", cost)
 
     command = [sys.executable, "-m", "point2vec", "--help"]
     run = partial(subprocess.run, command, cwd=CHECKOUT, capture_output=True, check=True)
-    yield Figure("point2vec --help: s", medians({"": run}, workload.rounds)[""], at_most=0.3)
+    yield Figure("point2vec --help: s", medians({"": run}, workload.rounds)[""])

@@ -5,10 +5,8 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import IO, Self, cast
 
-from measuring import USERS_ENVIRONMENT
 from measuring.step_clock import REPORT_MARK
 from measuring.workload import CHECKOUT, Workload
 
@@ -19,12 +17,11 @@ class PacedFit:
     def __init__(
         self,
         workload: Workload,
-        config: str | Path,
+        config: str,
         steps: int,
         settings: Mapping[str, object] = {},
         *,
         environment: Mapping[str, str] = {},
-        checkout: Path = CHECKOUT,
         onednn: bool = True,
     ) -> None:
         clock = {"class_path": "measuring.step_clock.StepClock", "init_args": {"onednn": onednn}}
@@ -41,18 +38,18 @@ class PacedFit:
             "trainer.callbacks+": json.dumps(clock),
             **settings,
         }
-        paths = checkout, CHECKOUT / "scripts", USERS_ENVIRONMENT.get("PYTHONPATH")
+        paths = CHECKOUT, CHECKOUT / "scripts", os.environ.get("PYTHONPATH")
         ours = {
             "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-            "POINT2VEC_CACHE": str(workload.folder / f"cache-{checkout.name}"),
+            "POINT2VEC_CACHE": str(workload.folder / "cache"),
         }
         flags = [f"--{key}={value}" for key, value in settings.items()]
         self.steps = steps
         self.turns: list[dict[str, float]] = []
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "point2vec", "fit", "-c", str(config), *flags],
+            [sys.executable, "-m", "point2vec", "fit", "-c", config, *flags],
             cwd=workload.folder,
-            env={**USERS_ENVIRONMENT, **ours, **environment},
+            env={**os.environ, **ours, **environment},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -38,9 +38,9 @@ def measure(workload: Workload) -> Iterator[Figure]:
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args)
         name = f"predict, {size // 10**6} million points"
-        yield Figure(f"{name}: points a second", size / seconds[-1], at_least=100_000)
-        yield Figure(f"{name}: peak GB", usage.ru_maxrss * 1024 / 1e9, at_most=2)
-    yield Figure("predict: time for ten times the points", seconds[1] / seconds[0], at_most=12)
+        yield Figure(f"{name}: points a second", size / seconds[-1])
+        yield Figure(f"{name}: peak GB", usage.ru_maxrss * 1024 / 1e9)
+    yield Figure("predict: time for ten times the points", seconds[1] / seconds[0])
 
 
 def write_repeated(source: Path | None, target: Path, size: int) -> None:

@@ -1,4 +1,4 @@
-"""The callback inside a `PacedFit`. It imports nothing of ours, so any version can load it."""
+"""The callback inside a `PacedFit`."""
 
 import json
 import resource

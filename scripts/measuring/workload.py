@@ -24,9 +24,7 @@ class Workload:
     batch_size: int
     rounds: int
     sources: Path | None = None  # a folder of the user's clouds, in place of generated ones
-    release: Path | None = None  # a checkout to compare with
     tile: Path | None = None  # a scan to repeat, in place of a generated one
-    clouds_per_second: float | None = None  # of the full-size step, once it is measured
 
     @property
     def on_cpu(self) -> bool:
@@ -48,11 +46,11 @@ class Workload:
         chosen = (random.permutation(x)[:POINTS] for x in islice(cycle(clouds), self.batch_size))
         return torch.from_numpy(np.stack([prepare(cloud, "y", None, "cloud") for cloud in chosen]))
 
-    def data_folder(self, batches: int, points: int = POINTS) -> Path:
+    def data_folder(self, batches: int) -> Path:
         """A folder with this many batches' files."""
-        train = self.folder / f"data-{batches}-{points}" / "train"
+        train = self.folder / f"data-{batches}" / "train"
         if not train.exists():
             train.mkdir(parents=True)
             for index, cloud in enumerate(islice(cycle(self.clouds), batches * self.batch_size)):
-                np.save(train / f"{index}.npy", cloud[:points].numpy())
+                np.save(train / f"{index}.npy", cloud.numpy())
         return train.parent
