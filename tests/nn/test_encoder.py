@@ -9,17 +9,15 @@ SMALL = {"num_patches": 4, "patch_size": 5, "dim": 12, "depth": 3, "heads": 2}
 
 
 def test_the_default_encoder_has_the_papers_size():
-    assert (
-        sum(p.numel() for p in TransformerEncoder(TransformerEncoderConfig()).parameters())
-        == 21_838_208
-    )
+    with torch.device("meta"):
+        encoder = TransformerEncoder(TransformerEncoderConfig())
+    assert sum(weight.numel() for weight in encoder.parameters()) == 21_838_208
 
 
 def test_ball_query_offsets_are_divided_by_the_radius():
     points = torch.tensor([[[0.0, 0, 0], [0.25, 0, 0], [3, 0, 0]]])
-    patches = TransformerEncoder(
-        TransformerEncoderConfig(num_patches=2, patch_size=3, radius=0.5)
-    ).group(points)
+    config = TransformerEncoderConfig(num_patches=2, patch_size=3, radius=0.5, dim=6, depth=1)
+    patches = TransformerEncoder(config).group(points)
     assert patches.offsets[0, :, :, 0].tolist() == [[0, 0.5, 0], [0, 0, 0]]
 
 

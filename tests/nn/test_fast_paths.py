@@ -60,7 +60,8 @@ def test_the_pointnet_passes_a_gradient_to_its_points():
 def test_the_folded_moments_do_not_overflow_in_float16(how, on_cpu, monkeypatch):
     monkeypatch.setattr(pointnet, "is_eager_cpu", lambda _: on_cpu)
     net = PointNet((8, 12, 20), 6)
-    offsets = torch.randn(8, 64, 512, 3)  # the squares of 262,144 rows sum to more than 65,504
+    offsets = 8 * torch.randn(2, 32, 64, 3)  # the squares of 4,096 rows sum to more than 65,504
+    net.norm1.weight.data.fill_(16)  # and so do those of the hidden layer
     plain = copy.deepcopy(net)
     expected = plain.plain(offsets)
     if how == "half weights":

@@ -1,33 +1,44 @@
 """What every objective promises. tests/distributed adds two processes."""
 
+from functools import cache
+
 import pytest
+import yaml
 
 import point2vec
 from point2vec.objectives import OBJECTIVES as REGISTERED
 from tests.support.runs import Run, assert_same_weights, cli, fit, spy, tiny
-from tests.support.tasks import OBJECTIVES, task_and_batch
+from tests.support.tasks import OBJECTIVES
+
+pytestmark = pytest.mark.slow
+CASES = {name: OBJECTIVES[name] for name in REGISTERED.built_in}
+CASES["point2vec"] = OBJECTIVES["point2vec_cpu"]  # the variant that holds all of its modules
 
 
-def test_every_objective_is_under_contract():
-    covered = {
-        task_and_batch(*settings)[0].config.objective.name for settings in OBJECTIVES.values()
-    }
-    assert covered == set(REGISTERED.built_in)
+@pytest.fixture(scope="module")
+def whole_run(tmp_path_factory):
+    return cache(lambda name: fit(tmp_path_factory.mktemp(name), *CASES[name]))
 
 
-@pytest.mark.parametrize("settings", OBJECTIVES.values(), ids=OBJECTIVES)
-@pytest.mark.slow
-def test_it_resumes_exactly_and_its_checkpoint_fine_tunes(tmp_path, settings):
-    whole = fit(tmp_path / "whole", *settings)
+@pytest.mark.parametrize("name", CASES)
+def test_it_resumes_exactly_and_its_checkpoint_gives_the_student(tmp_path, whole_run, name):
+    whole, settings = whole_run(name), CASES[name]
+    config = yaml.safe_load((whole.folder / "config.yaml").read_text())
+    assert config["model"]["objective"]["name"] == name
     with pytest.raises(SystemExit):
         cli(*tiny(tmp_path / "stopped", *settings, *spy("Signal", step=3)))
-    resumed = fit(
-        tmp_path / "resumed", *settings, "--ckpt_path", Run.only(tmp_path / "stopped").last
-    )
+    stopped = Run.only(tmp_path / "stopped")
+    resumed = fit(tmp_path / "resumed", *settings, "--ckpt_path", stopped.last)
     assert_same_weights(resumed.weights, whole.weights)
 
+    student = {key: value for key, value in whole.weights.items() if key.startswith("encoder.")}
+    assert_same_weights(point2vec.load(whole.last).encoder.state_dict(prefix="encoder."), student)
+
+
+def test_a_checkpoint_fine_tunes_from_the_student(tmp_path, whole_run):
+    whole = whole_run("byol")  # whose teacher is a second whole encoder
     flags = "--model.pretrained_ckpt_path", whole.last, "--model.frozen_epochs", "all"
-    tuned = fit(tmp_path / "tuned", "finetune", *flags)
+    tuned = fit(tmp_path, "finetune", *flags)
     before, after = (point2vec.load(run.last).encoder for run in (whole, tuned))
     assert_same_weights(before.transformer.state_dict(), after.transformer.state_dict())
     assert not before.position.fc1.weight.equal(after.position.fc1.weight)

@@ -5,17 +5,27 @@ from torch import nn
 from torch.testing import assert_close
 
 from point2vec import UserError
-from point2vec.nn.encoder import Encoder, EncoderConfig, TransformerEncoderConfig
+from point2vec.nn.encoder import (
+    Encoder,
+    EncoderConfig,
+    TransformerEncoder,
+    TransformerEncoderConfig,
+)
 from point2vec.nn.transformer import Layers
 from point2vec.objectives.byol import Bootstrap, PatchConsistency
 from point2vec.objectives.maskfeat import describe_patches
 from point2vec.objectives.masking import Decoder, DecoderConfig, Mask, MaskConfig, draw_mask
-from point2vec.objectives.point2vec import DamagedViewConfig, damaged_view_loss
+from point2vec.objectives.point2vec import (
+    DamagedViewConfig,
+    Point2Vec,
+    Point2VecConfig,
+    damaged_view_loss,
+)
 from point2vec.objectives.point_mae import chamfer
 from point2vec.objectives.teacher import TargetConfig, Targets, Teacher, normalise
-from tests.support.tasks import task_and_batch
 
 LINE = F.pad(torch.arange(64.0)[None, :, None], (0, 2)).expand(16, -1, -1)
+SMALL = TransformerEncoderConfig(num_patches=8, patch_size=8, dim=16, depth=3, heads=2)
 
 
 @pytest.mark.parametrize("kind", ["random", "block", "inverse_block"])
@@ -81,17 +91,16 @@ def test_with_cross_attention_hidden_patches_do_not_see_each_other(cross_attenti
 
 
 def test_several_masks_equal_their_mean_and_share_one_teacher_pass():
-    flags = "--model.encoder.drop_path", "0", "--model.encoder.attention_dropout", "0"
-    several, batch = task_and_batch("pretrain", *flags, "--model.objective.masks_per_cloud", "2")
-    single, _ = task_and_batch("pretrain", *flags)
-    patches, passes = single.encoder.group(batch.points), []
+    encoder, passes = TransformerEncoder(SMALL), []
+    single = Point2Vec(Point2VecConfig(), encoder)
+    several = Point2Vec(Point2VecConfig(masks_per_cloud=2), encoder)
+    several.load_state_dict(single.state_dict())
+    several.teacher.register_forward_hook(lambda _, x, __: passes.append(len(x[0])))
+    patches = encoder.group(torch.randn(4, 64, 3))
     masks = [draw_mask(patches.centres, MaskConfig()) for _ in range(2)]
-    several.objective.teacher.register_forward_hook(lambda _, x, __: passes.append(len(x[0])))
     both = Mask(*map(torch.cat, zip(*masks, strict=True)))
-    expected = (
-        sum(single.objective.forward_loss(single.encoder, patches, mask).loss for mask in masks) / 2
-    )
-    assert_close(several.objective.forward_loss(several.encoder, patches, both).loss, expected)
+    expected = sum(single.forward_loss(encoder, patches, mask).loss for mask in masks) / 2
+    assert_close(several.forward_loss(encoder, patches, both).loss, expected)
     assert passes == [4]
 
 
@@ -135,7 +144,7 @@ def test_a_temperature_gives_the_cross_entropy_of_finding_each_cloud():
 
 
 def test_the_damaged_view_is_rewarded_for_matching_its_own_cloud():
-    encoder, points = task_and_batch("pretrain")[0].encoder.eval(), torch.randn(6, 64, 3)
+    encoder, points = TransformerEncoder(SMALL).eval(), torch.randn(6, 64, 3)
     wholes, config = encoder.embed(points).detach(), DamagedViewConfig(weight=1)
     own, others = (
         damaged_view_loss(encoder, points, of, config) for of in (wholes, wholes.roll(1, 0))

@@ -1,7 +1,7 @@
 import multiprocessing
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numba
 import pytest
@@ -14,7 +14,7 @@ from point2vec.errors import Point2VecWarning
 from point2vec.ops import numba_backend
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
-from tests.ops.processes import ROOT, run_python
+from tests.ops.processes import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -135,31 +135,32 @@ def test_without_any_cache_folder_kernels_warn_and_work(monkeypatch):
     assert increment(1) == 2
 
 
-@pytest.mark.slow
-def test_second_run_uses_the_cache_when_the_package_cannot_hold_it(tmp_path):
-    package = tmp_path / "point2vec"
-    shutil.copytree(ROOT / "point2vec", package, ignore=shutil.ignore_patterns("__pycache__"))
+def test_kernels_use_the_users_cache_when_their_folder_cannot_hold_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
     # A file in the folder's place stops root too, which permissions would not.
-    (package / "ops/__pycache__").touch()
-    script = (
-        "import torch\n"
-        "from point2vec.ops import knn\n"
-        "from point2vec.ops.numba_backend import find_nearest\n"
-        "knn(torch.zeros(1, 1, 3), torch.zeros(1, 1, 3), 1, backend='numba')\n"
-        "print(find_nearest.stats.cache_hits.total())"
-    )
-    environment = {"HOME": tmp_path, "XDG_CACHE_HOME": tmp_path, "NUMBA_CACHE_DIR": ""}
-    hits = [run_python("-c", script, cwd=tmp_path, **environment).strip() for _ in range(2)]
-    assert hits == ["0", "1"]
+    (tmp_path / "__pycache__").touch()
+    (tmp_path / "own_kernel.py").write_text("def increment(x):\n    return x + 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    kernels = [numba_backend.kernel(import_module("own_kernel").increment) for _ in range(2)]
+    assert [increment(1) for increment in kernels] == [2, 2]
+    assert [increment.stats.cache_hits.total() for increment in kernels] == [0, 1]
 
 
 @pytest.mark.slow
-def test_eager_calls_start_neither_numbas_pool_nor_torchs_compiler():
+def test_a_new_process_uses_the_cache_and_starts_neither_numbas_pool_nor_torchs_compiler():
+    points = torch.zeros(8, 1024, 3)
+    ops.knn(points[:, :1], points, 1, backend="numba")
+    sample(points)
     script = (
         "import sys, torch\n"
         "from point2vec import ops\n"
         "assert 'numba' not in sys.modules and 'triton' not in sys.modules\n"
         "ops.farthest_point_sample(torch.zeros(8, 1024, 3), 512, backend='numba')\n"
+        "ops.knn(torch.zeros(1, 1, 3), torch.zeros(1, 1, 3), 1, backend='numba')\n"
+        "from point2vec.ops.numba_backend import find_nearest, sample_clouds\n"
+        "assert find_nearest.stats.cache_hits and sample_clouds.stats.cache_hits\n"
         "assert 'torch._dynamo' not in sys.modules\n"
         "import numba, pytest\n"
         "pytest.raises(ValueError, numba.threading_layer).match('not initialized')"

@@ -17,9 +17,8 @@ def test_interpreted():
     run_python(*arguments, TRITON_INTERPRET=1)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_compiles_ahead_of_time(capability, tmp_path):
-    arguments = "-m", "tests.ops.triton_compiled", str(capability)
+def test_compiles_ahead_of_time(tmp_path):
+    arguments = "-m", "tests.ops.triton_compiled", "80", "90"
     compiled = run_python(*arguments, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
     kernels = {"sample_in_registers", "sample_in_memory", "find_nearest", "find_in_ball"}
-    assert set(compiled.split()) == kernels
+    assert set(compiled.split()) == {f"{name}@{sm}" for name in kernels for sm in (80, 90)}

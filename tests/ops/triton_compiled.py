@@ -1,4 +1,4 @@
-"""Run by test_triton.py: compile, for one architecture, what the back end would really launch."""
+"""Run by test_triton.py: compile, for each architecture, what the back end would really launch."""
 
 import sys
 from types import SimpleNamespace
@@ -9,21 +9,21 @@ from triton.backends.compiler import GPUTarget
 
 from point2vec.ops import triton_backend as kernels
 
+launch = triton.JITFunction.run
+
 
 def compile_for(capability):
-    launch = triton.JITFunction.run
-
     def compile_only(kernel, *arguments, **settings):
         compiled = launch(kernel, *arguments, **settings | {"warmup": True})
         assert compiled.asm["cubin"]
         assert f".target sm_{capability}" in compiled.asm["ptx"]
         assert "fma." not in compiled.asm["ptx"]
-        print(compiled.name)
+        print(f"{compiled.name}@{capability}")
 
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
+        get_current_device=lambda: capability,  # Triton remembers each device's target
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
@@ -36,4 +36,5 @@ def compile_for(capability):
 
 
 if __name__ == "__main__":
-    compile_for(int(sys.argv[1]))
+    for capability in sys.argv[1:]:
+        compile_for(int(capability))

@@ -13,6 +13,10 @@ from tests.support.runs import fit, refused, tiny
 from tests.support.tasks import TASKS, task_and_batch
 
 every_task = pytest.mark.parametrize("settings", TASKS.values(), ids=TASKS)
+# Between them, these run both kinds of decoder and of teacher, the damaged view, and a head.
+SOME = {name: TASKS[name] for name in ("point2vec", "byol", "maskfeat", "segment")}
+SOME["point2vec"] += ("--model.objective.crop.weight", "1")
+some_tasks = pytest.mark.parametrize("settings", SOME.values(), ids=SOME)
 
 
 def trainable(task):
@@ -58,7 +62,7 @@ def test_a_deep_copy_works_by_itself(settings):
     assert loss_of(twin, batch).item() == expected
 
 
-@every_task
+@some_tasks
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.slow
 def test_mixed_precision_stays_close(settings, dtype):
@@ -72,7 +76,7 @@ def test_mixed_precision_stays_close(settings, dtype):
 
 
 @pytest.mark.slow
-@every_task
+@some_tasks
 def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch):
     # Skipping dropped samples would draw other dropout masks than the compiled step does.
     monkeypatch.setattr(layers, "is_eager_cpu", lambda _: False)
