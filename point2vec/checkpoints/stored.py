@@ -37,6 +37,8 @@ class Stored:
 
     def merged(self) -> "Stored":
         """With any LoRA adapters added into the weights."""
+        if not any(key.endswith(ADAPTER_KEYS) for key in self.weights):
+            return self
         try:
             return replace(self, weights=merge_adapters(self.weights))
         except (KeyError, RuntimeError) as error:
