@@ -1,7 +1,7 @@
 import multiprocessing
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numba
 import pytest
@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader
 
 from point2vec import ops
 from point2vec.errors import Point2VecWarning
-from point2vec.ops.backends.numba import compiling, threads
+from point2vec.ops import numba_backend
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
-from tests.ops.processes import ROOT, run_python
+from tests.ops.processes import run_python
 
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setattr(threads, "DISTANCES_WORTH_A_PART", 2**16)  # so that small work is shared
+    monkeypatch.setattr(numba_backend, "DISTANCES_WORTH_A_PART", 2**16)  # shares small work
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield
@@ -62,7 +62,7 @@ def test_work_is_covered_once_within_torchs_thread_count(thread_count):
         workers.add(threading.get_ident())
         threading.Event().wait(0.005)  # gives any surplus thread the time to join in
 
-    threads.run_in_parts(record, (), items=50, distances_each=2**20)
+    numba_backend.run_in_parts(record, (), items=50, distances_each=2**20)
     assert sorted(covered) == list(range(50))
     assert len(workers) <= thread_count
 
@@ -77,14 +77,14 @@ def test_helpers_work_beside_the_caller_and_their_errors_reach_it():
         helper_started.wait(30)
 
     with pytest.raises(MemoryError):
-        threads.run_in_parts(fail_in_helper, (), items=2, distances_each=2**20)
+        numba_backend.run_in_parts(fail_in_helper, (), items=2, distances_each=2**20)
 
 
 def test_caller_does_all_the_work_once_the_pool_has_closed(monkeypatch):
     points, pool = clouds.scattered(4, 1024), ThreadPoolExecutor()
     expected = sample(points)
     pool.shutdown()
-    monkeypatch.setattr(threads, "_pool", lambda process_id: pool)
+    monkeypatch.setattr(numba_backend, "_pool", lambda process_id: pool)
     assert torch.equal(sample(points), expected)
 
 
@@ -131,35 +131,36 @@ def test_worker_forked_while_another_thread_compiles():
 def test_without_any_cache_folder_kernels_warn_and_work(monkeypatch):
     monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
     with pytest.warns(Point2VecWarning, match="NUMBA_CACHE_DIR"):
-        increment = compiling.kernel(lambda x: x + 1)
+        increment = numba_backend.kernel(lambda x: x + 1)
     assert increment(1) == 2
 
 
-@pytest.mark.slow
-def test_second_run_uses_the_cache_when_the_package_cannot_hold_it(tmp_path):
-    package = tmp_path / "point2vec"
-    shutil.copytree(ROOT / "point2vec", package, ignore=shutil.ignore_patterns("__pycache__"))
+def test_kernels_use_the_users_cache_when_their_folder_cannot_hold_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
     # A file in the folder's place stops root too, which permissions would not.
-    (package / "ops/backends/numba/__pycache__").touch()
-    script = (
-        "import torch\n"
-        "from point2vec.ops import knn\n"
-        "from point2vec.ops.backends.numba import find_nearest\n"
-        "knn(torch.zeros(1, 1, 3), torch.zeros(1, 1, 3), 1, backend='numba')\n"
-        "print(find_nearest.stats.cache_hits.total())"
-    )
-    environment = {"HOME": tmp_path, "XDG_CACHE_HOME": tmp_path, "NUMBA_CACHE_DIR": ""}
-    hits = [run_python("-c", script, cwd=tmp_path, **environment).strip() for _ in range(2)]
-    assert hits == ["0", "1"]
+    (tmp_path / "__pycache__").touch()
+    (tmp_path / "own_kernel.py").write_text("def increment(x):\n    return x + 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    kernels = [numba_backend.kernel(import_module("own_kernel").increment) for _ in range(2)]
+    assert [increment(1) for increment in kernels] == [2, 2]
+    assert [increment.stats.cache_hits.total() for increment in kernels] == [0, 1]
 
 
 @pytest.mark.slow
-def test_eager_calls_start_neither_numbas_pool_nor_torchs_compiler():
+def test_a_new_process_uses_the_cache_and_starts_neither_numbas_pool_nor_torchs_compiler():
+    points = torch.zeros(8, 1024, 3)
+    ops.knn(points[:, :1], points, 1, backend="numba")
+    sample(points)
     script = (
         "import sys, torch\n"
         "from point2vec import ops\n"
         "assert 'numba' not in sys.modules and 'triton' not in sys.modules\n"
         "ops.farthest_point_sample(torch.zeros(8, 1024, 3), 512, backend='numba')\n"
+        "ops.knn(torch.zeros(1, 1, 3), torch.zeros(1, 1, 3), 1, backend='numba')\n"
+        "from point2vec.ops.numba_backend import find_nearest, sample_clouds\n"
+        "assert find_nearest.stats.cache_hits and sample_clouds.stats.cache_hits\n"
         "assert 'torch._dynamo' not in sys.modules\n"
         "import numba, pytest\n"
         "pytest.raises(ValueError, numba.threading_layer).match('not initialized')"
