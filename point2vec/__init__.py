@@ -8,17 +8,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from point2vec.threads import configure_threads as _configure_threads
-
 if TYPE_CHECKING:
     from point2vec import callbacks, ops, plugins
     from point2vec.cloud import Cloud
-    from point2vec.datasets.items import collate
-    from point2vec.errors import Point2VecWarning, UserError
+    from point2vec.data.batches import collate
     from point2vec.formats import read_cloud, read_points
-    from point2vec.inference.model import Model, load
-    from point2vec.tasks import Classify, Pretrain, Segment, SegmentScenes
-    from point2vec.training.datamodule import DataModule
+    from point2vec.model.model import Model, load
+    from point2vec.train.datamodule import DataModule
+    from point2vec.train.tasks import Classify, Pretrain, Segment, SegmentScenes
+    from point2vec.utils.errors import Point2VecWarning, UserError
 
 __version__ = "0.2.0"
 __all__ = [
@@ -42,26 +40,26 @@ __all__ = [
 
 _SUBMODULES = ("callbacks", "ops", "plugins")
 _HOMES = {
-    "Classify": "tasks",
+    "Classify": "train.tasks",
     "Cloud": "cloud",
-    "DataModule": "training.datamodule",
-    "Model": "inference.model",
-    "Point2VecWarning": "errors",
-    "Pretrain": "tasks",
-    "Segment": "tasks",
-    "SegmentScenes": "tasks",
-    "UserError": "errors",
-    "collate": "datasets.items",
-    "load": "inference.model",
+    "DataModule": "train.datamodule",
+    "Model": "model.model",
+    "Point2VecWarning": "utils.errors",
+    "Pretrain": "train.tasks",
+    "Segment": "train.tasks",
+    "SegmentScenes": "train.tasks",
+    "UserError": "utils.errors",
+    "collate": "data.batches",
+    "load": "model.model",
     "read_cloud": "formats",
     "read_points": "formats",
 }
 
-_configure_threads()  # before anything imports torch
-
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `point2vec --help` need not wait for torch."""
+    if name in __all__:
+        importlib.import_module("point2vec.utils.cpu").configure_threads()
     if name in _SUBMODULES:
         return importlib.import_module(f"point2vec.{name}")
     if name in _HOMES:

@@ -1,6 +1,6 @@
 """What you need to write an objective, an encoder or an augmentation. See docs/extending.md."""
 
-from point2vec.augmentation import Augmentation, AugmentConfig
+from point2vec.data.augmentation import Augmentation, AugmentConfig
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
 from point2vec.nn.transformer import Layers, Transformer
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View

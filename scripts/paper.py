@@ -19,15 +19,14 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from point2vec import UserError, cli
-from point2vec.atomic import write_text
-from point2vec.checkpoints.locating import locate
-from point2vec.checkpoints.stored import read_stored
-from point2vec.commands.arguments import positive
-from point2vec.commands.inspect import check
-from point2vec.datasets.downloads import DOWNLOADS
-from point2vec.errors import require
-from point2vec.evaluation.tables import as_markdown
-from point2vec.runs.records import read_summary
+from point2vec.cli import positive
+from point2vec.cli.inspect import check
+from point2vec.data.downloads import DOWNLOADS
+from point2vec.model.loading import locate, read_stored
+from point2vec.train.compare import read_summary
+from point2vec.utils.display import as_markdown
+from point2vec.utils.errors import require
+from point2vec.utils.files import write_text
 
 FINE_TUNING_DATA = ["modelnet40", "scanobjectnn", "fewshot", "shapenetpart"]
 # Abou Zeid et al., 2023: the mean and standard deviation by way and shot, in percent.

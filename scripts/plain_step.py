@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec import ops
-from point2vec.augmentation import AugmentConfig, augment
+from point2vec.data.augmentation import AugmentConfig, augment
 from point2vec.nn.encoder import TransformerEncoder, TransformerEncoderConfig
 from point2vec.ops import take
 

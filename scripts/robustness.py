@@ -11,12 +11,13 @@ from scipy.spatial.transform import Rotation
 
 import point2vec
 from point2vec.cloud import Cloud
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.preparation import Preprocessing
+from point2vec.data.config import DataConfig
+from point2vec.data.corpus import open_objects
+from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import probes
-from point2vec.evaluation.controls import untrained_encoders
 from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, unchanged, with_points
-from point2vec.evaluation.tables import aligned, as_percentages
+from point2vec.evaluation.probes import untrained_encoders
+from point2vec.utils.display import aligned, as_percentages
 
 
 def one_far_stray(cloud: Cloud, random: Generator) -> Cloud:
@@ -56,7 +57,7 @@ def main() -> None:
 
     model = point2vec.load(options.checkpoint)
     how, seed = model.manifest.preprocessing, options.seed
-    corpus = DataConfig(options.data_dir, val_fraction=options.val_fraction).open_for(how)
+    corpus = open_objects(DataConfig(options.data_dir, val_fraction=options.val_fraction), how)
     train, test = probes.probe_splits(
         corpus, options.data_dir, "val" if options.val_fraction else "test"
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from point2vec.datasets import shapes
+from point2vec.data import generated
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -13,8 +13,8 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=1, help="shapes a class (default: 1)")
     options = parser.parse_args()
     random = np.random.default_rng(0)
-    for name in shapes.PARTS:
+    for name in generated.PARTS:
         (options.folder / name).mkdir(parents=True, exist_ok=True)
         for index in range(options.count):
-            rows = np.column_stack(shapes.generate(name, 4096, random))
+            rows = np.column_stack(generated.generate(name, 4096, random))
             np.savetxt(options.folder / name / f"{name}_{index}.xyz", rows, "%.4f %.4f %.4f %d")

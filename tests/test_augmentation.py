@@ -6,8 +6,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import point2vec
-from point2vec.augmentation import AugmentConfig, augment, draw_rows
-from point2vec.datasets.samplers import TrainingSampler
+from point2vec.data.augmentation import AugmentConfig, augment, draw_rows
+from point2vec.data.batches import TrainingSampler
 from tests.support import folders
 from tests.support.runs import fit
 
@@ -59,7 +59,7 @@ def test_a_model_for_any_pose_ignores_the_pose(tmp_path, classifier):
 def test_balanced_sampling_draws_each_class_equally_often():
     labels = np.repeat([0, 1, 2], [100, 18, 2])
     shares = [
-        TrainingSampler(120, 6, 1, 10, rank, 2, 0, lambda: 0, labels=labels) for rank in (0, 1)
+        TrainingSampler(120, 6, 10, 1, rank, 2, 0, lambda: (0, 0), labels=labels) for rank in (0, 1)
     ]
     drawn = np.concatenate([np.ravel(list(share)) for share in shares])
     assert np.bincount(labels[drawn]).tolist() == [40, 40, 40]

@@ -9,11 +9,13 @@ from torch.testing import assert_close
 
 import point2vec
 from point2vec import Cloud, Point2VecWarning, UserError
-from point2vec.augmentation import Augmentation, AugmentConfig, augment
-from point2vec.channels import STANDARD, Channel, channel_values, encode
-from point2vec.datasets.config import DataConfig
+from point2vec.cloud import STANDARD, Channel, channel_values
+from point2vec.data.augmentation import Augmentation, AugmentConfig, augment
+from point2vec.data.config import DataConfig
+from point2vec.data.preprocessing import encode
 from point2vec.nn.encoder import PointNet
 from tests.support import folders
+from tests.support.folders import corpus_of
 from tests.support.runs import TINY, Run, cli, fit, refused, tiny
 from tests.support.scripts import stock_trainer
 
@@ -112,11 +114,11 @@ def test_the_cache_marks_files_without_the_channel(workdir):
         np.savetxt(f"data/train/{name}.csv", folders.cloud(1, 0, 500))
     write_painted(workdir / "data/test", 1)
     with pytest.warns(Point2VecWarning, match="0.csv: has no color or heat"):
-        corpus = DataConfig("data", channels=("colour", "Heat")).open()
+        corpus = corpus_of(DataConfig("data", channels=("colour", "Heat")))
     reds = [corpus.train.cloud(index).attributes["color"][:, 0].mean() for index in range(12)]
     expected = [np.nan, 0, 0, np.nan, 0, 0, *[200 / 255] * 5, np.nan]
     np.testing.assert_allclose(reds, expected, rtol=1e-5)
-    assert corpus.channels[1].centre == pytest.approx([325], abs=1)
+    assert corpus.preprocessing.channels[1].centre == pytest.approx([325], abs=1)
 
 
 @pytest.mark.parametrize("layout", [folders.modelnet_resampled, folders.shapenetpart])
@@ -126,7 +128,9 @@ def test_a_benchmarks_normals(tmp_path, layout):
         rows = np.loadtxt(path.read_text().replace(",", " ").splitlines())
         rows[:, 3:6] = 0, 0.6, 0.8
         np.savetxt(path, rows)
-    normals = DataConfig(str(root), channels=("normal",)).open().train.cloud(0).attributes["normal"]
+    normals = (
+        corpus_of(DataConfig(str(root), channels=("normal",))).train.cloud(0).attributes["normal"]
+    )
     np.testing.assert_allclose(normals.mean(0), [0, 0.6, 0.8], atol=1e-5)
 
 
@@ -168,7 +172,7 @@ def test_normals_turn_with_the_up_axis(workdir):
     cloud = Cloud(points, attributes={"normal": np.tile([0.0, 0, 1], (len(points), 1))})
     assert task.to_model().preprocess(cloud)[0, 0, 3:].tolist() == [0, 1, 0, 1]
     with pytest.warns(Point2VecWarning, match="item 1 of a batch: has no normal"):
-        columns = task.inputs(task.collate([cloud, replace(cloud, attributes={})]))
+        columns = task.collate([cloud, replace(cloud, attributes={})]).inputs(task.preprocessing)
     assert columns[:, 0, 3:].tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
 
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from point2vec.config_files import read_config
-from point2vec.errors import Point2VecWarning, UserError
+from point2vec.train.config_files import read_config
+from point2vec.utils.errors import Point2VecWarning, UserError
 
 CLEAN = """task: classify
 data:

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from point2vec import ops
-from point2vec.training import schedule
+from point2vec.train import schedule
 from tests.support import folders
 from tests.support.runs import REPOSITORY, fit
 

@@ -1,4 +1,4 @@
-from point2vec.progress import progress
+from point2vec.utils.display import progress
 
 
 def test_a_bar_on_the_terminal_leaves_piped_results_alone(capsys, monkeypatch):

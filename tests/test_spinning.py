@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from point2vec import Pretrain, spinning
+from point2vec import Pretrain
+from point2vec.utils import cpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP and /proc")
 
@@ -16,7 +17,7 @@ class Machine:
     """Four cores, on which other programs take as many as the test says."""
 
     def __init__(self):
-        self.usage, self.teams = spinning.Usage(0.0, 0.0), 0
+        self.usage, self.teams = cpu.Usage(0.0, 0.0), 0
 
     def form_team(self):
         self.teams += 1
@@ -27,8 +28,8 @@ class Machine:
 
     def teams_after(self, seconds, taken, threads=4):
         wall, by_others = self.usage
-        self.usage = spinning.Usage(wall + seconds, by_others + seconds * taken)
-        spinning.adapt_spinning(threads)
+        self.usage = cpu.Usage(wall + seconds, by_others + seconds * taken)
+        cpu.adapt_spinning(threads)
         return self.teams
 
 
@@ -38,11 +39,11 @@ def machine(monkeypatch):
     for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
-    monkeypatch.setattr(spinning, "read_usage", lambda: machine.usage)
-    monkeypatch.setattr(spinning, "IdleTeam", machine.form_team)
+    monkeypatch.setattr(cpu, "read_usage", lambda: machine.usage)
+    monkeypatch.setattr(cpu, "IdleTeam", machine.form_team)
     monkeypatch.setattr(time, "monotonic", lambda: machine.usage.wall)
-    watch = spinning.LoadWatch()
-    monkeypatch.setattr(spinning, "_watch", lambda _: watch)
+    watch = cpu.LoadWatch()
+    monkeypatch.setattr(cpu, "_watch", lambda _: watch)
     return machine
 
 
@@ -71,10 +72,10 @@ def test_training_and_inference_follow_the_load(machine, monkeypatch):
     model, cloud = task.to_model(), np.random.default_rng(0).normal(size=(600, 3))
     batch = task.collate([cloud])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
-    machine.usage = spinning.Usage(1.0, 1.0)
+    machine.usage = cpu.Usage(1.0, 1.0)
     task.on_before_batch_transfer(batch)
     assert machine.teams == 1
-    machine.usage = spinning.Usage(2.0, 1.0)
+    machine.usage = cpu.Usage(2.0, 1.0)
     model.embed(cloud)
     assert machine.teams == 0
 
@@ -85,7 +86,7 @@ def test_usage_counts_the_work_of_others_on_our_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {1})
     monkeypatch.setattr(time, "process_time", lambda: 2.0)
     expected = 600 / os.sysconf("SC_CLK_TCK") - 2
-    assert spinning.read_usage(tmp_path / "stat").by_others == expected
+    assert cpu.read_usage(tmp_path / "stat").by_others == expected
 
 
 def test_an_idle_team_outnumbers_the_cpus_until_it_is_dismissed():
@@ -93,7 +94,7 @@ def test_an_idle_team_outnumbers_the_cpus_until_it_is_dismissed():
         return set(Path("/proc/self/task").iterdir())
 
     before = running()
-    team = spinning.IdleTeam()
+    team = cpu.IdleTeam()
     members = running() - before
     assert len(members) == len(os.sched_getaffinity(0)) + 1
     team.dismiss()

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from point2vec.augmentation import AugmentConfig, augment
-from point2vec.transforms import sample_for_evaluation, sample_for_training
+from point2vec.data.augmentation import AugmentConfig, augment, sample_for_training
+from point2vec.data.preprocessing import Preprocessing
 
 COPIES = torch.randn(1, 50, 3, generator=torch.Generator().manual_seed(0)).expand(4, -1, -1)
 
@@ -39,8 +39,8 @@ def test_sampling_leaves_padding_alone(how):
 
 
 def test_evaluation_ignores_the_order_and_votes_differ():
-    first, _ = sample_for_evaluation(COPIES, 20, True)
-    assert_close(sample_for_evaluation(COPIES.flip(1), 20, True)[0], first)
+    first, _ = Preprocessing(20).sample(COPIES)
+    assert_close(Preprocessing(20).sample(COPIES.flip(1))[0], first)
     assert_close(first[:, 0].norm(dim=-1), torch.ones(4))
-    starts = [sample_for_evaluation(COPIES, 50, True, vote)[0][0, 0] for vote in range(5)]
+    starts = [Preprocessing(50).sample(COPIES, vote)[0][0, 0] for vote in range(5)]
     assert len(torch.stack(starts).unique(dim=0)) == 5

@@ -1,1 +1,1 @@
-"""Probes and metrics. Internal."""
+"""Scores: metrics, probes on frozen features, corruptions and similarity."""

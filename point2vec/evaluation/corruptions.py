@@ -10,14 +10,13 @@ import numpy as np
 from numpy.random import Generator
 
 from point2vec.cloud import Cloud
-from point2vec.datasets.catalog import Entry
-from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.downloads import how_to_get
-from point2vec.datasets.layouts.readers import read_shard
-from point2vec.datasets.preparation import Preprocessing, without_strays
-from point2vec.errors import require
-from point2vec.evaluation.tables import Rows
-from point2vec.progress import progress
+from point2vec.data.benchmarks import read_shard
+from point2vec.data.catalog import Entry
+from point2vec.data.corpus import CloudSet
+from point2vec.data.downloads import how_to_get
+from point2vec.data.preprocessing import IS_STRAY, Preprocessing, without_strays
+from point2vec.utils.display import Rows, progress
+from point2vec.utils.errors import require
 
 LEVELS = range(1, 6)
 POINTS = 1024  # for which the levels are defined. A smaller cloud gains or loses in proportion.
@@ -114,7 +113,8 @@ def unchanged(cloud: Cloud, random: Generator) -> Cloud:
 def changed(clouds: CloudSet, change: Change, how: Preprocessing, seed: Sequence[int]) -> CloudSet:
     """Prepared clouds, each cut down to `POINTS`, changed, and prepared again like a new file."""
     up_axis: Any = "any" if how.up_axis == "any" else "y"
-    again = replace(how.preparation, up_axis=up_axis, scale=how.scale and 1.0, channels=())
+    normal = tuple(one for one in how.channels if one.name == "normal")
+    again = replace(how, up_axis=up_axis, scale=how.scale and 1.0, channels=normal)
     results = []
     for index in range(len(clouds)):
         cloud, random = clouds.cloud(index), np.random.default_rng([*seed, index])
@@ -123,7 +123,11 @@ def changed(clouds: CloudSet, change: Change, how: Preprocessing, seed: Sequence
         radius = np.linalg.norm(cloud.points, axis=1).max()
         cloud = change(replace(cloud, points=cloud.points / radius, parts=None), random)
         cloud = replace(cloud, points=cloud.points * radius)
-        results.append(without_strays(again.apply(cloud, f"cloud {index}")))
+        prepared = again.prepare(cloud, f"cloud {index}")
+        channels = {name: of for name, of in cloud.attributes.items() if name != IS_STRAY}
+        if "normal" in channels:  # the one channel that must be prepared again
+            channels["normal"] = prepared.attributes.get("normal", channels["normal"])
+        results.append(without_strays(replace(prepared, attributes=prepared.attributes | channels)))
     return CloudSet.in_memory(results)
 
 
@@ -167,9 +171,9 @@ class Corruptions:
             yield changed(clean, change, how, [self.seed, number])
 
     def published_sets(self, how: Preprocessing) -> Iterator[CloudSet]:
-        preparation = replace(how.preparation, up_axis="any" if how.up_axis == "any" else "y")
+        upright = replace(how, up_axis="any" if how.up_axis == "any" else "y")
         for path in progress(self._files(), "Corruptions"):
-            clouds = (preparation.apply(cloud, path) for cloud in read_shard(Entry(path)))
+            clouds = (upright.prepare(cloud, path) for cloud in read_shard(Entry(path)))
             yield CloudSet.in_memory([*map(without_strays, clouds)])
 
     def _files(self) -> list[Path]:

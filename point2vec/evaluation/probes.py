@@ -1,26 +1,35 @@
-"""How well a frozen encoder's embeddings separate classes."""
+"""How well a frozen encoder's embeddings separate classes, and a classifier from them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import copy
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.utils import gen_batches
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
-from point2vec.channels import encode
-from point2vec.datasets.batch import Batch, Batches
-from point2vec.datasets.cloud_set import CloudSet
-from point2vec.datasets.corpus import Corpus
-from point2vec.datasets.preparation import Preprocessing
-from point2vec.datasets.samplers import evaluation_batches
-from point2vec.errors import UserError, require
+from point2vec.data.batches import evaluation_batches
+from point2vec.data.catalog import stratified_share
+from point2vec.data.corpus import CloudSet, Corpus
+from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import svm
-from point2vec.nn.encoder import Encoder
-from point2vec.progress import progress
-from point2vec.transforms import sample_for_evaluation
+from point2vec.model.loading import Stored
+from point2vec.model.manifest import Manifest
+from point2vec.model.model import Model, build, run_in_batches
+from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.heads import ClassifierConfig
+from point2vec.utils.display import progress
+from point2vec.utils.errors import UserError, require
 
+_CONTROL_CLOUDS = 1024  # from which the stricter control takes its statistics
+_REGRESSION_C = 0.1
 SVM_C = 0.012
 MOST_CLASSES = 2000
 _QUERIES_AT_ONCE = 256
@@ -44,52 +53,38 @@ def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[Clou
     return corpus.train, held_out
 
 
-def sampled(batch: Batch, how: Preprocessing, device: torch.device) -> Tensor:
-    """What an encoder sees of the clouds in evaluation: (B, num_points, 3 + C)."""
-    points = encode(batch.points.to(device), batch.attributes, how.channels)
-    return sample_for_evaluation(points, how.num_points, how.unit_sphere)[0]
-
-
-@torch.no_grad()
-def embed_batch(encoders: Sequence[Encoder], batch: Batch, how: Preprocessing) -> np.ndarray:
-    """(encoders, B, D). They share the work of sampling."""
-    points = sampled(batch, how, next(encoders[0].parameters()).device)
-    embeddings = [how.over_poses(encoder.embed, points) for encoder in encoders]
-    return torch.stack(embeddings).float().cpu().numpy()
-
-
 def embed_with(
     encoders: Mapping[str, Encoder], clouds: CloudSet, how: Preprocessing, batch_size: int
 ) -> dict[str, Embedded]:
-    """By each of several encoders of one architecture."""
-    # One array from the start: many small ones would be held twice, and would scatter the heap.
-    rows: np.ndarray = np.empty(0)
-    for indices in progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding"):
-        # A subset maps the cache anew, so the pages that have been read do not pile up.
-        batch = Batches(clouds.subset(indices), how.num_points)[[*range(len(indices))]]
-        embeddings = embed_batch([*encoders.values()], batch, how)
-        if not indices[0]:
-            rows = np.empty((len(encoders), len(clouds), embeddings.shape[2]), np.float32)
-        rows[:, indices] = embeddings
-    return {name: Embedded(own, clouds.labels) for name, own in zip(encoders, rows, strict=True)}
+    """By each of several encoders of one architecture. They share the work of sampling."""
+
+    def embed(points: Tensor) -> Tensor:
+        return torch.stack([how.over_poses(one.embed, points) for one in encoders.values()], dim=1)
+
+    device = next(next(iter(encoders.values())).parameters()).device
+    indices = progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding")
+    # A subset maps the cache anew, so the pages that have been read do not pile up.
+    batches = (clouds.subset(some).batches(how.num_points)[[*range(len(some))]] for some in indices)
+    rows = run_in_batches(embed, batches, len(clouds), how, device)
+    return {name: Embedded(rows[:, place], clouds.labels) for place, name in enumerate(encoders)}
 
 
-def score_on_each(
-    encoders: Mapping[str, Encoder],
-    fitted: Mapping[str, Embedded],
-    sets: Iterable[CloudSet],
-    how: Preprocessing,
-    batch_size: int,
-) -> dict[str, list[float]]:
-    """Each encoder's accuracy on each set, with one standardised SVM for all of the sets."""
-    embedded = [embed_with(encoders, clouds, how, batch_size) for clouds in sets]
-    accuracies = {}
-    for name in encoders:
-        embeddings, labels = zip(*(of_set.pop(name) for of_set in embedded), strict=True)
-        found = _standardised_svm(fitted[name], np.concatenate(embeddings))
-        pieces = np.split(found, np.cumsum([*map(len, labels)])[:-1])
-        accuracies[name] = [float(np.mean(a == b)) for a, b in zip(pieces, labels, strict=True)]
-    return accuracies
+def untrained_encoders(
+    config: EncoderConfig, how: Preprocessing, train: CloudSet, seed: int, device: torch.device
+) -> dict[str, Encoder]:
+    """The controls, which show how much of a probe's score was learnt.
+
+    The stricter one has the same random weights, and BatchNorm's statistics from `train`. Any
+    training run gives an encoder those statistics, even one that learns nothing.
+    """
+    torch.manual_seed(seed)
+    untrained, _ = Manifest("pretrain", config, how).build()
+    stricter, batches = copy.deepcopy(untrained.to(device).eval()), train.batches(how.num_points)
+    chosen = np.random.default_rng(seed).permutation(len(train))[:_CONTROL_CLOUDS]
+    pieces = (batches[some.tolist()] for some in np.array_split(chosen, -(-len(chosen) // 32)))
+    samples = (how.sample(batch.to(device).inputs(how))[0] for batch in pieces)
+    update_bn(([stricter.group(points)] for points in samples), stricter)
+    return {"untrained": untrained, "stricter_control": stricter}
 
 
 def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:
@@ -128,3 +123,57 @@ def score(probe: str, train: Embedded, test: Embedded) -> float:
         "Train with a lower learning rate, or in bf16 or float32 and not in fp16.",
     )
     return float(np.mean(PROBES[probe](train, test.embeddings) == test.labels))
+
+
+def score_on_each(
+    encoders: Mapping[str, Encoder],
+    fitted: Mapping[str, Embedded],
+    sets: Iterable[CloudSet],
+    how: Preprocessing,
+    batch_size: int,
+) -> dict[str, list[float]]:
+    """Each encoder's accuracy on each set, with one standardised SVM for all of the sets."""
+    embedded = [embed_with(encoders, clouds, how, batch_size) for clouds in sets]
+    accuracies = {}
+    for name in encoders:
+        embeddings, labels = zip(*(of_set.pop(name) for of_set in embedded), strict=True)
+        found = _standardised_svm(fitted[name], np.concatenate(embeddings))
+        pieces = np.split(found, np.cumsum([*map(len, labels)])[:-1])
+        accuracies[name] = [float(np.mean(a == b)) for a, b in zip(pieces, labels, strict=True)]
+    return accuracies
+
+
+def score_on_share(
+    fitted: Mapping[str, Embedded], scored: Mapping[str, Embedded], share: float, seed: int
+) -> dict[str, float]:
+    """Each encoder's accuracy with a standardised SVM that has only this share of the labels."""
+    chosen = stratified_share(next(iter(fitted.values())).labels, share, seed)
+    few = {name: Embedded(*(of[chosen] for of in train)) for name, train in fitted.items()}
+    scores = {name: score("svm_standardised", few[name], scored[name]) for name in few}
+    return {"clouds": len(chosen), **scores}
+
+
+def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet]) -> Model:
+    """Logistic regression, which unlike an SVM gives probabilities. Each class counts alike."""
+    scaler = StandardScaler()
+    regression = LogisticRegression(C=_REGRESSION_C, class_weight="balanced", max_iter=1000)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # few labels will do
+        regression.fit(scaler.fit_transform(clouds.embeddings), clouds.labels)
+    weight = regression.coef_ / scaler.scale_  # the scaling goes into the layer
+    bias = regression.intercept_ - weight @ scaler.mean_
+    if len(weight) == 1:  # of two classes, scikit-learn scores the second against the first
+        weight, bias = np.r_[-weight, weight] / 2, np.r_[-bias, bias] / 2
+
+    head = {"head.layers.0.weight": weight, "head.layers.0.bias": bias}
+    weights = model.encoder.state_dict(prefix="encoder.")
+    manifest = replace(
+        model.manifest,
+        preprocessing=corpus.preprocessing,
+        task="classify",
+        head=ClassifierConfig(kind="linear"),
+        class_names=tuple(corpus.class_names[label] for label in regression.classes_),
+        parts=None,
+    )
+    weights |= {key: torch.from_numpy(value).float() for key, value in head.items()}
+    return build(Stored(Path("probe"), "probe", manifest, weights))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from point2vec.progress import progress
+from point2vec.utils.display import progress
 
 _DISTANCES_AT_ONCE = 2**25
 NEIGHBOURS = 5  # by which a shape is odd, and among which its duplicates are looked for

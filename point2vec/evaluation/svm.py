@@ -20,7 +20,7 @@ import torch
 from sklearn.svm import SVC, LinearSVC
 from threadpoolctl import threadpool_limits
 
-from point2vec.progress import progress
+from point2vec.utils.display import progress
 
 MOST_EXACT_ROWS = 20_000
 _LARGEST_GRAM_CLASS = 2048  # a larger class leaves the dot products to libsvm, to save memory

@@ -12,7 +12,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from point2vec.errors import UserError, require, warn
 from point2vec.formats import base, records
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Geometry
@@ -27,6 +26,7 @@ from point2vec.formats.columns import (
     named_units,
     parse_columns,
 )
+from point2vec.utils.errors import UserError, require, warn
 
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
 _TOP_ROWS = slice(200)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self, TextIO
 
 import numpy as np
 
-from point2vec.errors import NoPoints, UserError, require, warn
+from point2vec.utils.errors import NoPoints, UserError, require, warn
 
 MAX_POINTS = 100_000_000  # 2.4 GB as float64
 POINT_BYTES = 24

@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from point2vec.errors import UserError, require
 from point2vec.formats.base import DEGREES, FEET, METRES, Unit, Units
+from point2vec.utils.errors import UserError, require
 
 Columns = str | tuple[int | str, ...] | None  # as users give them
 

@@ -13,12 +13,12 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from point2vec.errors import UserError, require, warn
 from point2vec.formats import base
 from point2vec.formats.base import Geometry
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.meshes import check_corners, strip_triangles
 from point2vec.formats.records import check_bytes_left, read_struct
+from point2vec.utils.errors import UserError, require, warn
 
 _TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 _WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT2": 4, "MAT3": 9, "MAT4": 16}

@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from point2vec.errors import import_extra, require, warn
 from point2vec.formats import base
 from point2vec.formats.base import Fields, Geometry, Unit, Units
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import check_bytes_left, read_struct
+from point2vec.utils.errors import import_extra, require, warn
 
 SUFFIXES = (".las", ".laz")
 LONG_RECORD = struct.Struct("<H16sHQ32s")  # the head of a record after the points

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.errors import UserError, import_extra, require
 from point2vec.formats.las import LONG_RECORD, SUFFIXES, Blocks
+from point2vec.utils.errors import UserError, import_extra, require
 
 _RECORD = struct.Struct("<H16sHH32s")  # the head of a variable-length record
 _LASZIP, _EXTRA_BYTES = (b"laszip encoded", 22204), (b"LASF_Spec", 4)

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from point2vec.cloud import Cloud
-from point2vec.errors import UserError, require
 from point2vec.formats import base, records
 from point2vec.formats.attributes import standardize
 from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import ReadOptions
 from point2vec.formats.records import TextRows
+from point2vec.utils.errors import UserError, require
 
 # The prefixes announce further values for each vertex. ModelNet glues the counts on: "OFF490 518".
 _OFF_FIRST_LINE = re.compile(

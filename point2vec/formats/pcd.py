@@ -7,11 +7,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from point2vec.errors import UserError, import_extra, require
 from point2vec.formats import base, records
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import AXES, ReadOptions, bare
+from point2vec.utils.errors import UserError, import_extra, require
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 

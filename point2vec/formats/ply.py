@@ -13,12 +13,12 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from point2vec.errors import UserError, require
 from point2vec.formats import base, meshes, records
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Fields, Geometry
 from point2vec.formats.columns import AXES, ReadOptions
 from point2vec.formats.records import TextRows
+from point2vec.utils.errors import UserError, require
 
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _TYPES = {

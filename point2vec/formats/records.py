@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from point2vec.errors import UserError, require
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Fields, check_count, require_points
 from point2vec.formats.columns import AXES
 from point2vec.formats.text_dialect import parse_word, respell_nans
+from point2vec.utils.errors import UserError, require
 
 _BLOCK_BYTES = 1 << 22
 _BLOCK_LINES = 20_000

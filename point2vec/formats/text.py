@@ -10,13 +10,13 @@ from typing import TextIO
 
 import numpy as np
 
-from point2vec.errors import UserError, require, warn
 from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Geometry
 from point2vec.formats.columns import REMEDY, ReadOptions, check_first_is_x, check_one_point_a_row
 from point2vec.formats.text_layout import Layout, find_layout, names_axes
+from point2vec.utils.errors import UserError, require, warn
 
 SUFFIXES = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
 MAX_TOP_LINES = 10_000  # above the first row

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from point2vec.errors import UserError, require
+from point2vec.utils.errors import UserError, require
 
 _MSVC = (
     r"[+-]?1[.,]#(?:QNAN|SNAN|IND|INF|QNB|QO|IO|J|R|\$)\w{0,30}(?:[+-]\d+)?"  # also when rounded

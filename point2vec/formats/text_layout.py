@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from point2vec.errors import UserError, require
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.base import MAX_COLUMNS, Units
 from point2vec.formats.columns import (
@@ -22,6 +21,7 @@ from point2vec.formats.columns import (
     words,
 )
 from point2vec.formats.text_dialect import Delimiter
+from point2vec.utils.errors import UserError, require
 
 # What follows x, y and z where the suffix says so, by the number of columns.
 _IMPLIED = {

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec import ops
-from point2vec.errors import UserError, require
 from point2vec.nn.fast.pointnet import Folding
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.ops import take, with_xyz
-from point2vec.registry import Registry
+from point2vec.utils.errors import UserError, require
+from point2vec.utils.settings import Registry
 
 # Settings that belong to a run. All others give the weights their meaning.
 DROPOUTS = ("dropout", "attention_dropout", "drop_path", "patch_dropout")

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.errors import require
 from point2vec.nn.encoder import Encoder, interpolate, pool
 from point2vec.nn.fast.layers import Linear, in_pieces, joined_linear
 from point2vec.nn.transformer import dense, token
+from point2vec.utils.errors import require
 
 _CATEGORY_WIDTH = 64
 

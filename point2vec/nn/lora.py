@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.errors import require
 from point2vec.nn.fast.layers import linear
+from point2vec.utils.errors import require
 
 ADAPTER_KEYS = (".lora_down", ".lora_up", ".lora_scale")
 

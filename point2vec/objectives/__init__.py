@@ -2,7 +2,7 @@
 
 from point2vec.objectives import byol, data2vec, maskfeat, point2vec, point_mae
 from point2vec.objectives.base import Objective
-from point2vec.registry import Registry
+from point2vec.utils.settings import Registry
 
 OBJECTIVES = Registry[Objective](
     "model.objective.name",

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from point2vec.augmentation import AugmentConfig
+from point2vec.data.augmentation import AugmentConfig
 from point2vec.nn.encoder import Encoder
 from point2vec.objectives.teacher import Teacher
 

@@ -7,14 +7,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.errors import require
+from point2vec.data.preprocessing import frame_of
 from point2vec.nn.encoder import Encoder, pool
 from point2vec.nn.fast.layers import Linear
 from point2vec.nn.transformer import dense
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.ops import take
-from point2vec.transforms import frame_of
+from point2vec.utils.errors import require
 
 
 @dataclass(frozen=True)

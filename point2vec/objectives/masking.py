@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from point2vec.errors import require
 from point2vec.nn.encoder import TransformerEncoderConfig
 from point2vec.nn.transformer import token
 from point2vec.ops import take
+from point2vec.utils.errors import require
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from point2vec.augmentation import AugmentConfig
-from point2vec.errors import require
+from point2vec.data.augmentation import AugmentConfig
 from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, pool
 from point2vec.nn.fast.layers import Linear
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
@@ -19,6 +18,7 @@ from point2vec.objectives.byol import Bootstrap, contrast, rivals_of
 from point2vec.objectives.masking import Decoder, DecoderConfig, Mask, MaskConfig, draw_mask
 from point2vec.objectives.teacher import TargetConfig, Targets, Teacher, TeacherConfig
 from point2vec.ops import take
+from point2vec.utils.errors import require
 
 
 @dataclass(frozen=True)

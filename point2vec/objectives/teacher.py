@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.errors import require
 from point2vec.nn.transformer import Layers
+from point2vec.utils.errors import require
 
 Norm = Literal["layer", "instance", "group", "batch", "none"]
 

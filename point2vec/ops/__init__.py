@@ -10,8 +10,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from point2vec.errors import UserError
 from point2vec.ops.dispatch import check_backend_name, operators
+from point2vec.utils.errors import UserError
 
 __all__ = ["ball_query", "farthest_point_sample", "knn"]
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from point2vec.errors import UserError, warn
+from point2vec.utils.errors import UserError, warn
 
 
 class Backend(NamedTuple):

@@ -18,7 +18,7 @@ import torch
 from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
-from point2vec.errors import warn
+from point2vec.utils.errors import warn
 
 # No fast-math: fused or reordered arithmetic would break near-ties unlike the plain version.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}

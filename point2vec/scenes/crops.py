@@ -3,16 +3,27 @@
 So it has the same number of points in a forest as on a field, and its size in metres varies.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from scipy import ndimage
 from scipy.spatial import KDTree
+from torch import Tensor
 
-from point2vec.scenes import grid, terrain
-from point2vec.scenes.tile import Tile
+from point2vec.cloud import Cloud
+from point2vec.data.preprocessing import SCENE_SCALE, turn_y_up
+from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of, cells_of_keys, key_of, ranges
 
 # In voxels. Points that a gap above or below sets apart are noise if they are few or far off.
 _GAP, _FEWEST, _FARTHEST = 10, 8, 200
+# In cells. A morphological opening takes away whatever is narrower, and leaves slopes as they are.
+OPENINGS = (3, 9, 21)
+MARGIN = max(OPENINGS) + 1  # the cells beyond a point that can bear on its heights
+# Covering a tile, so that every point lies well inside a crop
+
+_WELL_INSIDE = 0.9  # of a crop's radius
 
 
 class Crop(NamedTuple):
@@ -43,11 +54,11 @@ def reach(tile: Tile, count: int) -> float:
 
 
 def surroundings(tile: Tile, centre: np.ndarray, radius: float) -> Surroundings:
-    cell_size = tile.voxel_size * grid.VOXELS_A_CELL
-    low, high = grid.cell_of(np.stack([centre - radius, centre + radius]), tile.voxel_size)
+    cell_size = tile.voxel_size * VOXELS_A_CELL
+    low, high = cell_of(np.stack([centre - radius, centre + radius]), tile.voxel_size)
     keys, rows = tile.array("cell_keys"), np.arange(low[1], high[1] + 1)
-    index = grid.ranges(*(keys.searchsorted(grid.key_of(x, rows)) for x in (low[0], high[0] + 1)))
-    cells = grid.cells_of_keys(keys[index])
+    index = ranges(*(keys.searchsorted(key_of(x, rows)) for x in (low[0], high[0] + 1)))
+    cells = cells_of_keys(keys[index])
     distances = np.hypot(*((cells + 0.5) * cell_size - centre).T)
     order, starts = distances.argsort(), tile.array("cell_starts")
     index = index[order]
@@ -62,12 +73,12 @@ def cut(
     sparser: "Sparser | None" = None,
 ) -> Crop:
     """Show `count` points, and ask about at least those that lie within `covering` metres."""
-    cell_size, most = tile.voxel_size * grid.VOXELS_A_CELL, max(reach(tile, count), covering)
+    cell_size, most = tile.voxel_size * VOXELS_A_CELL, max(reach(tile, count), covering)
     around = surroundings(tile, centre, most + 2 * cell_size)
     enough = count if sparser is None else round(count / sparser.share)
     radius = max(around.radius_of(enough, most), covering) + 1.5 * cell_size
     cells, starts = around.numbers[around.distances <= radius], tile.array("cell_starts")
-    voxels, starts = grid.ranges(starts[cells], starts[cells + 1]), tile.array("voxel_starts")
+    voxels, starts = ranges(starts[cells], starts[cells + 1]), tile.array("voxel_starts")
     firsts, ends = starts[voxels], starts[voxels + 1]
     if sparser is not None:
         firsts, ends = sparser.apply(firsts, ends)
@@ -88,19 +99,10 @@ def cut(
     return Crop(
         centre,
         firsts[shown][repeated],
-        grid.ranges(firsts[inside], ends[inside]),
+        ranges(firsts[inside], ends[inside]),
         anchors[inside].repeat(sizes),
         weights.astype(np.float32).repeat(sizes),
     )
-
-
-def heights(tile: Tile, crop: Crop) -> np.ndarray:
-    """Those (N, H) of the shown points above the ground, in metres."""
-    points, cell_size = tile.array("points")[crop.shown], tile.voxel_size * grid.VOXELS_A_CELL
-    radius = np.abs(points[:, :2] - crop.centre).max() + terrain.MARGIN * cell_size
-    around = surroundings(tile, crop.centre, radius)
-    lows = tile.array("cell_lows")[around.numbers]
-    return terrain.heights_above_ground(points, around.cells, lows, tile.voxel_size)
 
 
 def _is_noise(heights: np.ndarray) -> np.ndarray:
@@ -128,3 +130,81 @@ class Sparser(NamedTuple):
         holds_kept = (firsts <= self.kept) & (self.kept < ends)
         lowest[holds_kept] = lowest[holds_kept].clip(max=self.kept)
         return lowest[lowest < ends], ends[lowest < ends]
+
+
+def crop_cloud(tile: Tile, rows: np.ndarray, origin: np.ndarray) -> Cloud:
+    """Points as the model takes them: from `origin`, in float32, y up and scaled."""
+    points = (tile.array("points")[rows] - origin) / (SCENE_SCALE * tile.voxel_size)
+    attributes = tile.attributes(rows)
+    if "normal" in attributes:
+        attributes["normal"] = turn_y_up(attributes["normal"], "z")
+    return Cloud(turn_y_up(points.astype(np.float32), "z"), attributes=attributes)
+
+
+def crop_heights(tile: Tile, crop: Crop) -> Tensor:
+    """Those (N, H) of the shown points above the ground, which a crop of a roof could not tell."""
+    points, cell_size = tile.array("points")[crop.shown], tile.voxel_size * VOXELS_A_CELL
+    radius = np.abs(points[:, :2] - crop.centre).max() + MARGIN * cell_size
+    around = surroundings(tile, crop.centre, radius)
+    lows = tile.array("cell_lows")[around.numbers]
+    metres = heights_above_ground(points, around.cells, lows, tile.voxel_size)
+    return torch.from_numpy(metres / (SCENE_SCALE * tile.voxel_size)).float()
+
+
+def heights_above_ground(
+    points: np.ndarray, cells: np.ndarray, lows: np.ndarray, voxel_size: float
+) -> np.ndarray:
+    """Points (N, 3) -> (N, openings), given the cells (M, 2) around them and their lows (M,)."""
+    own = cell_of(points[:, :2], voxel_size)
+    corner, end = own.min(0) - MARGIN, own.max(0) + MARGIN + 1
+    near = ((cells >= corner) & (cells < end)).all(1)
+    raster = np.full(end - corner, np.inf, np.float32)
+    raster[*(cells[near] - corner).T] = lows[near]
+    third_lowest = ndimage.rank_filter(raster, 2, size=3)  # an echo from underground makes a pit
+    raster = np.maximum(raster, third_lowest, where=np.isfinite(third_lowest), out=raster)
+
+    at = (points[:, :2] / (voxel_size * VOXELS_A_CELL) - corner - 0.5).T
+    heights = []
+    for size in OPENINGS:
+        eroded = ndimage.minimum_filter(raster, size)
+        eroded[np.isinf(raster)] = -np.inf  # beyond the scan, or a roof at its edge would stay
+        ground = ndimage.maximum_filter(eroded, size)
+        ground[np.isinf(ground)] = 0  # too far from any point to be read
+        heights.append(points[:, 2] - ndimage.map_coordinates(ground, at, order=1))
+    return np.stack(heights, axis=1)
+
+
+class Spot(NamedTuple):
+    centre: np.ndarray  # (2,)
+    covering: float  # the distance to the farthest point that this crop answers for
+
+
+def cover(tile: Tile, count: int, overlap: float) -> list[Spot]:
+    """Spots for crops of `count` points, from south to north. A point is in about `overlap`."""
+    if not tile.point_count:
+        return []
+    cells = cells_of_keys(tile.array("cell_keys")).astype(np.int32)
+    sizes = np.diff(tile.array("cell_starts")).astype(np.int32)
+    return sorted(_split(tile, cells, sizes, count, overlap), key=lambda spot: spot.centre[1])
+
+
+def _split(
+    tile: Tile, cells: np.ndarray, sizes: np.ndarray, count: int, overlap: float
+) -> Iterator[Spot]:
+    """Cut across the longer side, into parts with equally many voxels, until each fits a crop."""
+    cell_size = tile.voxel_size * VOXELS_A_CELL
+    low, high = cells.min(0), cells.max(0)
+    parts = max(round(sizes.sum() * overlap / count), 1)
+    if parts == 1 or len(cells) == 1:
+        centre = (low.astype(float) + high + 1) / 2 * cell_size
+        farthest = np.hypot(*((cells + 0.5) * cell_size - centre).T).max()
+        most = reach(tile, count)
+        if farthest <= _WELL_INSIDE * surroundings(tile, centre, most).radius_of(count, most):
+            yield Spot(centre, farthest + 0.71 * cell_size)
+            return
+        parts = 2
+    along = cells[:, (high - low).argmax()]
+    order = along.argsort(kind="stable")
+    before = sizes[order].cumsum().searchsorted(sizes.sum() * (parts // 2) / parts)
+    for half in np.split(order, [np.clip(before, 1, len(order) - 1)]):
+        yield from _split(tile, cells[half], sizes[half], count, overlap)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 import point2vec
 from gpu_check.running import CHECKOUT
-from point2vec.checkpoints import published, renames
-from point2vec.checkpoints.stored import read_stored
+from point2vec.model import published
+from point2vec.model.loading import read_stored
 from point2vec.nn.encoder import build_encoder
 from point2vec.objectives.masking import Mask
 from point2vec.objectives.point2vec import Point2Vec, Point2VecConfig
@@ -46,7 +46,7 @@ def step_errors(file: Path, device: torch.device, dtype: torch.dtype) -> tuple[f
     (LOSS_SCALE * loss).backward()
     outputs = {"loss": loss, "predictions": predictions[0, :8], "targets": targets[0, :8]}
 
-    norms = published._rename(WEIGHTS["LAYOUTS"][LAYOUT]["gradient_norms"], renames.POINT2VEC, "")
+    norms = published._rename(WEIGHTS["LAYOUTS"][LAYOUT]["gradient_norms"], published.POINT2VEC, "")
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
     found = np.array([float(torch.linalg.vector_norm(gradients[name])) for name in norms])
     expected = np.array(list(norms.values()))

@@ -14,7 +14,7 @@ import numpy as np
 from write_scenes import generate
 
 from gpu_check.running import CHECKOUT, NotApplicableError, Stage, StageFailedError
-from point2vec.datasets import shapes
+from point2vec.data import generated
 
 STEPS = 6
 # A rehearsal traces the step and its gradient, but spares the minute of generating C++ from them.
@@ -97,7 +97,7 @@ def few_shot(stage: Stage) -> str:
 
 def parts(stage: Stage) -> str:
     stage.folder.mkdir()
-    cloud, _ = shapes.generate("chair", 3000, np.random.default_rng(0))
+    cloud, _ = generated.generate("chair", 3000, np.random.default_rng(0))
     np.save(stage.folder / "chair.npy", cloud)
     fit = _fit(stage, "segment_shapenetpart", _small_batches(stage))
     predict = ["predict", _latest("runs"), "chair.npy", "--category=chair", "--output=parts.csv"]

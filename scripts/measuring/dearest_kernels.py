@@ -8,7 +8,7 @@ from torch.autograd import DeviceType
 import point2vec
 from measuring.figures import Figure
 from measuring.workload import Workload
-from point2vec.datasets.batch import Batch
+from point2vec.data.batches import Batch
 
 SHOWN = 10
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from point2vec.evaluation.tables import aligned
+from point2vec.utils.display import aligned
 
 
 class Figure(NamedTuple):

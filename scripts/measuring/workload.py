@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 import point2vec
-from point2vec.datasets import shapes
-from point2vec.datasets.preparation import prepare
+from point2vec.data import generated
+from point2vec.data.batches import prepared_batch
+from point2vec.data.preprocessing import Preprocessing
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 POINTS = 8192
@@ -35,7 +36,9 @@ class Workload:
         """(batch_size, POINTS, 3), on the CPU."""
         random = np.random.default_rng(0)
         if self.sources is None:
-            clouds = [shapes.generate(name, POINTS, random)[0] for name in [*shapes.PARTS] * 3]
+            clouds = [
+                generated.generate(name, POINTS, random)[0] for name in [*generated.PARTS] * 3
+            ]
         else:
             files = sorted(path for path in self.sources.rglob("*") if path.is_file())
             large = (cloud for cloud in map(point2vec.read_points, files) if len(cloud) >= POINTS)
@@ -44,7 +47,7 @@ class Workload:
                 sys.exit(f"--clouds: no file in {self.sources} has {POINTS} points.")
             print(f"Using {len(clouds)} different clouds", file=sys.stderr)
         chosen = (random.permutation(x)[:POINTS] for x in islice(cycle(clouds), self.batch_size))
-        return torch.from_numpy(np.stack([prepare(cloud, "y", None, "cloud") for cloud in chosen]))
+        return prepared_batch(Preprocessing(1), chosen).points
 
     def data_folder(self, batches: int) -> Path:
         """A folder with this many batches' files."""

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import read_cloud, read_points
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import refusal
 
 pytestmark = pytest.mark.filterwarnings("error")

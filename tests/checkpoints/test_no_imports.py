@@ -10,7 +10,7 @@ import torch
 
 import point2vec
 from point2vec import UserError
-from point2vec.configuration.settings import Settings
+from point2vec.train.config import Settings
 from tests.support.runs import cli, fit, refused
 from tests.support.scripts import ragged
 

@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 import point2vec
-from point2vec.checkpoints import published as conversion
-from point2vec.checkpoints import renames
-from point2vec.checkpoints.stored import read_stored
+from point2vec.model import published as conversion
+from point2vec.model.loading import read_stored
 from point2vec.nn.encoder import TransformerEncoder
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.masking import Mask
@@ -44,7 +43,7 @@ def test_tokens_and_patch_features(published):
 
 
 @pytest.mark.parametrize(
-    ("name", "table"), [("point2vec", renames.POINT2VEC), ("data2vec", renames.DATA2VEC)]
+    ("name", "table"), [("point2vec", conversion.POINT2VEC), ("data2vec", conversion.DATA2VEC)]
 )
 def test_targets_predictions_loss_and_gradients(published, name, table):
     layout = f"{name}_pretrain"

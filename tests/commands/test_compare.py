@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from point2vec.config_files import read_config, write_config
-from point2vec.evaluation.tables import as_latex, as_markdown
-from point2vec.settings import flatten, nest
+from point2vec.train.config_files import read_config, write_config
+from point2vec.utils.display import as_latex, as_markdown
+from point2vec.utils.settings import flatten, nest
 from tests.support.runs import cli, fit, refused
 
 

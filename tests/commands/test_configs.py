@@ -2,7 +2,7 @@
 
 import pytest
 
-from point2vec.configuration.shipped import shipped_configs
+from point2vec.train.config_files import shipped_configs
 from tests.support import folders
 from tests.support.runs import Run, cli, fit, tiny
 

@@ -17,7 +17,7 @@ import pytest
 from requests.adapters import HTTPAdapter
 
 from point2vec import Point2VecWarning
-from point2vec.datasets.downloads import DOWNLOADS
+from point2vec.data.downloads import DOWNLOADS
 from tests.support import folders, published_data
 from tests.support.runs import REPOSITORY, cli, fit, refused, tiny
 

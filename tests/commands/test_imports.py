@@ -28,5 +28,5 @@ def test_inference_imports_nothing_that_only_training_or_drawing_needs(workdir):
     folders.own_folder(workdir / "data", count=2)
     models = FORMAT_1 / "classify.ckpt", FORMAT_1 / "segment.safetensors"
     modules = subprocess.check_output([sys.executable, "-c", SCRIPT, *models], text=True).split()
-    assert "point2vec.commands.inspect" in modules
+    assert "point2vec.cli.inspect" in modules
     assert set(SLOW.split()) & set(modules) == set()

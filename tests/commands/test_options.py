@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from point2vec.datasets.config import DataConfig
+from point2vec.data.config import DataConfig
 from tests.support import folders
+from tests.support.folders import corpus_of
 from tests.support.runs import cli, fit, refused
 from tests.support.scripts import tiny_task
 
@@ -56,7 +57,7 @@ def test_columns_reach_training(columns):
 
 def test_other_columns_are_packed_anew():
     def first(folder, columns):
-        return DataConfig(f"{folder}/data", columns=columns).open().train.cloud(0).points
+        return corpus_of(DataConfig(f"{folder}/data", columns=columns)).train.cloud(0).points
 
     np.testing.assert_allclose(first("odd", "1,2,3"), first("plain", None)[:, ::-1], atol=1e-6)
     np.testing.assert_array_equal(first("odd", "3,2,1"), first("plain", None))

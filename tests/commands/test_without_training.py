@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import point2vec
-from point2vec.checkpoints.locating import locate, shipped_models
-from point2vec.inference.model import Model
+from point2vec.model.loading import locate, shipped_models
+from point2vec.model.model import Model
 from tests.support import folders
 from tests.support.runs import Run, cli, refused
 

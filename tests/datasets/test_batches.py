@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 from point2vec import UserError
-from point2vec.datasets.batch import Batches
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.preparation import MOST_POINTS, fitting_rows, prepare
-from point2vec.datasets.samplers import TrainingSampler, evaluation_batches
+from point2vec.cloud import Cloud
+from point2vec.data.batches import Batches, TrainingSampler, evaluation_batches
+from point2vec.data.config import DataConfig
+from point2vec.data.preprocessing import MOST_POINTS, Preprocessing, fitting_rows
 from tests.support import folders
+from tests.support.folders import corpus_of
 
 
 @pytest.fixture
@@ -22,11 +23,11 @@ def test_the_cache_is_built_once_and_again_when_a_file_changes(data, tmp_path, c
     files = sorted((tmp_path / "data").rglob("*"))
 
     def splits_packed():
-        data.open()
+        corpus_of(data)
         return capsys.readouterr().err.count("Packing")
 
     assert (splits_packed(), splits_packed()) == (2, 0)
-    in_use = data.open()
+    in_use = corpus_of(data)
     folders.write_cloud(tmp_path / "data/train/mug/0.xyz", folders.cloud(2, 9, count=30))
     assert (splits_packed(), splits_packed()) == (1, 0)
     assert in_use.train.cloud(0).points.any()
@@ -42,11 +43,11 @@ def test_the_cache_is_built_once_and_again_when_a_file_changes(data, tmp_path, c
 def test_an_unwritable_cache_says_how_to_move_it(data, tmp_path):
     (tmp_path / "cache").touch()
     with pytest.raises(UserError, match="POINT2VEC_CACHE"):
-        data.open()
+        corpus_of(data)
 
 
 def test_a_worker_maps_the_cache_and_does_not_copy_it():
-    train = DataConfig("generated:3").open().train
+    train = corpus_of(DataConfig("generated:3")).train
     first = train.cloud(0).points
     assert isinstance(train.open().points, np.memmap)
     assert len(pickle.dumps(train)) < 3000
@@ -54,7 +55,7 @@ def test_a_worker_maps_the_cache_and_does_not_copy_it():
 
 
 def test_a_batch_pads_short_clouds_by_repeating_points_evenly(data):
-    train = data.open().train
+    train = corpus_of(data).train
     sizes = np.diff(train.spans).ravel()
     batch = Batches(train, 64)[[int(sizes.argmin()), int(sizes.argmax())]]
     assert batch.lengths.tolist() == [64, 190]
@@ -70,20 +71,25 @@ def test_thinning_ignores_the_order():
 
 @pytest.mark.parametrize("axis", "xyz")
 def test_the_up_axis_becomes_y_without_mirroring(axis):
-    turned = prepare(np.r_[np.eye(3), -np.eye(3)], axis, None, "")[:3]
+    turned = Preprocessing(up_axis=axis).prepare(Cloud(np.r_[np.eye(3), -np.eye(3)]), "").points[:3]
     assert turned["xyz".index(axis)].tolist() == [0, 1, 0]
     assert np.linalg.det(turned) == 1
 
 
 def test_survey_coordinates_keep_their_millimetres():
     points = np.array([[0, 0, 0], [0.002, 0, 0]]) + 5_648_000
-    np.testing.assert_allclose(prepare(points, "y", 0.01, "")[:, 0], [-0.1, 0.1], rtol=1e-5)
+    prepared = Preprocessing(scale=0.01).prepare(Cloud(points), "").points
+    np.testing.assert_allclose(prepared[:, 0], [-0.1, 0.1], rtol=1e-5)
 
 
 def steps_of(world, accumulation, step=0):
     size = 6 // world // accumulation
     ranks = [
-        list(TrainingSampler(20, size, accumulation, 3, rank, world, 0, lambda: step))
+        list(
+            TrainingSampler(
+                20, size, 3 * accumulation, accumulation, rank, world, 0, lambda: divmod(step, 3)
+            )
+        )
         for rank in range(world)
     ]
     return np.array(ranks).swapaxes(0, 1).reshape(-1, 6).tolist()

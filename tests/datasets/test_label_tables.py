@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from point2vec import Point2VecWarning, UserError
-from point2vec.datasets.catalog import Request
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.layouts import recognise
+from point2vec.data.config import DataConfig
+from point2vec.data.corpus import recognise
 from tests.support import folders
+from tests.support.folders import corpus_of
 from tests.support.runs import cli, refused
 
 CLASS_OF = {"0": "chair", "1": "Tür", "2": "chair", "3": "Tür", "4": "chair", "5": "floor lamp"}
@@ -31,7 +31,7 @@ def table(row="{stem}.xyz,{name}", header="file,class\n", end="\n"):
 
 def catalog(contents, name="mine.csv"):
     Path(name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-    return recognise("scans", Request(labels=name))
+    return recognise(DataConfig("scans", labels=name))
 
 
 def stems(entries):
@@ -130,9 +130,9 @@ def test_files_missing_from_either_side_are_named(capsys, header):
     for fact in ("'gone.xyz' is not in scans", "5.xyz: is not in", "4.xyz: has no class at line"):
         assert fact in message
     with pytest.raises(UserError, match="skip_bad_files"):
-        DataConfig("scans", labels="mine.csv").open()
+        corpus_of(DataConfig("scans", labels="mine.csv"))
     with pytest.warns(Point2VecWarning, match="3 bad"):
-        corpus = DataConfig("scans", labels="mine.csv", skip_bad_files=True).open()
+        corpus = corpus_of(DataConfig("scans", labels="mine.csv", skip_bad_files=True))
     assert corpus.summary().startswith("folder: 2 train, 2 test, 2 classes")
 
 
@@ -140,16 +140,16 @@ def test_an_edited_table_reaches_the_cache():
     for labels in ("aabbbb", "bbaabb"):
         rows = [f"{i},{name},{'train' if i < 4 else 'test'}\n" for i, name in enumerate(labels)]
         Path("labels.csv").write_text("".join(rows))
-        train = DataConfig("scans", labels="labels.csv").open().train
+        train = corpus_of(DataConfig("scans", labels="labels.csv")).train
         assert "".join("ab"[label] for label in train.labels) == labels[:4]
 
 
 def test_a_table_that_is_not_used_is_pointed_out():
     Path("scans/labels.csv").write_text(table(), encoding="utf-8")
     with pytest.warns(Point2VecWarning, match="--data.labels"):
-        assert DataConfig("scans").open().class_names == ()
+        assert corpus_of(DataConfig("scans")).class_names == ()
     with pytest.raises(UserError, match="for your own folders"):
-        DataConfig("generated:2", labels="scans/labels.csv").open()
+        corpus_of(DataConfig("generated:2", labels="scans/labels.csv"))
 
 
 def test_a_table_probes_as_class_folders_do():
@@ -169,7 +169,7 @@ def test_a_map_takes_its_groups_from_a_table(monkeypatch):
     Path("scans/mine.csv").write_text(table().replace("4.xyz,chair\n", ""), encoding="utf-8")
     drawn = []
     monkeypatch.setattr(
-        "point2vec.inference.pictures.png.write_map",
+        "point2vec.cli.pictures.png.write_map",
         lambda *own: drawn.append(own) or own[1].touch(),
     )
     flags = "--show", "map", "--labels", "mine.csv", "--limit", 3, "-o", "map.png"
@@ -185,5 +185,5 @@ def test_files_that_differ_only_in_their_folder_are_told_apart_by_the_cache():
     trained_on = []
     for first, second in (("train", "test"), ("test", "train")):
         Path("labels.csv").write_text(f"a/x.npy,thing,{first}\nb/x.npy,thing,{second}")
-        trained_on.append(DataConfig("twins", labels="labels.csv").open().train.cloud(0).points)
+        trained_on.append(corpus_of(DataConfig("twins", labels="labels.csv")).train.cloud(0).points)
     assert (trained_on[0] != trained_on[1]).any()

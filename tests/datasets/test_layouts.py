@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 from point2vec import Point2VecWarning, UserError
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.episodes import draw_episode, read_episode
-from point2vec.datasets.preparation import Preparation
+from point2vec.data.config import DataConfig
+from point2vec.data.episodes import draw_episode, read_episode
+from point2vec.data.preprocessing import Preprocessing
 from tests.support import folders
+from tests.support.folders import corpus_of
 
 
 def opened(root, **options):
-    return DataConfig(str(root), **options).open()
+    return corpus_of(DataConfig(str(root), **options))
 
 
 @pytest.mark.parametrize(
@@ -202,10 +203,10 @@ def test_bad_files_are_listed_together_and_can_be_skipped(tmp_path):
 
 def test_published_episodes_are_read_and_other_pickles_refused(tmp_path):
     path = folders.fewshot(tmp_path) / "3way_4shot" / "0.pkl"
-    assert read_episode(path, 3, Preparation()).train.labels.tolist() == [0, 1, 2] * 4
+    assert read_episode(path, 3, Preprocessing()).train.labels.tolist() == [0, 1, 2] * 4
     path.write_bytes(pickle.dumps({"train": json.loads}))
     with pytest.raises(UserError, match=r"0\.pkl.*json\.loads, which is not NumPy data"):
-        read_episode(path, 3, Preparation())
+        read_episode(path, 3, Preprocessing())
 
 
 def test_drawn_episodes_are_seeded_and_balanced():

@@ -1,12 +1,14 @@
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
 from point2vec import Point2VecWarning
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.layouts.listing import cloud_files
-from point2vec.inference.cloud_files import CloudFiles
+from point2vec.cli.files import CloudFiles
+from point2vec.data.config import DataConfig
+from point2vec.data.folders import cloud_files
 from tests.support import folders
+from tests.support.folders import corpus_of
 
 
 def test_folders_that_link_to_each_other_keep_their_own_files(tmp_path):
@@ -20,7 +22,7 @@ def test_folders_that_link_to_each_other_keep_their_own_files(tmp_path):
         assert cloud_files(tmp_path) == expected
     given = [tmp_path / name for name in folders.CLASSES]
     with pytest.warns(Point2VecWarning, match="count once"):
-        assert CloudFiles.find(given, None, False, lambda path: False).paths == expected
+        assert CloudFiles.find(given, Namespace(columns=None)).paths == expected
 
 
 @pytest.mark.filterwarnings("error")
@@ -30,7 +32,7 @@ def test_links_to_data_elsewhere_are_followed(tmp_path):
     (tmp_path / "data" / "seats").symlink_to(tmp_path / "store" / "chair")
     for index in range(5):
         (tmp_path / f"data/cups/{index}.xyz").symlink_to(tmp_path / f"store/mug/{index}.xyz")
-    corpus = DataConfig(str(tmp_path / "data")).open()
+    corpus = corpus_of(DataConfig(str(tmp_path / "data")))
     assert (corpus.class_names, len(corpus.train)) == (("cups", "seats"), 8)
 
 

@@ -1,22 +1,21 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-from point2vec.datasets.preparation import Preparation
-from point2vec.datasets.procedural.composing import Part
-from point2vec.datasets.procedural.shape_set import SHAPES_AN_EPOCH, ProceduralSet
-from point2vec.datasets.procedural.surface import sample_parts
-from point2vec.datasets.procedural.templates import templates
+from point2vec.data.preprocessing import Preprocessing
+from point2vec.data.procedural import SHAPES_AN_EPOCH, Part, ProceduralSet, sample_parts, templates
 from tests.support.runs import assert_same_weights, cli, fit, refused, tiny
 
-SHAPES = ProceduralSet(Preparation(), num_points=512)
+SHAPES = ProceduralSet(Preprocessing(256))
 
 
 def test_a_shape_follows_from_its_seed_and_number():
     first = SHAPES.cloud(7).points
     assert np.array_equal(first, SHAPES.cloud(7).points)
-    held_out = ProceduralSet(Preparation(), is_held_out=True, num_points=512)
-    others = SHAPES.cloud(7 + SHAPES_AN_EPOCH), SHAPES.drawn_for(256, 1).cloud(7), held_out.cloud(7)
+    held_out = ProceduralSet(Preprocessing(256), is_held_out=True)
+    others = SHAPES.cloud(7 + SHAPES_AN_EPOCH), replace(SHAPES, seed=1).cloud(7), held_out.cloud(7)
     assert not any(np.array_equal(first, other.points) for other in others)
 
 

@@ -3,9 +3,10 @@ import pytest
 from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from point2vec.datasets.shapes import PARTS, generate, primitives
-from point2vec.datasets.shapes.sampling import sample_surface
-from point2vec.errors import UserError
+from point2vec.data import primitives
+from point2vec.data.generated import PARTS, generate
+from point2vec.data.primitives import sample_surface
+from point2vec.utils.errors import UserError
 
 
 def objects(name, number, count=512):

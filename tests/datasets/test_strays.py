@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import point2vec
-from point2vec.datasets.strays import find_strays
+from point2vec.data.strays import find_strays
 from tests.support import folders
 from tests.support.runs import cli, fit
 

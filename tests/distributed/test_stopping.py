@@ -100,7 +100,7 @@ def test_a_rank_lives_as_long_as_its_launcher_which_need_not_be_its_parent():
     """As on Windows, where a venv's python.exe starts the real one as its child."""
     program = """
 import sys, time
-from point2vec.training.ranks import dying_with_launcher
+from point2vec.train.ranks import dying_with_launcher
 with dying_with_launcher():
     time.sleep(0.5)
     print("alive", flush=True)

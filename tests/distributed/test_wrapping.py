@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from point2vec.nn import transformer
-from point2vec.training.trainer import Trainer
+from point2vec.train.trainer import Trainer
 from tests.support.runs import LOOPBACK
 from tests.support.tasks import task_and_batch
 
 
 def wrap_as_on_a_gpu(monkeypatch, trainer_class, strategy):
     """The arguments that DDP gets, and whether a side stream was entered."""
-    monkeypatch.setattr("point2vec.tasks.task.plan_of", lambda _: None)
+    monkeypatch.setattr("point2vec.train.tasks.base.plan_of", lambda _: None)
     monkeypatch.setattr(DDPStrategy, "determine_ddp_device_ids", lambda _: [1])
     monkeypatch.setattr(DDPStrategy, "_register_ddp_hooks", lambda _: None)
     task, _ = task_and_batch("pretrain")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from point2vec.evaluation import metrics
-from point2vec.evaluation.tables import write_csv
+from point2vec.utils.files import write_csv
 
 
 def test_accuracies_by_hand():

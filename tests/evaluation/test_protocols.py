@@ -10,12 +10,12 @@ import torch
 from sklearn.metrics import precision_recall_fscore_support
 
 import point2vec
-from point2vec.datasets.batch import Batches
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.splitting import stratified_share
-from point2vec.evaluation.controls import untrained_encoders
-from point2vec.evaluation.probes import sampled
+from point2vec.data.batches import Batches
+from point2vec.data.catalog import stratified_share
+from point2vec.data.config import DataConfig
+from point2vec.evaluation.probes import untrained_encoders
 from tests.support import folders
+from tests.support.folders import corpus_of
 from tests.support.runs import cli, fit
 
 
@@ -42,11 +42,11 @@ def test_a_probe_reports_three_shares_beside_the_controls(workdir, pretrained):
 
 def test_the_stricter_control_differs_in_its_statistics_alone(pretrained):
     manifest, cpu = point2vec.load(pretrained).manifest, torch.device("cpu")
-    how, train = manifest.preprocessing, DataConfig("generated:3").open().train
+    how, train = manifest.preprocessing, corpus_of(DataConfig("generated:3")).train
     plain, stricter = untrained_encoders(manifest.encoder, how, train, 0, cpu).values()
     assert all(map(torch.equal, plain.parameters(), stricter.parameters()))
     assert not stricter.training
-    patches = plain.group(sampled(Batches(train, how.num_points)[list(range(36))], how, cpu))
+    patches = plain.group(how.sample(Batches(train, how.num_points)[list(range(36))].points)[0])
     variance = plain.pointnet.linear1(patches.offsets).flatten(0, 2).var(0)
     torch.testing.assert_close(stricter.pointnet.norm1.running_var, variance, rtol=0.05, atol=0)
 
@@ -54,7 +54,7 @@ def test_the_stricter_control_differs_in_its_statistics_alone(pretrained):
 def test_each_class_has_its_scores_and_each_mistake_its_file(workdir):
     data = folders.own_folder(Path("data"), count=15)
     run = fit("runs", "finetune", "--data.data_dir", data, "--trainer.max_steps", 1)
-    model, test = point2vec.load(run.last), DataConfig(str(data)).open().test
+    model, test = point2vec.load(run.last), corpus_of(DataConfig(str(data))).test
     files = [test.source(index)[0] for index in range(len(test))]
     truth = [Path(file).parent.name for file in files]
     found = [model.class_names[index] for index in model.logits(files).argmax(1)]

@@ -15,8 +15,8 @@ import pytest
 import trimesh
 from hypothesis import HealthCheck, settings
 
-from point2vec.errors import UserError
 from point2vec.formats import read_cloud
+from point2vec.utils.errors import UserError
 
 E57_AXES = ("cartesianX", "cartesianY", "cartesianZ")
 seeded = partial(

@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import arrays, base, read_cloud, read_points
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import random_points, refusal, write_example
 
 POINTS = random_points()

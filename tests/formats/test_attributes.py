@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import read_cloud
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.attribute_forms import ATTRIBUTE_FORMS, random_cloud, save_gltf, stack
 from tests.formats.forms import as_text, seeded
 
-pytestmark = pytest.mark.filterwarnings("error::point2vec.errors.Point2VecWarning")
+pytestmark = pytest.mark.filterwarnings("error::point2vec.Point2VecWarning")
 
 TRIANGLE = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]], np.float32)
 

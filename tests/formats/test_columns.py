@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning, UserError
 from point2vec.formats import read_cloud, read_points
+from point2vec.utils.errors import Point2VecWarning, UserError
 from tests.formats.forms import as_text, random_points, refusal, write_example
 
 pytestmark = pytest.mark.filterwarnings("error")

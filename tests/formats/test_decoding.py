@@ -1,7 +1,7 @@
 import pytest
 
-from point2vec.errors import Point2VecWarning, UserError
 from point2vec.formats import read_cloud, read_points, read_text
+from point2vec.utils.errors import Point2VecWarning, UserError
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import trimesh
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import is_companion, read_cloud, read_points
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.attribute_forms import data_uri, save_gltf
 from tests.formats.forms import random_points, refusal
 

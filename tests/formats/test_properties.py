@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from point2vec import formats
-from point2vec.errors import Point2VecWarning, UserError
 from point2vec.formats import SUFFIXES, read_cloud, read_points
 from point2vec.formats.base import Geometry
+from point2vec.utils.errors import Point2VecWarning, UserError
 from tests.formats.forms import (
     MESH_FORMS,
     POINT_FORMS,
@@ -38,7 +38,7 @@ def test_every_suffix_has_a_form():
     assert {name[name.index(".") :] for name in ALL_FORMS} == SUFFIXES
 
 
-@pytest.mark.filterwarnings("error::point2vec.errors.Point2VecWarning")
+@pytest.mark.filterwarnings("error::point2vec.Point2VecWarning")
 @pytest.mark.parametrize("name", POINT_FORMS)
 @seeded(max_examples=10)
 @given(count=st.integers(2, 200), seed=SEEDS)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import read_cloud
+from point2vec.utils.errors import Point2VecWarning
 
 EVAL_DATA = os.environ.get("POINT2VEC_EVAL_DATA")
 FOLDER = Path(EVAL_DATA or "") / "formats"

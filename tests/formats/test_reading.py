@@ -4,8 +4,8 @@ import sys
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import MAX_POINTS, SUFFIXES, base, read_cloud, read_points
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import (
     MESH_FORMS,
     POINT_FORMS,

@@ -8,8 +8,8 @@ import lzf
 import numpy as np
 import pytest
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import las, read_points, records
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import (
     MESH_FORMS,
     POINT_FORMS,

@@ -10,8 +10,8 @@ import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct, WktCoordinateSystemVlr
 from laspy.vlrs.vlrlist import VLRList
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import las, read_cloud, read_points, scanners
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import E57_AXES, as_text, random_points, refusal, write_e57_scans
 
 pytestmark = pytest.mark.filterwarnings("error")

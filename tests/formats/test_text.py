@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from point2vec.errors import Point2VecWarning
 from point2vec.formats import read_cloud, read_points, text
+from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import as_text, random_points, refusal, seeded
 
 POINTS = [[1.5, 2, -3], [4, 5.25, 6]]

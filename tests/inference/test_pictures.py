@@ -11,19 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
 
-from point2vec.errors import UserError
-from point2vec.evaluation.confusion import save_confusion_matrix
-from point2vec.inference.pictures import (
-    CLOUD_SUFFIXES,
-    MAP_SUFFIXES,
-    Panel,
-    embedding_map,
-    feature_colours,
-    label_colours,
-    save_clouds,
-    save_map,
-)
-from point2vec.inference.pictures.embedding_map import lay_out
+from point2vec.cli.pictures import CLOUD_SUFFIXES, MAP_SUFFIXES, maps, save_clouds, save_map
+from point2vec.cli.pictures.maps import lay_out
+from point2vec.cli.pictures.panels import Panel, feature_colours, label_colours
+from point2vec.evaluation.metrics import save_confusion_matrix
+from point2vec.utils.errors import UserError
 
 AWKWARD_NAMES = ["</script><script>", "<b>a</b> &amp;", "%{x}", r"$\unknown$", "_hidden"]
 SURVEY_ORIGIN = np.array([500_000.0, 5_600_000.0, 100.0])
@@ -197,7 +189,7 @@ def test_a_single_point_with_an_undecodable_name_can_be_saved(tmp_path, suffix):
 
 @pytest.mark.parametrize(("count", "method"), [(6, "PCA"), (40, "t-SNE"), (700, "t-SNE")])
 def test_a_map_is_repeatable_and_keeps_groups_apart(monkeypatch, count, method):
-    monkeypatch.setattr(embedding_map, "MOST_FOR_TSNE", 60)
+    monkeypatch.setattr(maps, "MOST_FOR_TSNE", 60)
     groups = ["b", "a"] * (count // 2)
     embeddings = np.random.default_rng(0).normal(size=(count, 16))
     embeddings[::2] += 10
@@ -215,7 +207,7 @@ def test_a_map_is_repeatable_and_keeps_groups_apart(monkeypatch, count, method):
 
 
 def test_a_map_merges_the_smallest_of_too_many_groups(monkeypatch):
-    monkeypatch.setattr(embedding_map, "MOST_GROUPS", 2)
+    monkeypatch.setattr(maps, "MOST_GROUPS", 2)
     groups = lay_out(np.eye(7), list("0123456"), list("adbdcbd")).groups
     members = {group.name: "".join(group.members) for group in groups}
     assert members == {"b": "25", "d": "136", "2 more": "04"}
@@ -245,7 +237,7 @@ def test_mistakes_are_user_errors(tmp_path):
 
 
 def test_a_page_without_plotly_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "point2vec.inference.pictures.html", raising=False)
+    monkeypatch.delitem(sys.modules, "point2vec.cli.pictures.html", raising=False)
     monkeypatch.setitem(sys.modules, "plotly.offline", None)
     with pytest.raises(UserError, match=r"\[html\]"):
         save_clouds([make_panel()], tmp_path / "out.html")
@@ -260,6 +252,6 @@ def test_confusion_rows_are_the_truth(tmp_path):
 
 
 def test_importing_loads_no_heavy_library():
-    script = "import sys, point2vec.inference.pictures; print(*sys.modules)"
+    script = "import sys, point2vec.cli.pictures; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"matplotlib", "plotly", "sklearn"} & set(loaded)

@@ -124,13 +124,14 @@ def test_a_subclass_may_choose_its_optimizer_and_keeps_its_teacher():
     assert (type(trainer.optimizers[0]), task.teacher_updates) == (torch.optim.SGD, 2)
 
 
-def test_attributes_follow_their_points_into_the_batch():
+def test_channels_follow_their_points_into_the_batch():
     clouds = [
         point2vec.Cloud(x, attributes={"height": x[:, 1] - x[:, 1].mean()}) for x in ragged(2)
     ]
-    batch = tiny_task("Pretrain").collate(clouds)
+    data = point2vec.DataModule(clouds, channels=["height"])
+    batch = tiny_task("Pretrain", data=data).collate(clouds)
     for points, height in zip(batch.points, batch.attributes["height"], strict=True):
-        assert np.corrcoef(points[:, 1], height)[0, 1] == pytest.approx(1)
+        assert np.corrcoef(points[:, 1], height[:, 0])[0, 1] == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from point2vec import ops
-from point2vec.errors import Point2VecWarning, UserError
 from point2vec.ops import dispatch
 from point2vec.ops import torch_backend as plain
 from point2vec.ops.dispatch import BACKENDS, Backend
+from point2vec.utils.errors import Point2VecWarning, UserError
 from tests.ops import clouds
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -36,7 +36,7 @@ def test_default_on_a_cpu_and_on_other_devices():
     assert dispatch.choose_backend_name(None, torch.device("mps")) == "torch"
 
 
-@pytest.mark.filterwarnings("ignore::point2vec.errors.Point2VecWarning")
+@pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")
 @pytest.mark.parametrize(
     ("installed", "expected"),
     [({"triton", "pytorch3d"}, "triton"), ({"pytorch3d"}, "pytorch3d"), (set(), "torch")],

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from point2vec import ops
-from point2vec.errors import UserError
+from point2vec.utils.errors import UserError
 from tests.ops import clouds
 
 POINTS, QUERIES = clouds.scattered(2, 50), clouds.scattered(2, 5, seed=1)

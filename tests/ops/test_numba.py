@@ -10,8 +10,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from torch.utils.data import DataLoader
 
 from point2vec import ops
-from point2vec.errors import Point2VecWarning
 from point2vec.ops import numba_backend
+from point2vec.utils.errors import Point2VecWarning
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
 from tests.ops.processes import run_python

@@ -13,9 +13,9 @@ import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
-from point2vec.configuration.settings import Settings
-from point2vec.configuration.shipped import shipped_configs
 from point2vec.objectives import OBJECTIVES
+from point2vec.train.config import Settings
+from point2vec.train.config_files import shipped_configs
 from tests.support import scenes
 from tests.support.runs import Run, cli
 from tests.support.scripts import loader, ragged, stock_trainer
@@ -39,9 +39,9 @@ def stored(request):
 
 
 def parsers():
-    for name in COMMANDS:
-        if hasattr(module := import_module(f"point2vec.commands.{name}"), "parser"):
-            yield name, module.parser()
+    for name, (module, _) in COMMANDS.items():
+        if make := getattr(import_module(f"point2vec.cli.{module}"), f"{name}_parser", None):
+            yield name, make()
     for name in OBJECTIVES.built_in:
         yield f"fit {name}", Settings("fit", ["--model.objective.name", name]).parser
     for name in ("classify", "segment", "segment_scenes"):

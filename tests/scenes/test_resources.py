@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import point2vec
-from point2vec.inference.scenes import SceneRunner
 from point2vec.scenes import crops
+from point2vec.scenes.predict import SceneRunner
 from tests.support import scenes
 from tests.support.runs import cli
 
@@ -48,7 +48,7 @@ def test_a_gpu_holds_two_batches_however_many_cores_there_are(
     monkeypatch.setattr(SceneRunner, "_device", torch.device(device))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     tile = scenes.tile_of(scenes.scene(), tmp_path / "tile")
-    runs = SceneRunner(model.encoder, model.manifest.preprocessing, 1)._blend(tile, compute)
+    runs = model.runner(1)._blend(tile, compute)
     assert sum(len(values) for _, values in runs) == tile.point_count
     assert (len(threads), torch.get_num_threads()) == (expected, 6)
 
@@ -91,11 +91,12 @@ def test_nor_after_an_error_in_a_thread(model, left_open, monkeypatch):
 
 
 def test_nor_after_an_interruption_between_two_runs_of_points(model, left_open, monkeypatch):
-    def interrupted(tile, runs, *_):
+    def interrupted(runner, tile):
+        runs = runner.features(tile)
         next(runs)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("point2vec.inference.model.in_file_order", interrupted)
+    monkeypatch.setattr(SceneRunner, "features_in_file_order", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.embed_points(scenes.scene(side=72))
     assert left_open == [(0, 0)]

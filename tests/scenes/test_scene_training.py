@@ -12,13 +12,13 @@ from torch.testing import assert_close
 
 import point2vec
 from point2vec import Point2VecWarning
-from point2vec.callbacks.class_shares import prior_shift
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.scene_batches import CropBatches
+from point2vec.data.config import DataConfig
 from point2vec.nn.fast.pointnet import neighbour_maximum
-from point2vec.nn.scene_head import local_shape
-from point2vec.tasks.segment_scenes import soft_miou
+from point2vec.scenes.dataset import CropBatches
+from point2vec.scenes.head import local_shape
+from point2vec.train.tasks.segment_scenes import prior_shift, soft_miou
 from tests.support import scenes
+from tests.support.folders import corpus_of
 from tests.support.runs import (
     Run,
     assert_same_weights,
@@ -33,7 +33,7 @@ CODES = {"other": (1,), "ground": (2,), "vegetation": (5, 3, 4), "building": (6,
 
 
 def crop_batches(tiles, seed=0, **settings):
-    corpus = DataConfig(str(tiles), voxel_size=0.5, classes=CODES, **settings).open_scenes()
+    corpus = corpus_of(DataConfig(str(tiles), voxel_size=0.5, classes=CODES, **settings))
     return CropBatches(corpus.train, 256, seed)
 
 
@@ -103,11 +103,11 @@ def test_shares_are_estimated_where_labels_are_sparse(workdir, tiles, scene_mode
 def test_a_tile_is_packed_once(tiles, tmp_path, capsys):
     shutil.copytree(tiles / "train", tmp_path / "flat")
     config = DataConfig(str(tmp_path / "flat"), voxel_size=0.5, val_fraction=0.3)
-    corpus = config.open_scenes()
+    corpus = corpus_of(config)
     assert (len(corpus.train.tiles), len(corpus.val.tiles)) == (2, 1)
     scenes.write(tmp_path / "flat/new.laz", scenes.scene())
     capsys.readouterr()
-    config.open_scenes()
+    corpus_of(config)
     assert capsys.readouterr().err.count("Packing") == 1
 
 

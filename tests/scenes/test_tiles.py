@@ -12,15 +12,15 @@ from pyproj import CRS
 
 from point2vec import Cloud, UserError
 from point2vec.formats import ReadOptions, las, read_scan
-from point2vec.scenes import building, crops, grid
-from point2vec.scenes.blending import blend
-from point2vec.scenes.covering import cover
-from point2vec.scenes.reading import TileRecipe
+from point2vec.scenes import crops
+from point2vec.scenes import tile as tiles
+from point2vec.scenes.crops import cover
+from point2vec.scenes.predict import blend
 from tests.support import scenes
 
 
 def test_docstring_examples():
-    assert tuple(doctest.testmod(grid)) == (0, 1)
+    assert tuple(doctest.testmod(tiles)) == (0, 1)
 
 
 def test_a_tile_holds_every_point_and_each_voxel_begins_with_its_lowest(tmp_path):
@@ -41,12 +41,12 @@ def test_a_tile_holds_every_point_and_each_voxel_begins_with_its_lowest(tmp_path
 
 def test_a_tile_is_the_same_in_any_pieces_and_any_order(tmp_path, monkeypatch):
     cloud = scenes.scene()
-    monkeypatch.setattr(building, "_SAMPLE", 200)
+    monkeypatch.setattr(tiles, "_SAMPLE", 200)
     whole = scenes.tile_of(cloud, tmp_path / "whole", "intensity")
-    monkeypatch.setattr(building, "POINTS_AT_ONCE", 300)
-    sizes, sort = [], building._in_voxel_order
+    monkeypatch.setattr(tiles, "POINTS_AT_ONCE", 300)
+    sizes, sort = [], tiles._in_voxel_order
     monkeypatch.setattr(
-        building, "_in_voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
+        tiles, "_in_voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
     )
     shuffled = cloud.take(np.random.default_rng(0).permutation(len(cloud.points)))
     pieces = scenes.tile_of(shuffled, tmp_path / "pieces", "intensity")
@@ -96,11 +96,8 @@ def test_eight_bit_colours_are_recognised_in_the_file_as_a_whole(tmp_path, monke
         levels = np.where(np.arange(len(scan)) < 500, 0.6, 200)  # the first block is nearly black
         scan.red = scan.green = scan.blue = levels * step
         scan.write(path := tmp_path / f"{step}.las")
-        recipe, folder = TileRecipe(0.5, channels=("color",)), tmp_path / str(step)
-        folder.mkdir()
-        found.append(
-            recipe.build(recipe.pieces(path), folder, "a").attributes(slice(None))["color"]
-        )
+        tile = scenes.tile_of(path, tmp_path / str(step), "color")
+        found.append(tile.attributes(slice(None))["color"])
     np.testing.assert_allclose(*found, atol=0.003)
     assert found[0].max() == pytest.approx(200 / 255)
 
@@ -142,7 +139,10 @@ def test_a_roof_wider_than_the_crop_is_still_above_the_hillside(tmp_path):
     points[(np.abs(points[:, :2] - 45) < 12).all(1), 2] = 9 + 10
     points[0, :] = 15.1, 45.1, -8  # an echo from underground
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
-    roof, hill = (crops.heights(tile, crops.cut(tile, np.array([x, 45.0]), 100)) for x in (45, 15))
+    roof, hill = (
+        10 * crops.crop_heights(tile, crops.cut(tile, np.array([x, 45.0]), 100)).numpy()
+        for x in (45, 15)
+    )
     assert np.abs(roof[:, 0]).max() < 0.1
     assert 7 < roof[:, -1].min() < roof[:, -1].max() < 11
     assert np.abs(hill).max() < 0.7

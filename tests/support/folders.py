@@ -6,19 +6,25 @@ import pickle
 import h5py
 import numpy as np
 
-from point2vec.datasets import shapes
-from point2vec.datasets.layouts.shapenetpart import PARTS
+from point2vec.data import generated
+from point2vec.data.benchmarks import SHAPENET_PARTS
+from point2vec.data.preprocessing import Preprocessing
+from point2vec.train.datamodule import open_corpus
 
 CLASSES = ["airplane", "chair", "mug"]
 
 
 def cloud(label, seed, count=96):
-    return shapes.generate(CLASSES[label % 3], count, np.random.default_rng([label, seed]))[0]
+    return generated.generate(CLASSES[label % 3], count, np.random.default_rng([label, seed]))[0]
 
 
 def clouds(count, seed=0):
     labels = np.arange(count) % 3
     return np.stack([cloud(label, 100 * seed + i) for i, label in enumerate(labels)]), labels
+
+
+def corpus_of(config):
+    return open_corpus(config, Preprocessing(up_axis="z" if config.voxel_size else "y"), seed=0)
 
 
 def _write(path, text):
@@ -90,7 +96,7 @@ def shapenetpart(root):
         for label, (name, synset) in enumerate(categories.items()):
             for number in numbers:
                 points = cloud(label, number, count=40 + 10 * number)
-                parts = PARTS[name][0] + (points[:, 0] > 0)
+                parts = SHAPENET_PARTS[name][0] + (points[:, 0] > 0)
                 write_cloud(root / synset / f"s{number}.txt", np.c_[points, points, parts])
                 listed.append(f"shape_data/{synset}/s{number}")
         _write(root / "train_test_split" / f"shuffled_{split}_file_list.json", json.dumps(listed))

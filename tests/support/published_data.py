@@ -10,7 +10,7 @@ from pathlib import Path
 
 import h5py
 
-from point2vec.datasets.downloads import DOWNLOADS
+from point2vec.data.downloads import DOWNLOADS
 from point2vec.evaluation.corruptions import CORRUPTIONS
 from tests.support import folders
 

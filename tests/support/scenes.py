@@ -5,7 +5,10 @@ import dataclasses
 import numpy as np
 from write_scenes import as_las, generate
 
-from point2vec.scenes.reading import TileRecipe
+from point2vec.data.config import DataConfig
+from point2vec.data.preprocessing import Preprocessing
+from point2vec.formats import ReadOptions
+from point2vec.scenes.tile import build_tile
 from tests.support.runs import Run, cli
 
 CLASSES = "{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}"
@@ -45,7 +48,8 @@ def write_tiles(root):
 
 def tile_of(cloud, folder, *channels):
     folder.mkdir()
-    return TileRecipe(0.5, channels=channels).build([cloud], folder, "cloud")
+    how = DataConfig(voxel_size=0.5, channels=channels).preprocessing(Preprocessing(up_axis="z"))
+    return build_tile(cloud, how, ReadOptions(), folder)
 
 
 def arguments(root, config, tiles, *flags):

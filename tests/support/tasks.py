@@ -3,10 +3,9 @@
 import torch
 import yaml
 
-from point2vec.configuration.settings import Settings
-from point2vec.datasets.batch import Batches
-from point2vec.datasets.scene_batches import CropBatches
-from point2vec.runs import assembly
+from point2vec.train.config import Settings
+from point2vec.train.datamodule import open_corpus
+from point2vec.train.fit import build_task
 from tests.support.runs import REPOSITORY, tiny
 
 OBJECTIVES = {
@@ -60,13 +59,9 @@ def settings_of(configs, *flags):
 
 def task_and_batch(configs, *flags):
     settings = settings_of(configs, *flags)
-    corpus = settings.data_config.open_any(settings.up_axis, 0)
-    task, _ = assembly.build_task(settings, corpus, seed=0)
-    if task.preprocessing.voxel_size is None:
-        batches = Batches(corpus.train, task.config.num_points)
-    else:
-        batches = CropBatches(corpus.train, task.config.num_points, seed=0)
-    batch = batches[[0, 5, 10, 15]]
+    corpus = open_corpus(settings.data_config, settings.preprocessing, seed=0)
+    task, _ = build_task(settings, corpus, seed=0)
+    batch = corpus.train.batches(task.config.num_points)[[0, 5, 10, 15]]
     made_up = {  # the generated data lacks most channels
         channel.name: torch.rand(*batch.points.shape[:2], channel.width)
         for channel in task.preprocessing.channels

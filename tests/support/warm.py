@@ -6,7 +6,7 @@ from numba.core.registry import cpu_target
 
 for name in (
     *("torch._dynamo", "matplotlib.figure", "sklearn.svm"),
-    *("point2vec.runs.fitting", "tests.support.scripts"),
+    *("point2vec.cli.train", "tests.support.scripts"),
 ):
     importlib.import_module(name)
 cpu_target.target_context.refresh()

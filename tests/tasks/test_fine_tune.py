@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import point2vec
-from point2vec.configuration.settings import Settings
 from point2vec.evaluation.metrics import shape_iou
+from point2vec.train.config import Settings
 from tests.support import folders
 from tests.support.runs import Run, cli, fit, refused, spy, tiny
 

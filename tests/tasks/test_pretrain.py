@@ -4,8 +4,8 @@ from pytorch_lightning.plugins import MixedPrecision
 
 import point2vec
 from point2vec import Point2VecWarning
-from point2vec.runs import assembly
-from point2vec.training.trainer import Trainer
+from point2vec.train.fit import build_task, open_data
+from point2vec.train.trainer import Trainer
 from tests.support.runs import Run, fit, refused, spy, tiny
 from tests.support.tasks import settings_of
 
@@ -34,7 +34,7 @@ def test_the_first_step_copies_the_student_and_the_second_averages(tmp_path):
 def test_the_teacher_moves_once_for_each_real_step(clip):
     """7 batches, accumulation 2 and one overflow are 3 real steps."""
     settings = settings_of("pretrain", "--data.batch_size", 2)
-    task, data = assembly.build_task(settings, settings.data_config.open(), seed=0)
+    task, data = build_task(settings, open_data(settings), seed=0)
     task.encoder.position.fc1.bias.register_hook(
         lambda grad: grad * (torch.inf if task.global_step == 1 else 1)
     )
@@ -75,9 +75,3 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, c
 def test_an_absent_probe_is_skipped_with_a_warning(tmp_path):
     with pytest.warns(Point2VecWarning, match="probe on nowhere is skipped"):
         fit(tmp_path, "pretrain", "--data.probes", "[nowhere]", "--trainer.max_steps", 1)
-
-
-def test_the_originals_workaround_is_accepted_without_effect(tmp_path, capsys):
-    run = fit(tmp_path, "pretrain", "--model.fix_estimated_stepping_batches", 64800)
-    assert "not needed" in capsys.readouterr().out
-    assert run.checkpoint["global_step"] == 8

@@ -8,8 +8,8 @@ from pytorch_lightning import Trainer
 from torch.testing import assert_close
 
 from point2vec.nn.fast import layers
-from point2vec.training.muon import Muon
-from point2vec.training.schedule import Plan
+from point2vec.train.optimizer import Muon
+from point2vec.train.schedule import Plan
 from tests.support.host_copies import HostCopyError, without_host_copies
 from tests.support.runs import fit, refused, tiny
 from tests.support.tasks import TASKS, task_and_batch

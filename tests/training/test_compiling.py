@@ -7,7 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.utils._pytree import tree_leaves
 
-from point2vec.training import compiling
+from point2vec.train import trainer
 from tests.support.tasks import task_and_batch
 
 
@@ -38,7 +38,7 @@ def test_outputs_and_accumulated_gradients_survive_a_replay():
         gradient.fill_(value)
         return {"loss": output.fill_(value)}
 
-    step = compiling._replayable(replay)
+    step = trainer._replayable(replay)
     first = step(layer, 1.0)
     layer.weight.grad = gradient
     second = step(layer, 2.0)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from point2vec import Point2VecWarning, UserError, atomic
-from point2vec.training.csv_log import CsvLog
+from point2vec import Point2VecWarning, UserError
+from point2vec.train.logging import CsvLog
+from point2vec.utils import files
 from tests.support.runs import cli, fit
 
 
@@ -67,9 +68,9 @@ def test_a_file_is_replaced_once_its_reader_has_finished(tmp_path, locked, monke
     target = tmp_path / "last.ckpt"
     target.write_text("old")
     locked.add(target.name)
-    monkeypatch.setattr(atomic.time, "sleep", lambda _: None)
+    monkeypatch.setattr(files.time, "sleep", lambda _: None)
     with pytest.raises(UserError, match="cannot be written"):
-        atomic.write_text(target, "new")
-    monkeypatch.setattr(atomic.time, "sleep", lambda _: locked.clear())
-    atomic.write_text(target, "new")
+        files.write_text(target, "new")
+    monkeypatch.setattr(files.time, "sleep", lambda _: locked.clear())
+    files.write_text(target, "new")
     assert target.read_text() == "new"

@@ -7,11 +7,11 @@ import psutil
 import pytest
 import torch
 
-from point2vec.configuration.settings import Settings
-from point2vec.datasets.batch import Batches
-from point2vec.datasets.config import DataConfig
-from point2vec.datasets.loading import make_loader, stop_workers
+from point2vec.data.batches import Batches, make_loader, stop_workers
+from point2vec.data.config import DataConfig
+from point2vec.train.config import Settings
 from tests.support import folders
+from tests.support.folders import corpus_of
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
 
 
@@ -167,7 +167,9 @@ def test_workers_are_our_own_children_when_forkserver_is_the_default(monkeypatch
     """As in Python 3.14. A worker obeys its parent only, which must be the training process."""
     default = multiprocessing.context._default_context
     monkeypatch.setattr(default, "_actual_context", multiprocessing.get_context("forkserver"))
-    batches = make_loader(Batches(DataConfig("generated:3").open().train, 64), [[0, 1]], workers=1)
+    batches = make_loader(
+        Batches(corpus_of(DataConfig("generated:3")).train, 64), [[0, 1]], workers=1
+    )
     assert len(next(iter(batches)).points) == 2
     (worker,) = batches._iterator._workers
     parent = psutil.Process(worker.pid).ppid()

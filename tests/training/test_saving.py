@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from point2vec import UserError
-from point2vec.callbacks import saver
-from point2vec.training import run_folder, saving
+from point2vec.train import saver
+from point2vec.utils import files
 from tests.support.runs import Run, fit, refused, tiny
 
 
@@ -18,7 +18,7 @@ def checkpoint(size):
 
 
 def test_a_full_disk_is_an_error_and_the_earlier_file_survives(tmp_path):
-    path, writer = tmp_path / "last.ckpt", saving.AtomicCheckpointIO()
+    path, writer = tmp_path / "last.ckpt", saver.AtomicCheckpointIO()
     writer.save_checkpoint(checkpoint(1), path)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -56,14 +56,14 @@ def test_an_unusable_root_is_an_error(tmp_path, capsys):
 @pytest.fixture
 def written(monkeypatch):
     """The name and the step of each checkpoint that is written."""
-    files = []
+    seen, write_checkpoint = [], saver.write_checkpoint
 
     def write(checkpoint, path):
-        files.append((path.stem, checkpoint["global_step"]))
-        saving.write_checkpoint(checkpoint, path)
+        seen.append((path.stem, checkpoint["global_step"]))
+        write_checkpoint(checkpoint, path)
 
     monkeypatch.setattr(saver, "write_checkpoint", write)
-    return files
+    return seen
 
 
 @pytest.mark.slow
@@ -96,5 +96,5 @@ def test_a_users_own_checkpoint_callback_works_beside_ours(tmp_path):
 
 
 def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder.time, "strftime", lambda _: "now")
-    assert len({run_folder.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3
+    monkeypatch.setattr(files.time, "strftime", lambda _: "now")
+    assert len({files.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from point2vec import UserError
-from point2vec.training.schedule import Plan, count_batches, learning_rate, plan_run
+from point2vec.train.schedule import Plan, count_batches, learning_rate, plan_run
 from tests.support.runs import fit, refused, spy, tiny
 
 # Flags, and the steps that they give for 36 clouds and a global batch of 8, counted by hand.

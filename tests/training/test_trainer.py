@@ -4,8 +4,8 @@ import pytest
 import torch
 from pytorch_lightning.accelerators import MPSAccelerator
 
-from point2vec.training import trainer
-from point2vec.training.logging import exact
+from point2vec.train import trainer
+from point2vec.train.logging import exact
 from tests.support.runs import Run, cli, fit, spy
 
 

@@ -1,1 +1,0 @@
-"""Our checkpoint format, and the published ones. Internal."""

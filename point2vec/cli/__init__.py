@@ -1,0 +1,182 @@
+"""The entry point, and the arguments that commands share.
+
+It imports only the command that is asked for, so that help is instant.
+"""
+
+import argparse
+import importlib
+import io
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from point2vec import __version__
+from point2vec.utils.cpu import configure_threads
+from point2vec.utils.errors import Point2VecWarning, UserError, did_you_mean
+
+# Each one's module, which has `run_<command>` and perhaps `<command>_parser`, and its summary.
+COMMANDS = {
+    "download": ("download", "get a benchmark's data, or the original's pretrained weights"),
+    "fit": ("train", "pretrain or fine-tune, as a config says"),
+    "validate": ("train", "evaluate a checkpoint on the validation split"),
+    "test": ("train", "evaluate a checkpoint on the test split"),
+    "probe": ("probe", "score a frozen encoder on labelled files, or make a classifier from it"),
+    "fewshot": ("train", "few-shot accuracy over 10 folds"),
+    "compare": ("compare", "a table and curves of several runs, with mean ± std over their seeds"),
+    "embed": ("embed", "a vector for each file, patch or point"),
+    "predict": ("predict", "a class for each file, or a part or class for each point"),
+    "similar": ("similar", "the nearest shapes to a query, near-duplicates, and the oddest shapes"),
+    "visualize": ("visualize", "pictures of features, parts, classes, errors or embeddings"),
+    "export": ("export", "write safetensors or ONNX"),
+    "inspect": ("inspect", "what a folder, file or checkpoint holds, and what is wrong with it"),
+    "doctor": ("inspect", "versions, devices, and each back end checked and timed"),
+}
+HELP = (
+    "usage: point2vec COMMAND [OPTIONS]\n\nSelf-supervised learning on point clouds.\n\n"
+    + "".join(f"  {name:<10} {summary}\n" for name, (_, summary) in COMMANDS.items())
+    + "\nTry `point2vec fit -c demo`, or `point2vec COMMAND --help`."
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"point2vec {__version__}" if name == "--version" else HELP)
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may hold any character
+    warnings.formatwarning = _format_warning
+    try:
+        if name not in COMMANDS:
+            hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."
+            raise UserError(f"There is no command {name!r}.{hint}")
+        configure_threads()
+        getattr(importlib.import_module(f"point2vec.cli.{COMMANDS[name][0]}"), f"run_{name}")(rest)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: object = None
+) -> str:
+    origin = "" if issubclass(category, Point2VecWarning) else f" ({filename}:{lineno})"
+    return f"warning: {message}{origin}\n"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a share above 0 and up to 1, such as 0.1")
+    return float(text)
+
+
+def column(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, **options: Any) -> None:
+        super().__init__(
+            f"point2vec {command}", description=description, allow_abbrev=False, **options
+        )
+
+    def error(self, message: str) -> NoReturn:
+        unknown = message.removeprefix("unrecognized arguments: ").split()[0]
+        hint = did_you_mean(unknown, self._option_string_actions) if unknown[0] == "-" else ""
+        raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
+
+    def add_checkpoint(self) -> None:
+        self.add_argument(
+            "checkpoint",
+            type=Path,
+            help="a checkpoint or export, point2vec-small, or hf://OWNER/REPO/FILE",
+        )
+        self.add_encoder()
+
+    def add_encoder(self) -> None:
+        self.add_argument(
+            "--encoder",
+            metavar="MODULE.CLASS",
+            help="your own encoder class, if the model was trained with one",
+        )
+
+    def add_model(self) -> None:
+        self.add_checkpoint()
+        self.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
+        self.add_up_axis()
+        self.add_drop_strays()
+
+    def add_up_axis(self) -> None:
+        self.add_argument(
+            "--up_axis",
+            choices=["x", "y", "z", "any"],
+            help="the files' up axis, or any for unknown poses (default: the checkpoint's)",
+        )
+
+    def add_drop_strays(self) -> None:
+        self.add_argument(
+            "--drop_strays",
+            action=argparse.BooleanOptionalAction,
+            help="keep stray points from the encoder (default: as the model was trained)",
+        )
+
+    def add_files(self) -> None:
+        self.add_argument("paths", type=Path, nargs="+", help="point cloud files, or folders")
+        self.add_columns()
+        self.add_skipping()
+
+    def add_columns(self) -> None:
+        self.add_argument(
+            "--columns",
+            help="the columns of text, array and raw binary files: all of their names, such as "
+            "id,x,y,z, or the indices of x, y and z, such as 1,2,3",
+        )
+
+    def add_labels(self) -> None:
+        self.add_argument(
+            "--labels",
+            metavar="TABLE",
+            help="a CSV file with a file, its class and perhaps its split on each row",
+        )
+
+    def add_skipping(self) -> None:
+        self.add_argument(
+            "--skip_bad_files", action="store_true", help="leave out unreadable files and warn"
+        )
+
+    def add_batch_size(self, default: int | None = 32, more: str = "") -> None:
+        self.add_argument(
+            "--batch_size",
+            type=positive,
+            default=default,
+            help=f"clouds at once (default: 32{more})",
+        )
+
+    def add_corruptions(self) -> None:
+        self.add_argument(
+            "--corruptions",
+            type=Path,
+            nargs="?",
+            const=True,
+            metavar="FOLDER",
+            help="also score ModelNet-C's corruptions: its published files, or else drawn by seed",
+        )
+
+    def add_json(self) -> None:
+        self.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")

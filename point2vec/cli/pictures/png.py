@@ -1,0 +1,115 @@
+"""Still pictures. A bare `Figure` needs no screen, and leaves pyplot's state alone."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from point2vec.cli.pictures.maps import EmbeddingMap
+from point2vec.cli.pictures.panels import Panel, thinned_rows
+
+_MOST_POINTS = 30_000  # in a panel
+_MOST_PIXELS = 6000  # along a side of the picture
+_PANEL_INCHES, _TITLE_INCHES, _LEGEND_ROW_INCHES = 3.2, 0.35, 0.17
+_AZIMUTH, _ELEVATION = np.radians([35, 22])
+
+
+def write_clouds(panels: Sequence[Panel], path: Path) -> None:
+    rows = max(1, math.isqrt(len(panels) * 3 // 4))  # a little wider than tall
+    columns = math.ceil(len(panels) / rows)
+    legend_rows = math.ceil(max(len(panel.legend or ()) for panel in panels) / 2)
+    cell_height = _TITLE_INCHES + _PANEL_INCHES + legend_rows * _LEGEND_ROW_INCHES
+    width, height = columns * _PANEL_INCHES, rows * cell_height
+    figure = Figure(figsize=(width, height))
+    for index, panel in enumerate(panels):
+        row, column = divmod(index, columns)
+        bottom = 1 - (row * cell_height + _TITLE_INCHES + _PANEL_INCHES) / height
+        axes = figure.add_axes((column / columns, bottom, 1 / columns, _PANEL_INCHES / height))
+        (_draw_from_above if panel.is_scene else _draw_cloud)(axes, panel)
+        _label(axes, panel)
+    dpi = min(np.clip(1600 / width, 130, 300), _MOST_PIXELS / max(width, height))
+    figure.savefig(path, format="png", dpi=dpi)
+
+
+def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
+    groups = embedding_map.groups
+    positions = np.concatenate([group.positions for group in groups])
+    palette = np.array([group.colour for group in groups])
+    colours = np.repeat(palette / 255, [len(group.members) for group in groups], axis=0)
+    order = np.random.default_rng(0).permutation(len(positions))  # no group hides the others
+    area = np.clip(15_000 / len(positions), 5 if len(positions) < 20_000 else 1, 60)
+    figure = Figure(figsize=(7, 7))
+    axes = figure.add_subplot(xticks=[], yticks=[])
+    x, y = positions[order].T
+    axes.scatter(x, y, c=colours[order], s=area, edgecolors="white", linewidths=0.3 * (area > 1))
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.set_title(embedding_map.title)
+    axes.spines[:].set_color("0.85")
+    names = [_shortened(group.name, 60) for group in groups]
+    columns = math.ceil(len(groups) / 30)
+    _add_legend(axes, names, palette, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns)
+    figure.savefig(path, format="png", dpi=170, bbox_inches="tight")
+
+
+def _draw_cloud(axes: Axes, panel: Panel) -> None:
+    rows = thinned_rows(len(panel.points), _MOST_POINTS)
+    right, up, nearness = _seen_from_camera(panel.normalised("z", rows))
+    order = np.argsort(nearness)  # near points are painted over far ones
+    shade = np.interp(nearness, [-0.8, 0.6], [0.7, 1.0])  # and are brighter, to give depth
+    colours = (panel.colours[rows] / 255 * shade[:, None])[order]
+    area = np.clip(26_000 / len(rows), 1.5, 22)
+    axes.scatter(
+        right[order], up[order], c=colours, s=area, edgecolors=0.75 * colours, linewidths=area / 50
+    )
+    reach = 0.55 * (max(np.ptp(right), np.ptp(up)) or 1)
+    x, y = (right.min() + right.max()) / 2, (up.min() + up.max()) / 2
+    axes.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach))
+
+
+def _draw_from_above(axes: Axes, panel: Panel) -> None:
+    order = np.argsort(panel.points[:, 2])
+    x, y, _ = panel.normalised("z", order).T
+    shade = np.linspace(0.85, 1.0, len(order))  # higher points are brighter, and painted last
+    area = np.clip(110_000 / len(order), 0.5, 22)
+    axes.scatter(x, y, c=panel.colours[order] / 255 * shade[:, None], s=area, linewidths=0)
+    reach = 1.1 * (max(x.max(), y.max()) or 1)
+    axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
+
+
+def _label(axes: Axes, panel: Panel) -> None:
+    axes.set_axis_off()
+    axes.set_title(_shortened(panel.title, 44), fontsize=9, pad=2, parse_math=False)
+    if panel.legend:
+        names = [_shortened(name, 20) for name in panel.legend]
+        palette = np.array(list(panel.legend.values()))
+        _add_legend(axes, names, palette, loc="upper center", bbox_to_anchor=(0.5, 0.04), ncols=2)
+
+
+def _seen_from_camera(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An orthographic view of points with z up: how far right, up and near each of them is."""
+    x, y, z = points.T
+    right = y * np.cos(_AZIMUTH) - x * np.sin(_AZIMUTH)
+    forward = x * np.cos(_AZIMUTH) + y * np.sin(_AZIMUTH)
+    up = z * np.cos(_ELEVATION) - forward * np.sin(_ELEVATION)
+    return right, up, z * np.sin(_ELEVATION) + forward * np.cos(_ELEVATION)
+
+
+def _add_legend(axes: Axes, names: list[str], colours: np.ndarray, **placement: Any) -> None:
+    dots = [Line2D([], [], marker="o", linestyle="", color=colour / 255) for colour in colours]
+    legend = axes.legend(
+        dots, [""] * len(dots), frameon=False, fontsize=8, handletextpad=0.1, **placement
+    )
+    # Set afterwards, since some versions of matplotlib drop names that start with an underscore.
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)
+
+
+def _shortened(name: str, limit: int) -> str:
+    """The name without its middle if it is too long, and without bytes that did not decode."""
+    name = name.encode(errors="replace").decode()
+    return name if len(name) <= limit else f"{name[: limit // 3]}…{name[1 - limit * 2 // 3 :]}"

@@ -1,0 +1,233 @@
+"""With a fine-tuned model, classify objects, label their parts, or classify a scan's points."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from itertools import chain, islice, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from point2vec.cli import Parser, positive
+from point2vec.cli.files import IS_OWN, CloudFiles, Outputs, earlier_outputs, load_model, mirrored
+from point2vec.cli.pictures import save_clouds
+from point2vec.cli.pictures.panels import Panel, label_colours
+from point2vec.cloud import by_file_row
+from point2vec.formats import LAS_SUFFIXES
+from point2vec.model.model import Model, SceneModel
+from point2vec.scenes.predict import OUTPUT_SUFFIXES, is_las, require_room_for_codes
+from point2vec.utils.cpu import keep_freed_memory
+from point2vec.utils.errors import require, warn
+from point2vec.utils.files import replacing, write_csv, write_json
+
+LABELS_SUFFIX, PARTS_SUFFIX = ".labels.txt", ".parts.ply"
+Records = list[dict[str, Any]]
+_PART_FILES = {LABELS_SUFFIX: IS_OWN["labels"], PARTS_SUFFIX: IS_OWN["parts"]}
+_MEANT_FOR = {
+    "category": ("segment", "segmenters of parts"),
+    "confidence": ("segment_scenes", "models of scenes"),
+    "overwrite": ("segment_scenes", "models of scenes"),
+}
+
+
+def predict_parser() -> Parser:
+    parser = Parser("predict", __doc__)
+    parser.add_model()
+    parser.add_files()
+    parser.add_batch_size(None, "; of a scene, 4 crops on a CPU")
+    parser.add_json()
+    parser.add_argument("--top", type=positive, help="classes to print (default: 3)")
+    parser.add_argument("--category", help="for a segmenter of several categories: which one")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .csv; for a part segmenter also a folder for labels and PLYs; "
+        "for scenes a .laz, .las or .txt, or a folder",
+    )
+    parser.add_argument(
+        "--confidence", action="store_true", help="for scenes: also write the class's probability"
+    )
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="for scenes: replace outputs that exist, but never an input",
+    )
+    return parser
+
+
+def run_predict(arguments: list[str]) -> None:
+    options = predict_parser().parse_args(arguments)
+    model = load_model(options)
+    require(
+        model.task != "pretrain",
+        f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
+        f"(point2vec fit -c {'segment_scenes' if model.manifest.is_for_scenes else 'finetune'}), "
+        "make a classifier with `point2vec probe -o`, or use `point2vec embed`.",
+    )
+    for flag, (task, kind) in _MEANT_FOR.items():
+        require(not getattr(options, flag) or model.task == task, f"--{flag} is for {kind}.")
+    if options.top and model.task != "classify":
+        warn("--top has no effect: it is for classifiers.")
+    if options.batch_size and model.task == "segment":
+        warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
+    records = _scenes(model, options) if isinstance(model, SceneModel) else _objects(model, options)
+    if options.json:
+        write_json(options.json, records)
+
+
+def _objects(model: Model, options: argparse.Namespace) -> Records:
+    output = options.output
+    require(
+        output is None or output.suffix.lower() not in LAS_SUFFIXES,
+        f"{options.checkpoint}: is a model of single objects, and cannot classify a scan's points. "
+        "Train one with `point2vec fit -c segment_scenes`.",
+    )
+    is_table = output is not None and output.suffix.lower() == ".csv" and not output.is_dir()
+    table, folder = (output, None) if is_table else (None, output)
+    is_earlier = earlier_outputs(
+        [(options.json, IS_OWN["results"]), (table, IS_OWN["predictions"])]
+    )
+    files = CloudFiles.find(
+        options.paths, options, lambda path: is_earlier(path) or _is_part_file(path, folder)
+    )
+    outputs = Outputs([options.checkpoint, *files.paths])
+    outputs.claim_json(options.json)
+    if table is not None:
+        outputs.claim(table, IS_OWN["predictions"])
+
+    if model.task == "classify":
+        require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
+        return _classes(model, files, options, table)
+    places = {} if folder is None else mirrored(files.paths, folder)  # with their own suffixes
+    for place, (suffix, is_own) in product(dict.fromkeys(places.values()), _PART_FILES.items()):
+        outputs.claim(Path(f"{place}{suffix}"), is_own)
+    return _parts(model, files, options, table, places)
+
+
+def _is_part_file(path: Path, folder: Path | None) -> bool:
+    """Whether an earlier run wrote it to the output folder, which may lie among the inputs."""
+    is_own = next((own for suffix, own in _PART_FILES.items() if path.name.endswith(suffix)), None)
+    if folder is None or is_own is None or not path.is_file():
+        return False
+    return path.resolve().is_relative_to(folder.resolve()) and is_own(path)
+
+
+def _classes(
+    model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
+) -> Records:
+    paths, logits = files.all_rows(model, model.logits, options.batch_size or 32)
+    names, shares, records = model.class_names, torch.from_numpy(logits).softmax(1).numpy(), []
+    for path, own in zip(paths, shares, strict=True):
+        ranked = {names[index]: float(own[index]) for index in np.argsort(-own, kind="stable")}
+        likeliest = islice(ranked.items(), options.top or 3)
+        print(f"{path}: " + ", ".join(f"{name} {share:.1%}" for name, share in likeliest))
+        if options.json:
+            records.append(
+                {"path": str(path), "class": next(iter(ranked)), "probabilities": ranked}
+            )
+    if table is not None:
+        header = ["path", "class", "probability", *(f"p({name})" for name in names)]
+        pairs = zip(paths, shares, strict=True)
+        rows = ([str(path), names[own.argmax()], own.max(), *own] for path, own in pairs)
+        write_csv(table, chain([header], rows))
+    return records
+
+
+def _parts(
+    model: Model,
+    files: CloudFiles,
+    options: argparse.Namespace,
+    table: Path | None,
+    places: dict[Path, Path],
+) -> Records:
+    records: Records = []
+
+    def rows() -> Iterator[list[object]]:
+        """Each file is done as its rows are asked for, so that memory does not grow."""
+        for path, cloud in files.read(model, "Segmenting"):
+            labels = model.segment(cloud, options.category)
+            by_row = by_file_row(labels, cloud.finite, -1)
+            counts = zip(*np.unique(labels, return_counts=True), strict=True)
+            print(f"{path}: " + ", ".join(f"part {p}: {n:,} points" for p, n in counts))
+            if options.json:
+                records.append({"path": str(path), "labels": by_row.tolist()})
+            if places:
+                up_axis = model.manifest.preprocessing.up_axis
+                panel = Panel(
+                    path.name, cloud.points, label_colours(labels), up_axis, labels=labels
+                )
+                with replacing(Path(f"{places[path]}{LABELS_SUFFIX}")) as draft:
+                    np.savetxt(draft, by_row, fmt="%d")
+                with replacing(Path(f"{places[path]}{PARTS_SUFFIX}")) as draft:
+                    save_clouds([panel], draft)
+            if table is not None:
+                for row, point in enumerate(by_file_row(cloud.points, cloud.finite, np.nan)):
+                    yield [str(path), row, *point, by_row[row]]
+
+    if table is None:
+        list(rows())
+    else:
+        write_csv(table, chain([["path", "row", "x", "y", "z", "predicted_part"]], rows()))
+    return records
+
+
+def _scenes(model: SceneModel, options: argparse.Namespace) -> Records:
+    output = options.output
+    require(output or not options.confidence, "--confidence needs an output to write it to: -o.")
+    is_folder = output is not None and (output.is_dir() or not output.suffix)
+    files = CloudFiles.find(
+        options.paths, options, lambda path: is_folder and _is_below(path, output, options.paths)
+    )
+    targets = {} if output is None else _targets(files.paths, output, is_folder)
+    outputs = Outputs([options.checkpoint, *files.paths])
+    outputs.claim_json(options.json)
+    for source, target in targets.items():
+        outputs.claim_unmarked(target, options.overwrite)
+        require_room_for_codes(model.codes, source, target)
+
+    keep_freed_memory()
+
+    def classify(path: Path) -> np.ndarray:
+        codes, target = [*model.codes.values()], targets.get(path)
+        return runner.classify_file(path, files.options, codes, target, options.confidence)
+
+    runner, records = model.runner(options.batch_size), []
+    for path, sizes in files.each(classify, "Classifying", despite_problems=True):
+        counts = dict(zip(model.class_names, sizes.tolist(), strict=True))
+        listed = ", ".join(f"{name} {count:,}" for name, count in counts.items())
+        print(f"{path}: {listed}" + (f". Wrote {targets[path]}" if targets else ""), flush=True)
+        records.append({"path": str(path), "points": counts})
+    return records
+
+
+def _targets(paths: list[Path], output: Path, is_folder: bool) -> dict[Path, Path]:
+    if is_folder:
+        return _output_files(paths, output)
+    require(
+        output.suffix.lower() in OUTPUT_SUFFIXES,
+        f"{output}: a scene is written as .laz, .las or .txt. "
+        "For a folder of that name, make it first.",
+    )
+    require(len(paths) == 1, f"{output}: is one file, for {len(paths)} inputs. Name a folder.")
+    return {paths[0]: output}
+
+
+def _is_below(path: Path, folder: Path, given: list[Path]) -> bool:
+    """Whether it lies in an output folder within the inputs, and so is an earlier output."""
+    real = Path(os.path.realpath(folder))
+    is_input = any(one.resolve().is_relative_to(real) for one in given)
+    return not is_input and path.parent.resolve().is_relative_to(real)
+
+
+def _output_files(paths: list[Path], folder: Path) -> dict[Path, Path]:
+    """They mirror the inputs' folders. A scan of another format keeps its suffix before .laz."""
+    outputs = {}
+    for path, place in mirrored(paths, folder).items():
+        name = path.name if is_las(path) else f"{path.name}.laz"
+        if name.lower().endswith(".copc.laz"):  # which the output no longer is
+            name = name[: -len(".copc.laz")] + path.suffix
+        outputs[path] = place.with_name(name)
+    return outputs

@@ -1,1 +1,0 @@
-"""From configs, flags and checkpoints to typed settings, through LightningCLI. Internal."""

@@ -1,0 +1,1 @@
+"""From a folder of objects, or from arrays, to batches."""

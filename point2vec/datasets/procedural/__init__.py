@@ -1,1 +1,0 @@
-"""Endless random shapes without classes, asked for as `procedural`."""

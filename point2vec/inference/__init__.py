@@ -1,1 +1,0 @@
-"""Trained models at work: loading, exporting, pictures. Only `load` and `Model` are public."""

@@ -1,0 +1,175 @@
+"""The stored format: the manifest from which a network is built, and upgrading older files.
+
+docs/models.md defines it.
+"""
+
+import json
+import shlex
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from point2vec.cloud import Channel, Parts, count_columns
+from point2vec.data.preprocessing import SCENE_SCALE, Preprocessing
+from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, build_encoder
+from point2vec.nn.heads import Classifier, ClassifierConfig, Segmenter, SegmenterConfig
+from point2vec.scenes.head import SceneHead, SceneHeadConfig
+from point2vec.utils.errors import UserError, require
+from point2vec.utils.settings import checked, from_dict
+
+FORMAT_VERSION = 2
+MANIFEST_KEY = "point2vec_manifest"
+RUN_KEY = "point2vec_run"
+SETTINGS_KEY = "point2vec_settings"
+_HEADS: dict[str, Any] = {
+    "pretrain": None,
+    "classify": ClassifierConfig,
+    "segment": SegmenterConfig,
+    "segment_scenes": SceneHeadConfig,
+}
+BEST_KEY = "point2vec_best"  # only in memory; a run keeps it in best.json
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that is needed to build a network and to use it, in plain JSON."""
+
+    task: str
+    encoder: EncoderConfig
+    preprocessing: Preprocessing
+    head: ClassifierConfig | SegmenterConfig | SceneHeadConfig | None = None
+    class_names: tuple[str, ...] = ()
+    parts: Parts | None = None
+
+    def __post_init__(self) -> None:
+        require(
+            max(self.encoder.num_patches, self.encoder.patch_size) <= self.preprocessing.num_points,
+            "num_patches and patch_size must not exceed num_points.",
+        )
+        require(self.head is None or self.class_names, "a head needs class_names.")
+        for channel in self.preprocessing.channels:
+            require(
+                channel.width,
+                f"data.channels names {channel.name}, but no training file has such a field to "
+                "take its scale from. `point2vec inspect FILE` lists a file's fields. In "
+                "Python, give from_config `data=`.",
+            )
+        require(
+            self.task == "pretrain" or self.is_for_scenes == (self.task == "segment_scenes"),
+            "Scenes and objects have tasks of their own. For tiles, use -c segment_scenes; for "
+            "objects, leave data.voxel_size out.",
+        )
+        if self.task in ("segment", "segment_scenes"):
+            parts = self.parts or ()
+            require(
+                len(parts) == len(self.class_names) and all(parts), "each category needs its parts."
+            )
+            require(all(0 <= x < 2**31 for own in parts for x in own), "a part is out of range.")
+
+    def build(self) -> tuple[Encoder, Any]:
+        """The untrained network, for a task and a `Model` alike: the encoder, and any head."""
+        head, classes = self.head, len(self.class_names)
+        columns = count_columns(self.preprocessing.channels)
+        encoder = build_encoder(self.encoder, columns)
+        if isinstance(head, ClassifierConfig):
+            return encoder, Classifier(head, encoder.width, classes)
+        if isinstance(head, SegmenterConfig):
+            return encoder, Segmenter(head, encoder.width, len(encoder.blocks), self.parts or ())
+        if isinstance(head, SceneHeadConfig):
+            return encoder, SceneHead(head, encoder.width, columns, classes, 1 / SCENE_SCALE)
+        return encoder, None
+
+    @property
+    def scene_classes(self) -> dict[str, Any] | None:
+        """Each class's codes, as in `data.classes`."""
+        is_of_scenes = self.task == "segment_scenes"
+        return dict(zip(self.class_names, self.parts or (), strict=True)) if is_of_scenes else None
+
+    @property
+    def is_for_scenes(self) -> bool:
+        return self.preprocessing.voxel_size is not None
+
+    def require_objects(self, job: str) -> None:
+        require(
+            not self.is_for_scenes,
+            f"{job} is for single objects, and this is a model of scenes. It gives results for "
+            "each point: use `predict`, `embed --per point` or `visualize`, or in Python "
+            "`segment` or `embed_points`.",
+        )
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str, path: Path, encoder: str | None = None) -> Self:
+        """`encoder` is the name of a user's class that the caller has admitted."""
+        try:
+            values = json.loads(text)
+            version = values["format_version"]
+            require(
+                version <= FORMAT_VERSION,
+                f"it has format version {version}, and this point2vec reads up to "
+                f"{FORMAT_VERSION}. Upgrade point2vec",
+            )
+            head = _HEADS[values["task"]]
+            return cls(
+                values["task"],
+                _encoder_config(values["encoder"], encoder),
+                _preprocessing(**values["preprocessing"]),
+                head and from_dict(head, values["head"]),
+                checked("class_names", values["class_names"], tuple[str, ...]),
+                checked("parts", values["parts"], Parts | None),
+            )
+        except (
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+        ) as error:
+            cause = str(error if isinstance(error, UserError) else repr(error)).removesuffix(".")
+            is_whole = isinstance(error, _WrongEncoder)
+            message = f"{path}: {'' if is_whole else 'its manifest cannot be used: '}{cause}."
+            raise UserError(message) from error
+
+
+class _WrongEncoder(UserError):
+    """The file is fine, and the caller has not named its encoder."""
+
+
+def _preprocessing(channels: Iterable[dict[str, Any]] = (), **values: Any) -> Preprocessing:
+    scaled = tuple(from_dict(Channel, channel) for channel in channels)
+    return replace(from_dict(Preprocessing, values), channels=scaled)
+
+
+def _encoder_config(values: dict[str, Any], given: str | None) -> EncoderConfig:
+    name = values.get("name", ENCODERS.default)
+    if name in ENCODERS.built_in and given not in (None, name):
+        raise _WrongEncoder(f"its encoder is the built-in {name}, not {given}")
+    if name not in ENCODERS.built_in and given in (None, *ENCODERS.built_in):
+        raise _WrongEncoder(
+            f"its encoder is the class {name}, and a file never makes point2vec import anything. "
+            f"If you trust that class, name it: --encoder {shlex.quote(name)} (in fit, validate, "
+            "test and fewshot, --model.encoder.name), or encoder=... in Python"
+        )
+    name = given or name  # the class may have moved since
+    return from_dict(ENCODERS.config_class(name), {**values, "name": name})
+
+
+def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    """Bring a checkpoint's contents, or saved settings by dotted key, up to date in place."""
+    stored.pop("model.fix_estimated_stepping_batches", None)  # it never had an effect
+    if RUN_KEY in stored:
+        run = json.loads(stored[RUN_KEY])
+        run["settings"] = upgrade({"model.optimizer.name": "adamw"} | run["settings"])
+        run["from_files"] = upgrade(run["from_files"])
+        stored[RUN_KEY] = json.dumps(run)
+        if SETTINGS_KEY not in stored:  # format 1
+            stored[BEST_KEY] = run.get("best", {})
+            if stored.get("lr_schedulers") == []:
+                stored["lr_schedulers"] = [{"last_epoch": stored["global_step"]}]
+    if SETTINGS_KEY in stored:
+        stored[SETTINGS_KEY] = json.dumps(upgrade(json.loads(stored[SETTINGS_KEY])))
+    return stored

@@ -1,1 +1,0 @@
-"""Whole runs, built from settings: what fit, validate, test and fewshot do. Internal."""

@@ -1,0 +1,1 @@
+"""All that needs Lightning: settings, tasks, callbacks, and whole runs."""

@@ -1,0 +1,182 @@
+"""When and how checkpoints are written: by the clock, whole or not at all, and never diverged."""
+
+import json
+import math
+import shutil
+import time
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning_utilities import apply_to_collection
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins import TorchCheckpointIO
+from torch import Tensor
+
+from point2vec.model.loading import load_restricted
+from point2vec.model.manifest import BEST_KEY, upgrade
+from point2vec.train import ranks
+from point2vec.train.logging import is_validating_in_fit, latest_validation
+from point2vec.train.trainer import checkpoint_of
+from point2vec.utils.errors import UserError, require
+from point2vec.utils.files import replacing, write_json
+
+LONG_VALIDATION_SECONDS = 30
+
+
+class Saver(Checkpoint):
+    """Writes `last.ckpt` every few minutes, before a long validation, and at the end.
+
+    A file is written beside its target and then renamed, so after a crash it is whole or absent.
+
+    Args:
+        folder: Where to write.
+        every_minutes: The most training that a crash may cost.
+        best_by: A validation metric, such as `val_acc`. The state in which it was highest waits in
+            memory, and is written as `best.ckpt` with the next save.
+    """
+
+    def __init__(
+        self, folder: str | PathLike[str], every_minutes: float = 5.0, best_by: str | None = None
+    ) -> None:
+        require(every_minutes >= 0, "The minutes between saves must not be negative.")
+        self.last = Path(folder) / "last.ckpt"
+        self._seconds, self._best_by = 60 * every_minutes, best_by
+        self.best: dict[str, float] = {}  # the epoch, the step and the metrics
+        self._waiting_best: dict[str, Any] | None = None  # a checkpoint, on rank 0
+        self._last_step = self._seen_step = 0
+        self._holder: Path | None = None  # a file that holds `_last_step`
+        self._saved_at = time.monotonic()
+        self._validation_seconds = math.inf  # the first one may be long
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn == "fit" and trainer.ckpt_path:
+            self.continue_from(trainer, Path(trainer.ckpt_path), checkpoint["global_step"])
+
+    def continue_from(self, trainer: Trainer, resumed: Path, step: int) -> None:
+        """Take over the best epoch so far from the folder of the file that is resumed."""
+        self._last_step, self._holder = step, resumed
+        file = resumed.with_name("best.ckpt")
+        if trainer.is_global_zero and self._best_by and file.is_file():
+            best = _validation_of(file)
+            if best and best["step"] <= step:
+                self._keep_best(best, file)
+
+    def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
+        self._last_step = self._seen_step = trainer.global_step
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
+        if trainer.global_step == self._seen_step:  # still accumulating
+            return
+        self._seen_step = trainer.global_step
+        if ranks.largest(time.monotonic() - self._saved_at >= self._seconds)[0]:
+            self.save(trainer)
+
+    def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
+        if is_validating_in_fit(trainer):
+            if ranks.largest(self._validation_seconds > LONG_VALIDATION_SECONDS)[0]:
+                self.save(trainer)
+            self._validation_began = time.monotonic()
+
+    def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
+        if is_validating_in_fit(trainer):
+            self._validation_seconds = time.monotonic() - self._validation_began
+            self.consider(trainer, latest_validation(trainer))
+
+    def consider(self, trainer: Trainer, validation: dict[str, float]) -> None:
+        if self._best_by is None or not trainer.is_global_zero:
+            return
+        require(self._best_by in validation, f"Saver: validation logs no {self._best_by}.")
+        if not validation[self._best_by] > self.best.get(self._best_by, -math.inf):
+            return
+        if validation["step"] == self._last_step and self._holder is not None:
+            self._keep_best(validation, self._holder)
+        else:
+            self.best, self._waiting_best = validation, _copy_to_cpu(checkpoint_of(trainer))
+
+    def on_train_end(self, trainer: Trainer, task: LightningModule) -> None:
+        self.save(trainer)
+
+    def on_exception(self, *_: Any) -> None:
+        with suppress(UserError):  # the first error is the one to report
+            self._write_waiting_best()
+
+    def save(self, trainer: Trainer) -> None:
+        """Every rank must call this equally often."""
+        if trainer.global_step == self._last_step:
+            return
+        if trainer.is_global_zero:
+            is_best = self.best.get("step") == trainer.global_step
+            if not is_best:
+                self._write_waiting_best()
+            write_checkpoint(checkpoint_of(trainer), self.last)
+            if is_best:
+                self._keep_best(self.best, self.last)
+        ranks.largest(0)  # the others wait here, and not in a collective on the GPU
+        self._last_step, self._holder = trainer.global_step, self.last
+        self._saved_at = time.monotonic()
+
+    def _write_waiting_best(self) -> None:
+        if self._waiting_best is not None:
+            write_checkpoint(self._waiting_best, self.last.with_name("best.ckpt"))
+            self._keep_best(self.best, self.last.with_name("best.ckpt"))
+
+    def _keep_best(self, best: dict[str, float], file: Path) -> None:
+        target = self.last.with_name("best.ckpt")
+        if not (target.exists() and target.samefile(file)):
+            with replacing(target) as draft:
+                shutil.copyfile(file, draft)
+        # Beside the file and not in it, which may have been written before its validation.
+        write_json(target.with_suffix(".json"), best)
+        self.best, self._waiting_best = best, None
+
+
+def _validation_of(best: Path) -> dict[str, float] | None:
+    """None for a `best.ckpt` that is not ours."""
+    contents, record = load_restricted(best), best.with_suffix(".json")
+    try:
+        validation = upgrade(contents).get(BEST_KEY, {})
+        if record.is_file():
+            validation = json.loads(record.read_text(encoding="utf-8"))
+        return validation if validation.get("step") == contents.get("global_step") else None
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"{record}: is damaged. Remove it, and the best epoch is found anew."
+        ) from error
+
+
+def _copy_to_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return apply_to_collection(checkpoint, Tensor, lambda x: x.detach().to("cpu", copy=True))
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """A Trainer plug-in that makes every save whole or absent, and every load restricted."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        write_checkpoint(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return load_restricted(Path(path))
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    require(
+        all(weight.isfinite().all() for weight in checkpoint["state_dict"].values()),
+        f"Training diverged: the weights are not finite at step {checkpoint['global_step']}, "
+        f"so {path} is left as it was. Lower --model.optimizer.lr.",
+    )
+    with replacing(path) as draft, draft.open("wb") as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # torch's own complaint hides a full disk
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise

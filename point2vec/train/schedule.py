@@ -1,0 +1,176 @@
+"""How long a run is, and what follows from the step alone: rates, decays, draws and counters.
+
+The plan is arithmetic on this rank. `trainer.estimated_stepping_batches` would run collectives, and
+start the loader before a resumed run's state is restored.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning_fabric.utilities.data import sized_len
+from pytorch_lightning import Trainer
+from pytorch_lightning.trainer.connectors.data_connector import _request_dataloader
+from pytorch_lightning.trainer.states import RunningStage
+from pytorch_lightning.utilities import CombinedLoader
+
+from point2vec.utils.errors import require, warn
+
+
+@dataclass(frozen=True)
+class Plan:
+    batches_per_epoch: int  # on each rank
+    steps_per_epoch: int
+    total_steps: int
+
+    def span(self, name: str, epochs: float | None, at_most: float, otherwise: float) -> int:
+        """`epochs` in steps; or the share `otherwise` of the run, if that exceeds `at_most`."""
+        if epochs is not None and epochs * self.steps_per_epoch <= at_most * self.total_steps:
+            return round(epochs * self.steps_per_epoch)
+        steps = round(otherwise * self.total_steps)
+        if epochs is not None:
+            warn(
+                f"{name} is {epochs:g}, which is too long for this run of "
+                f"{self.total_steps / self.steps_per_epoch:.4g} epochs. It takes {otherwise:.0%} "
+                f"of the run instead. To choose, give at most {at_most:.0%} of the run."
+            )
+        return steps
+
+
+def plan_of(trainer: Trainer) -> Plan:
+    """The plan of the `fit` that is under way. The task computes it once, and all ask the task."""
+    batches = sized_len(_training_loader(trainer))
+    return plan_for(trainer, _assumed_length(trainer) if batches is None else batches)
+
+
+def plan_for(trainer: Trainer, batches: int) -> Plan:
+    return plan_run(
+        batches,
+        trainer.accumulate_grad_batches,
+        trainer.limit_train_batches,
+        trainer.max_epochs,
+        trainer.max_steps,
+    )
+
+
+def _assumed_length(trainer: Trainer) -> int:
+    """A stream without a length is one long epoch, unless the trainer cuts it up."""
+    if isinstance(trainer.limit_train_batches, int):
+        return trainer.limit_train_batches
+    require(
+        trainer.max_steps != -1,
+        "The training loader has no length, so the schedule needs Trainer(max_steps=...) or a "
+        "whole number as limit_train_batches.",
+    )
+    return trainer.max_steps * trainer.accumulate_grad_batches
+
+
+def count_batches(length: int, world_size: int, batch_size: int, accumulation: int = 1) -> int:
+    """Batches an epoch on each rank, without the clouds that do not fill a global batch."""
+    global_batch_size = batch_size * world_size * accumulation
+    require(
+        length >= global_batch_size,
+        f"The run would have no steps: {length} training clouds do not fill one global batch of "
+        f"{global_batch_size}. Lower --data.global_batch_size or --data.batch_size.",
+    )
+    return length // global_batch_size * accumulation
+
+
+def plan_run(
+    batches: int,
+    accumulation: int = 1,
+    limit_batches: float = 1.0,
+    max_epochs: int | None = None,
+    max_steps: int = -1,
+) -> Plan:
+    """Count the optimizer steps of a run whose loader has `batches` batches on each rank.
+
+    As in Lightning, an int `limit_batches` is a count, a float is a share, and -1 is no limit.
+
+    >>> plan_run(count_batches(41_952, world_size=4, batch_size=128), max_epochs=800).total_steps
+    64800
+    """
+    limited = limit_batches if isinstance(limit_batches, int) else int(batches * limit_batches)
+    batches = min(batches, limited)
+    steps_per_epoch = math.ceil(batches / accumulation)
+    limits = [max_steps] if max_steps != -1 else []
+    if max_epochs is not None and max_epochs != -1:
+        limits.append(max_epochs * steps_per_epoch)
+    require(limits, "The schedule needs an end: set --trainer.max_epochs or --trainer.max_steps.")
+    require(
+        steps_per_epoch > 0 and min(limits) > 0,
+        "The run would have no steps. Raise trainer.max_epochs, max_steps or limit_train_batches, "
+        "or give the loader enough clouds for a batch.",
+    )
+    return Plan(batches, steps_per_epoch, min(limits))
+
+
+def ramp(step: int, steps: int, start: float, end: float) -> float:
+    """Linear from `start` to `end` over `steps`, and then constant."""
+    return end if step >= steps else start + (end - start) * step / steps
+
+
+def learning_rate(step: int, warmup: int, total: int, peak: float, floor: float) -> float:
+    """A linear warm-up from `floor`, then a cosine back to it."""
+    floor = min(floor, peak)
+    if step < warmup:
+        return ramp(step, warmup, floor, peak)
+    progress = (step - warmup) / max(total - warmup, 1)
+    return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def seed_from(*position: int) -> None:
+    torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The same draws every time, after which the caller's own draws go on where they were."""
+    if device.type == "cpu":
+        forked = torch.random.fork_rng(devices=[])
+    else:
+        forked = torch.random.fork_rng(devices=[device], device_type=device.type)
+    with forked:
+        torch.manual_seed(seed)
+        yield
+
+
+# These two use Lightning's private names.
+
+
+def _training_loader(trainer: Trainer) -> object:
+    """The loader of this `fit`, with the sampler that Lightning will give it on this rank."""
+    loader = _request_dataloader(trainer.fit_loop._data_source)
+    require(
+        not isinstance(loader, CombinedLoader | dict | list | tuple),
+        "A task trains on one DataLoader, with collate_fn=point2vec.collate, or on a "
+        "point2vec.DataModule.",
+    )
+    return trainer._data_connector._prepare_dataloader(loader, True, RunningStage.TRAINING)
+
+
+def rewrite_progress(checkpoint: dict[str, Any], trainer: Trainer, plan: Plan) -> None:
+    """Derive the loop's counters from the optimizer step.
+
+    Lightning's own depend on the hook in which the file was saved, and on the accumulation then.
+    """
+    epoch, step = divmod(checkpoint["global_step"], plan.steps_per_epoch)
+    batch = step * trainer.accumulate_grad_batches
+    state = trainer.fit_loop.state_dict()
+    begun = epoch + (step > 0)
+    epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
+    state["epoch_progress"].update(total=epochs, current=epochs)
+    state["epoch_loop.batch_progress"].update(
+        total=dict.fromkeys(epochs, epoch * plan.batches_per_epoch + batch),
+        current=dict.fromkeys(epochs, batch),
+    )
+    state["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"].update(
+        total=dict.fromkeys(("ready", "completed"), checkpoint["global_step"]),
+        current=dict.fromkeys(("ready", "completed"), step),
+    )
+    state["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
+    checkpoint["loops"]["fit_loop"], checkpoint["epoch"] = state, epoch

@@ -1,1 +1,0 @@
-"""What every task needs around its loss: schedules, saving, stopping, logging. Internal."""

@@ -1,0 +1,240 @@
+"""Files that are whole or absent, the cache, and the loop over files that may be bad."""
+
+import csv
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock
+
+from point2vec.utils.display import progress
+from point2vec.utils.errors import Point2VecWarning, UserError, require, warn
+
+T = TypeVar("T")
+R = TypeVar("R")
+_CACHE_VERSION = 6  # raise it when the same files would be packed or embedded differently
+_IN_USE = 5, 32  # Windows' codes for a file that another program has open
+_TRIES, _PAUSE = 150, 0.2
+_KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last opened
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `target` once it is complete and on disk."""
+    # Beside the target, since a move between file systems is a copy, and can stop halfway.
+    draft = target.with_name(f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        _replace(draft, target)
+    except OSError as error:
+        raise UserError(
+            f"{target}: cannot be written ({error.strerror or error}). Any earlier file there is "
+            "unchanged. Free some space, or choose a writable folder."
+        ) from error
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """On Windows, a virus scanner or a reader of last.ckpt stands in the way for a moment."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            draft.replace(target)
+            return
+        except PermissionError as error:
+            if not tries_left or getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(_PAUSE)
+
+
+def require_writable(target: Path) -> None:
+    """Find out before the work what `replacing` would find out after it. Nothing is left behind."""
+    try:
+        if target.exists():
+            require(target.is_file(), f"{target}: is a folder or a device. Name a file to write.")
+            require(os.access(target, os.W_OK), f"{target}: is read-only. Choose another output.")
+        folder = next(above for above in target.absolute().parents if os.path.lexists(above))
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"{target}: cannot be written ({error.strerror or error}). Choose a writable folder."
+        ) from error
+
+
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def new_run_folder(root: Path, name: str, tag: str = "") -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        for attempt in itertools.count(1):
+            folder = root / f"{stamp}-{name}{f'-{attempt}' if attempt > 1 else ''}{tag}"
+            try:
+                folder.mkdir()  # atomic, so two runs never get the same one
+                break
+            except FileExistsError:
+                continue
+    except OSError as error:
+        raise UserError(
+            f"{root}: a run folder cannot be made here ({error.strerror}). "
+            "Choose another --trainer.default_root_dir."
+        ) from error
+    return folder
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("POINT2VEC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "point2vec"
+
+
+def cache_home(kind: str, source: Sequence[object]) -> Path:
+    """Where to keep what is made of `source`, which lists the files and all settings that count."""
+    return cache_root() / f"{kind}-{_digest([_CACHE_VERSION, source])}"
+
+
+def cached(
+    home: Path,
+    state: list[object],
+    build: Callable[[Path], dict[str, Any]],
+    still_holds: Callable[[dict[str, Any]], bool] = lambda contents: True,
+) -> tuple[Path, dict[str, Any]]:
+    """The folder that `build` has made of the files in this `state`, and what `build` returned.
+
+    Ranks, workers and later runs share it. Its warnings are kept under `warnings`, so that later
+    runs can show them too. If `build` raises, nothing is kept.
+    """
+    folder = home / _digest(state)
+
+    def usable() -> dict[str, Any] | None:
+        contents = _contents_if_whole(folder)
+        return contents if contents is not None and still_holds(contents) else None
+
+    try:
+        if (contents := usable()) is None:
+            home.mkdir(parents=True, exist_ok=True)
+            with FileLock(home / "lock"):
+                if (contents := usable()) is None:  # another rank may have built it meanwhile
+                    _clear_away(home, folder)
+                    contents = _build(build, home / "draft", folder)
+        with suppress(OSError):  # a shared cache may be read-only
+            os.utime(folder)
+        return folder, contents
+    except OSError as error:
+        raise UserError(
+            f"{home}: the data cache cannot be written ({error.strerror or error}). "
+            "Set POINT2VEC_CACHE to a writable folder with enough space."
+        ) from error
+
+
+def file_state(path: Path) -> list[object]:
+    if not path.exists():  # generated, or a broken link that reading will report
+        return []
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, os.access(path, os.R_OK)]
+
+
+def _build(build: Callable[[Path], dict[str, Any]], draft: Path, folder: Path) -> dict[str, Any]:
+    draft.mkdir()
+    try:
+        with warnings.catch_warnings(
+            record=True, action="always", category=Point2VecWarning
+        ) as seen:
+            contents = build(draft)
+        contents["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
+        contents["warnings"] = [str(warning.message) for warning in seen]
+        (draft / "contents.json").write_text(json.dumps(contents))
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return contents
+
+
+def _clear_away(home: Path, damaged: Path) -> None:
+    """Remove wrecks, and outdated caches once no run can still be reading them."""
+    for folder in filter(Path.is_dir, list(home.iterdir())):
+        if folder in (damaged, home / "draft") or time.time() - folder.stat().st_mtime > _KEEP_FOR:
+            shutil.rmtree(folder)
+
+
+def _digest(description: list[object]) -> str:
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+
+
+def _contents_if_whole(folder: Path) -> dict[str, Any] | None:
+    try:
+        contents = json.loads((folder / "contents.json").read_text())
+        sizes = {name: (folder / name).stat().st_size for name in contents["sizes"]}
+    except (OSError, ValueError):
+        return None
+    return contents if sizes == contents["sizes"] else None
+
+
+def each_file(
+    files: Sequence[T], work: Callable[[T], R], doing: str, problems: dict[T, str]
+) -> Iterator[tuple[T, R]]:
+    """What `work` gives for each file. One that it refuses is entered in `problems`."""
+    for file in progress(files, doing):
+        try:
+            result = work(file)
+        except UserError as error:
+            problems[file] = str(error)
+        else:
+            yield file, result
+
+
+def list_problems(problems: Collection[str], root: Path | None = None) -> str:
+    return "\n  ".join([f"{len(problems)} bad file(s){f' in {root}' if root else ''}:", *problems])
+
+
+def require_no_bad_files(problems: Collection[str], skip: bool, root: Path | None = None) -> None:
+    if problems:
+        require(
+            skip,
+            f"{list_problems(problems, root)}\nFix them, or leave them out with --skip_bad_files, "
+            "or in `fit` with --data.skip_bad_files true.",
+        )
+        warn(f"Left out {list_problems(problems, root)}")
+
+
+def warn_of_first_few(notes: Iterable[str]) -> None:
+    if distinct := list(dict.fromkeys(notes)):
+        more = [f"and {len(distinct) - 10} more warnings"] if len(distinct) > 10 else []
+        warn("\n  ".join(distinct[:10] + more))
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    with (
+        replacing(path) as draft,
+        # A file's name may hold bytes that are not UTF-8, and they are written back as they were.
+        draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        csv.writer(file).writerows(map(_as_text, row) for row in rows)
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run a name such as `=cmd` as a formula."""
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+def write_json(path: Path, values: Any) -> None:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+        json.dump(values, file, indent=1)
+        file.write("\n")
