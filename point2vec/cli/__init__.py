@@ -101,82 +101,54 @@ class Parser(argparse.ArgumentParser):
         hint = did_you_mean(unknown, self._option_string_actions) if unknown[0] == "-" else ""
         raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
 
-    def add_checkpoint(self) -> None:
-        self.add_argument(
-            "checkpoint",
-            type=Path,
-            help="a checkpoint or export, point2vec-small, or hf://OWNER/REPO/FILE",
-        )
-        self.add_encoder()
+    def add_shared(self, *names: str) -> None:
+        for name in names:
+            self.add_argument(name, **_SHARED[name])
 
-    def add_encoder(self) -> None:
-        self.add_argument(
-            "--encoder",
-            metavar="MODULE.CLASS",
-            help="your own encoder class, if the model was trained with one",
-        )
 
-    def add_model(self) -> None:
-        self.add_checkpoint()
-        self.add_argument("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
-        self.add_up_axis()
-        self.add_drop_strays()
-
-    def add_up_axis(self) -> None:
-        self.add_argument(
-            "--up_axis",
-            choices=["x", "y", "z", "any"],
-            help="the files' up axis, or any for unknown poses (default: the checkpoint's)",
-        )
-
-    def add_drop_strays(self) -> None:
-        self.add_argument(
-            "--drop_strays",
-            action=argparse.BooleanOptionalAction,
-            help="keep stray points from the encoder (default: as the model was trained)",
-        )
-
-    def add_files(self) -> None:
-        self.add_argument("paths", type=Path, nargs="+", help="point cloud files, or folders")
-        self.add_columns()
-        self.add_skipping()
-
-    def add_columns(self) -> None:
-        self.add_argument(
-            "--columns",
-            help="the columns of text, array and raw binary files: all of their names, such as "
-            "id,x,y,z, or the indices of x, y and z, such as 1,2,3",
-        )
-
-    def add_labels(self) -> None:
-        self.add_argument(
-            "--labels",
-            metavar="TABLE",
-            help="a CSV file with a file, its class and perhaps its split on each row",
-        )
-
-    def add_skipping(self) -> None:
-        self.add_argument(
-            "--skip_bad_files", action="store_true", help="leave out unreadable files and warn"
-        )
-
-    def add_batch_size(self, default: int | None = 32, more: str = "") -> None:
-        self.add_argument(
-            "--batch_size",
-            type=positive,
-            default=default,
-            help=f"clouds at once (default: 32{more})",
-        )
-
-    def add_corruptions(self) -> None:
-        self.add_argument(
-            "--corruptions",
-            type=Path,
-            nargs="?",
-            const=True,
-            metavar="FOLDER",
-            help="also score ModelNet-C's corruptions: its published files, or else drawn by seed",
-        )
-
-    def add_json(self) -> None:
-        self.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+# The arguments that mean the same in every command that has them.
+_SHARED: dict[str, dict[str, Any]] = {
+    "checkpoint": {
+        "type": Path,
+        "help": "a checkpoint or export, point2vec-small, or hf://OWNER/REPO/FILE",
+    },
+    "paths": {"type": Path, "nargs": "+", "help": "point cloud files, or folders"},
+    "--encoder": {
+        "metavar": "MODULE.CLASS",
+        "help": "your own encoder class, if the model has one",
+    },
+    "--device": {"default": "auto", "help": "such as cpu or cuda:1 (default: auto)"},
+    "--up_axis": {
+        "choices": ["x", "y", "z", "any"],
+        "help": "the files' up axis, or any for unknown poses (default: the checkpoint's)",
+    },
+    "--drop_strays": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "keep stray points from the encoder (default: as the model was trained)",
+    },
+    "--columns": {
+        "help": "the columns of text, array and raw binary files: all of their names, such as "
+        "id,x,y,z, or the indices of x, y and z, such as 1,2,3"
+    },
+    "--labels": {
+        "metavar": "TABLE",
+        "help": "a CSV file with each file's class, and perhaps its split",
+    },
+    "--variant": {"help": "as --data.variant of `fit`"},
+    "--category": {"help": "for a segmenter of several categories: which one"},
+    "--skip_bad_files": {"action": "store_true", "help": "leave out unreadable files and warn"},
+    "--batch_size": {
+        "type": positive,
+        "help": "clouds at once (default: 32, or 4 of a scene on a CPU)",
+    },
+    "--corruptions": {
+        "type": Path,
+        "nargs": "?",
+        "const": True,
+        "metavar": "FOLDER",
+        "help": "also score ModelNet-C's corruptions: its published files, or else drawn by seed",
+    },
+    "--json": {"type": Path, "metavar": "FILE", "help": "also write the results here"},
+}
+MODEL = "checkpoint", "--encoder", "--up_axis", "--drop_strays"
+READING = "--columns", "--skip_bad_files"

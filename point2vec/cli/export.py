@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from point2vec.cli import Parser
+from point2vec.cli import MODEL, Parser
 from point2vec.cli.files import IS_OWN, Outputs, require_suffix
 from point2vec.model.model import load
 from point2vec.model.onnx import export_onnx
@@ -11,9 +11,7 @@ from point2vec.utils.errors import require
 
 def export_parser() -> Parser:
     parser = Parser("export", __doc__)
-    parser.add_checkpoint()
-    parser.add_up_axis()
-    parser.add_drop_strays()
+    parser.add_shared(*MODEL)
     parser.add_argument(
         "--raw",
         action="store_true",

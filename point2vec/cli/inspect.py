@@ -52,11 +52,8 @@ def inspect_parser() -> Parser:
         "inspect", "Say what a folder, a file or a checkpoint holds, and what is wrong."
     )
     parser.add_argument("path", help="a data folder, a point cloud file or a checkpoint")
-    parser.add_argument("--variant", help="as --data.variant of `fit`")
+    parser.add_shared("--variant", "--labels", "--columns", "--encoder")
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
-    parser.add_labels()
-    parser.add_columns()
-    parser.add_encoder()
     parser.add_argument(
         "--scenes",
         action="store_true",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from point2vec.cli import Parser, positive
+from point2vec.cli import MODEL, READING, Parser, positive
 from point2vec.cli.files import IS_OWN, CloudFiles, Outputs, earlier_outputs, load_model, mirrored
 from point2vec.cli.pictures import save_clouds
 from point2vec.cli.pictures.panels import Panel, label_colours
@@ -34,12 +34,8 @@ _MEANT_FOR = {
 
 def predict_parser() -> Parser:
     parser = Parser("predict", __doc__)
-    parser.add_model()
-    parser.add_files()
-    parser.add_batch_size(None, "; of a scene, 4 crops on a CPU")
-    parser.add_json()
+    parser.add_shared(*MODEL, "--device", "paths", *READING, "--batch_size", "--json", "--category")
     parser.add_argument("--top", type=positive, help="classes to print (default: 3)")
-    parser.add_argument("--category", help="for a segmenter of several categories: which one")
     parser.add_argument(
         "-o",
         "--output",

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from point2vec.cli import Parser, share, whole
+from point2vec.cli import MODEL, Parser, share, whole
 from point2vec.cli.files import IS_OWN, Outputs, load_model, require_suffix
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import CloudSet, Corpus, open_objects
@@ -30,11 +30,18 @@ _FRACTIONS = [0.01, 0.1, 1.0]
 
 def probe_parser() -> Parser:
     parser = Parser("probe", __doc__)
-    parser.add_model()
+    parser.add_shared(
+        *MODEL,
+        "--device",
+        "--variant",
+        "--labels",
+        "--columns",
+        "--corruptions",
+        "--skip_bad_files",
+        "--batch_size",
+        "--json",
+    )
     parser.add_argument("data_dir", help="a labelled folder or benchmark")
-    parser.add_argument("--variant", help="as --data.variant of `fit`")
-    parser.add_labels()
-    parser.add_columns()
     parser.add_argument(
         "--val_fraction",
         type=float,
@@ -48,7 +55,6 @@ def probe_parser() -> Parser:
         metavar="SHARE",
         help="also fit on these shares of the labels (without numbers: 0.01 0.1 1)",
     )
-    parser.add_corruptions()
     parser.add_argument(
         "--seed",
         type=whole,
@@ -61,9 +67,7 @@ def probe_parser() -> Parser:
     parser.add_argument(
         "--fit_on_all", action="store_true", help="fit that classifier on the held-out clouds too"
     )
-    parser.add_skipping()
-    parser.add_batch_size()
-    parser.add_json()
+    parser.set_defaults(batch_size=32)
     return parser
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from point2vec.cli import Parser, positive
+from point2vec.cli import MODEL, READING, Parser, positive
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model
 from point2vec.cli.pictures import CLOUD_SUFFIXES, picture_check, save_clouds
 from point2vec.cli.pictures.panels import feature_panels
@@ -29,7 +29,7 @@ Drawn = list[tuple[str, Path]]  # a title and a file for each panel
 
 def similar_parser() -> Parser:
     parser = Parser("similar", __doc__)
-    parser.add_model()
+    parser.add_shared(*MODEL, "--device", *READING, "--batch_size", "--json")
     parser.add_argument("folder", type=Path, help="the point cloud files to search")
     parser.add_argument("--to", type=Path, nargs="+", metavar="FILE", help="the queries")
     parser.add_argument("--top", type=positive, default=5, help="results to print (default: 5)")
@@ -39,10 +39,7 @@ def similar_parser() -> Parser:
         help=f"how near duplicates are, where unrelated shapes are 1 apart (default: {WITHIN})",
     )
     parser.add_argument("-o", "--output", type=Path, help="also draw them: a .png, .html or .ply")
-    parser.add_columns()
-    parser.add_skipping()
-    parser.add_batch_size()
-    parser.add_json()
+    parser.set_defaults(batch_size=32)
     return parser
 
 

@@ -5,7 +5,7 @@ import json
 import warnings
 from pathlib import Path
 
-from point2vec.cli import Parser, positive
+from point2vec.cli import MODEL, READING, Parser, positive
 from point2vec.cli.files import Outputs
 from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.config import DataConfig
@@ -16,7 +16,6 @@ from point2vec.train.config import Settings
 from point2vec.train.evaluate import evaluate
 from point2vec.train.fewshot import Protocol, Sweep
 from point2vec.train.fit import fit
-from point2vec.train.logging import describe
 from point2vec.train.ranks import is_main_process
 from point2vec.train.trainer import quieten_lightning
 from point2vec.utils.errors import Point2VecWarning, require
@@ -48,27 +47,18 @@ def _settings(command: str, arguments: list[str], description: str) -> Settings:
 
 def run_fit(arguments: list[str]) -> None:
     require(arguments, "Nothing to fit: give a config, as in `point2vec fit -c demo`.")
-    report = fit(_settings("fit", arguments, "Pretrain or fine-tune."))
-    if report is None:
-        return
-    if report.last:
-        print(f"Last epoch, on {report.split}: {describe(report.last)}")
-    if report.last and report.best:
-        print(f"Best on {report.split}: {describe(report.best)}")
-    if report.checkpoint is not None:
-        print(f"Checkpoint: {report.checkpoint}")
+    fit(_settings("fit", arguments, "Pretrain or fine-tune."))
 
 
 def run_validate(arguments: list[str]) -> None:
     description = "Evaluate a checkpoint on the val split, or on the test split if there is none."
-    if report := evaluate("validate", _settings("validate", arguments, description)):
-        print(report)
+    evaluate("validate", _settings("validate", arguments, description))
 
 
 def test_parser() -> Parser:
     """For what is not a setting of a run."""
     parser = Parser("test", _TEST, add_help=False)
-    parser.add_corruptions()
+    parser.add_shared("--corruptions")
     return parser
 
 
@@ -76,19 +66,13 @@ def run_test(arguments: list[str]) -> None:
     options, others = test_parser().parse_known_args(arguments)
     settings = _settings("test", others, _TEST)
     corruptions = Corruptions.asked_for(options.corruptions, settings.config.seed_everything)
-    if report := evaluate("test", settings, corruptions):
-        print(report)
+    evaluate("test", settings, corruptions)
 
 
 def fewshot_parser() -> Parser:
     parser = Parser("fewshot", _FEWSHOT)
-    parser.add_checkpoint()
+    parser.add_shared(*MODEL, "--labels", *READING)
     parser.add_argument("data_dir", help="the published ModelNetFewshot, or any labelled folder")
-    parser.add_up_axis()
-    parser.add_drop_strays()
-    parser.add_labels()
-    parser.add_columns()
-    parser.add_skipping()
     parser.add_argument("--way", type=positive, default=5, help="classes a fold (default: 5)")
     parser.add_argument("--shot", type=positive, default=10, help="clouds a class (default: 10)")
     parser.add_argument("--folds", type=positive, default=10, help="folds to run (default: 10)")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from point2vec.cli import Parser, column, positive
+from point2vec.cli import MODEL, READING, Parser, column, positive
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model
 from point2vec.cli.pictures import (
     CLOUD_SUFFIXES,
@@ -27,8 +27,7 @@ _PREDICTIONS = {"segment": "parts", "segment_scenes": "classes"}
 
 def visualize_parser() -> Parser:
     parser = Parser("visualize", __doc__)
-    parser.add_model()
-    parser.add_files()
+    parser.add_shared(*MODEL, "--device", "paths", *READING, "--category", "--labels")
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .png, .html or .ply")
     parser.add_argument(
         "--show",
@@ -36,13 +35,11 @@ def visualize_parser() -> Parser:
         help="classes and errors are for scenes, and parts and map for objects "
         "(default: what the model predicts for each point, or else features)",
     )
-    parser.add_argument("--category", help="for a segmenter of several categories: which one")
     parser.add_argument(
         "--limit",
         type=positive,
         help=f"most clouds to draw, evenly picked (default: {_PANELS}, and all on a map)",
     )
-    parser.add_labels()
     parser.add_argument(
         "--label_column",
         type=column,

@@ -19,8 +19,6 @@ from point2vec.data.preprocessing import Preprocessing, encode, fitting_rows, wi
 from point2vec.formats import read_cloud
 from point2vec.utils.errors import UserError, require
 
-# Items, as a program hands them over
-
 CloudLike = np.ndarray | Tensor | Cloud | str | PathLike[str]
 
 
@@ -118,6 +116,9 @@ class Batches(Dataset[Batch]):
     def __getitem__(self, indices: list[int]) -> Batch:
         clouds = [self.clouds.cloud(index) for index in indices or [0]]
         return make_batch(clouds, self.num_points)._replace(indices=indices)
+
+
+# Items, as a program hands them over
 
 
 def collate(items: Iterable[Any]) -> list[Cloud]:

@@ -25,8 +25,6 @@ from point2vec.utils.errors import UserError, did_you_mean, import_extra, requir
 _BYTES_OF_KEYS = 500  # at least, for the names of one block's weights
 SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
 _CHEAP_TO_BUILD = 1_000_000  # weights; any mismatch in such a model is then listed by key
-# From a path, the name of a model that ships, or an address on the Hugging Face Hub, to a file
-
 WEIGHTS = Path(__file__).parents[1] / "weights"
 
 
@@ -37,7 +35,7 @@ class Stored:
     manifest: Manifest
     weights: dict[str, Tensor]  # under `encoder.`, `head.` and `objective.`
     run: dict[str, Any] | None = None  # what `point2vec fit` needs to resume it
-    step: int | None = None
+    step: int = 0
     resumable: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # it was trained with, by dotted key
 
@@ -180,6 +178,9 @@ def _least_weights(manifest: Manifest) -> float:
     elif isinstance(head, SceneHeadConfig):
         count += head.depth * (head.width**2 + _BYTES_OF_KEYS) + head.width * classes
     return count + count_columns(manifest.preprocessing.channels)
+
+
+# From a path, the name of a model that ships, or an address on the Hugging Face Hub, to a file
 
 
 def shipped_models() -> dict[str, Path]:

@@ -21,8 +21,6 @@ _GAP, _FEWEST, _FARTHEST = 10, 8, 200
 # In cells. A morphological opening takes away whatever is narrower, and leaves slopes as they are.
 OPENINGS = (3, 9, 21)
 MARGIN = max(OPENINGS) + 1  # the cells beyond a point that can bear on its heights
-# Covering a tile, so that every point lies well inside a crop
-
 _WELL_INSIDE = 0.9  # of a crop's radius
 
 
@@ -172,6 +170,9 @@ def heights_above_ground(
         ground[np.isinf(ground)] = 0  # too far from any point to be read
         heights.append(points[:, 2] - ndimage.map_coordinates(ground, at, order=1))
     return np.stack(heights, axis=1)
+
+
+# Covering a tile, so that every point lies well inside a crop
 
 
 class Spot(NamedTuple):

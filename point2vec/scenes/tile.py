@@ -36,8 +36,6 @@ _ARRAYS: dict[str, Any] = OF_POINTS | {
 }
 VOXELS_A_CELL = 4  # along a side
 MOST_CELLS = 2**30  # from the origin, along an axis
-# Building, with a million points or so in memory at a time
-
 POINTS_AT_ONCE = 1_000_000
 _SAMPLE = 100_000  # points, by which a file's channels are scaled
 _ODD_NUMBERS = np.random.default_rng(0).integers(2**63, size=3, dtype=np.uint64) * 2 + 1
@@ -111,6 +109,9 @@ def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """
     counts = ends - starts
     return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+
+
+# Building, with a million points or so in memory at a time
 
 
 def build_tile(scan: Path | Cloud, how: Preprocessing, options: ReadOptions, folder: Path) -> Tile:

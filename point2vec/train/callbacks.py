@@ -32,7 +32,7 @@ from point2vec.train.logging import describe, is_validating_in_fit, latest_valid
 from point2vec.train.ranks import slurm_job
 from point2vec.train.saver import Saver
 from point2vec.train.schedule import rewrite_progress, seed_from
-from point2vec.train.trainer import callbacks_of, datamodule_of, disable_sigterm_broadcast
+from point2vec.train.trainer import callbacks_of, disable_sigterm_broadcast
 from point2vec.utils.errors import UserError, require
 
 _REQUEUE = getattr(signal, "SIGUSR1", None)  # what the sbatch template asks for near the time limit
@@ -49,7 +49,7 @@ class ExactResume(Callback):
     def setup(self, trainer: Trainer, task: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        data = datamodule_of(trainer)
+        data = getattr(trainer, "datamodule", None)
         if not isinstance(data, DataModule):
             raise UserError(
                 "ExactResume needs datamodule=point2vec.DataModule(...), since a DataLoader cannot "

@@ -21,8 +21,6 @@ from point2vec.utils.errors import UserError, did_you_mean, require
 from point2vec.utils.settings import flatten
 
 _CONFIG = "config.yaml"
-# Runs that differ only in their seed become one row.
-
 SEED = "seed_everything"
 _WITHOUT_EFFECT = (  # on the scores
     *(SEED, "data.num_workers", "data.eval_batch_size", "data.probes"),
@@ -30,8 +28,6 @@ _WITHOUT_EFFECT = (  # on the scores
 )
 _ALSO_COUNTED = ("trainer.precision", "trainer.limit_test_batches", "trainer.max_time")
 _PERCENTAGES = ("acc", "miou", "svm", "svm_standardised")
-# Curves
-
 _PANELS_A_ROW = 3
 
 
@@ -129,6 +125,9 @@ def _ended_without_validation(folder: Path, curves: dict[str, np.ndarray]) -> bo
     contents = load_restricted(last)
     run = json.loads(contents[RUN_KEY])
     return contents["global_step"] >= run["total_steps"] and not run.get("validates")
+
+
+# Runs that differ only in their seed become one row.
 
 
 @dataclass
@@ -262,6 +261,9 @@ def _mean_and_spread(group: SeedGroup, name: str) -> tuple[float | None, float |
 def _formatted(name: str, *numbers: float | None) -> str:
     digits = 1 if name.endswith(_PERCENTAGES) else 3
     return " ± ".join(f"{number:.{digits}f}" for number in numbers if number is not None) or "-"
+
+
+# Curves
 
 
 def plotted_metrics(groups: Sequence[SeedGroup], metrics: Sequence[str]) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from os import PathLike
 from typing import Any, NoReturn
@@ -37,17 +38,9 @@ _REPLACED_BY = {
     "optimizer": ("name", "lr", "weight_decay", "min_lr", "warmup_epochs"),
     "lr_scheduler": ("min_lr", "warmup_epochs"),
 }
-_OF_THE_TASK = (
-    "model",
-    *STOCK_CLASSES,
-    *(
-        f"data.{name}"
-        for name in ("up_axis", "scale", "channels", "voxel_size", "classes", "drop_strays")
-    ),
-)
-# Settings that the user gave, and that the command will not use
-
-Rule = tuple[object, tuple[str, ...], str]  # whether it applies, the keys or groups, and why
+_OF_THE_MODELS_DATA = "up_axis", "scale", "channels", "voxel_size", "classes", "drop_strays"
+_OF_THE_TASK = ("model", *STOCK_CLASSES, *(f"data.{name}" for name in _OF_THE_MODELS_DATA))
+Rule = tuple[Sequence[str], str]  # keys or groups without an effect, and why
 _OF_TRAINING = (
     *("model.optimizer", "model.compile", "model.cuda_graphs", "model.frozen_epochs"),
     *("model.iou_weight", "model.estimate_shares", "model.head.dropout", "model.objective.teacher"),
@@ -114,7 +107,7 @@ class Settings(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-        _warn_of_unused(command, self.sources, self.flat())
+        _warn_of_unused(command, self.sources, self.flat)
 
     def setup_parser(self, *arguments: Any) -> None:
         key = self.parser_kwargs["prog"], self.parser_kwargs["description"], *self.groups.values()
@@ -162,8 +155,8 @@ class Settings(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.options = [name[2:] for name in parser._option_string_actions if name[:2] == "--"]
-        for key in [*self.sources.beneath, *flag_keys(self.sources.flags)]:
-            self._require_known(key)
+        for key in (given := [*self.sources.beneath, *flag_keys(self.sources.flags)]):
+            self._require_known(key, given)
         # As values: a detour through YAML would change paths such as `1e3`.
         beneath = parser.parse_object(nest(self.sources.beneath), _skip_validation=True)
         flags, named = self.sources.flags, self._said_of_the_scheduler()
@@ -188,10 +181,9 @@ class Settings(LightningCLI):
     def _set_seed(self) -> None:
         """Parsing leaves the random state alone. A run seeds itself when it builds its task."""
 
-    def _require_known(self, key: str) -> None:
+    def _require_known(self, key: str, given: list[str]) -> None:
         if key.split(".")[0] in STOCK_CLASSES:  # their options are those of the class
             stock, _, option = key.partition(".")
-            given = [*self.sources.beneath, *flag_keys(self.sources.flags)]
             require(
                 option in ("", "help") or stock in given or f"{stock}.class_path" in given,
                 f"{key} sets an option of the class that `{stock}` names, and none is named."
@@ -205,14 +197,11 @@ class Settings(LightningCLI):
         is_trainers_own = (
             key.startswith("trainer.") and ".".join(key.split(".")[:2]) in self.options
         )
-        require(
-            key in self.options or is_trainers_own,
-            f"{key} is not an option of task {self.task}."
-            f"{did_you_mean(key, self._single_options())} See `{self.parser.prog} --help`.",
-        )
-
-    def _single_options(self) -> set[str]:
-        return set(self.options) - {name.rpartition(".")[0] for name in self.options}
+        if key not in self.options and not is_trainers_own:
+            single = set(self.options) - {name.rpartition(".")[0] for name in self.options}
+            self.parser.error(
+                f"{key} is not an option of task {self.task}.{did_you_mean(key, single)}"
+            )
 
     def instantiate_classes(self) -> None:
         values = self.config.as_dict()
@@ -259,12 +248,10 @@ class Settings(LightningCLI):
                 f"not {asked}. Leave that setting out, and the checkpoint's is used.",
             )
 
+    @cached_property
     def flat(self) -> Flat:
         """Every setting by its dotted key, in JSON's types."""
-        return flatten(self.nested())
-
-    def nested(self) -> dict[str, Any]:
-        return json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
+        return flatten(json.loads(self.parser.dump(self.config, format="json", skip_unset=False)))
 
     def trainer_arguments(self) -> dict[str, Any]:
         """With the user's own loggers, callbacks and plugins built."""
@@ -315,6 +302,9 @@ def _is_under(key: str, groups: Sequence[str]) -> bool:
     return any(f"{key}.".startswith(f"{group}.") for group in groups)
 
 
+# Settings that the user gave, and that the command will not use
+
+
 def _warn_of_unused(command: str, sources: Sources, settings: Flat) -> None:
     """Of flags. A config file may serve several commands, so only its augmentation counts."""
     given = list(sources.given_flags)
@@ -322,11 +312,9 @@ def _warn_of_unused(command: str, sources: Sources, settings: Flat) -> None:
         then = sources.checkpoint.settings
         changed = [key for key in sources.from_files if then.get(key) != settings.get(key)]
         given += [key for key in changed if key.startswith("model.augment.") and key in then]
-    for applies, groups, reason in _rules(command, sources, settings):
-        unused = [key for key in given if _is_under(key, groups)]
-        if applies and unused:
-            names = list(dict.fromkeys(unused))
-            warn(f"{', '.join(names)} {'have' if names[1:] else 'has'} no effect: {reason}")
+    for groups, reason in _rules(command, sources, settings):
+        if unused := [key for key in dict.fromkeys(given) if _is_under(key, groups)]:
+            warn(f"{', '.join(unused)} {'have' if unused[1:] else 'has'} no effect: {reason}")
             given = [key for key in given if key not in unused]
 
 
@@ -338,53 +326,44 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
     has_second_view = of_model("objective.name") == "byol" or of_model("objective.crop.weight")
     is_of_scenes = settings["data.voxel_size"] is not None
 
-    yield evaluates or is_frozen, _OF_TRAINING, f"`{command}` does not train."
-    yield (
-        (evaluates and not has_second_view) or is_frozen,
-        ("model.augment",),
-        f"`{command}` never augments. To measure robustness, use `test --corruptions`.",
-    )
-    yield is_frozen, ("model.head", "model.lora", "model.label_smoothing"), "an SVM is the head."
-    yield evaluates, (PRETRAINED,), "the weights are those of --ckpt_path."
-    yield evaluates and is_of_scenes, ("model.label_smoothing",), "only training has a loss."
-    # `fit` hands it on to `test` in the checkpoint.
-    yield command not in ("fit", "test", "script"), ("model.votes",), "only `test` votes."
-    yield command != "test", ("trainer.limit_test_batches",), "it is for `test`."
-    yield command == "test", ("trainer.limit_val_batches",), "use trainer.limit_test_batches."
-    yield True, ("trainer.limit_predict_batches",), "`point2vec predict` takes every file."
-    yield (
-        settings["trainer.enable_checkpointing"] is False or command.startswith("fewshot"),
-        ("save_every_minutes",),
-        "this run writes no checkpoints.",
-    )
-    yield settings["data.batch_size"], ("data.global_batch_size",), "data.batch_size is set."
-    yield (
-        not settings["data.channels"],
-        ("model.augment.channel_drop", "model.augment.channel_jitter"),
-        "the model has no channels.",
-    )
-    yield (
-        sources.task != "segment" and not is_of_scenes,
-        ("data.label_column",),
-        "this task uses no labels of points. Use data.columns to say which columns are x, y and z.",
-    )
-    yield (
-        of_model("head.kind") == "linear",
-        ("model.head.width", "model.head.dropout"),
-        "a linear head has no hidden layers.",
-    )
-    yield (
-        of_model("objective.mask.kind") != "inverse_block",
-        ("model.objective.mask.blocks",),
-        "it is for the mask inverse_block.",
-    )
-    yield (
-        not of_model("objective.crop.weight"),
-        tuple(f"model.objective.crop.{name}" for name in _OF_THE_CROP),
-        "model.objective.crop.weight is 0.",
-    )
-    yield (
-        not of_model("objective.global_weight"),
-        ("model.objective.global_temperature",),
-        "model.objective.global_weight is 0.",
-    )
+    if evaluates or is_frozen:
+        yield _OF_TRAINING, f"`{command}` does not train."
+    if (evaluates and not has_second_view) or is_frozen:
+        remedy = "To measure robustness, use `test --corruptions`."
+        yield ["model.augment"], f"`{command}` never augments. {remedy}"
+    if is_frozen:
+        yield ["model.head", "model.lora", "model.label_smoothing"], "an SVM is the head."
+    if evaluates:
+        yield [PRETRAINED], "the weights are those of --ckpt_path."
+    if evaluates and is_of_scenes:
+        yield ["model.label_smoothing"], "only training has a loss."
+    if command not in ("fit", "test", "script"):  # `fit` hands it on to `test` in the checkpoint
+        yield ["model.votes"], "only `test` votes."
+    if command == "test":
+        yield ["trainer.limit_val_batches"], "use trainer.limit_test_batches."
+    else:
+        yield ["trainer.limit_test_batches"], "it is for `test`."
+    yield ["trainer.limit_predict_batches"], "`point2vec predict` takes every file."
+    if settings["trainer.enable_checkpointing"] is False or command.startswith("fewshot"):
+        yield ["save_every_minutes"], "this run writes no checkpoints."
+    if settings["data.batch_size"]:
+        yield ["data.global_batch_size"], "data.batch_size is set."
+    if not settings["data.channels"]:
+        yield (
+            [f"model.augment.channel_{x}" for x in ("drop", "jitter")],
+            "the model has no channels.",
+        )
+    if sources.task != "segment" and not is_of_scenes:
+        remedy = "Use data.columns to say which columns are x, y and z."
+        yield ["data.label_column"], f"this task uses no labels of points. {remedy}"
+    if of_model("head.kind") == "linear":
+        yield ["model.head.width", "model.head.dropout"], "a linear head has no hidden layers."
+    if of_model("objective.mask.kind") != "inverse_block":
+        yield ["model.objective.mask.blocks"], "it is for the mask inverse_block."
+    if not of_model("objective.crop.weight"):
+        yield (
+            [f"model.objective.crop.{x}" for x in _OF_THE_CROP],
+            "model.objective.crop.weight is 0.",
+        )
+    if not of_model("objective.global_weight"):
+        yield ["model.objective.global_temperature"], "model.objective.global_weight is 0."

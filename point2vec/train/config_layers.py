@@ -25,8 +25,6 @@ from point2vec.utils.settings import CLASSES, flatten
 
 PRETRAINED = "model.pretrained_ckpt_path"
 _ROOT = "trainer.default_root_dir"
-# What a checkpoint remembers is data, and never causes an import.
-
 # The hardware, loggers and callbacks are chosen anew.
 _OF_THE_TRAINER = (
     *("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches"),
@@ -187,6 +185,9 @@ def keep_settings_of(settings: Flat, group: str, name: str | None) -> Flat:
         for key, value in settings.items()
         if not key.startswith(f"model.{group}.") or key.split(".")[2] in kept
     }
+
+
+# What a checkpoint remembers is data, and never causes an import.
 
 
 def recipe(settings: Flat) -> Flat:

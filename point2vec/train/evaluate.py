@@ -1,8 +1,6 @@
 """What `validate` and `test` do, each on its split."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
@@ -28,31 +26,8 @@ from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import write_csv, write_json
 
 
-@dataclass(frozen=True)
-class EvaluationReport:
-    split: str
-    count: int
-    items: str  # what was counted, such as clouds
-    metrics: dict[str, float]
-    classes: Rows
-    corruptions: dict[str, Any] | None
-    folder: Path
-
-    def __str__(self) -> str:
-        lines = [f"On {self.count:,} {self.split} {self.items}: {describe(self.metrics)}"]
-        if self.classes:
-            lines.append(aligned(as_percentages(self.classes)))
-        if self.corruptions:
-            lines.append(f"Corruptions: {self.corruptions['source']}")
-            lines.append(aligned(as_percentages(_corruption_table(self.corruptions))))
-        return "\n".join([*lines, f"Results: {self.folder}"])
-
-
 @dying_with_launcher()
-def evaluate(
-    command: Literal["validate", "test"], settings: Settings, corruptions: Corruptions | None = None
-) -> EvaluationReport | None:
-    """Only rank 0 reports."""
+def evaluate(command: str, settings: Settings, corruptions: Corruptions | None = None) -> None:
     if settings.checkpoint is None:
         raise UserError(f"`point2vec {command}` needs --ckpt_path, the model to evaluate.")
     require(
@@ -61,10 +36,9 @@ def evaluate(
     )
     corpus, stage = open_data(settings), "val" if command == "validate" else "test"
     task, data = build_task(settings, corpus, settings.config.seed_everything)
-    probes, clouds = build_probes(task, settings.data_config), corpus.to_evaluate(stage)
+    probes, clouds = build_probes(task, data.config), corpus.to_evaluate(stage)
     if corruptions:
         corruptions.check(len(task.manifest.class_names), task.preprocessing)
-    split, batch_size = "val" if clouds is corpus.val else "test", data.config.eval_batch_size
     with run_folder(settings, command) as folder:
         trainer = build_trainer(settings, folder, probes)
         require_enough_batches(trainer, data, stage)
@@ -72,24 +46,25 @@ def evaluate(
         getattr(trainer, command)(task, datamodule=data, verbose=False)
         metrics = evaluation_metrics(trainer.callback_metrics)
         if not trainer.is_global_zero or not metrics:
-            return None
+            return
         task.write_details(folder, clouds)
-        count, scores = len(task.results), None
-        results = {
-            "split": split,
-            **metrics,
-            "checkpoint": str(settings.checkpoint.path.absolute()),
-        }
+        split, count = "val" if clouds is corpus.val else "test", len(task.results)
+        print(f"On {count:,} {split} {task.evaluates}: {describe(metrics)}")
+        if classes := task.class_table():
+            print(aligned(as_percentages(classes)))
+        checkpoint = str(settings.checkpoint.path.absolute())
+        results: dict[str, Any] = {"split": split, **metrics, "checkpoint": checkpoint}
         if corruptions:
             assert isinstance(task, Classify)
-            assert isinstance(clouds, CloudSet)
             sets = corruptions.sets(clouds.subset(range(count)), task.preprocessing)
-            scores = corruptions.scores([_accuracy(task, trainer, of, batch_size) for of in sets])
-            results["corruptions"] = scores
-            write_csv(folder / "corruptions.csv", _corruption_table(scores))
+            accuracies = [_accuracy(task, trainer, of, data.config.eval_batch_size) for of in sets]
+            results["corruptions"] = corruptions.scores(accuracies)
+            write_csv(
+                folder / "corruptions.csv", table := _corruption_table(results["corruptions"])
+            )
+            print(f"Corruptions: {corruptions.source}\n{aligned(as_percentages(table))}")
         write_json(folder / "results.json", results)
-        classes = task.class_table()
-        return EvaluationReport(split, count, task.evaluates, metrics, classes, scores, folder)
+        print(f"Results: {folder}")
 
 
 @torch.no_grad()

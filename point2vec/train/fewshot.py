@@ -131,7 +131,7 @@ def _identity(
     clouds = hashlib.sha256()
     for index in range(len(first.train)):
         clouds.update(first.train.cloud(index).points.tobytes())
-    values = asdict(protocol) | recipe(settings.flat())
+    values = asdict(protocol) | recipe(settings.flat)
     for key in ("model.pretrained_ckpt_path", "data.data_dir", "data.num_workers"):
         del values[key]
     precision = settings.config.trainer.precision

@@ -1,15 +1,14 @@
-"""A training run: putting it together from its settings, running it, and resuming it."""
+"""A run: putting it together from its settings, training it, and resuming it."""
 
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, seed_everything
-from pytorch_lightning import Trainer as StockTrainer
+from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
 from point2vec.data.config import DataConfig
@@ -28,10 +27,9 @@ from point2vec.train.callbacks import (
 from point2vec.train.config import Settings
 from point2vec.train.config_files import write_config
 from point2vec.train.config_layers import recipe
-from point2vec.train.config_schema import REGISTRIES, STOCK_CLASSES, FineTuneConfig, Flat
+from point2vec.train.config_schema import REGISTRIES, STOCK_CLASSES, Flat
 from point2vec.train.datamodule import DataModule, open_corpus
-from point2vec.train.logging import CsvLog, continuing_wandb, wandb_id
-from point2vec.train.ranks import job_tag
+from point2vec.train.logging import CsvLog, continuing_wandb, describe, wandb_id
 from point2vec.train.saver import AtomicCheckpointIO, Saver
 from point2vec.train.schedule import Plan, plan_for
 from point2vec.train.tasks import TASKS
@@ -40,12 +38,9 @@ from point2vec.train.trainer import Trainer
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import new_run_folder, write_json
-
-# Putting a run together. Evaluations and few-shot folds use these too.
+from point2vec.utils.settings import nest
 
 _HARDWARE = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "precision": None}
-# Resuming. A change of a setting is obeyed and shown, or refused.
-
 # Each of these decides which clouds a step sees.
 _FIXED = {
     "global_batch_size": "Leave --data.batch_size and --data.global_batch_size out.",
@@ -59,107 +54,86 @@ _FIXED_KEYS = (
 _ABOUT_BATCHES = ("data.batch_size", "data.global_batch_size")
 
 
-@dataclass(frozen=True)
-class FitReport:
-    split: str  # the one that was validated on
-    last: dict[str, float]  # the last validation, if there was one
-    best: dict[str, float]
-    checkpoint: Path | None
-
-
 @ranks.dying_with_launcher()
-def fit(settings: Settings) -> FitReport | None:
-    """Train, or continue `settings.checkpoint`. Only rank 0 of a run with work to do reports."""
+def fit(settings: Settings) -> None:
+    """Train, or continue `settings.checkpoint`."""
     resumed = settings.checkpoint
     if resumed is not None:
         _check_settings(resumed, settings)
-    corpus = open_data(settings)
-    task, data = build_task(settings, corpus, settings.config.seed_everything)
+    task, data = build_task(settings, open_data(settings), settings.config.seed_everything)
     record, validations = RunRecord(settings), Validations()
-    callbacks = [record, validations, *build_probes(task, settings.data_config)]
+    callbacks = [record, validations, *build_probes(task, data.config)]
 
-    with run_folder(settings, task.name, job_tag(settings.arguments)) as folder:
+    with run_folder(settings, task.name, ranks.job_tag(settings.arguments)) as folder:
         saver = Saver(folder / "checkpoints", settings.config.save_every_minutes, task.best_by)
         saves = settings.config.trainer.enable_checkpointing is not False
-        trainer = build_trainer(settings, folder, callbacks, saver if saves else None)
-
-        # Whatever can be wrong with the schedule is found before any other rank starts.
-        batch_size, validates = data.batch_size(trainer), corpus.held_out("val") is not None
-        task.require_two_clouds(batch_size > 1)
-        plan = plan_for(trainer, data.batches_per_epoch(trainer))
-        if validates:
-            require_enough_batches(trainer, data, "val", plan)
-        global_batch_size = batch_size * trainer.world_size * trainer.accumulate_grad_batches
-        record.note_schedule(plan, len(corpus.train), global_batch_size)
-
-        validates = validates and bool(trainer.limit_val_batches)
-        record.values["validates"] = validates
-
-        is_trained = resumed is not None and (resumed.step or 0) >= plan.total_steps
+        trainer = build_trainer(settings, folder, [*callbacks, saver] if saves else callbacks)
+        plan = record.check_plan(trainer, task, data)
+        is_trained = resumed is not None and resumed.step >= plan.total_steps
         if resumed is not None:
-            _check_schedule(resumed, record)
-            if is_trained and (_was_reported(resumed) or not validates):
+            _check_schedule(resumed, record.values)
+            # A run that was stopped during its final validation has no results yet.
+            earlier = resumed.path.parent.parent
+            if is_trained and (
+                (earlier / "results.json").exists() or not record.values["validates"]
+            ):
                 ranks.say("That run is finished. Raise --trainer.max_epochs or max_steps for more.")
-                return None
-            _continue_log(resumed, trainer)
+                return
+            if trainer.is_global_zero and isinstance(trainer.logger, CsvLog):
+                trainer.logger.continue_from(earlier / "metrics.csv", resumed.step)
         save_config(settings, trainer, folder)
 
         if resumed is not None and is_trained:
             ranks.say("That run has finished training; validating its final weights.")
             trainer.validate(task, datamodule=data, verbose=False)
-            step = resumed.step or 0
-            validations.rows[-1].update(epoch=(step - 1) // plan.steps_per_epoch, step=step)
-            saver.continue_from(trainer, resumed.path, step)
+            epoch = (resumed.step - 1) // plan.steps_per_epoch
+            validations.rows[-1].update(epoch=epoch, step=resumed.step)
+            saver.continue_from(trainer, resumed.path, resumed.step)
             saver.consider(trainer, validations.rows[-1])
         else:
-            _announce(settings, plan, global_batch_size, trainer, folder)
+            _announce(settings, record.values, trainer, folder)
             for stored in filter(None, (resumed, settings.pretrained)):
                 stored.weights.clear()  # or they would stay in memory all run long
             trainer.fit(task, datamodule=data, ckpt_path=resumed.path if resumed else None)
-        if not trainer.is_global_zero:
-            return None
-        report = FitReport(
-            split="test" if corpus.val is None else "val",
-            last=validations.rows[-1] if validations.rows else {},
-            best=saver.best or validations.best(task.best_by),
-            checkpoint=saver.last if saver.last.exists() else None,
-        )
-        _write(report, task, folder, corpus.held_out("val"))
-        return report
+        if trainer.is_global_zero and validations.rows:
+            best = saver.best or validations.best(task.best_by)
+            _report(task, data.corpus, validations.rows[-1], best, folder)
+        if trainer.is_global_zero and saver.last.exists():
+            print(f"Checkpoint: {saver.last}")
 
 
-def _announce(
-    settings: Settings, plan: Plan, global_batch_size: int, trainer: Trainer, folder: Path
-) -> None:
-    config = settings.model_config
-    frozen = config.frozen_epochs if isinstance(config, FineTuneConfig) else 0
-    if frozen != "all" and frozen * plan.steps_per_epoch >= plan.total_steps:
+def _announce(settings: Settings, run: Flat, trainer: Trainer, folder: Path) -> None:
+    frozen = getattr(settings.model_config, "frozen_epochs", 0)
+    if frozen != "all" and frozen * run["steps_per_epoch"] >= run["total_steps"]:
         ranks.say(f"The transformer stays frozen: the run ends within {frozen} epochs.")
     if settings.optimization.optimizer is not None:
         ranks.say("--optimizer takes the place of model.optimizer's rate, decay and schedule.")
     elif settings.optimization.lr_scheduler is not None:
         ranks.say("--lr_scheduler takes the place of model.optimizer's warm-up and cosine.")
     ranks.say(
-        f"{plan.total_steps:,} steps ({plan.steps_per_epoch:,} an epoch) of "
-        f"{global_batch_size} clouds, on {trainer.world_size} x "
+        f"{run['total_steps']:,} steps ({run['steps_per_epoch']:,} an epoch) of "
+        f"{run['global_batch_size']} clouds, on {trainer.world_size} x "
         f"{trainer.strategy.root_device.type} in {trainer.precision}. Writing to {folder}"
     )
 
 
-def _write(report: FitReport, task: Task, folder: Path, validated_on: object) -> None:
-    if report.last:
-        results = {"validated_on": report.split, "last": report.last}
-        if report.best:
-            results[f"best_on_{report.split}"] = report.best
-        write_json(folder / "results.json", results)
-        task.write_details(folder, validated_on)
+def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Path) -> None:
+    split = "test" if corpus.val is None else "val"
+    results = {"validated_on": split, "last": last} | ({f"best_on_{split}": best} if best else {})
+    write_json(folder / "results.json", results)
+    task.write_details(folder, corpus.held_out("val"))
+    print(f"Last epoch, on {split}: {describe(last)}")
+    if best:
+        print(f"Best on {split}: {describe(best)}")
+
+
+# Putting a run together. Evaluations and few-shot folds use these too.
 
 
 def open_data(settings: Settings) -> Corpus[Any]:
-    corpus = open_corpus(
-        settings.data_config, settings.preprocessing, settings.config.seed_everything
-    )
-    ranks.say(f"{settings.data_config.data_dir} is {corpus.summary()}")
+    config = settings.data_config
+    corpus = open_corpus(config, settings.preprocessing, settings.config.seed_everything)
+    ranks.say(f"{config.data_dir} is {corpus.summary()}")
     return corpus
 
 
@@ -172,18 +146,16 @@ def build_task(settings: Settings, corpus: Corpus[Any], seed: int) -> tuple[Task
 
 def build_probes(task: Task, data: DataConfig) -> list[Callback]:
     require(task.name == "pretrain" or not data.probes, "data.probes is for pretraining only.")
+    alike = DataConfig(eval_batch_size=data.eval_batch_size, skip_bad_files=data.skip_bad_files)
     folders = []
-    for data_dir in data.probes:
-        other = DataConfig(
-            data_dir, eval_batch_size=data.eval_batch_size, skip_bad_files=data.skip_bad_files
-        )
-        if other.exists:
-            folders.append(
-                replace(data, label_fraction=None) if data_dir == data.data_dir else other
-            )
+    for name in data.probes:
+        config = data if name == data.data_dir else replace(alike, data_dir=name)
+        if config.exists:
+            folders.append(replace(config, label_fraction=None))
         else:
-            advice = how_to_get(other.root)
-            warn(f"The probe on {data_dir} is skipped: there is no such folder.{advice}")
+            warn(
+                f"The probe on {name} is skipped: there is no such folder.{how_to_get(config.root)}"
+            )
     if not folders:
         return []
     probes = LinearProbes(*folders)
@@ -193,21 +165,20 @@ def build_probes(task: Task, data: DataConfig) -> list[Callback]:
 
 @contextmanager
 def run_folder(settings: Settings, name: str, tag: str = "") -> Iterator[Path]:
-    """The folder that the run writes to. One that stays empty is removed again."""
-    root, requeued = (
-        Path(settings.config.trainer.default_root_dir or "runs"),
-        settings.sources.requeued,
-    )
-    if not ranks.is_main_process() and not requeued:
+    """The folder that the run writes to. One that stays empty is removed again.
+
+    Only rank 0 writes, so the other ranks need not agree on its name.
+    """
+    root, stored = Path(settings.config.trainer.default_root_dir or "runs"), settings.checkpoint
+    if stored is not None and settings.sources.requeued:
+        folder = stored.path.parent.parent
+    elif ranks.is_main_process():
+        folder = new_run_folder(root, name, tag)
+    else:
         yield root / "unused"
         return
-    if requeued and settings.checkpoint is not None:
-        folder = settings.checkpoint.path.parent.parent
-    else:
-        folder = new_run_folder(root, name, tag)
-    resumed = settings.checkpoint.run if settings.checkpoint and name == settings.task else None
     try:
-        with continuing_wandb(folder, resumed):
+        with continuing_wandb(folder, stored.run if stored and name == settings.task else None):
             yield folder
     finally:
         with suppress(OSError):
@@ -215,32 +186,34 @@ def run_folder(settings: Settings, name: str, tag: str = "") -> Iterator[Path]:
 
 
 def build_trainer(
-    settings: Settings,
-    folder: Path,
-    callbacks: Sequence[Callback] = (),
-    saver: Saver | None = None,
-    **overrides: Any,
+    settings: Settings, folder: Path, callbacks: Sequence[Callback], **overrides: Any
 ) -> Trainer:
     keep_freed_memory()
     arguments = settings.trainer_arguments() | overrides
     stopper = StopOnSignal()
     stopper.resume_command = _resume_command(settings)
-    ours = [ExactResume(), stopper, *callbacks, *filter(None, [saver])]
+    ours = [ExactResume(), stopper, *callbacks]
     if arguments["enable_progress_bar"] is not False:
         ours.append(RunProgress())
     plugins: list[Any] = [AtomicCheckpointIO()]
     if SLURMEnvironment.detect() and "TORCHELASTIC_RUN_ID" not in os.environ:
         plugins.append(SLURMEnvironment(auto_requeue=False))  # StopOnSignal requeues
+    logger = arguments["logger"]
     arguments.update(
         # Not the shared root, from which Lightning would resume any other SLURM job's file.
         default_root_dir=folder,
-        enable_checkpointing=saver is not None,
+        enable_checkpointing=any(isinstance(callback, Saver) for callback in callbacks),
         callbacks=[*ours, *_as_list(arguments["callbacks"])],
         plugins=[*plugins, *_as_list(arguments["plugins"])],
-        logger=arguments["logger"] is not False
-        and [CsvLog(folder), *_as_list(arguments["logger"])],
+        logger=logger is not False and [CsvLog(folder), *_as_list(logger)],
     )
     return Trainer(**arguments)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _resume_command(settings: Settings) -> list[str]:
@@ -255,38 +228,25 @@ def _resume_command(settings: Settings) -> list[str]:
     return [*command, "--ckpt_path"]
 
 
-def require_enough_batches(
-    trainer: Trainer, data: DataModule, stage: str, plan: Plan | None = None
-) -> None:
-    """Lightning would find these out later, and with a traceback."""
-    limit = trainer.limit_test_batches if stage == "test" else trainer.limit_val_batches
-    if not limit:
-        return
-    batches = len(data.loader_of(trainer, stage))
-    require(
-        limit * batches >= 1,
-        f"trainer.limit_{stage}_batches {limit} leaves none of the {batches} batch(es).",
-    )
-    if plan is not None and trainer.check_val_every_n_epoch is not None:
+def require_enough_batches(trainer: Trainer, data: DataModule, stage: str) -> None:
+    """Lightning would find this out later, and with a traceback."""
+    if limit := getattr(trainer, f"limit_{stage}_batches"):
+        batches = len(data.loader_of(trainer, stage))
         require(
-            trainer.val_check_interval <= plan.batches_per_epoch,
-            f"trainer.val_check_interval exceeds an epoch's {plan.batches_per_epoch} batches. "
-            "To count across epochs, add --trainer.check_val_every_n_epoch null.",
+            limit * batches >= 1,
+            f"trainer.limit_{stage}_batches {limit} leaves none of the {batches} batch(es).",
         )
 
 
 def save_config(settings: Settings, trainer: Trainer, folder: Path) -> None:
     if ranks.is_main_process():
         for logger in trainer.loggers:
-            logger.log_hyperparams(recipe(settings.flat()))
+            logger.log_hyperparams(recipe(settings.flat))
         # Without ckpt_path, so that `fit -c config.yaml` repeats the run from its start.
-        write_config(folder / "config.yaml", settings.nested() | {"ckpt_path": None})
+        write_config(folder / "config.yaml", nest(settings.flat) | {"ckpt_path": None})
 
 
-def _as_list(value: Any) -> list[Any]:
-    if value is None or isinstance(value, bool):
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
+# Resuming. A change of a setting is obeyed and shown, or refused.
 
 
 class RunRecord(Callback):
@@ -295,22 +255,34 @@ class RunRecord(Callback):
     def __init__(self, settings: Settings) -> None:
         earlier = (settings.checkpoint and settings.checkpoint.run) or {}
         self.values: Flat = {
-            "settings": recipe(settings.flat()),
+            "settings": recipe(settings.flat),
             "from_files": earlier.get("from_files", {}) | recipe(settings.sources.from_files),
             "wandb_id": earlier.get("wandb_id"),
         }
 
-    def note_schedule(self, plan: Plan, clouds: int, global_batch_size: int) -> None:
+    def check_plan(self, trainer: Trainer, task: Task, data: DataModule) -> Plan:
+        """Find whatever can be wrong with the schedule before any other rank starts."""
+        task.require_two_clouds((size := data.batch_size(trainer)) > 1)
+        plan = plan_for(trainer, data.batches_per_epoch(trainer))
+        validates = data.corpus.held_out("val") is not None and bool(trainer.limit_val_batches)
+        if validates:
+            require_enough_batches(trainer, data, "val")
+            require(
+                trainer.check_val_every_n_epoch is None
+                or trainer.val_check_interval <= plan.batches_per_epoch,
+                f"trainer.val_check_interval exceeds an epoch's {plan.batches_per_epoch} batches. "
+                "To count across epochs, add --trainer.check_val_every_n_epoch null.",
+            )
         self.values.update(
-            training_clouds=clouds,
-            global_batch_size=global_batch_size,
+            training_clouds=len(data.corpus.train),
+            global_batch_size=size * trainer.world_size * trainer.accumulate_grad_batches,
             steps_per_epoch=plan.steps_per_epoch,
             total_steps=plan.total_steps,
+            validates=validates,
         )
+        return plan
 
-    def on_save_checkpoint(
-        self, trainer: StockTrainer, task: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Any, task: Any, checkpoint: dict[str, Any]) -> None:
         self.values["wandb_id"] = wandb_id(trainer) or self.values["wandb_id"]
         checkpoint[RUN_KEY] = json.dumps(self.values, default=str)
 
@@ -321,15 +293,14 @@ def _check_settings(stored: Stored, settings: Settings) -> None:
         f"{stored.path}: holds weights, but no training state of `point2vec fit` to resume. "
         "To start from its encoder, pass it as --model.pretrained_ckpt_path.",
     )
-    then, now = stored.settings | settings.sources.remembered, settings.flat()
-    fixed = {key: (then.get(key), now.get(key)) for key in _FIXED_KEYS}
-    for key in STOCK_CLASSES:
-        fixed[key] = then.get(key), now.get(key)
-        if not now.get("lr_scheduler"):  # a scheduler's state holds the rates, and would win
-            fixed[key] = _class_path(then.get(key)), _class_path(now.get(key))
-    if now.get("lr_scheduler"):
-        fixed |= {k: (then.get(k), v) for k, v in now.items() if k.startswith("model.optimizer.")}
-    for key, (before, after) in fixed.items():
+    then, now = stored.settings | settings.sources.remembered, settings.flat
+    keys = [*_FIXED_KEYS, *STOCK_CLASSES]
+    if has_scheduler := now.get("lr_scheduler"):  # whose state holds the rates, and would win
+        keys += [key for key in now if key.startswith("model.optimizer.")]
+    for key in keys:
+        before, after = (
+            x.get(key) if has_scheduler else _class_path(x.get(key)) for x in (then, now)
+        )
         require(
             before == after,
             f"{stored.path}: its run has {key} {before}, which cannot change on resuming.",
@@ -340,37 +311,19 @@ def _class_path(choice: Any) -> object:
     return choice.get("class_path") if isinstance(choice, dict) else choice
 
 
-def _check_schedule(stored: Stored, record: RunRecord) -> None:
-    run, now = stored.run or {}, record.values["settings"]
-    fixed = dict(_FIXED)
-    if "OneCycleLR" in str(_class_path(now.get("lr_scheduler"))):
+def _check_schedule(stored: Stored, run: Flat) -> None:
+    then, fixed = stored.run or {}, dict(_FIXED)
+    if "OneCycleLR" in str(_class_path(run["settings"].get("lr_scheduler"))):
         fixed["total_steps"] = "Its cycle cannot be laid out anew."
     for name, remedy in fixed.items():
         require(
-            run[name] == record.values[name],
-            f"{stored.path}: its run has {name} {run[name]}, and this one would have "
-            f"{record.values[name]}. {remedy}",
+            then[name] == run[name],
+            f"{stored.path}: its run has {name} {then[name]}, and this one would have "
+            f"{run[name]}. {remedy}",
         )
-    changes = [
+    changes = ", ".join(
         f"{key} {stored.settings[key]} -> {value}"
-        for key, value in now.items()
+        for key, value in run["settings"].items()
         if stored.settings.get(key, value) != value and key not in _ABOUT_BATCHES
-    ]
-    ranks.say(
-        f"Resuming {stored.path} at step {stored.step}"
-        + (f", with {', '.join(changes)}" if changes else "")
     )
-
-
-def _was_reported(stored: Stored) -> bool:
-    """False for a run that was stopped during its final validation."""
-    return (_folder(stored) / "results.json").exists()
-
-
-def _continue_log(stored: Stored, trainer: Trainer) -> None:
-    if trainer.is_global_zero and isinstance(trainer.logger, CsvLog):
-        trainer.logger.continue_from(_folder(stored) / "metrics.csv", stored.step or 0)
-
-
-def _folder(stored: Stored) -> Path:
-    return stored.path.parent.parent
+    ranks.say(f"Resuming {stored.path} at step {stored.step}{changes and f', with {changes}'}")

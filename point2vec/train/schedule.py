@@ -43,30 +43,22 @@ class Plan:
 
 def plan_of(trainer: Trainer) -> Plan:
     """The plan of the `fit` that is under way. The task computes it once, and all ask the task."""
-    batches = sized_len(_training_loader(trainer))
-    return plan_for(trainer, _assumed_length(trainer) if batches is None else batches)
+    batches, limit = sized_len(_training_loader(trainer)), trainer.limit_train_batches
+    if batches is None:  # a stream is one long epoch, unless the trainer cuts it up
+        require(
+            isinstance(limit, int) or trainer.max_steps != -1,
+            "The training loader has no length, so the schedule needs Trainer(max_steps=...) or a "
+            "whole number as limit_train_batches.",
+        )
+        batches = (
+            limit if isinstance(limit, int) else trainer.max_steps * trainer.accumulate_grad_batches
+        )
+    return plan_for(trainer, batches)
 
 
 def plan_for(trainer: Trainer, batches: int) -> Plan:
-    return plan_run(
-        batches,
-        trainer.accumulate_grad_batches,
-        trainer.limit_train_batches,
-        trainer.max_epochs,
-        trainer.max_steps,
-    )
-
-
-def _assumed_length(trainer: Trainer) -> int:
-    """A stream without a length is one long epoch, unless the trainer cuts it up."""
-    if isinstance(trainer.limit_train_batches, int):
-        return trainer.limit_train_batches
-    require(
-        trainer.max_steps != -1,
-        "The training loader has no length, so the schedule needs Trainer(max_steps=...) or a "
-        "whole number as limit_train_batches.",
-    )
-    return trainer.max_steps * trainer.accumulate_grad_batches
+    limits = trainer.limit_train_batches, trainer.max_epochs, trainer.max_steps
+    return plan_run(batches, trainer.accumulate_grad_batches, *limits)
 
 
 def count_batches(length: int, world_size: int, batch_size: int, accumulation: int = 1) -> int:

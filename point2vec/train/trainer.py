@@ -8,7 +8,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning import Callback, LightningDataModule, LightningModule
+from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.accelerators import CUDAAccelerator
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -165,16 +165,8 @@ def _copy_gradients(module: nn.Module) -> None:
 # These use Lightning's private names. The training tests cover each of them.
 
 
-def datamodule_of(trainer: pl.Trainer) -> LightningDataModule | None:
-    return getattr(trainer, "datamodule", None)
-
-
 def callbacks_of(trainer: pl.Trainer) -> list[Callback]:
     return getattr(trainer, "callbacks", [])
-
-
-def logging_interval(trainer: pl.Trainer) -> int:
-    return getattr(trainer, "log_every_n_steps", 0)
 
 
 def checkpoint_of(trainer: pl.Trainer) -> dict[str, Any]:
