@@ -1,4 +1,4 @@
-"""Measure the figures of docs/performance.md, beside whichever peers are installed."""
+"""Measure the figures of docs/results.md, beside whichever peers are installed."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Exact sampling and neighbour search on batches of point clouds. See docs/kernels.md.
+"""Exact sampling and neighbour search on batches of point clouds. See docs/python.md.
 
 The checks here read shapes and types only, so they trace and never wait for a device.
 """

@@ -1,4 +1,4 @@
-"""The adapter against the real library, in an environment of its own: see docs/kernels.md."""
+"""The adapter against the real library, in an environment of its own: see docs/development.md."""
 
 import pytest
 import torch
