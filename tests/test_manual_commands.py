@@ -1,67 +1,58 @@
-"""The commands that the manual shows run as they stand, but for their length and placeholders."""
+"""The manual's examples run as they stand, but for their length and placeholders.
 
-import re
-import shlex
+Commands that need the benchmarks, hours or several devices have their arguments checked.
+"""
+
+import importlib
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import point2vec
+from point2vec.cli import COMMANDS
+from point2vec.train.config import Settings
 from tests.support import folders, scenes
-from tests.support.runs import REPOSITORY, cli
+from tests.support.manual import PAGES, run_commands, run_examples, script_of
+from tests.support.runs import REPOSITORY, Run, cli, fit
 
 pytestmark = pytest.mark.slow
 
-# Bash runs a page's script, and hands each command of ours to this process, which has its imports.
-PRELUDE = f"""
-set -euo pipefail
-point2vec() {{ echo "point2vec ${{*@Q}}"; read -r; }}
-python() {{ if [ "$1" = -m ]; then "${{@:2}}"; else {sys.executable} {REPOSITORY}/"$@"; fi; }}
-"""
-TESTED_ELSEWHERE = (
-    "source ",
-    "point2vec download",
-    "pip ",
-    "git ",
-    "cd ",
-    "scripts/",
-    "torchrun",
-    "sbatch",
-    "python scripts/rob",
-)
 SHORT = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1, "--data.global_batch_size", 4]
+FEW_SHAPES = "generated:2"
 
 
-def script_of(page):
-    text = (REPOSITORY / page).read_text().replace("\\\n", "")
-    lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines()
-    lines += re.findall(r"^\$ (.*)", text, re.MULTILINE)
-    return "\n".join(line for line in lines if not line.startswith(TESTED_ELSEWHERE))
-
-
-def run_page(page, **placeholders):
-    script = script_of(page)
-    for name, value in placeholders.items():
-        script = re.sub(rf"\b{name}\b(\.\.\.)?", str(value), script)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    with subprocess.Popen(["bash", "-c", PRELUDE + script], **pipes) as bash:
-        for line in bash.stdout:
-            if line.startswith("point2vec "):
-                run_shortened(*shlex.split(line)[1:])
-                bash.stdin.write("\n")
-    assert bash.returncode == 0
-
-
-def run_shortened(command, *flags):
-    if command != "fit":
-        cli(command, *flags)
-    elif "--trainer.devices" in flags:  # the paper's recipe: its settings are checked, and no more
-        with pytest.raises(SystemExit, match="0"):
-            cli(command, *flags, "--print_config")
+def run(command, *flags):
+    if command.startswith("scripts/"):
+        with mock.patch.object(sys, "argv", [command, *flags]):
+            runpy.run_path(str(REPOSITORY / command), run_name="__main__")
+    elif command == "download" or "--trainer.devices" in flags or "pretrain" in flags:
+        check(command, *flags)
+    elif command == "fit":
+        demo = ["--data.data_dir", FEW_SHAPES, "--data.probes", "[]"] if "demo" in flags else []
+        cli(command, *flags, *SHORT, *demo)
     else:
-        cli(command, *flags, *SHORT)
+        cli(command, *flags)
+
+
+def check(command, *flags):
+    """Parse its arguments, which refuses any that are unknown or out of range."""
+    if command == "scripts/benchmark.py":
+        with mock.patch.object(sys, "argv", [command, *flags]):
+            return runpy.run_path(str(REPOSITORY / command))["parse_options"]()
+    if command.startswith("scripts/"):
+        return run(command, *flags)
+    if command in ("fit", "test"):
+        return Settings(command, list(flags))
+    parser = getattr(
+        importlib.import_module(f"point2vec.cli.{COMMANDS[command][0]}"), f"{command}_parser"
+    )()
+    if command == "fewshot":
+        return Settings(command, ["-c", "fewshot", *parser.parse_known_args(flags)[1]])
+    return parser.parse_args(flags)
 
 
 def write_objects(root, classes=folders.CLASSES, names=range(5)):
@@ -75,49 +66,106 @@ def write_objects(root, classes=folders.CLASSES, names=range(5)):
 
 @pytest.fixture
 def objects(workdir):
+    folders.write_cloud(workdir / "chair.xyz", folders.cloud(1, 0, 500))
     return write_objects("objects")
 
 
-def test_the_readme(objects):
-    shutil.copy("objects/chair/0.xyz", "chair.xyz")
-    Path("configs").symlink_to(REPOSITORY / "configs")
+def test_no_page_is_left_out():
+    shown = [page for page in PAGES if script_of(page) or "```python" in page.read_text()]
+    names = [f"test_{page.stem.lower().replace('-', '_')}" for page in shown]
+    assert [name for name in names if name not in globals()] == []
+
+
+def test_readme(objects, monkeypatch):
     for seed, path in enumerate(["tiles/train/a.laz", "tiles/val/b.laz", "tile.laz"]):
         scenes.write(Path(path), scenes.scene(seed))
-    run_page("README.md")
+    run_commands("README.md", run)
     assert Path("classified.laz").exists()
+    assert run_examples("README.md", monkeypatch).vectors.shape == (1, 384)
+    assert point2vec.load("mine.safetensors").task == "pretrain"
 
 
-def test_the_scenes_walk_through(workdir):
-    run_page("docs/scenes.md", **{r"py tiles": "py tiles --side 30"})
-    assert Path("classified.laz").exists()
-    assert Path("classes.png").stat().st_size > 10_000
-
-
-def test_your_own_files(objects):
+def test_objects(objects):
     write_objects("urban_lidar", ["car", "tree"], range(100, 600, 100))
     shutil.copytree("objects/mug", "mugs")
     shutil.copy("mugs/0.xyz", "mug.xyz")
-    run_page("docs/your-own-files.md")
+    run_commands("docs/objects.md", run)
     assert Path("model.onnx").exists()
-    assert Path("labels/mug.xyz.labels.txt").exists()
+    assert len(Path("labels/mug.xyz.labels.txt").read_text().split()) == 200
 
 
-def test_evaluating(workdir):
-    run_page("docs/evaluating.md")
-    assert Path("table.tex").read_text().count(r"\pm") >= 2
+def test_scenes(workdir):
+    run_commands("docs/scenes.md", run, **{"py tiles": "py tiles --side 30"})
+    assert "confidence" in point2vec.read_cloud("classified.laz").attributes
+    assert Path("classes.png").stat().st_size > 10_000
+
+
+def test_data(objects, monkeypatch):
+    shutil.copytree(objects, "scans")
+    rows = [f"{path.relative_to(objects)},{path.parent.name}" for path in Path(objects).glob("*/*")]
+    Path("labels.csv").write_text("\n".join(rows))
+    run_commands("docs/data.md", run, FOLDER=objects)
+    assert len(list(Path("runs").iterdir())) == 3
+    assert run_examples("docs/data.md", monkeypatch).points.shape == (500, 3)
+
+
+def test_training(workdir, pretrained):
+    run_commands("docs/training.md", run, **{"runs/RUN/checkpoints/last.ckpt": pretrained})
+    configs = [path.read_text() for path in Path("runs").glob("*/config.yaml")]
+    assert sorted("torch.optim.SGD" in config for config in configs) == [False, True]
 
 
 def test_commands(objects, classifier, segmenter):
     shutil.copy("objects/chair/0.xyz", "query.xyz")
     shutil.copy(scenes.write(Path("tiles/a.laz"), scenes.scene()), "tile.laz")
     models = {"CKPT": classifier, "CLASSIFIER": classifier, "SEGMENTER": segmenter}
-    run_page("docs/commands.md", **models, FOLDER=objects, PATH="objects/chair", TILES="tiles")
+    paths = {"FOLDER": objects, "PATH": "objects/chair", "TILES": "tiles", "generated:8": objects}
+    run_commands("docs/commands.md", run, **models, **paths, **{"in 0 1 2": "in 0 1"})
     assert Path("nearest.png").exists()
+    assert point2vec.load("probed.safetensors").class_names == sorted(folders.CLASSES)
+    assert Path("table.tex").read_text().count(r"\pm") >= 2
 
 
-def test_data(objects):
-    shutil.copytree(objects, "scans")
-    rows = [f"{path.relative_to(objects)},{path.parent.name}" for path in Path(objects).glob("*/*")]
-    Path("labels.csv").write_text("\n".join(rows))
-    run_page("docs/data.md", FOLDER=objects)
-    assert len(list(Path("runs").iterdir())) == 3
+def test_python(objects, segmenter, monkeypatch):
+    for suffix in ("ckpt", "onnx"):
+        shutil.copy(
+            REPOSITORY / f"tests/promises/format_1/classify.{suffix}", f"classifier.{suffix}"
+        )
+    shutil.copy(segmenter, "segmenter.ckpt")
+    run_commands("docs/python.md", run)
+    example = run_examples("docs/python.md", monkeypatch)  # which has assertions of its own
+    assert example.patches.shape == (32, 64, 32)
+    assert point2vec.load("saved/last.ckpt").task == "pretrain"
+
+
+def test_extending(objects, monkeypatch):
+    run_examples("docs/extending.md", monkeypatch, "my_module")
+    run_commands("docs/extending.md", run, **{"generated:8": objects})
+    assert "my_module.Gist" in (Run.only("runs").folder / "config.yaml").read_text()
+
+    flags = "--model.objective.name", "my_module.Gist", "--model.objective.visible", 6
+    flags += "--model.encoder.name", "my_module.Small", "--model.augment.name", "my_module.Jitter"
+    losses = fit("all", "pretrain", *flags, "--model.optimizer.lr", 0.01).column("train_loss")
+    assert losses[-1] < losses[0]
+
+
+def test_models(workdir):
+    run_commands("docs/models.md", run)
+    made, shipped = point2vec.load("point2vec-small.safetensors"), point2vec.load("point2vec-small")
+    assert made.manifest == shipped.manifest
+
+
+def test_results(objects, classifier, monkeypatch):
+    Path("examples").symlink_to(REPOSITORY / "examples")
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    names = {"MODELNET": objects, "CHECKPOINT": classifier, "SEED": 1, "FLAGS": ""}
+    parsed = run_commands("docs/results.md", check, **names)
+    tasks = {settings.task for settings in parsed if isinstance(settings, Settings)}
+    assert tasks == {"pretrain", "classify", "segment", "segment_scenes"}
+
+
+def test_from_the_original(workdir, classifier):
+    names = {"PRE": "point2vec-small", "CHECKPOINT": classifier}
+    parsed = run_commands("docs/from-the-original.md", check, **names)
+    tasks = {settings.task for settings in parsed if isinstance(settings, Settings)}
+    assert tasks == {"pretrain", "classify", "segment"}
