@@ -1,6 +1,7 @@
 """How well a frozen encoder's embeddings separate classes, and a classifier from them."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler, normalize
+from sklearn.svm import SVC, LinearSVC
 from sklearn.utils import gen_batches
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
@@ -19,7 +21,6 @@ from point2vec.data.batches import evaluation_batches
 from point2vec.data.catalog import stratified_share
 from point2vec.data.corpus import CloudSet, Corpus
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.evaluation import svm
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import Manifest
 from point2vec.model.model import Model, build, run_in_batches
@@ -32,6 +33,9 @@ _CONTROL_CLOUDS = 1024  # from which the stricter control takes its statistics
 _REGRESSION_C = 0.1
 SVM_C = 0.012
 MOST_CLASSES = 2000
+MOST_EXACT_ROWS = 20_000  # for libsvm, whose time grows with their square
+_MOST_PAIRED_CLASSES = 200  # with more, one call of libsvm for all of the pairs is faster
+_NUMBERS_AT_ONCE = 2**29 / 24  # half a gigabyte, as liblinear takes 24 bytes for each
 _QUERIES_AT_ONCE = 256
 
 
@@ -88,12 +92,54 @@ def untrained_encoders(
 
 
 def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:
-    return svm.predict(*train, test, SVM_C)
+    """As in `SVC`, a plane between each pair of classes casts a vote, and a tie goes to the first.
+
+    The votes are counted here because `SVC.predict` visits every support vector for every row, and
+    `OneVsOneClassifier` keeps every pair's answer for every row.
+    """
+    classes, is_exact = np.unique(train.labels), len(train.labels) <= MOST_EXACT_ROWS
+    if is_exact and len(classes) > _MOST_PAIRED_CLASSES:
+        return SVC(kernel="linear", C=SVM_C).fit(*train).predict(test)
+    fit = _exact_plane if is_exact else _approximate_plane
+    members = [np.flatnonzero(train.labels == label) for label in classes]
+    votes = np.zeros((len(test), len(classes)), np.int32)
+    for first, own in enumerate(progress(members[:-1], "Fitting")):
+        planes = np.stack([fit(train, own, rival) for rival in members[first + 1 :]])
+        for rows in gen_batches(len(test), _QUERIES_AT_ONCE):
+            rival_wins = test[rows] @ planes[:, :-1].T + planes[:, -1] >= 0
+            votes[rows, first] += (~rival_wins).sum(axis=1)
+            votes[rows, first + 1 :] += rival_wins
+    return classes[votes.argmax(axis=1)]
+
+
+def _exact_plane(train: Embedded, own: np.ndarray, rival: np.ndarray) -> np.ndarray:
+    """The weights and then the bias of a plane that is positive on the `rival` rows."""
+    rows = np.r_[own, rival]
+    machine = SVC(kernel="linear", C=SVM_C).fit(train.embeddings[rows], train.labels[rows])
+    return np.append(machine.coef_, machine.intercept_)
+
+
+def _approximate_plane(train: Embedded, own: np.ndarray, rival: np.ndarray) -> np.ndarray:
+    """The same by liblinear. A large pair is dealt into shares, whose planes are averaged."""
+    count = math.ceil((len(own) + len(rival)) * train.embeddings.shape[1] / _NUMBERS_AT_ONCE)
+    planes = []
+    for index in range(count):
+        # However rare a class is, it has rows in each share, and they carry its whole cost.
+        first, second = (rows[index % len(rows) :: count] for rows in (own, rival))
+        costs = {0: SVM_C * len(own) / len(first), 1: SVM_C * len(rival) / len(second)}
+        share = train.embeddings[np.r_[first, second]].astype(np.float64)
+        # liblinear penalises the bias, and libsvm does not. Centring and scaling make that slight.
+        centre = share.mean(axis=0)
+        share -= centre
+        machine = LinearSVC(loss="hinge", class_weight=costs, intercept_scaling=5, random_state=0)
+        machine.set_params(tol=0.1, max_iter=10_000).fit(share, np.arange(len(share)) >= len(first))
+        planes.append(np.append(machine.coef_, machine.intercept_ - machine.coef_ @ centre))
+    return np.mean(planes, axis=0)
 
 
 def _standardised_svm(train: Embedded, test: np.ndarray) -> np.ndarray:
     scaler = StandardScaler()
-    for rows in gen_batches(len(train.labels), svm.MOST_EXACT_ROWS):  # it copies them as float64
+    for rows in gen_batches(len(train.labels), MOST_EXACT_ROWS):  # it copies them as float64
         scaler.partial_fit(train.embeddings[rows])
     scale = scaler.transform
     return _svm(Embedded(scale(train.embeddings), train.labels), scale(test))

@@ -7,7 +7,7 @@ from sklearn.svm import SVC
 
 from point2vec.data.corpus import CloudSet, Corpus
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.evaluation import probes, svm
+from point2vec.evaluation import probes
 from point2vec.utils.errors import UserError
 
 PLAIN = {
@@ -39,33 +39,23 @@ def test_a_probe_predicts_what_scikit_learn_does(probe, classes):
     assert probes.score(probe, train, test) == np.mean(expected == test.labels)
 
 
-@pytest.mark.parametrize(
-    ("limit", "value"),
-    [
-        ("_LARGEST_GRAM_CLASS", 40),
-        ("_MOST_PAIRED_CLASSES", 3),
-        ("_PAIRS_AT_ONCE", 5),
-        ("_ROWS_AT_ONCE", 7),
-    ],
-)
-def test_large_or_many_classes_change_no_prediction(monkeypatch, limit, value):
+def test_many_classes_change_no_prediction(monkeypatch):
     train, test = overlapping(9)
-    expected = svm.predict(*train, test.embeddings, 0.1)
-    monkeypatch.setattr(svm, limit, value)
-    monkeypatch.setattr("torch.get_num_threads", lambda: 3)
-    assert (svm.predict(*train, test.embeddings, 0.1) == expected).all()
+    expected = probes.PROBES["svm"](train, test.embeddings)
+    monkeypatch.setattr(probes, "_MOST_PAIRED_CLASSES", 3)
+    assert (probes.PROBES["svm"](train, test.embeddings) == expected).all()
 
 
 @pytest.mark.parametrize("probe", ["svm", "svm_standardised"])
-@pytest.mark.parametrize(("classes", "memory"), [(9, 2**29), (2, 200_000)], ids=["whole", "shares"])
+@pytest.mark.parametrize(("classes", "numbers"), [(9, 2**20), (2, 8500)], ids=["whole", "shares"])
 def test_a_large_set_is_fitted_without_libsvm_to_nearly_the_same_predictions(
-    monkeypatch, probe, classes, memory
+    monkeypatch, probe, classes, numbers
 ):
     train, test = overlapping(classes, count=2000)
     expected = PLAIN[probe].fit(*train).predict(test.embeddings)
-    monkeypatch.setattr(svm, "MOST_EXACT_ROWS", 300)
-    monkeypatch.setattr(svm, "_WORKING_BYTES", memory)
-    monkeypatch.delattr(svm, "SVC")
+    monkeypatch.setattr(probes, "MOST_EXACT_ROWS", 300)
+    monkeypatch.setattr(probes, "_NUMBERS_AT_ONCE", numbers)
+    monkeypatch.delattr(probes, "SVC")
     found, again = (probes.PROBES[probe](train, test.embeddings) for _ in range(2))
     assert np.mean(found == expected) > 0.98
     assert (found == again).all()
@@ -74,10 +64,11 @@ def test_a_large_set_is_fitted_without_libsvm_to_nearly_the_same_predictions(
 def test_a_class_with_fewer_rows_than_there_are_shares_is_still_learnt(monkeypatch):
     rows = np.random.default_rng(0).normal(size=(500, 4))
     rows[0] += 30
-    monkeypatch.setattr(svm, "MOST_EXACT_ROWS", 10)
-    monkeypatch.setattr(svm, "_WORKING_BYTES", 10_000)
+    monkeypatch.setattr(probes, "MOST_EXACT_ROWS", 10)
+    monkeypatch.setattr(probes, "_NUMBERS_AT_ONCE", 400)
+    monkeypatch.setattr(probes, "SVM_C", 1.0)
     labels = np.arange(500) == 0
-    assert (svm.predict(rows, labels, rows, 1.0) == labels).all()
+    assert (probes.PROBES["svm"](probes.Embedded(rows, labels), rows) == labels).all()
 
 
 def test_a_diverged_encoder_gets_no_score():
