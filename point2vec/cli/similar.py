@@ -91,10 +91,10 @@ def _nearest(
 
 
 def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -> tuple[Any, Drawn]:
-    others, top = index.nearest_others(), options.top
+    (distances, nearest), top = index.nearest_others(), options.top
     within = WITHIN if options.within is None else options.within
     pairs, split_of = [], [split_in(path.relative_to(options.folder)) for path in paths]
-    for distance, *rows in close_pairs(others, within):
+    for distance, *rows in close_pairs(distances, nearest, within):
         splits = {split_of[row] for row in rows} - {None}
         both = [str(paths[row]) for row in rows]
         pairs.append({"paths": both, "distance": distance, "across_splits": len(splits) > 1})
@@ -106,7 +106,7 @@ def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -
         mark = "  (across splits)" * pair["across_splits"]
         print(f"  {pair['distance']:.3f}  {'  '.join(pair['paths'])}{mark}")
 
-    oddness = others.distances.mean(1)
+    oddness = distances.mean(1)
     oddest = [(float(oddness[row]), paths[row]) for row in np.argsort(-oddness)[:top]]
     print("The oddest shapes:", *(f"  {d:.3f}  {path}" for d, path in oddest), sep="\n")
     drawn = [
