@@ -175,7 +175,8 @@ def test_a_map_takes_its_groups_from_a_table(monkeypatch):
     flags = "--show", "map", "--labels", "mine.csv", "--limit", 3, "-o", "map.png"
     with pytest.warns(Point2VecWarning, match="4.xyz: is not in"):
         cli("visualize", checkpoint, "scans", *flags)
-    members = {group.name: [Path(n).stem for n in group.members] for group in drawn[0][0].groups}
+    _, _, names, groups = drawn[0][0]
+    members = {group: [Path(names[row]).stem for row in rows] for group, rows in groups.items()}
     assert members == {"chair": ["0", "2"], "(no class)": ["4"]}
 
 

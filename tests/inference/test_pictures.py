@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from matplotlib.text import Text
 
-from point2vec.cli.pictures import CLOUD_SUFFIXES, MAP_SUFFIXES, maps, save_clouds, save_map
+from point2vec.cli.pictures import CLOUD_SUFFIXES, maps, picture_check, save_clouds, save_map
 from point2vec.cli.pictures.maps import lay_out
-from point2vec.cli.pictures.panels import Panel, feature_colours, label_colours
+from point2vec.cli.pictures.panels import Panel, feature_colours, label_colour, label_colours
 from point2vec.evaluation.metrics import save_confusion_matrix
 from point2vec.utils.errors import UserError
 
@@ -181,10 +181,15 @@ def test_a_page_centres_and_thins_a_large_cloud(tmp_path):
     assert np.linalg.norm(columns(trace, "xyz"), axis=1).max() == pytest.approx(1, abs=1e-3)
 
 
-@pytest.mark.parametrize("suffix", CLOUD_SUFFIXES)
-def test_a_single_point_with_an_undecodable_name_can_be_saved(tmp_path, suffix):
-    save_clouds([make_panel(1, title="caf\udce9.xyz")] * 2, tmp_path / f"out{suffix}")
-    assert (tmp_path / f"out{suffix}").stat().st_size
+def test_a_single_point_with_an_undecodable_name_is_drawn(tmp_path, plain_texts):
+    panel = make_panel(1, title="caf\udce9.xyz", colours=np.uint8([RED]))
+    for suffix in CLOUD_SUFFIXES:
+        save_clouds([panel] * 2, tmp_path / f"out{suffix}")
+    page, middle = Page(tmp_path / "out.html"), imread(tmp_path / "out.png").shape[1] / 2
+    assert plain_texts.count("caf?.xyz") == page.texts.count("caf?.xyz") == 2
+    assert set(pixels_of(tmp_path / "out.png", RED)[:, 1] < middle) == {True, False}
+    assert [columns(plot["data"][0], "xyz").tolist() for plot in page.plots] == [[[0, 0, 0]]] * 2
+    assert columns(read_vertices(tmp_path / "out.ply"), "xyz").tolist() == [[0, 0, 0], [2.2, 0, 0]]
 
 
 @pytest.mark.parametrize(("count", "method"), [(6, "PCA"), (40, "t-SNE"), (700, "t-SNE")])
@@ -195,40 +200,34 @@ def test_a_map_is_repeatable_and_keeps_groups_apart(monkeypatch, count, method):
     embeddings[::2] += 10
     names = [str(row) for row in range(count)]
     first, again = (lay_out(embeddings, names, groups) for _ in range(2))
-    a, b = first.groups
     assert first.title.startswith(method)
-    assert (a.name, a.members) == ("a", names[1::2])
-    assert len(a.positions) == len(b.positions) == count // 2
-    np.testing.assert_array_equal(a.positions, again.groups[0].positions)
-    assert (
-        np.linalg.norm(a.positions[:, None] - b.positions, axis=2).min()
-        > np.ptp(a.positions, axis=0).max()
-    )
+    assert first.groups == {"a": [*range(1, count, 2)], "b": [*range(0, count, 2)]}
+    np.testing.assert_array_equal(first.positions, again.positions)
+    a, b = first.positions[1::2], first.positions[::2]
+    assert np.linalg.norm(a[:, None] - b, axis=2).min() > np.ptp(a, axis=0).max()
 
 
 def test_a_map_merges_the_smallest_of_too_many_groups(monkeypatch):
     monkeypatch.setattr(maps, "MOST_GROUPS", 2)
     groups = lay_out(np.eye(7), list("0123456"), list("adbdcbd")).groups
-    members = {group.name: "".join(group.members) for group in groups}
-    assert members == {"b": "25", "d": "136", "2 more": "04"}
+    assert groups == {"b": [2, 5], "d": [1, 3, 6], "2 more": [0, 4]}
 
 
-@pytest.mark.parametrize("suffix", MAP_SUFFIXES)
 @pytest.mark.parametrize("count", [1, 30])
-def test_identical_embeddings_can_be_mapped(tmp_path, suffix, count):
-    save_map(np.ones((count, 4)), ["name"] * count, ["group"] * count, tmp_path / f"out{suffix}")
-    assert (tmp_path / f"out{suffix}").stat().st_size
+def test_identical_embeddings_are_mapped_to_one_spot(tmp_path, count):
+    for name in ("out.png", "out.html"):
+        save_map(np.ones((count, 4)), ["name"] * count, ["group"] * count, tmp_path / name)
+    [trace] = Page(tmp_path / "out.html").plots[0]["data"]
+    assert columns(trace, "xy").shape == (count, 2)
+    assert np.ptp(columns(trace, "xy"), axis=0).max() < 1e-6
+    dots = pixels_of(tmp_path / "out.png", label_colour(0))
+    beside_the_legend = dots[dots[:, 1] < 0.75 * imread(tmp_path / "out.png").shape[1]]
+    assert 5 < np.ptp(beside_the_legend, axis=0).max() < 30
 
 
 def test_mistakes_are_user_errors(tmp_path):
-    with pytest.raises(UserError, match=r"out\.jpg.*\.png or \.html or \.ply"):
-        save_clouds([make_panel()], tmp_path / "out.jpg")
-    with pytest.raises(UserError, match="no clouds"):
-        save_clouds([], tmp_path / "out.png")
-    with pytest.raises(UserError, match=r"out\.ply.*\.png or \.html"):
-        save_map(np.eye(1), ["a"], ["a"], tmp_path / "out.ply")
-    with pytest.raises(UserError, match="a name and a group for each"):
-        save_map(np.eye(2), ["a"], ["a"], tmp_path / "out.png")
+    with pytest.raises(UserError, match=r"out\.jpg.*\.html or \.ply or \.png"):
+        picture_check(tmp_path / "out.jpg", CLOUD_SUFFIXES)
     with pytest.raises(UserError, match="not finite"):
         save_map(np.full((1, 2), np.nan), ["a"], ["a"], tmp_path / "out.png")
     with pytest.raises(UserError, match="not finite"):
@@ -237,10 +236,9 @@ def test_mistakes_are_user_errors(tmp_path):
 
 
 def test_a_page_without_plotly_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "point2vec.cli.pictures.html", raising=False)
-    monkeypatch.setitem(sys.modules, "plotly.offline", None)
+    monkeypatch.setitem(sys.modules, "plotly", None)
     with pytest.raises(UserError, match=r"\[html\]"):
-        save_clouds([make_panel()], tmp_path / "out.html")
+        picture_check(tmp_path / "out.html", CLOUD_SUFFIXES)
 
 
 def test_confusion_rows_are_the_truth(tmp_path):

@@ -17,31 +17,20 @@ CLOUD_SUFFIXES = (".png", ".html", ".ply")
 MAP_SUFFIXES = (".png", ".html")
 
 
-def save_clouds(panels: Sequence[Panel], path: str | Path) -> None:
+def save_clouds(panels: Sequence[Panel], path: Path) -> None:
     """Save clouds as a grid (.png), a page where they can be rotated (.html) or points (.ply)."""
-    writer = _writer(Path(path), CLOUD_SUFFIXES)
-    require(panels, f"There are no clouds to draw in {path}. Give at least one.")
-    writer.write_clouds(panels, Path(path))
+    _writer(path).write_clouds(panels, path)
 
 
-def save_map(
-    embeddings: np.ndarray, names: Sequence[str], groups: Sequence[str], path: str | Path
-) -> None:
+def save_map(embeddings: np.ndarray, names: list[str], groups: list[str], path: Path) -> None:
     """Save a 2-D map of embeddings (B, D), each of which has a name and belongs to a group."""
-    writer = _writer(Path(path), MAP_SUFFIXES)
-    require(
-        len(embeddings) == len(names) == len(groups) > 0,
-        "A map needs at least one embedding, and a name and a group for each.",
-    )
     require(np.isfinite(embeddings).all(), "Embeddings are not finite. Try an earlier checkpoint.")
-    writer.write_map(lay_out(embeddings, names, groups), Path(path))
+    _writer(path).write_map(lay_out(embeddings, names, groups), path)
 
 
-def _writer(path: Path, suffixes: Sequence[str]) -> ModuleType:
+def _writer(path: Path) -> ModuleType:
     """Imported on demand, since the plotting libraries are slow to load and plotly is optional."""
-    suffix = path.suffix.lower()
-    require(suffix in suffixes, f"Cannot draw {path}. End its name in {' or '.join(suffixes)}.")
-    return importlib.import_module(suffix, __package__)
+    return importlib.import_module(path.suffix.lower(), __package__)
 
 
 def picture_check(path: Path, suffixes: Sequence[str]) -> IsOwn:

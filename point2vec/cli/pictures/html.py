@@ -8,11 +8,10 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from point2vec.cli.pictures.maps import EmbeddingMap
-from point2vec.cli.pictures.panels import Panel, thinned_rows
-from point2vec.utils.errors import import_extra
+from plotly.offline import get_plotlyjs
 
-_plotly = import_extra("plotly.offline", "html", "Drawing an HTML page")
+from point2vec.cli.pictures.maps import EmbeddingMap
+from point2vec.cli.pictures.panels import Panel, label_colour, thinned_rows
 
 _MOST_POINTS_IN_PANEL, _MOST_POINTS_IN_PAGE = 50_000, 1_000_000
 _MOST_POINTS_IN_SCENE = 200_000
@@ -31,19 +30,21 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
 
 
 def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
-    is_large = sum(len(group.members) for group in embedding_map.groups) > _MOST_WITHOUT_WEBGL
+    title, positions, names, groups = embedding_map
+    is_large = len(names) > _MOST_WITHOUT_WEBGL
+    dots = {"size": 3 if is_large else 8, "opacity": 0.85}
     traces = [
         {
             "type": "scattergl" if is_large else "scatter",
             "mode": "markers",
-            "name": _literal(group.name),
-            "x": group.positions[:, 0].tolist(),
-            "y": group.positions[:, 1].tolist(),
-            "text": [f"{_literal(name)}<br>{_literal(group.name)}" for name in group.members],
+            "name": _literal(group),
+            "x": positions[rows, 0].tolist(),
+            "y": positions[rows, 1].tolist(),
+            "text": [f"{_literal(names[row])}<br>{_literal(group)}" for row in rows],
             "hoverinfo": "text",
-            "marker": {"color": _css(group.colour), "size": 3 if is_large else 8, "opacity": 0.85},
+            "marker": dots | {"color": _css(label_colour(number))},
         }
-        for group in embedding_map.groups
+        for number, (group, rows) in enumerate(groups.items())
     ]
     layout = {
         "xaxis": {"visible": False},
@@ -52,7 +53,7 @@ def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
         "margin": _MARGIN,
     }
     hint = "Hover for a name, drag to zoom, double-click to reset"
-    _write_page(hint, [escape(embedding_map.title)], [{"data": traces, "layout": layout}], path)
+    _write_page(hint, [escape(title)], [{"data": traces, "layout": layout}], path)
 
 
 def _cloud_plot(panel: Panel, limit: int) -> Plot:
@@ -88,7 +89,7 @@ def _write_page(hint: str, captions: list[str], plots: list[Plot], path: Path) -
             f"<figure hidden><figcaption>{caption}</figcaption><div></div></figure>"
             for caption in captions
         ),
-        plotly=_plotly.get_plotlyjs(),
+        plotly=get_plotlyjs(),
         plots=json.dumps(plots, separators=(",", ":")).replace("<", r"\u003c"),  # no </script>
     )
     path.write_text(page, encoding="utf-8", errors="replace")  # a file name may not have decoded

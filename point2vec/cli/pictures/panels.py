@@ -4,11 +4,11 @@ import colorsys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.data.preprocessing import Preprocessing
@@ -19,9 +19,7 @@ from point2vec.scenes.predict import Runs, temporary_tile
 from point2vec.utils.errors import require
 
 Colour = tuple[int, int, int]
-# Scenes
-
-_MOST_OF_A_TILE = 200_000  # of a tile; the model still sees them all
+_MOST_OF_A_TILE = 200_000  # points; the model still sees them all
 # The codes that the LAS specification gives to ground, vegetation, buildings, water and the rest.
 _USUAL_COLOURS: dict[int, Colour] = {
     1: (230, 140, 40),
@@ -35,8 +33,6 @@ _ERRORS: dict[str, Colour] = {
     "wrong": (220, 30, 30),
     "no label": (250, 225, 150),
 }
-# Colours
-
 _FITTED_ROWS = 30_000
 _GOLDEN_TURN = (5**0.5 - 1) / 2  # each step lands in one of the widest gaps left between hues
 _SATURATIONS_AND_VALUES = [(0.62, 0.85), (0.85, 1.0), (0.8, 0.62), (0.45, 0.95), (0.5, 0.72)]
@@ -73,9 +69,7 @@ def thinned_rows(count: int, limit: int) -> np.ndarray:
 
 def part_panel(model: Model, cloud: Cloud, title: str, category: str | None) -> Panel:
     labels = model.segment(cloud, category)
-    present = np.unique(labels)
-    colours = label_colours(present).tolist()
-    legend = {f"part {part}": tuple(rgb) for part, rgb in zip(present, colours, strict=True)}
+    legend = {f"part {part}": label_colour(part) for part in np.unique(labels).tolist()}
     up_axis = model.manifest.preprocessing.up_axis
     return Panel(title, cloud.points, label_colours(labels), up_axis, legend, labels)
 
@@ -93,11 +87,17 @@ def feature_panels(model: Model, clouds: Sequence[Cloud], titles: Sequence[str])
     return panels
 
 
+# Scenes
+
+
 class TileSample(NamedTuple):
     path: Path
     points: np.ndarray  # (n, 3), z up
     codes: np.ndarray  # (n,), the file's own
     values: np.ndarray  # (n, C): probabilities or features
+
+    def panel(self, colours: np.ndarray, **more: Any) -> Panel:
+        return Panel(self.path.name, self.points, colours, "z", is_scene=True, **more)
 
 
 def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) -> TileSample:
@@ -119,7 +119,7 @@ def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) 
 def scene_panels(model: SceneModel, show: str, samples: list[TileSample]) -> list[Panel]:
     if show == "features":
         colours = feature_colours([sample.values for sample in samples])
-        return [_panel(sample, own) for sample, own in zip(samples, colours, strict=True)]
+        return [sample.panel(own) for sample, own in zip(samples, colours, strict=True)]
     return [(_by_error if show == "errors" else _by_class)(model, sample) for sample in samples]
 
 
@@ -127,25 +127,16 @@ def _by_class(model: SceneModel, sample: TileSample) -> Panel:
     codes = [*model.codes.values()]
     palette = [_USUAL_COLOURS[code] for code in codes if code in _USUAL_COLOURS]
     if len(set(palette)) < len(codes):
-        palette = [*map(tuple, label_colours(range(len(codes))).tolist())]
+        palette = [*map(label_colour, range(len(codes)))]
     classes, legend = sample.values.argmax(1), dict(zip(model.class_names, palette, strict=True))
-    return _panel(sample, np.array(palette)[classes], legend, np.array(codes)[classes])
+    colours = np.array(palette, np.uint8)[classes]
+    return sample.panel(colours, legend=legend, labels=np.array(codes)[classes])
 
 
 def _by_error(model: SceneModel, sample: TileSample) -> Panel:
     truth = to_classes(sample.codes, model.manifest.parts or ())
     verdicts = np.where(truth == UNLABELLED, 2, truth != sample.values.argmax(1))
-    return _panel(sample, np.array([*_ERRORS.values()])[verdicts], _ERRORS)
-
-
-def _panel(
-    sample: TileSample,
-    colours: np.ndarray,
-    legend: dict[str, Colour] | None = None,
-    labels: np.ndarray | None = None,
-) -> Panel:
-    name, colours = sample.path.name, colours.astype(np.uint8)
-    return Panel(name, sample.points, colours, "z", legend, labels, is_scene=True)
+    return sample.panel(np.array([*_ERRORS.values()], np.uint8)[verdicts], legend=_ERRORS)
 
 
 def _is_in_view(heights: np.ndarray) -> np.ndarray:
@@ -160,6 +151,9 @@ def _at_rows(runs: Runs, rows: np.ndarray) -> Iterator[np.ndarray]:
         yield values[rows[slice(*rows.searchsorted([points.start, points.stop]))] - points.start]
 
 
+# Colours
+
+
 def feature_colours(features: Sequence[np.ndarray]) -> list[NDArray[np.uint8]]:
     """Each cloud's features (N, C) as RGB (N, 3): their first three principal components.
 
@@ -168,7 +162,7 @@ def feature_colours(features: Sequence[np.ndarray]) -> list[NDArray[np.uint8]]:
     share = max(1, _FITTED_ROWS // len(features))
     sample = np.concatenate([cloud[thinned_rows(len(cloud), share)] for cloud in features])
     require(np.isfinite(sample).all(), "The features are not finite. Try an earlier checkpoint.")
-    axes = _principal_axes(sample)
+    axes = principal_axes(sample, 3)
     low, high = np.percentile(sample @ axes, [2, 98], axis=0)
     # The floor leaves a component that holds only rounding error in the middle of its range.
     span = np.maximum(high - low, 1e-3 * np.abs(sample).max() or 1.0)
@@ -177,22 +171,23 @@ def feature_colours(features: Sequence[np.ndarray]) -> list[NDArray[np.uint8]]:
     return [(20 + 215 * level.clip(0, 1)).round().astype(np.uint8) for level in levels]
 
 
-def label_colours(labels: ArrayLike) -> NDArray[np.uint8]:
-    """RGB (N, 3) for integer labels (N,). A label always has the same colour, and -1 is grey."""
+def label_colours(labels: np.ndarray) -> NDArray[np.uint8]:
+    """RGB (N, 3) for integer labels (N,)."""
     present, positions = np.unique(labels, return_inverse=True)
-    palette = np.array([_label_colour(int(label)) for label in present], np.uint8)
-    return palette.reshape(-1, 3)[positions]
+    return np.array([*map(label_colour, present.tolist())], np.uint8)[positions]
 
 
-def _principal_axes(sample: np.ndarray) -> NDArray[np.float32]:
-    """The directions of most variance (C, 3), with columns of zeros if C < 3."""
-    centred = sample - sample.mean(axis=0, dtype=np.float64)
-    axes = np.linalg.eigh(centred.T @ centred).eigenvectors[:, :-4:-1]
-    axes *= np.sign([axis[np.abs(axis).argmax()] for axis in axes.T])  # eigh's signs are arbitrary
-    return np.pad(axes, [(0, 0), (0, 3 - axes.shape[1])]).astype(np.float32)
+def principal_axes(sample: np.ndarray, count: int) -> NDArray[np.float32]:
+    """The directions of most variance (C, count). Those that the sample lacks are zero."""
+    from sklearn.decomposition import PCA  # slow to import
+
+    with np.errstate(invalid="ignore"):  # it divides by the variance, and there may be none
+        pca = PCA(min(count, *sample.shape), random_state=0).fit(sample.astype(np.float64))
+    return np.pad(pca.components_.T, [(0, 0), (0, count - pca.n_components_)]).astype(np.float32)
 
 
-def _label_colour(label: int) -> Colour:
+def label_colour(label: int) -> Colour:
+    """Always the same for a label, and grey for -1."""
     if label < 0:
         return _GREY
     saturation, value = _SATURATIONS_AND_VALUES[label % len(_SATURATIONS_AND_VALUES)]

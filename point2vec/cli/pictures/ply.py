@@ -7,22 +7,18 @@ import numpy as np
 
 from point2vec.cli.pictures.panels import Panel
 
-SIGNATURE = "comment Drawn by point2vec"  # tells our pictures from a user's scans
-_COORDINATES = ("x", "y", "z")
-_CHANNELS = ("red", "green", "blue")
+_PROPERTIES = dict.fromkeys("xyz", "double") | dict.fromkeys(["red", "green", "blue"], "uchar")
 _NUMPY_TYPES = {"double": "<f8", "uchar": "u1", "int": "<i4"}
 _SPACING = 2.2  # between the centres of clouds of radius 1
 
 
 def write_clouds(panels: Sequence[Panel], path: Path) -> None:
     """Write every point in order. One cloud keeps its frame; several stand in a row."""
-    properties = dict.fromkeys(_COORDINATES, "double") | dict.fromkeys(_CHANNELS, "uchar")
-    if any(panel.labels is not None for panel in panels):
-        properties["label"] = "int"
+    properties = _PROPERTIES if panels[0].labels is None else _PROPERTIES | {"label": "int"}
     header = [
         "ply",
         "format binary_little_endian 1.0",
-        SIGNATURE,
+        "comment Drawn by point2vec",  # tells our pictures from a user's scans
         f"element vertex {sum(len(panel.points) for panel in panels)}",
         *(f"property {kind} {name}" for name, kind in properties.items()),
         "end_header\n",
@@ -31,20 +27,12 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
     with path.open("wb") as file:
         file.write("\n".join(header).encode())
         for place, panel in enumerate(panels):
-            points = panel.points if len(panels) == 1 else _in_row(panel, place, panels[0].up_axis)
-            file.write(_vertices(points, panel, vertex).data)
+            points = panel.points if len(panels) == 1 else _in_row(panel, place)
+            labels = [] if panel.labels is None else [panel.labels]
+            np.rec.fromarrays([*points.T, *panel.colours.T, *labels], dtype=vertex).tofile(file)
 
 
-def _in_row(panel: Panel, place: int, up_axis: str) -> np.ndarray:
-    points = panel.normalised(up_axis)
-    points[:, 1 if up_axis == "x" else 0] += place * _SPACING
+def _in_row(panel: Panel, place: int) -> np.ndarray:
+    points = panel.normalised(panel.up_axis)
+    points[:, 1 if panel.up_axis == "x" else 0] += place * _SPACING
     return points
-
-
-def _vertices(points: np.ndarray, panel: Panel, vertex: np.dtype) -> np.ndarray:
-    columns = dict(zip(_COORDINATES + _CHANNELS, [*points.T, *panel.colours.T], strict=True))
-    columns["label"] = -1 if panel.labels is None else panel.labels
-    vertices = np.empty(len(points), vertex)
-    for name in vertex.names or ():
-        vertices[name] = columns[name]
-    return vertices

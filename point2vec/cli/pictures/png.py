@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from point2vec.cli.pictures.maps import EmbeddingMap
-from point2vec.cli.pictures.panels import Panel, thinned_rows
+from point2vec.cli.pictures.panels import Colour, Panel, label_colour, thinned_rows
 
 _MOST_POINTS = 30_000  # in a panel
 _MOST_PIXELS = 6000  # along a side of the picture
-_PANEL_INCHES, _TITLE_INCHES, _LEGEND_ROW_INCHES = 3.2, 0.35, 0.17
+_PANEL_INCHES, _LEGEND_ROW_INCHES = 3.4, 0.17
 _AZIMUTH, _ELEVATION = np.radians([35, 22])
 
 
@@ -23,36 +23,36 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
     rows = max(1, math.isqrt(len(panels) * 3 // 4))  # a little wider than tall
     columns = math.ceil(len(panels) / rows)
     legend_rows = math.ceil(max(len(panel.legend or ()) for panel in panels) / 2)
-    cell_height = _TITLE_INCHES + _PANEL_INCHES + legend_rows * _LEGEND_ROW_INCHES
-    width, height = columns * _PANEL_INCHES, rows * cell_height
-    figure = Figure(figsize=(width, height))
-    for index, panel in enumerate(panels):
-        row, column = divmod(index, columns)
-        bottom = 1 - (row * cell_height + _TITLE_INCHES + _PANEL_INCHES) / height
-        axes = figure.add_axes((column / columns, bottom, 1 / columns, _PANEL_INCHES / height))
+    width = columns * _PANEL_INCHES
+    height = rows * (_PANEL_INCHES + legend_rows * _LEGEND_ROW_INCHES)
+    figure = Figure(figsize=(width, height), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, place, aspect="equal", adjustable="datalim")
         (_draw_from_above if panel.is_scene else _draw_cloud)(axes, panel)
-        _label(axes, panel)
+        axes.set_axis_off()
+        axes.set_title(_shortened(panel.title, 44), fontsize=9, pad=2, parse_math=False)
+        if panel.legend:
+            _legend(axes, panel.legend, 20, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2)
     dpi = min(np.clip(1600 / width, 130, 300), _MOST_PIXELS / max(width, height))
     figure.savefig(path, format="png", dpi=dpi)
 
 
 def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
-    groups = embedding_map.groups
-    positions = np.concatenate([group.positions for group in groups])
-    palette = np.array([group.colour for group in groups])
-    colours = np.repeat(palette / 255, [len(group.members) for group in groups], axis=0)
+    title, positions, _, groups = embedding_map
+    palette = {group: label_colour(number) for number, group in enumerate(groups)}
+    colours = np.empty((len(positions), 3))
+    for group, rows in groups.items():
+        colours[rows] = np.divide(palette[group], 255)
     order = np.random.default_rng(0).permutation(len(positions))  # no group hides the others
     area = np.clip(15_000 / len(positions), 5 if len(positions) < 20_000 else 1, 60)
     figure = Figure(figsize=(7, 7))
-    axes = figure.add_subplot(xticks=[], yticks=[])
+    axes = figure.add_subplot(title=title, xticks=[], yticks=[])
     x, y = positions[order].T
     axes.scatter(x, y, c=colours[order], s=area, edgecolors="white", linewidths=0.3 * (area > 1))
     axes.set_aspect("equal", adjustable="datalim")
-    axes.set_title(embedding_map.title)
     axes.spines[:].set_color("0.85")
-    names = [_shortened(group.name, 60) for group in groups]
     columns = math.ceil(len(groups) / 30)
-    _add_legend(axes, names, palette, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns)
+    _legend(axes, palette, 60, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns)
     figure.savefig(path, format="png", dpi=170, bbox_inches="tight")
 
 
@@ -66,9 +66,6 @@ def _draw_cloud(axes: Axes, panel: Panel) -> None:
     axes.scatter(
         right[order], up[order], c=colours, s=area, edgecolors=0.75 * colours, linewidths=area / 50
     )
-    reach = 0.55 * (max(np.ptp(right), np.ptp(up)) or 1)
-    x, y = (right.min() + right.max()) / 2, (up.min() + up.max()) / 2
-    axes.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach))
 
 
 def _draw_from_above(axes: Axes, panel: Panel) -> None:
@@ -77,17 +74,6 @@ def _draw_from_above(axes: Axes, panel: Panel) -> None:
     shade = np.linspace(0.85, 1.0, len(order))  # higher points are brighter, and painted last
     area = np.clip(110_000 / len(order), 0.5, 22)
     axes.scatter(x, y, c=panel.colours[order] / 255 * shade[:, None], s=area, linewidths=0)
-    reach = 1.1 * (max(x.max(), y.max()) or 1)
-    axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
-
-
-def _label(axes: Axes, panel: Panel) -> None:
-    axes.set_axis_off()
-    axes.set_title(_shortened(panel.title, 44), fontsize=9, pad=2, parse_math=False)
-    if panel.legend:
-        names = [_shortened(name, 20) for name in panel.legend]
-        palette = np.array(list(panel.legend.values()))
-        _add_legend(axes, names, palette, loc="upper center", bbox_to_anchor=(0.5, 0.04), ncols=2)
 
 
 def _seen_from_camera(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -99,14 +85,13 @@ def _seen_from_camera(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
     return right, up, z * np.sin(_ELEVATION) + forward * np.cos(_ELEVATION)
 
 
-def _add_legend(axes: Axes, names: list[str], colours: np.ndarray, **placement: Any) -> None:
-    dots = [Line2D([], [], marker="o", linestyle="", color=colour / 255) for colour in colours]
-    legend = axes.legend(
-        dots, [""] * len(dots), frameon=False, fontsize=8, handletextpad=0.1, **placement
-    )
+def _legend(axes: Axes, palette: dict[str, Colour], longest_name: int, **placement: Any) -> None:
+    colours = np.array([*palette.values()]) / 255
+    dots = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in colours]
+    legend = axes.legend(dots, [""] * len(dots), frameon=False, fontsize=8, **placement)
     # Set afterwards, since some versions of matplotlib drop names that start with an underscore.
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, parse_math=False)
+    for text, name in zip(legend.get_texts(), palette, strict=True):
+        text.set(text=_shortened(name, longest_name), parse_math=False)
 
 
 def _shortened(name: str, limit: int) -> str:
