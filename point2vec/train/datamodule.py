@@ -22,6 +22,7 @@ from point2vec.data.batches import (
 from point2vec.data.config import PROCEDURAL, DataConfig
 from point2vec.data.corpus import Corpus, open_arrays, open_objects
 from point2vec.data.preprocessing import Preprocessing
+from point2vec.data.procedural import open_procedural
 from point2vec.model.manifest import Manifest
 from point2vec.nn.encoder import Encoder
 from point2vec.scenes.dataset import open_scenes
@@ -42,8 +43,6 @@ def open_corpus(config: DataConfig, usual: Preprocessing, seed: int) -> Corpus[A
     if config.voxel_size or usual.voxel_size:
         return open_scenes(config, usual)
     if config.data_dir == PROCEDURAL:
-        from point2vec.data.procedural import open_procedural  # imports numba
-
         return open_procedural(config, usual)
     return open_objects(config, usual, seed)
 
