@@ -197,9 +197,7 @@ class NeighbourMaximum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, to_peaks: Tensor) -> tuple[Tensor, None]:
         (winners,) = ctx.saved_tensors
-        to_values = np.zeros_like(to_peaks.numpy(), order="C")
-        _to_winners(_array(to_peaks), winners.numpy(), to_values)
-        return torch.from_numpy(to_values), None
+        return torch.zeros_like(to_peaks).scatter_add_(0, winners.long(), to_peaks), None
 
 
 @kernel
@@ -230,11 +228,3 @@ def _maxima(
 @subroutine
 def _larger(best: float, at: np.int32, value: float, row: int) -> tuple[float, np.int32]:
     return value if value > best else best, np.int32(row) if value > best else at
-
-
-@kernel
-def _to_winners(to_peaks: np.ndarray, winners: np.ndarray, to_values: np.ndarray) -> None:
-    rows, channels = to_peaks.shape
-    for row in range(rows):
-        for channel in range(channels):
-            to_values[winners[row, channel], channel] += to_peaks[row, channel]

@@ -10,7 +10,6 @@ The wide layers then run only on the patches whose tokens are wanted.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -202,8 +201,8 @@ def _first_maximum(
     with without_autocast(points):
         hidden = _at_least_float32(hidden)
         means = hidden.mean(1)
-        centred = hidden - means.detach()[:, None]  # a variance is flat in its own mean
-        return peak, means, _Gram.apply(centred.flatten(0, 1))
+        centred = (hidden - means.detach()[:, None]).flatten(0, 1)  # a variance is flat in its mean
+        return peak, means, centred.T @ centred
 
 
 def _second_maximum(
@@ -231,17 +230,3 @@ def neighbour_maximum(values: Tensor, neighbours: Tensor) -> Tensor:
 
 def _suits_cpu_kernels(x: Tensor) -> bool:
     return is_eager_cpu(x) and x.dtype in (torch.float32, torch.float64)
-
-
-class _Gram(torch.autograd.Function):
-    """x.T @ x, whose gradient takes one product where autograd would take two and a sum."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x.T @ x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        with without_autocast(grad):  # some training loops call backward under autocast
-            return linear(ctx.saved_tensors[0], grad + grad.T)
