@@ -21,20 +21,10 @@ from torch import Tensor
 
 from point2vec.utils.errors import UserError, warn
 
-
-class Backend(NamedTuple):
-    default_on: tuple[str, ...] = ()  # device types
-    optional: bool = False  # its absence is normal, and gets no warning
-    checked_on_first_use: bool = False
-
-
-# By their libraries, in order of preference. Where no other is a default, torch is used.
-BACKENDS = {
-    "triton": Backend(default_on=("cuda",), checked_on_first_use=True),
-    "pytorch3d": Backend(default_on=("cuda",), optional=True, checked_on_first_use=True),
-    "numba": Backend(default_on=("cpu",)),
-    "torch": Backend(),
-}
+BACKENDS = ("triton", "pytorch3d", "numba", "torch")  # by their libraries
+DEFAULTS = {"cuda": ("triton", "pytorch3d"), "cpu": ("numba",)}  # in order, and after them torch
+OPTIONAL = ("pytorch3d",)  # whose absence is normal, and gets no warning
+CHECKED_ON_FIRST_USE = ("triton", "pytorch3d")
 ENVIRONMENT_VARIABLE = "POINT2VEC_BACKEND"
 CLOUD_SIZES = (1000, 8200)  # checked: kernels take another path for clouds that outgrow registers
 CLOUDS, POINTS, PATCHES, PATCH_SIZE = 32, 1024, 64, 32  # timed: one batch's grouping
@@ -151,8 +141,8 @@ def load_backend(name: str) -> ModuleType:
 
 @cache
 def _default_backend_name(device: torch.device) -> str:
-    for name, backend in BACKENDS.items():
-        if device.type in backend.default_on and (find_spec(name) or not backend.optional):
+    for name in DEFAULTS.get(device.type, ()):
+        if find_spec(name) or name not in OPTIONAL:
             problem = find_problem(name, device)
             if problem is None:
                 return name
@@ -172,7 +162,7 @@ def find_problem(name: str, device: torch.device) -> str | None:
         kernels = load_backend(name)
         if not kernels.runs_on(device):
             return f"it does not run on {device.type} tensors"
-        return find_disagreement(kernels, device) if BACKENDS[name].checked_on_first_use else None
+        return find_disagreement(kernels, device) if name in CHECKED_ON_FIRST_USE else None
     except Exception as error:  # compilers, drivers and binary extensions fail in many ways
         return f"it failed with {type(error).__name__}: {error}"
 

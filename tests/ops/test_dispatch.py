@@ -6,7 +6,6 @@ import torch
 from point2vec import ops
 from point2vec.ops import dispatch
 from point2vec.ops import torch_backend as plain
-from point2vec.ops.dispatch import BACKENDS, Backend
 from point2vec.utils.errors import Point2VecWarning, UserError
 from tests.ops import clouds
 
@@ -25,8 +24,7 @@ def crashing(*arguments):
 def prefer_faulty_backend(monkeypatch, knn):
     """Make triton the CPU's first choice, with the given kNN."""
     kernels, load = SimpleNamespace(**vars(plain) | {"knn": knn}), dispatch.load_backend
-    backend = Backend(default_on=("cpu",), checked_on_first_use=True)
-    monkeypatch.setitem(BACKENDS, "triton", backend)
+    monkeypatch.setitem(dispatch.DEFAULTS, "cpu", ("triton", "numba"))
     monkeypatch.setattr(dispatch, "find_spec", lambda name: True)
     monkeypatch.setattr(dispatch, "load_backend", lambda n: kernels if n == "triton" else load(n))
 
