@@ -2,7 +2,7 @@
 
 Only points that farthest point sampling picks early can move the centre, the scale or a patch, so
 only those are examined. One is stray if its neighbours are far away, unless it lies on a line or a
-plane with its neighbours, as on a wire, a pole or a distant wall. model/onnx_raw.py does the same.
+plane with its neighbours, as on a wire, a pole or a distant wall. model/onnx_ops.py does the same.
 """
 
 import numpy as np

@@ -81,7 +81,7 @@ def _from_sampled_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]
 
 
 def _from_raw_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]]:
-    from point2vec.model.onnx_raw import OPSET, with_preprocessing  # needs the extra
+    from point2vec.model.onnx_ops import OPSET, with_preprocessing  # needs the extra
 
     how = model.manifest.preprocessing
     require(not how.channels, "--raw takes x, y and z alone, and this model has channels.")

@@ -1,20 +1,54 @@
-"""`point2vec.ops` in standard ONNX operators, so that the grouping is part of the graph."""
+"""What torch's exporter cannot trace, in standard ONNX operators: the ops, and raw points' way in.
 
-from typing import Any
+onnxscript compiles the functions under `@script`, and takes only a small part of Python.
+"""
 
+from typing import Any, cast
+
+import numpy as np
+import onnx
 import torch
-from onnx import TensorProto
-from onnxscript import opset18
+from onnx import TensorProto, inliner, numpy_helper
+from onnxscript import DOUBLE, FLOAT, INT64, opset18, optimizer, script
 
+from point2vec.data.preprocessing import MOST_POINTS, Preprocessing, turn_y_up
+from point2vec.data.strays import (
+    CANDIDATES,
+    CLUMP,
+    CLUMP_GAP_IN_RADII,
+    FEWEST_POINTS,
+    GAP_IN_RADII,
+    GAP_IN_SPACINGS,
+    OFF_THE_LINE,
+    OFF_THE_PLANE,
+    ON_A_LINE,
+    ON_A_PLANE,
+    PAIR,
+    REACH,
+    TWIN,
+)
+
+OPSET = 18
 op: Any = opset18  # its annotations do not admit the Python constants that it accepts
 Value = Any  # a node of the graph that is being built
+_TO_FLOAT, _TO_DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
+_PAIR_END, _LINE_END = [1 + PAIR], [ON_A_LINE]
+_SQUARINGS = 40  # of a matrix, after which only its largest eigenvector is left
+
+
+@script()
+def _squares(vectors: Value) -> Value:
+    """(..., 3) -> (...), summed in the order that the kernels use."""
+    x, y, z = op.Split(op.Mul(vectors, vectors), axis=-1, num_outputs=3)
+    return op.Squeeze(x + y + z, [-1])
+
+
+# `point2vec.ops`, so that the grouping is part of the graph.
 
 
 def _squared_distances(queries: Value, points: Value) -> Value:
-    """(B, Q, 3), (B, N, 3) -> (B, Q, N), summed in the order that the kernels use."""
-    gaps = op.Sub(op.Unsqueeze(queries, [2]), op.Unsqueeze(points, [1]))
-    x, y, z = (op.Gather(op.Mul(gaps, gaps), axis, axis=3) for axis in range(3))
-    return op.Add(op.Add(x, y), z)
+    """(B, Q, 3), (B, N, 3) -> (B, Q, N)."""
+    return _squares(op.Sub(op.Unsqueeze(queries, [2]), op.Unsqueeze(points, [1])))
 
 
 def _smallest(values: Value, k: int) -> Value:
@@ -52,3 +86,175 @@ TRANSLATIONS: dict[Any, Any] = {
     torch.ops.point2vec.knn.default: _knn,
     torch.ops.point2vec.ball_query.default: _ball_query,
 }
+
+
+# `find_strays`, `Preprocessing.prepare` and `Preprocessing.sample`, for a graph from raw points.
+
+
+@script()
+def _lower_median(values: Value) -> Value:
+    half = op.Div(op.Shape(values, end=1) + 1, 2)
+    lowest, _ = op.TopK(values, half, axis=0, largest=0)
+    return op.Gather(lowest, -1)
+
+
+@script()
+def _farthest_points(points: Value, count: Value) -> Value:
+    """Their rows, from the point that is farthest from the origin."""
+    radii = _squares(points)
+    latest = op.ArgMax(radii, axis=0)
+    rows = op.Identity(latest)
+    to_chosen = op.Expand(op.CastLike(3e38, radii), op.Shape(radii))
+    steps = count - 1
+    for _ in range(steps):
+        nearer = op.Min(to_chosen, _squares(points - op.Gather(points, latest)))
+        to_chosen = op.ScatterElements(nearer, latest, op.CastLike([-1.0], radii))
+        latest = op.ArgMax(to_chosen, axis=0)
+        rows = op.Concat(rows, latest, axis=0)
+    return rows
+
+
+@script()
+def _nearest(queries: Value, points: Value, count: Value) -> Value:
+    """One query at a time, since the gaps of all to a large cloud would fill the memory."""
+    most = op.Reshape(count, [1])
+    squares = op.Slice(_squares(points), [0], [0])  # none so far
+    rows = op.CastLike(squares, most)
+    steps = op.Squeeze(op.Shape(queries, end=1))
+    for index in range(steps):
+        gaps = _squares(points - op.Gather(queries, index))
+        own_squares, own_rows = op.TopK(gaps, most, axis=0, largest=0)
+        squares = op.Concat(squares, own_squares, axis=0)
+        rows = op.Concat(rows, own_rows, axis=0)
+    shape = op.Concat(op.Shape(queries, end=1), most, axis=0)
+    return op.Sqrt(op.Reshape(squares, shape)), op.Reshape(rows, shape)
+
+
+@script()
+def _shares_off(groups: Value) -> Value:
+    centred = groups - op.ReduceMean(groups, [1])
+    scatter = op.MatMul(op.Transpose(centred, perm=[0, 2, 1]), centred)
+    unit = scatter / op.ReduceSumSquare(centred, [1, 2])
+    pairwise_products = (1.0 - op.ReduceSumSquare(unit, [1, 2], keepdims=0)) / 2.0
+    volume = op.Cast(op.Det(op.Cast(unit, to=_TO_FLOAT)), to=_TO_DOUBLE)
+    return pairwise_products, volume / (pairwise_products + 1e-12)
+
+
+@script()
+def _without_strays(points: Value) -> Value:
+    count = op.Squeeze(op.Shape(points, end=1))
+    centred = op.Cast(points - _lower_median(points), to=_TO_FLOAT)
+    rows = _farthest_points(centred, op.Min(count, CANDIDATES))
+    picked = op.Gather(centred, rows)
+    distances, neighbours = _nearest(picked, centred, op.Constant(value_int=1 + CLUMP))
+    gaps = op.ReduceSum(op.Slice(distances, [1], _PAIR_END, [1]), [1], keepdims=0) / PAIR
+    radius = _lower_median(op.Sqrt(_squares(picked)))
+    widest = op.Max(_lower_median(gaps) * GAP_IN_SPACINGS, radius * GAP_IN_RADII)
+    is_apart = (gaps > widest) | (op.Gather(distances, -1, axis=1) > radius * CLUMP_GAP_IN_RADII)
+
+    exact = op.Cast(picked, to=_TO_DOUBLE)
+    steps, nearest = _nearest(exact, exact, op.Constant(value_int=ON_A_PLANE))
+    groups = op.Gather(exact, nearest)
+    lines = op.Slice(groups, [0], _LINE_END, [1])
+    along = op.Slice(lines, [2], _LINE_END, [1]) - op.Gather(lines, [1], axis=1)
+    lengths = op.Sqrt(op.ReduceMax(_squares(along), [1], keepdims=0))
+    off_the_line, _ = _shares_off(lines)
+    _, off_the_plane = _shares_off(groups)
+    is_thin = (off_the_line < OFF_THE_LINE) | (off_the_plane < OFF_THE_PLANE)
+    is_structure = (op.Gather(steps, 1, axis=1) <= lengths * REACH) & is_thin
+    is_kept = op.Not(is_apart) | is_structure | (radius <= 0.0)
+    is_stray = op.Not(is_kept)
+    is_twin = distances < op.Gather(distances, [-1], axis=1) * TWIN  # or the stray itself
+    twins = op.Compress(
+        op.Reshape(neighbours, [-1]), op.Reshape(is_twin & op.Unsqueeze(is_stray, [1]), [-1])
+    )
+    dropped = op.Concat(op.Compress(rows, is_stray), twins, axis=0)
+    marks = op.ScatterElements(op.Expand(0, op.Shape(points, end=1)), dropped, dropped * 0 + 1)
+    return op.Compress(points, marks == 0, axis=0)
+
+
+@script()
+def _largest_eigenvector(matrix: Value) -> Value:
+    for _ in range(_SQUARINGS):
+        unit = matrix / op.Sqrt(op.ReduceSumSquare(matrix))
+        matrix = op.MatMul(unit, unit)
+    row = op.Gather(matrix, op.ArgMax(_squares(matrix), axis=0, keepdims=0))
+    return row / op.Sqrt(_squares(row))
+
+
+@script()
+def _principal_axes(centred: Value) -> Value:
+    scatter = op.MatMul(op.Transpose(centred), centred)
+    longest = _largest_eigenvector(scatter)
+    reversed_scatter = op.EyeLike(scatter) * op.ReduceSumSquare(centred) - scatter
+    thinnest = _largest_eigenvector(reversed_scatter)
+    forward = op.Gather(longest, [1, 2, 0]) * op.Gather(thinnest, [2, 0, 1])
+    third = forward - op.Gather(longest, [2, 0, 1]) * op.Gather(thinnest, [1, 2, 0])
+    return op.Transpose(op.Reshape(op.Concat(longest, thinnest, third, axis=0), [3, 3]))
+
+
+@script()
+def _fitted(points: Value, least: Value) -> Value:
+    count = op.Squeeze(op.Shape(points, end=1))
+    wanted = op.Max(op.Min(count, MOST_POINTS), least)
+    _, ranked = op.TopK(_squares(points), op.Shape(points, end=1))
+    places = op.Range(0, wanted, 1)
+    spaced = op.Gather(ranked, op.Div(places * count, wanted))
+    return op.Gather(points, op.Where(wanted == count, places, spaced))
+
+
+@script()
+def _preprocess(raw: Value, num_points: Value, fewest: Value, scale: Value, turn: Value) -> Value:
+    """Strays are dropped from `fewest` points on. A `scale` or `turn` of 0 is computed."""
+    if op.Squeeze(op.Shape(raw, end=1)) >= fewest:  # noqa: SIM108
+        body = _without_strays(raw)
+    else:
+        body = op.Identity(raw)
+    centre = op.ReduceMean(body, [0])
+    centred = body - centre
+    length = op.Where(scale > 0.0, scale, op.Sqrt(op.ReduceMax(_squares(centred), keepdims=0)))
+    is_given = op.ReduceSumSquare(turn, keepdims=0) > 0.0
+    rotation = op.Cast(op.Where(is_given, turn, _principal_axes(centred)), to=_TO_FLOAT)
+    shown = _fitted(op.MatMul(op.Cast(centred / length, to=_TO_FLOAT), rotation), num_points)
+    everything = op.MatMul(op.Cast((raw - centre) / length, to=_TO_FLOAT), rotation)
+
+    sampled = op.Gather(shown, _farthest_points(shown, num_points))
+    middle = op.ReduceMean(sampled, [0])
+    reach = op.Sqrt(op.ReduceMax(_squares(sampled - middle), keepdims=0))
+    radius = op.Where(scale > 0.0, op.CastLike(1.0, reach), reach)
+    sample = op.Unsqueeze((sampled - middle) / radius, [0])
+    queries = op.Unsqueeze((everything - middle) / radius, [0])
+    return sample, queries
+
+
+def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.ModelProto:
+    """`model` takes `sample`, and perhaps `queries`. The result takes `points` in their place."""
+    double, single = cast(Any, DOUBLE), cast(Any, FLOAT)
+    first = _preprocess.to_model_proto(
+        input_types=[double["N", 3], INT64, INT64, DOUBLE, double[3, 3]],
+        output_types=[single[1, how.num_points, 3], single[1, "N", 3]],
+        ir_version=model.ir_version,
+    )
+    first = inliner.inline_local_functions(first)
+    settings = {
+        "num_points": np.int64(how.num_points),
+        "fewest": np.int64(FEWEST_POINTS if how.drop_strays else 2**62),
+        "scale": np.float64(how.scale or 0),
+        "turn": np.zeros((3, 3)) if how.up_axis == "any" else turn_y_up(np.eye(3), how.up_axis),
+    }
+    first.graph.initializer.extend(
+        numpy_helper.from_array(np.array(v), k) for k, v in settings.items()
+    )
+    del first.graph.input[1:]
+    first = onnx.compose.add_prefix(first, "raw_")
+    taken = [value.name for value in model.graph.input if value.name in ("sample", "queries")]
+    joined = onnx.compose.merge_models(
+        first,
+        model,
+        [(f"raw_{name}", name) for name in taken],
+        outputs=[value.name for value in model.graph.output],
+    )
+    entry = joined.graph.input[0]
+    joined.graph.node.insert(0, onnx.helper.make_node("Identity", ["points"], [entry.name]))
+    entry.name = "points"
+    return optimizer.optimize(joined)  # or onnxruntime warns of constants that it cannot fold
