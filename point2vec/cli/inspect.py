@@ -260,13 +260,11 @@ def run_doctor(arguments: list[str]) -> None:
     for index in range(torch.cuda.device_count()):
         devices[f"cuda:{index}"] = torch.cuda.get_device_name(index)
     for device, description in devices.items():
+        where = torch.device(device)
+        default = dispatch.choose_backend_name(None, where)
         rows = [
-            (
-                f"  {report.name}" + (" (default)" if report.is_default else ""),
-                "" if report.milliseconds is None else f"{report.milliseconds:.1f} ms",
-                report.detail if report.available else f"unavailable: {report.detail}",
-            )
-            for report in dispatch.diagnose(torch.device(device))
+            (f"  {name}{' (default)' * (name == default)}", *dispatch.examine(name, where))
+            for name in dispatch.BACKENDS
         ]
         print(f"\n{device}: {description}\n{aligned(rows)}")
     print(f"\nTimes are for grouping {dispatch.CLOUDS} clouds of {dispatch.POINTS:,} points.")

@@ -9,11 +9,11 @@ from __future__ import annotations  # pytorch3d is tested under Python 3.9
 
 import importlib
 import os
-import time
+import timeit
 from functools import cache, partial
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ CHECKED_ON_FIRST_USE = ("triton", "pytorch3d")
 ENVIRONMENT_VARIABLE = "POINT2VEC_BACKEND"
 CLOUD_SIZES = (1000, 8200)  # checked: kernels take another path for clouds that outgrow registers
 CLOUDS, POINTS, PATCHES, PATCH_SIZE = 32, 1024, 64, 32  # timed: one batch's grouping
-TIMED_RUNS = 3
+TIMED_RUNS = 4  # the best counts, since the first may compile
 
 
 # The operators `torch.ops.point2vec.*`, which torch.compile treats as opaque calls. Everything that
@@ -190,40 +190,21 @@ def _whole_numbers(size: int, generator: torch.Generator) -> Tensor:
     return torch.randint(512, (2, size, 3), generator=generator, dtype=torch.float32, device="cpu")
 
 
-class BackendReport(NamedTuple):
-    name: str
-    is_default: bool  # a call without `backend=` uses it
-    available: bool  # it runs on the device and agrees with the plain version
-    detail: str
-    milliseconds: float | None
-
-
-def diagnose(device: torch.device) -> list[BackendReport]:
-    """A report for each back end, in order of preference."""
-    default = choose_backend_name(None, device)
-    return [BackendReport(name, name == default, *_examine(name, device)) for name in BACKENDS]
-
-
-def _examine(name: str, device: torch.device) -> tuple[bool, str, float | None]:
+def examine(name: str, device: torch.device) -> tuple[str, str]:
+    """How long a back end takes to group a batch, if it can, and what else there is to say."""
     try:
         if problem := find_problem(name, device) or find_disagreement(load_backend(name), device):
-            return False, problem, None
+            return "", f"unavailable: {problem}"
         if name == "triton" and device.type == "cpu":
-            return True, "agrees with the plain version; interpreted, so not timed", None
-        detail = "the plain version" if name == "torch" else "agrees with the plain version"
-        return True, detail, _time_grouping(name, device)
+            return "", "agrees with the plain version; interpreted, so not timed"
+        points = torch.rand(CLOUDS, POINTS, 3).to(device)
+        seconds = min(timeit.repeat(partial(_group, points, name), number=1, repeat=TIMED_RUNS))
     except Exception as error:  # a broken back end is a finding, and must not hide the others
-        return False, f"it failed with {type(error).__name__}: {error}", None
+        return "", f"unavailable: it failed with {type(error).__name__}: {error}"
+    verdict = "the plain version" if name == "torch" else "agrees with the plain version"
+    return f"{1000 * seconds:.1f} ms", verdict
 
 
-def _time_grouping(backend: str, device: torch.device) -> float:
-    generator = torch.Generator().manual_seed(0)
-    points = torch.rand(CLOUDS, POINTS, 3, generator=generator).to(device)
-    seconds = []
-    for _ in range(1 + TIMED_RUNS):
-        began = time.perf_counter()
-        chosen = _sample(points, PATCHES, None, backend)
-        centres = points.take_along_dim(chosen[:, :, None], dim=1)
-        _search("knn", centres, points, PATCH_SIZE, backend)[0, 0, 0].item()  # waits for the device
-        seconds.append(time.perf_counter() - began)
-    return 1000 * min(seconds[1:])  # the first run may have compiled
+def _group(points: Tensor, backend: str) -> None:
+    centres = points.take_along_dim(_sample(points, PATCHES, None, backend)[:, :, None], dim=1)
+    _search("knn", centres, points, PATCH_SIZE, backend)[0, 0, 0].item()  # waits for the device

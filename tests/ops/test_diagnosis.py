@@ -3,30 +3,20 @@ import torch
 
 from point2vec.ops import dispatch, numba_backend
 
+CPU = torch.device("cpu")
+
 
 @pytest.fixture(autouse=True)
 def short_timing(monkeypatch):
     monkeypatch.setattr(dispatch, "CLOUDS", 1)
 
 
-def reports():
-    return {report.name: report for report in dispatch.diagnose(torch.device("cpu"))}
-
-
 def test_on_a_cpu():
-    found = reports()
-    assert list(found) == ["triton", "pytorch3d", "numba", "torch"]
-    assert [name for name in found if found[name].is_default] == ["numba"]
-    assert found["numba"].available
-    assert found["torch"].available
-    for report in found.values():
-        assert report.detail
-        assert (report.milliseconds is not None) == report.available
-
-
-def test_default_follows_the_environment(monkeypatch):
-    monkeypatch.setenv("POINT2VEC_BACKEND", "torch")
-    assert [report.name for report in reports().values() if report.is_default] == ["torch"]
+    found = {name: dispatch.examine(name, CPU) for name in dispatch.BACKENDS}
+    assert found["numba"][1] == "agrees with the plain version"
+    assert found["torch"][1] == "the plain version"
+    for time, verdict in found.values():
+        assert time.endswith(" ms") != verdict.startswith("unavailable: ")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +25,6 @@ def test_default_follows_the_environment(monkeypatch):
 )
 def test_faulty_backend_is_reported(monkeypatch, fault, detail):
     monkeypatch.setattr(numba_backend, "ball_query", fault)
-    found = reports()
-    assert not found["numba"].available
-    assert detail in found["numba"].detail
-    assert found["torch"].available
+    time, verdict = dispatch.examine("numba", CPU)
+    assert (time, verdict.split(":")[0]) == ("", "unavailable")
+    assert detail in verdict

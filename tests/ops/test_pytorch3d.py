@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from point2vec.ops.dispatch import diagnose
+from point2vec.ops.dispatch import examine
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
 
@@ -17,7 +17,5 @@ class TestPytorch3d(BackendContract):
         self.check_sample(clouds.lattice(3, 400), 400)
 
 
-@pytest.mark.filterwarnings("ignore:.*numba is not installed")
 def test_diagnosis_finds_it():
-    (report,) = [r for r in diagnose(torch.device("cpu")) if r.name == "pytorch3d"]
-    assert report.available, report.detail
+    assert examine("pytorch3d", torch.device("cpu"))[1] == "agrees with the plain version"
