@@ -267,8 +267,8 @@ def _bounding_boxes(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return lows, highs
 
 
-# In a search, a row is one query of one cloud, and rows are numbered across the batch. kNN ranks
-# points by a key: the distance's bits above the index, which breaks ties without a branch.
+# In a search, a row is one query of one cloud, and rows are numbered across the batch. Points
+# are ranked by a key: the distance's bits above the index, which breaks ties without a branch.
 
 
 @kernel
@@ -283,7 +283,7 @@ def find_nearest(
     block_minima = np.empty((TOGETHER, blocks), np.int64)
 
     for cloud in range(first // query_count, (stop - 1) // query_count + 1):
-        xyz = _by_axis(points[cloud])
+        xyz = points[cloud].T.copy()
         own = _queries_among_rows(cloud, query_count, first, stop)
         for q in range(own.start, own.stop, TOGETHER):
             together = min(TOGETHER, own.stop - q)
@@ -307,22 +307,20 @@ def find_in_ball(
 ) -> None:
     """Fill the rows of `groups` (B, Q, k) from `first` up to `stop` with points below `limit`."""
     _, query_count, k = groups.shape
-    distances = np.empty(points.shape[1], np.int32)
+    keys = np.empty(points.shape[1], np.int64)
 
     for cloud in range(first // query_count, (stop - 1) // query_count + 1):
-        xyz = _by_axis(points[cloud])
+        xyz = points[cloud].T.copy()
         for q in _queries_among_rows(cloud, query_count, first, stop):
-            x, y, z = queries[cloud, q, 0], queries[cloud, q, 1], queries[cloud, q, 2]
-            for i in range(len(distances)):
-                distances[i] = _distance_bits(x - xyz[0, i], y - xyz[1, i], z - xyz[2, i])
+            _fill_keys(keys, queries[cloud, q], xyz)
             group, found = groups[cloud, q], 0
-            for i in range(len(distances)):
-                if distances[i] < limit:
+            for i in range(len(keys)):
+                if keys[i] >> 32 < limit:
                     group[found] = i
                     found += 1
                     if found == k:
                         break
-            group[found:] = group[0] if found else distances.argmin()
+            group[found:] = group[0] if found else _minimum(keys) & INT32_MAX
 
 
 @subroutine
@@ -332,17 +330,8 @@ def _queries_among_rows(cloud: int, query_count: int, first: int, stop: int) -> 
 
 
 @subroutine
-def _by_axis(points: np.ndarray) -> np.ndarray:
-    """(3, N), so that a vector register loads one coordinate of many points."""
-    xyz = np.empty((3, len(points)), np.float32)
-    for i in range(len(points)):
-        for axis in range(3):
-            xyz[axis, i] = points[i, axis]
-    return xyz
-
-
-@subroutine
 def _fill_keys(keys: np.ndarray, query: np.ndarray, xyz: np.ndarray) -> None:
+    """`xyz` is (3, N), so that a vector register loads one coordinate of many points."""
     x, y, z = query[0], query[1], query[2]
     for i in range(xyz.shape[1]):
         keys[i] = np.int64(_distance_bits(x - xyz[0, i], y - xyz[1, i], z - xyz[2, i])) << 32 | i
