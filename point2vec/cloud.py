@@ -12,6 +12,8 @@ Parts = tuple[tuple[int, ...], ...]  # each class's part labels, or for scenes i
 UNLABELLED = -1
 Attributes = dict[str, np.ndarray]
 MOST_WIDTH = 64
+# For hashing positions. Models store such hashes, so these never change.
+ODD_NUMBERS = np.array([11749869230777074271, 4976686463289251617, 755828109848996025], np.uint64)
 _SPELLINGS = {
     **dict.fromkeys(["colour", "colors", "colours", "rgb"], "color"),
     "normals": "normal",
@@ -51,6 +53,15 @@ class Cloud:
             attributes={name: values[rows] for name, values in self.attributes.items()},
             finite=None,
         )
+
+
+def fingerprint(points: np.ndarray) -> np.ndarray:
+    """An int64 (1,) that is the same under any name, format and order. Those of pieces add up."""
+    mixed = (
+        (np.ascontiguousarray(points, np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
+    )
+    mixed = mixed @ ODD_NUMBERS
+    return ((mixed ^ mixed >> 29) * ODD_NUMBERS[0]).sum(keepdims=True).view(np.int64)
 
 
 def attributes_of_each(clouds: Sequence[Cloud]) -> dict[str, list[np.ndarray]]:

@@ -129,7 +129,8 @@ def _corruptions(root: Path) -> dict[str, int]:
 
 def _folder(config: DataConfig) -> dict[str, int]:
     catalog = recognise(config)
-    sets, parts, problems = pack(catalog, Preprocessing())
+    sets, parts, problems = pack(catalog, Preprocessing(drop_strays=not catalog.is_benchmark))
+    sets.pop("unsplit", None)
     print(f"{config.data_dir}: {catalog.layout}")
     counts = [Counter(clouds.labels.tolist()) for clouds in sets.values()]
     rows = [

@@ -95,6 +95,14 @@ class Split:
     def cloud(self, index: int) -> Cloud:
         raise NotImplementedError
 
+    @property
+    def fingerprints(self) -> np.ndarray:
+        """One for each cloud or tile that a user's program or files have given."""
+        return np.empty(0, np.int64)
+
+    def check_for_training(self, class_names: tuple[str, ...]) -> None:
+        require(len(self), "The data has nothing to train on, only held-out files.")
+
     def describe(self, name: str) -> str:
         return f"{len(self):,} {name}"
 

@@ -36,6 +36,7 @@ class Catalog:
     is_benchmark: bool = True  # y up, and never to be used with files left out
     version: str = ""  # anything else that the clouds depend on
     problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
+    is_unsplit: bool = False  # we chose its test files
     download: str | None = None  # the name by which a benchmark is fetched
 
 

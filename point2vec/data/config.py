@@ -34,11 +34,12 @@ class DataConfig:
     """Loader processes a device. By default none on a CPU, and up to 4 on a GPU."""
     up_axis: Axis | None = None
     """The files' up axis. By default y for a benchmark, and otherwise the checkpoint's, or y.
-    For scenes it is z. Choose any for objects in unknown poses."""
+    For LAS, E57 and scenes it is z. Choose any for objects in unknown poses."""
     scale: float | None = None
     """Divide every cloud by this length, not by its own radius, so that its size counts."""
     drop_strays: bool | None = None
-    """Keep stray points from the encoder. By default as in the checkpoint, or else off."""
+    """Keep stray points from the encoder. By default on for your own clouds. A benchmark is
+    filtered only if the checkpoint was trained so."""
     balanced: bool = False
     """Draw every class equally often in training, however few clouds it has."""
     label_fraction: float | None = None
@@ -107,19 +108,26 @@ class DataConfig:
     def exists(self) -> bool:
         return self.is_generated or self.root.is_dir()
 
-    def preprocessing(self, usual: Preprocessing, is_y_up: bool = False) -> Preprocessing:
+    def preprocessing(self, usual: Preprocessing, is_benchmark: bool = False) -> Preprocessing:
         """Our settings, and those of `usual`, such as a model's, where ours are silent.
 
-        `is_y_up` is known of benchmarks and built-in shapes. Only `any` still holds for them.
+        Benchmarks and built-in shapes are y up, and only `any` still holds for them. That their
+        stray points are kept says nothing of the clouds that a user will bring.
         """
-        up_axis = self.up_axis or ("y" if is_y_up and usual.up_axis != "any" else usual.up_axis)
+        up_axis = self.up_axis or (
+            "y" if is_benchmark and usual.up_axis != "any" else usual.up_axis
+        )
         scale = self.scale or usual.scale
         if voxel_size := self.voxel_size or usual.voxel_size:
             self.refuse(_OF_OBJECTS, "objects, and data.voxel_size makes these files scenes")
             scale = SCENE_SCALE * voxel_size
         drops = usual.drop_strays if self.drop_strays is None else self.drop_strays
         channels = usual.channels if self.channels is None else self._channels_after(usual)
-        return Preprocessing(usual.num_points, up_axis, scale, channels, voxel_size, drops)
+        las_is_z_up = is_benchmark or (usual.las_is_z_up and self.up_axis is None)
+        drops = (drops or None) if is_benchmark else drops
+        return Preprocessing(
+            usual.num_points, up_axis, scale, channels, voxel_size, drops, las_is_z_up
+        )
 
     def _channels_after(self, usual: Preprocessing) -> tuple[Channel, ...]:
         """Those that weights were trained with keep their place and their scaling."""

@@ -3,18 +3,20 @@
 A folder's clouds are prepared once, and packed into memory-mapped files in the cache.
 """
 
+import hashlib
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from point2vec.cloud import UNLABELLED, Cloud, Parts, attributes_of_each, require_width
+from point2vec.cloud import UNLABELLED, Cloud, Parts, attributes_of_each, fingerprint, require_width
 from point2vec.data.batches import Split, as_labelled_cloud, split_item
 from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.catalog import Catalog, Entry, choose_held_out, stratified_share
@@ -49,6 +51,7 @@ class CloudSet(Split):
     labels: np.ndarray  # (clouds,)
     sources: np.ndarray  # (clouds, 2): each one's file, and its place among that file's clouds
     files: Sequence[str] = ("",)
+    hashes: np.ndarray | None = None  # (clouds,), from `fingerprint`
 
     @classmethod
     def in_memory(cls, clouds: Sequence[Cloud]) -> Self:
@@ -81,6 +84,10 @@ class CloudSet(Split):
         rows = self._joined.take(slice(*self.spans[index]))
         return replace(rows, points=np.array(rows.points), label=int(self.labels[index]))
 
+    @property
+    def fingerprints(self) -> np.ndarray:
+        return super().fingerprints if self.hashes is None else self.hashes
+
     def source(self, index: int) -> tuple[str, int]:
         file, place = self.sources[index].tolist()
         return self.files[file], place
@@ -88,7 +95,7 @@ class CloudSet(Split):
     def sample_attributes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Their values at a few evenly spaced points of each cloud."""
         attributes = {name: of for name, of in self._joined.attributes.items() if name in names}
-        (firsts, ends), count = self.spans.T, max(_SAMPLE // len(self), 1)
+        (firsts, ends), count = self.spans.T, _SAMPLE // max(len(self), 1) or 1
         rows = firsts + np.arange(count)[:, None] * (ends - firsts) // count
         return {name: values[rows.ravel()] for name, values in attributes.items()}
 
@@ -98,7 +105,10 @@ class CloudSet(Split):
             spans=self.spans[indices],
             labels=self.labels[indices],
             sources=self.sources[indices],
+            hashes=None if self.hashes is None else self.hashes[indices],
         )
+
+    held_out = subset
 
 
 @dataclass(frozen=True)
@@ -110,6 +120,11 @@ class Corpus(Generic[S]):
     test: S | None = None
     class_names: tuple[str, ...] = ()
     parts: Parts | None = None
+    is_benchmark: bool = False
+    unsplit: S | None = None  # all of a folder that has no splits of its own
+    left_out: int = 0  # held-out clouds that were trained on
+    all_train: S | None = None  # the training split, before data.label_fraction took its share
+    digest: str = ""  # of the clouds and their labels, to tell one state of a folder from another
 
     @classmethod
     def of(
@@ -119,9 +134,25 @@ class Corpus(Generic[S]):
         splits: Mapping[str, Any],
         class_names: tuple[str, ...] = (),
         parts: Parts | None = None,
+        is_benchmark: bool = False,
     ) -> Self:
         how = how.fitted_to(splits["train"].sample_attributes)
-        return cls(name, how, **splits, class_names=class_names, parts=parts)
+        contents = hashlib.sha256(repr((class_names, parts)).encode())
+        for split in sorted(splits):
+            values = splits[split].fingerprints
+            values = values + getattr(splits[split], "labels", 0) if len(values) else values
+            contents.update(np.sort(values).tobytes() + b"/")
+        facts: Any = {"is_benchmark": is_benchmark, "digest": contents.hexdigest()[:8]}
+        return cls(name, how, **splits, class_names=class_names, parts=parts, **facts)
+
+    @property
+    def training_fingerprints(self) -> np.ndarray:
+        return (self.train if self.all_train is None else self.all_train).fingerprints
+
+    @property
+    def may_choose_on_held_out(self) -> bool:
+        """The papers choose on a benchmark's test split. A user's own is for the final score."""
+        return self.is_benchmark or self.val is not None or self.test is None
 
     def held_out(self, prefer: str) -> S | None:
         """The "val" or "test" split, or else the other one."""
@@ -130,12 +161,19 @@ class Corpus(Generic[S]):
 
     def to_evaluate(self, prefer: str) -> S:
         if (split := self.held_out(prefer)) is None:
+            require(
+                not self.left_out,
+                f"The model was trained on all {self.left_out:,} clouds or tiles that could be "
+                "scored, so a score would mean nothing. Give it data that it has not seen.",
+            )
             raise UserError(f"The data ({self.name}) has no val or test split to evaluate on.")
         return split
 
     def summary(self) -> str:
         splits, how = {"train": self.train, "val": self.val, "test": self.test}, self.preprocessing
         facts = [split.describe(name) for name, split in splits.items() if split is not None]
+        if self.left_out:
+            facts.append(f"{self.left_out:,} more that were trained on and are not scored")
         facts.append(f"{len(self.class_names)} classes" if self.class_names else "unlabelled")
         if self.parts and not how.voxel_size:
             facts.append(f"{len({label for own in self.parts for label in own})} parts")
@@ -151,15 +189,18 @@ def open_objects(config: DataConfig, usual: Preprocessing, seed: int = 0) -> Cor
     """Recognise and pack a folder. `usual` counts where the config is silent."""
     config.refuse(_OF_SCENES, "scenes. Start from -c pretrain_scenes or -c segment_scenes")
     catalog = recognise(replace(config, channels=config.preprocessing(usual).channel_names))
-    how = config.preprocessing(usual, is_y_up=catalog.is_benchmark)
+    how = config.preprocessing(usual, catalog.is_benchmark)
+    how = how if catalog.is_benchmark else how.for_own_clouds()
     require_no_bad_files(() if config.skip_bad_files else catalog.problems, False, catalog.root)
     splits, parts, problems = pack(catalog, how)
     if problems and catalog.is_benchmark:
         raise UserError(describe_problems(catalog, problems))
     require_no_bad_files(problems, config.skip_bad_files, catalog.root)
-    require("train" in splits, f"{catalog.root}: has no readable cloud to train on.")
+    require(splits, f"{catalog.root}: has no readable cloud.")
+    splits.setdefault("train", next(iter(splits.values())).subset([]))  # `test` needs none
     name = catalog.layout + (f" {catalog.variant}" if catalog.variant else "")
-    corpus = Corpus[CloudSet].of(name, how, splits, catalog.class_names, catalog.parts or parts)
+    labels = catalog.class_names, catalog.parts or parts
+    corpus = Corpus[CloudSet].of(name, how, splits, *labels, catalog.is_benchmark)
     return _with_shares(corpus, config, seed)
 
 
@@ -167,12 +208,13 @@ def open_arrays(
     given: Mapping[str, Sequence[Any]], config: DataConfig, usual: Preprocessing, seed: int
 ) -> Corpus[CloudSet]:
     """Items are those that `collate` takes, except that a label may also be a class's name."""
-    how = config.preprocessing(usual)
+    how = config.preprocessing(usual).for_own_clouds()
     require(not how.voxel_size, "Scenes are read from files: give DataModule a folder.")
     items = {name: [split_item(of[i]) for i in range(len(of))] for name, of in given.items()}
     first_labels = [x for of in items.values() for item in of for x in item[1:2]]
     names = sorted({label for label in first_labels if isinstance(label, str)})
     clouds: dict[str, list[Cloud]] = defaultdict(list)
+    hashes = defaultdict(list)
     for split, members in items.items():
         require(members, f"The {split} split has no clouds.")
         for index, (points, *labels) in enumerate(members):
@@ -183,6 +225,7 @@ def open_arrays(
                 labels[0] = names.index(labels[0])
             cloud = as_labelled_cloud((points, *labels) if labels else points, name)
             clouds[split].append(how.prepare(cloud, name))
+            hashes[split].append(fingerprint(cloud.points))
 
     everything = [cloud for of in clouds.values() for cloud in of]
     found = {cloud.label for cloud in everything}
@@ -195,7 +238,10 @@ def open_arrays(
         len(with_parts) in (0, len(everything)), "Only some clouds have a label for each point."
     )
     class_names = tuple(map(str, names or range(max(found) + 1)))
-    splits = {split: CloudSet.in_memory(of) for split, of in clouds.items()}
+    splits = {
+        split: replace(CloudSet.in_memory(of), hashes=np.concatenate(hashes[split]))
+        for split, of in clouds.items()
+    }
     corpus = Corpus[CloudSet].of(
         "arrays", how, splits, class_names, _parts(with_parts, class_names)
     )
@@ -205,6 +251,8 @@ def open_arrays(
 def _with_shares(corpus: Corpus[CloudSet], config: DataConfig, seed: int) -> Corpus[CloudSet]:
     """Take the validation clouds out of the training split, and then the labels that are kept."""
     train, val = corpus.train, corpus.val
+    if not len(train):
+        return corpus
     if config.val_fraction:
         require(val is None, "data.val_fraction is set, but the data has a val split.")
         keys = [str(index) for index in range(len(train))]
@@ -213,6 +261,7 @@ def _with_shares(corpus: Corpus[CloudSet], config: DataConfig, seed: int) -> Cor
         val = train.subset(sorted(chosen))
         train = train.subset([index for index in range(len(train)) if index not in chosen])
     if config.label_fraction is not None:
+        corpus = replace(corpus, all_train=train)
         train = train.subset(stratified_share(train.labels, config.label_fraction, seed))
     return replace(corpus, train=train, val=val)
 
@@ -271,20 +320,37 @@ def describe_problems(catalog: Catalog, problems: list[str]) -> str:
 def pack(
     catalog: Catalog, how: Preprocessing
 ) -> tuple[dict[str, CloudSet], Parts | None, list[str]]:
-    """The splits that have clouds, the part labels seen, and a problem for each file left out."""
+    """The splits that have clouds, the part labels seen, and a problem for each file left out.
+
+    A folder without splits is packed as one, `unsplit`, so that a cloud can change its side.
+    """
+    if catalog.is_unsplit:
+        entries = sorted(chain(*catalog.splits.values()), key=lambda entry: entry.path.parts)
+        whole = replace(catalog, splits={"unsplit": entries}, is_unsplit=False)
+        sets, parts, problems = pack(whole, how)
+        file_of = {entry.path: file for file, entry in enumerate(entries)}
+        for split, own in catalog.splits.items() if sets else ():
+            row_of = {file: row for row, file in enumerate(sets["unsplit"].sources[:, 0].tolist())}
+            files = (file_of[entry.path] for entry in own)
+            if rows := [row_of[file] for file in files if file in row_of]:
+                sets[split] = sets["unsplit"].subset(rows)
+        return sets, parts, problems
     splits, seen, problems, notes = {}, [], list(catalog.problems), []
     source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
     for split, entries in catalog.splits.items():
         folder, contents = cached(
             cache_home(split, [*source, how.cache_key]),
-            [catalog.class_names, [_fingerprint(entry, catalog.root) for entry in entries]],
+            [catalog.class_names, [_state(entry, catalog.root) for entry in entries]],
             partial(_pack_split, catalog, split, how),
             partial(_are_still_bad, catalog, split, how),
         )
         if len(index := np.load(folder / "index.npy")):
             mapped = partial(_map, folder, contents["channels"])
             paths = [str(entry.path) for entry in entries]
-            splits[split] = CloudSet(mapped, index[:, :2], index[:, 2].copy(), index[:, 3:], paths)
+            spans, labels, sources, hashes = np.split(index, [2, 3, 5], axis=1)
+            if catalog.is_benchmark:  # whose splits stay as published, with any twins in them
+                hashes = hashes + np.arange(len(index))[:, None] + (split == "train") * 2**32
+            splits[split] = CloudSet(mapped, spans, labels.flatten(), sources, paths, hashes[:, 0])
         seen += contents["parts_seen"]
         problems += [problem for _, problem in contents["problems"]]
         notes += contents["warnings"]
@@ -292,7 +358,7 @@ def pack(
     return splits, _parts(seen, catalog.class_names), problems
 
 
-def _fingerprint(entry: Entry, root: Path) -> list[object]:
+def _state(entry: Entry, root: Path) -> list[object]:
     # With its folders, since files from an archive can share their name, size and time.
     name = str(entry.path).removeprefix(f"{root}{os.sep}")
     return [name, entry.label, *file_state(entry.path)]
@@ -300,16 +366,17 @@ def _fingerprint(entry: Entry, root: Path) -> list[object]:
 
 def _pack_split(catalog: Catalog, split: str, how: Preprocessing, folder: Path) -> dict[str, Any]:
     source = catalog.root if catalog.root.exists() else "the generated shapes"
-    print(f"Packing the {split} split of {source} into {cache_root()}", file=sys.stderr)
+    of_split = "" if split == "unsplit" else f"the {split} split of "
+    print(f"Packing {of_split}{source} into {cache_root()}", file=sys.stderr)
     entries, channels, problems = catalog.splits[split], _ChannelFiles(folder), dict[int, str]()
-    rows: list[tuple[int, ...]] = []  # first, end, label, file, place in the file
+    rows: list[tuple[int, ...]] = []  # first, end, label, file, place in the file, fingerprint
     seen: dict[int, set[int]] = defaultdict(set)
 
     def append(file: int) -> None:
-        for place, cloud in enumerate(_prepared(catalog, entries[file], how)):
+        for place, (cloud, hashed) in enumerate(_prepared(catalog, entries[file], how)):
             first = rows[-1][1] if rows else 0
             channels.append(cloud, first, entries[file].path)
-            rows.append((first, first + len(cloud.points), cloud.label, file, place))
+            rows.append((first, first + len(cloud.points), cloud.label, file, place, hashed))
             points.write(cloud.points.tobytes())
             if cloud.parts is not None:
                 parts.write(cloud.parts.astype(np.int32).tobytes())
@@ -317,7 +384,7 @@ def _pack_split(catalog: Catalog, split: str, how: Preprocessing, folder: Path) 
 
     with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
         list(each_file(range(len(entries)), append, "Packing", problems))
-    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 5))
+    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 6))
     return {
         "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
         "problems": list(problems.items()),
@@ -353,7 +420,8 @@ class _ChannelFiles:
                 file.write(cloud.attributes.get(key, blank).tobytes())
 
 
-def _prepared(catalog: Catalog, entry: Entry, how: Preprocessing) -> Iterator[Cloud]:
+def _prepared(catalog: Catalog, entry: Entry, how: Preprocessing) -> Iterator[tuple[Cloud, int]]:
+    """Each cloud of a file, with its fingerprint."""
     for index, cloud in enumerate(catalog.read(entry)):
         label, parts = cloud.label, cloud.parts
         name = f"{entry.path}, cloud {index}" if index else entry.path
@@ -362,7 +430,7 @@ def _prepared(catalog: Catalog, entry: Entry, how: Preprocessing) -> Iterator[Cl
             not classes or 0 <= label < classes,
             f"{name}: label {label} is out of range; there are {classes} classes.",
         )
-        cloud = how.prepare(cloud, name)
+        raw, cloud = cloud.points, how.prepare(cloud, name)
         if parts is None:  # with parts, every point is kept, because every point is scored
             cloud = without_strays(cloud)
             cloud = cloud.take(fitting_rows(cloud.points, least=0))
@@ -371,7 +439,7 @@ def _prepared(catalog: Catalog, entry: Entry, how: Preprocessing) -> Iterator[Cl
                 parts.min() >= 0 and parts.max() < 2**31,
                 f"{name}: part labels must lie between 0 and 2**31 - 1.",
             )
-        yield cloud
+        yield cloud, fingerprint(raw).item()
 
 
 def _map(folder: Path, channels: list[tuple[str, int]]) -> Cloud:

@@ -55,7 +55,9 @@ def read_episode(path: Path, way: int, how: Preprocessing) -> Corpus[CloudSet]:
         without_channels = replace(how, channels=())
         clouds = [without_channels.prepare(Cloud(points, label), path) for points, label in items]
         sets[split] = CloudSet.in_memory([*map(without_strays, clouds)])
-    return Corpus[CloudSet].of("few-shot", how, sets, tuple(map(str, range(way))))
+    return Corpus[CloudSet].of(
+        "few-shot", how, sets, tuple(map(str, range(way))), is_benchmark=True
+    )
 
 
 def draw_episode(corpus: Corpus, way: int, shot: int, seed: list[int]) -> Corpus:
@@ -84,6 +86,8 @@ def draw_episode(corpus: Corpus, way: int, shot: int, seed: list[int]) -> Corpus
         corpus,
         train=draw(train, shot),
         val=None,
+        unsplit=None,
+        all_train=None,
         test=draw(test, TEST_CLOUDS_PER_CLASS),
         class_names=tuple(corpus.class_names[label] for label in classes),
     )

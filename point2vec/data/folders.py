@@ -13,6 +13,7 @@ from point2vec.data import label_table
 from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_entries
 from point2vec.data.config import DataConfig
 from point2vec.formats import SUFFIXES, ReadOptions, is_companion, read_cloud
+from point2vec.formats.base import open_text
 from point2vec.utils.errors import UserError, require, warn
 
 LAYOUTS = (
@@ -23,6 +24,8 @@ LABEL_TABLE = re.compile(r"labels?\.(csv|tsv|txt)", re.IGNORECASE)
 _NOTE = re.compile(
     r"((read_?me|licen[cs]e).*|notes?|source|changelog|citation)\.txt", re.IGNORECASE
 )
+_NOTE_TOP = 4096  # characters
+_POINT_ROW = re.compile(r"\S{0,20}?([\s,;|\"]*[-+]?\.?\d[\d.eE+-]*+){3}")
 _HIDDEN = (".", "~$", "__MACOSX")  # Excel keeps ~$NAME beside a table that is open
 _BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
 _ALL_PURPOSE_SUFFIXES = (".txt", ".csv", ".tsv", ".asc", ".bin")
@@ -78,8 +81,20 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _is_cloud(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not (
-        _NOTE.fullmatch(path.name) or LABEL_TABLE.fullmatch(path.name) or is_companion(path)
+        _is_note(path) or LABEL_TABLE.fullmatch(path.name) or is_companion(path)
     )
+
+
+def _is_note(path: Path) -> bool:
+    """The name is not enough: license_plate.txt may be a scan. Most of a note's lines are words."""
+    if not _NOTE.fullmatch(path.name):
+        return False
+    try:
+        with open_text(path) as file:
+            lines = file.read(_NOTE_TOP).strip().splitlines()
+    except OSError:
+        return False  # reading it as a cloud reports the cause
+    return 2 * sum(bool(_POINT_ROW.match(line)) for line in lines) <= len(lines)
 
 
 def class_folder(path: Path) -> str:
@@ -107,16 +122,17 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     splits = defaultdict(list)
     for path, (split, name) in places.items():
         splits[split or "train"].append(Entry(path, label_of.get(name or "", UNLABELLED)))
-    require("train" in splits, f"{table or root}: has {' and '.join(splits)} files, but no train.")
+    is_unsplit = splits.keys() == {"train"}
     return Catalog(
         "folder",
         root,
-        split_entries(splits["train"]) if len(splits) == 1 else dict(splits),
+        split_entries(splits["train"]) if is_unsplit else dict(splits),
         partial(_read, config),
         tuple(names),
         is_benchmark=False,
         version=repr((config.label_column, config.columns)),
         problems=tuple(problems),
+        is_unsplit=is_unsplit,
     )
 
 

@@ -20,13 +20,14 @@ from point2vec.cloud import (
 )
 from point2vec.data.strays import find_strays
 from point2vec.ops import take, with_xyz
-from point2vec.utils.errors import require, warn
+from point2vec.utils.errors import UserError, require
 
 Axis = Literal["x", "y", "z", "any"]
 MOST_POINTS = 32_768  # longer clouds are thinned before farthest point sampling
 SCENE_SCALE = 20  # voxels in the length that becomes 1, so that a crop's radius is about 1
 IS_STRAY = "is_stray"  # an attribute (N, 1) of a prepared cloud that has such points
-_WIDEST_OBJECT = 40  # metres
+_WIDEST_OBJECT, _HIGHEST_GROUND = 40, 9000  # metres
+_MOST_SCALES = 200  # between an object's radius and `scale`, either way
 _MOST_SPREADS = 4.0  # a wild value counts as this far from the usual ones
 _POSES = 4  # as it is, and after half a turn about x, y or z
 
@@ -54,7 +55,8 @@ class Preprocessing:
     scale: float | None = None  # a length that becomes 1; None puts each cloud in the unit sphere
     channels: tuple[Channel, ...] = ()
     voxel_size: float | None = None  # in metres, for a model of scenes; None for one of objects
-    drop_strays: bool = False
+    drop_strays: bool | None = None  # None leaves a benchmark whole; see `for_own_clouds`
+    las_is_z_up: bool = True  # as are E57 files, although `up_axis` is y, since nobody chose that
 
     def __post_init__(self) -> None:
         require(
@@ -84,8 +86,22 @@ class Preprocessing:
             self.scale,
             sorted(self.channel_names),
             self.voxel_size,
-            self.drop_strays,
+            bool(self.drop_strays),
+            self.las_is_z_up,
         ]
+
+    def for_own_clouds(self) -> Self:
+        """A user's clouds pass the filter for stray points, unless it has been turned off."""
+        is_open = self.drop_strays is None and self.voxel_size is None
+        return replace(self, drop_strays=True) if is_open else self
+
+    def up_axis_of(self, cloud: Cloud) -> Axis:
+        is_z_up = self.up_axis == "y" and self.las_is_z_up and _is_surveyed(cloud)
+        return "z" if is_z_up else self.up_axis
+
+    def told(self, up_axis: Axis | None) -> Self:
+        """With the up axis that a user has given, which holds for files of any format."""
+        return self if up_axis is None else replace(self, up_axis=up_axis, las_is_z_up=False)
 
     def fitted_to(self, sample: Callable[[Sequence[str]], Attributes]) -> Self:
         """With a scaling for each channel that lacks one, from a `sample` of the training data."""
@@ -104,6 +120,13 @@ class Preprocessing:
         require(len(points), f"{name}: expected points of shape (N, 3), found {points.shape}.")
         require((points != points[0]).any(), f"{name}: all of its points are the same.")
         attributes = channel_values(cloud.attributes, names, name)
+        across, up = cloud.metres
+        if across is None or up is None:
+            raise UserError(
+                f"{name}: its x and y are degrees, which distort its shape. Reproject it to metres."
+            )
+        if across != up or (self.scale and up != 1):
+            points = points * [across, across, up]
 
         kept: np.ndarray | slice = slice(None)
         if self.drop_strays and (strays := find_strays(points)).size:
@@ -112,13 +135,23 @@ class Preprocessing:
         centre = points[kept].mean(0, dtype=np.float64)
         centred = points - centre
         body = centred[kept]
-        if _looks_like_a_scene(body, centre, name):
-            warn(
-                f"{name}: looks like a whole scan, and is taken as a single object. For scenes, "
-                "train with -c pretrain_scenes and -c segment_scenes."
+        radius = np.sqrt(np.einsum("ij,ij->i", body, body).max())
+        if self.scale:
+            require(
+                1 / _MOST_SCALES < radius / self.scale < _MOST_SCALES,
+                f"{name}: its radius is {radius:.3g}, and data.scale is {self.scale:g}, so their "
+                "units differ. A file that states its unit is read in metres. Convert the cloud, "
+                "or train with another data.scale.",
             )
-        turn = _principal_axes(body) if self.up_axis == "any" else self.up_axis
-        centred /= self.scale or np.sqrt(np.einsum("ij,ij->i", body, body).max()) or 1
+        unit = up if points is cloud.points else 1.0
+        require(
+            radius < 2 * (self.scale or 0) or not _is_a_scene(cloud, body, centre, unit),
+            f"{name}: is a whole scan, and this model takes single objects. Cut the objects out, "
+            "or train a model of scenes with -c pretrain_scenes and -c segment_scenes. If it is "
+            f"one large object, thin it to {MOST_POINTS:,} points.",
+        )
+        turn = _principal_axes(body) if self.up_axis == "any" else self.up_axis_of(cloud)
+        centred /= self.scale or radius or 1
         if "normal" in attributes:
             attributes["normal"] = turn_y_up(attributes["normal"], turn)
         points = turn_y_up(centred.astype(np.float32), turn)
@@ -183,13 +216,17 @@ def without_strays(cloud: Cloud) -> Cloud:
     return replace(cloud, attributes=attributes).take(is_stray[:, 0] != 1)
 
 
-def _looks_like_a_scene(centred: np.ndarray, centre: np.ndarray, name: object) -> bool:
-    """Many points, spread over more ground than a building, and from a survey."""
+def _is_surveyed(cloud: Cloud) -> bool:
+    return cloud.name.lower().endswith((".las", ".laz", ".e57"))
+
+
+def _is_a_scene(cloud: Cloud, centred: np.ndarray, centre: np.ndarray, metres: float) -> bool:
+    """Many points, spread over more ground than a building, from a survey or on a map."""
     if len(centred) <= MOST_POINTS:
         return False
     _, width, length = np.sort(np.ptp(centred[:: len(centred) // 1000], axis=0))
-    is_surveyed = str(name).lower().endswith((".las", ".laz", ".e57"))
-    return bool(width > _WIDEST_OBJECT and (is_surveyed or np.abs(centre).max() > 100 * length))
+    is_on_a_map = abs(centre[:2]).max() > 100 * length and abs(centre[2]) < _HIGHEST_GROUND
+    return bool(width * metres > _WIDEST_OBJECT and (_is_surveyed(cloud) or is_on_a_map))
 
 
 def _principal_axes(centred: np.ndarray) -> np.ndarray:

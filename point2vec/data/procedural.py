@@ -33,13 +33,14 @@ _VARIANTS = 150  # of each kind that has a random outline
 
 
 def open_procedural(config: DataConfig, usual: Preprocessing) -> Corpus["ProceduralSet"]:
-    how = config.preprocessing(usual, is_y_up=True)
+    how = config.preprocessing(usual, is_benchmark=True)
     replace(config, scale=how.scale, channels=how.channel_names).refuse(
         (*_OF_FILES, "classes", "labels_per_class", "label_fraction"),
         "files, and the procedural shapes have none",
     )
     require(how.up_axis in ("y", "any"), "The procedural shapes are y up, or any.")
-    return Corpus(PROCEDURAL, how, ProceduralSet(how), ProceduralSet(how, is_held_out=True))
+    val = ProceduralSet(how, is_held_out=True)
+    return Corpus(PROCEDURAL, how, ProceduralSet(how), val, is_benchmark=True)
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,11 @@ from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import Manifest
 from point2vec.model.model import Model, build, run_in_batches
+from point2vec.model.seen import Seen
 from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.heads import ClassifierConfig
 from point2vec.utils.display import progress
-from point2vec.utils.errors import UserError, require
+from point2vec.utils.errors import require
 
 _CONTROL_CLOUDS = 1024  # from which the stricter control takes its statistics
 _REGRESSION_C = 0.1
@@ -52,9 +53,11 @@ def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[Clou
         f"{name}: has {classes:,} classes, and a probe takes at most {MOST_CLASSES:,}, since it "
         "fits every pair of them. Is each cloud in a folder of its own?",
     )
-    if held_out is None or classes < 2:
-        raise UserError(f"{name}: a probe needs two or more classes, with several clouds each.")
-    return corpus.train, held_out
+    require(
+        classes > 1 and (held_out or corpus.left_out),
+        f"{name}: a probe needs two or more classes, with several clouds each to fit on.",
+    )
+    return corpus.train, corpus.to_evaluate(prefer)
 
 
 def embed_with(
@@ -199,7 +202,7 @@ def score_on_share(
     return {"clouds": len(chosen), **scores}
 
 
-def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet]) -> Model:
+def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet], seen: Seen) -> Model:
     """Logistic regression, which unlike an SVM gives probabilities. Each class counts alike."""
     scaler = StandardScaler()
     regression = LogisticRegression(C=_REGRESSION_C, class_weight="balanced", max_iter=1000)
@@ -222,4 +225,8 @@ def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet]) -
         parts=None,
     )
     weights |= {key: torch.from_numpy(value).float() for key, value in head.items()}
-    return build(Stored(Path("probe"), "probe", manifest, weights))
+    return build(
+        Stored(
+            Path("probe"), "probe", manifest, weights, seen=seen.with_embeddings(clouds.embeddings)
+        )
+    )

@@ -1,5 +1,6 @@
 """Finds any checkpoint, export or published file, and reads it without running code from it."""
 
+import errno
 import json
 import pickle
 import re
@@ -8,14 +9,24 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from point2vec.cloud import Channel, count_columns
 from point2vec.data.downloads import how_to_get
-from point2vec.model.manifest import MANIFEST_KEY, RUN_KEY, SETTINGS_KEY, Manifest, upgrade
+from point2vec.model.manifest import (
+    MANIFEST_KEY,
+    RUN_KEY,
+    SEEN_KEY,
+    SETTINGS_KEY,
+    UPDATES_KEY,
+    Manifest,
+    upgrade,
+)
 from point2vec.model.published import convert_published, first_few
+from point2vec.model.seen import Seen
 from point2vec.nn.encoder import ENCODERS, Encoder, TransformerEncoderConfig, build_encoder
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
@@ -38,6 +49,13 @@ class Stored:
     step: int = 0
     resumable: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # it was trained with, by dotted key
+    seen: Seen = field(default_factory=Seen)
+    teacher_updates: int = 1
+
+    @property
+    def taught(self) -> np.ndarray:
+        """The fingerprints of the clouds whose labels the encoder has learnt."""
+        return (Seen() if self.manifest.task == "pretrain" else self.seen).trained
 
     def merged(self) -> "Stored":
         """With any LoRA adapters added into the weights."""
@@ -115,7 +133,8 @@ def read_stored(file: str | PathLike[str], encoder: type[Encoder] | str | None =
 def _read_checkpoint(path: Path, encoder: str | None) -> Stored:
     contents = load_restricted(path)
     if MANIFEST_KEY not in contents:
-        stored = Stored(path, *convert_published(contents, path))
+        none_of_ours = Seen(trained=np.zeros(1, np.int64))
+        stored = Stored(path, *convert_published(contents, path), seen=none_of_ours)
         name = stored.manifest.encoder.name
         require(encoder in (None, name), f"{path}: its encoder is the built-in {name}.")
         return stored
@@ -125,10 +144,14 @@ def _read_checkpoint(path: Path, encoder: str | None) -> Stored:
         run = json.loads(contents[RUN_KEY]) if RUN_KEY in contents else None
         settings = dict(run["settings"] if run else json.loads(contents[SETTINGS_KEY]))
         weights, step = dict(contents["state_dict"]), int(contents["global_step"])
+        seen = Seen.from_tensors(contents.get(SEEN_KEY, {}), path)
+        updates = int(contents.get(UPDATES_KEY, 0))
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: is an incomplete checkpoint ({error!r}).") from error
     resumable = run is not None and "optimizer_states" in contents
-    return Stored(path, "checkpoint", manifest, weights, run, step, resumable, settings)
+    return Stored(
+        path, "checkpoint", manifest, weights, run, step, resumable, settings, seen, updates
+    )
 
 
 def load_restricted(path: Path) -> dict[str, Any]:
@@ -141,7 +164,9 @@ def load_restricted(path: Path) -> dict[str, Any]:
                 f"{path}: is refused, since it needs unrestricted unpickling ({needed[1]}), which "
                 "can run any code. Save its weights and plain settings alone, and load that."
             ) from error
-        cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # not a seek
+            raise UserError(f"{path}: cannot be read ({error.strerror}).") from error
+        cause = type(error).__name__
         raise UserError(f"{path}: is truncated, damaged or no checkpoint ({cause}).") from error
     require(isinstance(contents, dict), f"{path}: is not a checkpoint.")
     return contents
@@ -152,12 +177,13 @@ def _read_export(path: Path, encoder: str | None) -> Stored:
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             weights = {name: file.get_tensor(name) for name in names}
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read ({error.strerror or error}).") from error
+    except SafetensorError as error:
         raise UserError(f"{path}: is truncated, damaged or not safetensors ({error}).") from error
     require(MANIFEST_KEY in metadata, f"{path}: has no manifest; `point2vec export` writes one.")
-    return Stored(
-        path, "export", Manifest.from_json(metadata[MANIFEST_KEY], path, encoder), weights
-    )
+    manifest = Manifest.from_json(metadata[MANIFEST_KEY], path, encoder)
+    return Stored(path, "export", manifest, weights, seen=Seen.from_tensors(weights, path))
 
 
 def _least_weights(manifest: Manifest) -> float:

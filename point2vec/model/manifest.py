@@ -18,10 +18,12 @@ from point2vec.scenes.head import SceneHead, SceneHeadConfig
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import checked, from_dict
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_KEY = "point2vec_manifest"
 RUN_KEY = "point2vec_run"
 SETTINGS_KEY = "point2vec_settings"
+SEEN_KEY = "point2vec_seen"
+UPDATES_KEY = "point2vec_teacher_updates"
 _HEADS: dict[str, Any] = {
     "pretrain": None,
     "classify": ClassifierConfig,
@@ -112,7 +114,7 @@ class Manifest:
                 f"it has format version {version}, and this point2vec reads up to "
                 f"{FORMAT_VERSION}. Upgrade point2vec",
             )
-            head = _HEADS[values["task"]]
+            head = _HEADS[upgrade(values)["task"]]
             return cls(
                 values["task"],
                 _encoder_config(values["encoder"], encoder),
@@ -159,7 +161,11 @@ def _encoder_config(values: dict[str, Any], given: str | None) -> EncoderConfig:
 
 
 def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
-    """Bring a checkpoint's contents, or saved settings by dotted key, up to date in place."""
+    """Bring a manifest, a checkpoint's contents or settings by dotted key up to date in place."""
+    if stored.get("format_version", FORMAT_VERSION) < 3:
+        how = stored["preprocessing"]
+        how["drop_strays"] = how.get("drop_strays") or None  # off was the default, and no choice
+        how["las_is_z_up"] = stored["task"] == "pretrain"  # a head may know LAS on its side
     stored.pop("model.fix_estimated_stepping_batches", None)  # it never had an effect
     if RUN_KEY in stored:
         run = json.loads(stored[RUN_KEY])

@@ -1,5 +1,6 @@
 """The model that users hold."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -7,7 +8,6 @@ from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,17 +17,17 @@ from torch import Tensor, nn
 from point2vec.cloud import Cloud
 from point2vec.data.batches import Batch, CloudLike, as_cloud, make_batch
 from point2vec.data.preprocessing import Axis, Preprocessing
-from point2vec.data.strays import find_strays
 from point2vec.formats import ReadOptions
 from point2vec.model.loading import Stored, read_stored
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
+from point2vec.model.seen import AXIS_SAMPLE, Seen
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
-from point2vec.nn.heads import Classifier, Segmenter
+from point2vec.nn.heads import Segmenter
 from point2vec.scenes.predict import SceneRunner, temporary_tile
 from point2vec.scenes.tile import Tile
 from point2vec.utils.cpu import adapt_spinning
-from point2vec.utils.errors import UserError, require, warn
+from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import replacing
 
 Clouds = CloudLike | Sequence[CloudLike]
@@ -46,23 +46,23 @@ def load(
     `path` may also be the name of a model that ships, or `hf://OWNER/REPO/FILE`.
     `up_axis` is that of the clouds that you will pass, if it is not that of the training data.
     It is `any` for objects in unknown poses.
-    `drop_strays` keeps stray points from the encoder. By default the model does as it was trained.
+    `drop_strays=False` lets stray points reach the encoder, which by default they do not.
     `encoder` is the class or import path of your own encoder, if the model was trained with one.
     """
     stored = read_stored(path, encoder)
-    return build(stored, up_axis=up_axis, drop_strays=drop_strays).to(usable_device(device))
+    return build(stored, up_axis, drop_strays).to(usable_device(device))
 
 
-def build(stored: Stored, **changes: Any) -> "Model":
-    """`changes` that are not None replace those of the preprocessing."""
-    stored, manifest = stored.merged(), stored.manifest
-    changes = {name: value for name, value in changes.items() if value is not None}
-    manifest = replace(manifest, preprocessing=replace(manifest.preprocessing, **changes))
+def build(stored: Stored, up_axis: Axis | None = None, drop_strays: bool | None = None) -> "Model":
+    stored, trained = stored.merged(), stored.manifest.preprocessing
+    how = trained if drop_strays is None else replace(trained, drop_strays=drop_strays)
+    manifest = replace(stored.manifest, preprocessing=how.told(up_axis))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
         model = (SceneModel if manifest.is_for_scenes else Model)(manifest)
     stored.load_into(model.encoder, "encoder")
     if model.head is not None:
         stored.load_into(model.head, "head")
+    model.seen, model.checks_up_axis = stored.seen, up_axis != trained.up_axis
     return model.eval()
 
 
@@ -89,6 +89,8 @@ class Model(nn.Module):
         super().__init__()
         self.manifest = manifest
         self.encoder, self.head = manifest.build()
+        self.seen = Seen()
+        self.checks_up_axis = True
 
     @property
     def task(self) -> str:
@@ -110,7 +112,7 @@ class Model(nn.Module):
     def _in_one_pose(self, categories: Tensor | None, points: Tensor) -> Tensor:
         if self.head is None:
             return self.encoder.embed(points)
-        if isinstance(self.head, Classifier):
+        if not isinstance(self.head, Segmenter):
             return self.head(self.encoder, points)
         if categories is None:
             categories = points.new_full(points.shape[:1], self._category(None), dtype=torch.int64)
@@ -123,12 +125,13 @@ class Model(nn.Module):
             target.suffix.lower() == ".safetensors", f"{target}: its name must end in .safetensors."
         )
         weights = {name: weight.cpu().contiguous() for name, weight in self.state_dict().items()}
+        weights |= self.seen.to_tensors()
         with replacing(target) as draft:
             draft.write_bytes(save(weights, {MANIFEST_KEY: self.manifest.to_json()}))
 
     def preprocess(self, clouds: Clouds) -> np.ndarray:
         """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3 + C)."""
-        return self._for_each(clouds, lambda points: points, batch_size=32)
+        return self._for_each(clouds, lambda points: points, batch_size=32, runs_network=False)
 
     def embed(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """One vector for each cloud: float32 (B, D)."""
@@ -138,7 +141,24 @@ class Model(nn.Module):
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
         self._require_task("classify", "logits")
-        return self._for_each(clouds, self, batch_size)
+        self._check_up_axis(listed := _as_list(clouds), batch_size)
+        return self._for_each(listed, self, batch_size)
+
+    @torch.no_grad()
+    def _check_up_axis(self, clouds: list[CloudLike], batch_size: int) -> None:
+        how, head = self.manifest.preprocessing, self.head
+        if self.checks_up_axis and len(self.seen.embeddings) and how.up_axis != "any":
+            other: Axis = "z" if how.up_axis == "y" else "y"
+            some, pool = clouds[:: -(-len(clouds) // AXIS_SAMPLE)], partial(head.pool, self.encoder)
+            with warnings.catch_warnings(action="ignore", category=Point2VecWarning):  # said later
+                both = [
+                    self._for_each(some, pool, batch_size, how=x) for x in (how, how.told(other))
+                ]
+            device = next(self.parameters()).device
+            now, then = (
+                _array(head.layers(torch.from_numpy(x).to(device))).argmax(1) for x in both
+            )
+            self.seen.check_up_axis(both[0], both[1], now != then, (how.up_axis, other))
 
     @torch.no_grad()
     def embed_patches(self, cloud: CloudLike) -> tuple[np.ndarray, np.ndarray]:
@@ -178,9 +198,15 @@ class Model(nn.Module):
         return encoder.group(points).centres[0], features
 
     def _for_each(
-        self, clouds: Clouds, compute: Callable[[Tensor], Tensor], batch_size: int
+        self,
+        clouds: Clouds,
+        compute: Callable[[Tensor], Tensor],
+        batch_size: int,
+        runs_network: bool = True,
+        how: Preprocessing | None = None,
     ) -> np.ndarray:
-        device, how = self._ready_for("One result for a whole cloud"), self.manifest.preprocessing
+        device = self._ready_for("One result for a whole cloud", runs_network)
+        how = how or self.manifest.preprocessing
         require(batch_size > 0, "batch_size must be positive.")
         listed = _as_list(clouds)
         prepared = (_prepared(cloud, how, f"cloud {index}") for index, cloud in enumerate(listed))
@@ -192,9 +218,12 @@ class Model(nn.Module):
         device = self._ready_for("One set of patches for a whole cloud")
         return sample_one(cloud, self.manifest.preprocessing, device)
 
-    def _ready_for(self, job: str) -> torch.device:
+    def _ready_for(self, job: str, runs_network: bool = True) -> torch.device:
         self.manifest.require_objects(job)
-        require(not self.training, "The model is in training mode: call model.eval() first.")
+        require(
+            not (self.training and runs_network),
+            "The model is in training mode: call model.eval() first.",
+        )
         return next(self.parameters()).device
 
     def _require_task(self, task: str, method: str) -> None:
@@ -282,20 +311,7 @@ def _as_list(clouds: Clouds) -> list[CloudLike]:
 
 def _prepared(cloud: CloudLike, how: Preprocessing, name: str) -> Cloud:
     given = as_cloud(cloud, name, attributes=bool(how.channels))
-    prepared = how.prepare(replace(given, parts=None), given.name or name)
-    if not how.drop_strays:
-        _warn_of_strays(prepared.points, given.name or name)
-    return prepared
-
-
-def _warn_of_strays(points: np.ndarray, name: str) -> None:
-    """Of those that set the cloud's scale, since they do by far the most harm."""
-    radii, strays = np.linalg.norm(points, axis=1), find_strays(points)
-    if count := np.count_nonzero(radii[strays] > 1.2 * np.delete(radii, strays).max()):
-        warn(
-            f"{name}: has {count} stray point(s), which can spoil the result. To have this model "
-            "pass over them, add --drop_strays, or load it with drop_strays=True."
-        )
+    return how.for_own_clouds().prepare(replace(given, parts=None), given.name or name)
 
 
 def interpolate_all(centres: Tensor, features: Tensor, queries: Tensor) -> np.ndarray:

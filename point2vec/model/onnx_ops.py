@@ -14,26 +14,20 @@ from onnxscript import DOUBLE, FLOAT, INT64, opset18, optimizer, script
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing, turn_y_up
 from point2vec.data.strays import (
     CANDIDATES,
-    CLUMP,
-    CLUMP_GAP_IN_RADII,
     FEWEST_POINTS,
-    GAP_IN_RADII,
-    GAP_IN_SPACINGS,
-    OFF_THE_LINE,
-    OFF_THE_PLANE,
-    ON_A_LINE,
-    ON_A_PLANE,
-    PAIR,
-    REACH,
-    TWIN,
+    ISLAND_IN_GAPS,
+    ISLAND_IN_RADII,
+    LARGEST_ISLAND,
+    LONE_IN_GAPS,
+    LONE_IN_RADII,
+    SQUARINGS,
 )
 
 OPSET = 18
 op: Any = opset18  # its annotations do not admit the Python constants that it accepts
 Value = Any  # a node of the graph that is being built
 _TO_FLOAT, _TO_DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
-_PAIR_END, _LINE_END = [1 + PAIR], [ON_A_LINE]
-_SQUARINGS = 40  # of a matrix, after which only its largest eigenvector is left
+_POWERS = 40  # squarings of a matrix, after which only its largest eigenvector is left
 
 
 @script()
@@ -115,67 +109,51 @@ def _farthest_points(points: Value, count: Value) -> Value:
 
 
 @script()
-def _nearest(queries: Value, points: Value, count: Value) -> Value:
-    """One query at a time, since the gaps of all to a large cloud would fill the memory."""
-    most = op.Reshape(count, [1])
-    squares = op.Slice(_squares(points), [0], [0])  # none so far
-    rows = op.CastLike(squares, most)
-    steps = op.Squeeze(op.Shape(queries, end=1))
-    for index in range(steps):
-        gaps = _squares(points - op.Gather(queries, index))
-        own_squares, own_rows = op.TopK(gaps, most, axis=0, largest=0)
-        squares = op.Concat(squares, own_squares, axis=0)
-        rows = op.Concat(rows, own_rows, axis=0)
-    shape = op.Concat(op.Shape(queries, end=1), most, axis=0)
-    return op.Sqrt(op.Reshape(squares, shape)), op.Reshape(rows, shape)
+def _lengths(vectors: Value) -> Value:
+    return op.Sqrt(_squares(vectors))
 
 
 @script()
-def _shares_off(groups: Value) -> Value:
-    centred = groups - op.ReduceMean(groups, [1])
-    scatter = op.MatMul(op.Transpose(centred, perm=[0, 2, 1]), centred)
-    unit = scatter / op.ReduceSumSquare(centred, [1, 2])
-    pairwise_products = (1.0 - op.ReduceSumSquare(unit, [1, 2], keepdims=0)) / 2.0
-    volume = op.Cast(op.Det(op.Cast(unit, to=_TO_FLOAT)), to=_TO_DOUBLE)
-    return pairwise_products, volume / (pairwise_products + 1e-12)
+def _second_least(values: Value) -> Value:
+    """Along the last axis, where the least is a point's distance to itself."""
+    least, _ = op.TopK(values, op.Min(op.Shape(values, start=-1), [2]), largest=0)
+    return op.Gather(least, -1, axis=-1)
 
 
 @script()
 def _without_strays(points: Value) -> Value:
-    count = op.Squeeze(op.Shape(points, end=1))
+    count = op.Shape(points, end=1)
     centred = op.Cast(points - _lower_median(points), to=_TO_FLOAT)
-    rows = _farthest_points(centred, op.Min(count, CANDIDATES))
-    picked = op.Gather(centred, rows)
-    distances, neighbours = _nearest(picked, centred, op.Constant(value_int=1 + CLUMP))
-    gaps = op.ReduceSum(op.Slice(distances, [1], _PAIR_END, [1]), [1], keepdims=0) / PAIR
-    radius = _lower_median(op.Sqrt(_squares(picked)))
-    widest = op.Max(_lower_median(gaps) * GAP_IN_SPACINGS, radius * GAP_IN_RADII)
-    is_apart = (gaps > widest) | (op.Gather(distances, -1, axis=1) > radius * CLUMP_GAP_IN_RADII)
+    sampled = _farthest_points(centred, op.Min(op.Squeeze(count), CANDIDATES))
+    picked, places, _inverse, _counts = op.Unique(op.Gather(centred, sampled), axis=0)
+    rows = op.Gather(sampled, places)
+    radius = _lower_median(_lengths(picked - _lower_median(picked)))
 
-    exact = op.Cast(picked, to=_TO_DOUBLE)
-    steps, nearest = _nearest(exact, exact, op.Constant(value_int=ON_A_PLANE))
-    groups = op.Gather(exact, nearest)
-    lines = op.Slice(groups, [0], _LINE_END, [1])
-    along = op.Slice(lines, [2], _LINE_END, [1]) - op.Gather(lines, [1], axis=1)
-    lengths = op.Sqrt(op.ReduceMax(_squares(along), [1], keepdims=0))
-    off_the_line, _ = _shares_off(lines)
-    _, off_the_plane = _shares_off(groups)
-    is_thin = (off_the_line < OFF_THE_LINE) | (off_the_plane < OFF_THE_PLANE)
-    is_structure = (op.Gather(steps, 1, axis=1) <= lengths * REACH) & is_thin
-    is_kept = op.Not(is_apart) | is_structure | (radius <= 0.0)
-    is_stray = op.Not(is_kept)
-    is_twin = distances < op.Gather(distances, [-1], axis=1) * TWIN  # or the stray itself
-    twins = op.Compress(
-        op.Reshape(neighbours, [-1]), op.Reshape(is_twin & op.Unsqueeze(is_stray, [1]), [-1])
-    )
-    dropped = op.Concat(op.Compress(rows, is_stray), twins, axis=0)
-    marks = op.ScatterElements(op.Expand(0, op.Shape(points, end=1)), dropped, dropped * 0 + 1)
-    return op.Compress(points, marks == 0, axis=0)
+    between = _lengths(op.Unsqueeze(picked, [1]) - picked)
+    spacing = _lower_median(_second_least(between))
+    moat = op.Max(radius * ISLAND_IN_RADII, spacing * ISLAND_IN_GAPS)
+    links = op.Cast(between <= moat, to=_TO_FLOAT)
+    for _ in range(SQUARINGS):
+        links = op.Sign(op.MatMul(links, links))
+    is_island = op.ReduceSum(links, [1], keepdims=0) <= LARGEST_ISLAND
+
+    # One candidate at a time, since the distances of all to a large cloud would fill the memory.
+    gaps, is_around = op.Expand(radius, [0]), op.Expand(radius < 0.0, count)
+    steps = op.Size(rows)
+    for index in range(steps):
+        distances = _lengths(centred - op.Gather(picked, index))
+        gaps = op.Concat(gaps, op.Reshape(_second_least(distances), [1]), axis=0)
+        is_around = is_around | ((distances < moat / 2.0) & op.Gather(is_island, index))
+    is_lone = gaps > op.Max(radius * LONE_IN_RADII, _lower_median(gaps) * LONE_IN_GAPS)
+    is_apart = is_lone | is_island
+    is_stray = op.ScatterElements(is_around, rows, is_apart)
+    is_all_apart = op.ReduceMin(op.Cast(is_apart, to=_TO_FLOAT)) > 0.0
+    return op.Compress(points, op.Not(is_stray) | is_all_apart, axis=0)
 
 
 @script()
 def _largest_eigenvector(matrix: Value) -> Value:
-    for _ in range(_SQUARINGS):
+    for _ in range(_POWERS):
         unit = matrix / op.Sqrt(op.ReduceSumSquare(matrix))
         matrix = op.MatMul(unit, unit)
     row = op.Gather(matrix, op.ArgMax(_squares(matrix), axis=0, keepdims=0))
@@ -238,7 +216,7 @@ def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.Model
     first = inliner.inline_local_functions(first)
     settings = {
         "num_points": np.int64(how.num_points),
-        "fewest": np.int64(FEWEST_POINTS if how.drop_strays else 2**62),
+        "fewest": np.int64(FEWEST_POINTS if how.for_own_clouds().drop_strays else 2**62),
         "scale": np.float64(how.scale or 0),
         "turn": np.zeros((3, 3)) if how.up_axis == "any" else turn_y_up(np.eye(3), how.up_axis),
     }

@@ -37,6 +37,7 @@ class Classifier(nn.Module):
     def __init__(self, config: ClassifierConfig, dim: int, classes: int) -> None:
         super().__init__()
         self.pooling = config.pooling.split("+")
+        self.latest: Tensor | None = None
         if "token" in self.pooling:
             self.class_token = token(dim)
             self.class_position = token(dim)
@@ -54,6 +55,12 @@ class Classifier(nn.Module):
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) -> logits (B, classes)."""
+        pooled = self.pool(encoder, points)
+        if self.training:
+            self.latest = pooled.detach()  # the task keeps a sample of these
+        return self.layers(pooled)
+
+    def pool(self, encoder: Encoder, points: Tensor) -> Tensor:
         patches = encoder.group(points)
         tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
         if "token" in self.pooling:
@@ -62,7 +69,7 @@ class Classifier(nn.Module):
         features = encoder.transform(tokens, positions).final
         of_patches = features[:, -patches.centres.shape[1] :]
         pooled = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
-        return self.layers(torch.cat([pooled[name] for name in self.pooling], dim=-1))
+        return torch.cat([pooled[name] for name in self.pooling], dim=-1)
 
 
 def _prepend(first: Tensor, sequence: Tensor) -> Tensor:

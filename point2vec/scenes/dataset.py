@@ -47,11 +47,14 @@ def open_scenes(config: DataConfig, usual: Preprocessing) -> Corpus["SceneSet"]:
     require(config.data_dir, "No data: give --data.data_dir, a folder of tiles.")
     require(config.classes or not config.labels_per_class, "data.labels_per_class needs classes.")
     how = config.preprocessing(usual)
-    sets = _pack(_find_tiles(config.root, config.val_fraction), config, how)
+    found, is_unsplit = _find_tiles(config.root, config.val_fraction)
+    sets = _pack(found, config, how)
     names, codes = tuple(config.classes or ()), None
     if config.classes is not None:
         codes = codes_of(config.classes)
-        sets = _with_classes(sets, names, codes, config.labels_per_class)
+        sets = _with_classes(sets, codes, config.labels_per_class)
+    if is_unsplit:
+        sets["unsplit"] = SceneSet(sum((own.tiles for own in sets.values()), ()), codes, False)
     return Corpus[SceneSet].of("scenes", how, sets, names, codes)
 
 
@@ -75,6 +78,21 @@ class SceneSet(Split):
         if self.is_held_out:
             return _VALIDATION_CROPS
         return max(sum(tile.voxel_count for tile in self.tiles) // VOXELS_A_CROP, _SHORTEST_EPOCH)
+
+    @property
+    def fingerprints(self) -> np.ndarray:
+        return np.array([tile.fingerprint for tile in self.tiles], np.int64)
+
+    def subset(self, indices: np.ndarray) -> Self:
+        return replace(self, tiles=tuple(self.tiles[index] for index in indices))
+
+    def held_out(self, indices: np.ndarray) -> Self:
+        return replace(self.subset(indices), is_held_out=True, labels_per_class=None)
+
+    def check_for_training(self, class_names: tuple[str, ...]) -> None:
+        require(self.tiles, "The data has no tile with points to train on, only held-out ones.")
+        if self.classes is not None:
+            _check_training_labels(self, class_names)
 
     def batches(self, num_points: int, seed: int = 0) -> "CropBatches":
         return CropBatches(self, num_points, seed)
@@ -137,7 +155,8 @@ class SceneSet(Split):
         return {name: np.concatenate(values) for name, values in of_each.items() if values}
 
 
-def _find_tiles(root: Path, val_fraction: float) -> dict[str, list[Path]]:
+def _find_tiles(root: Path, val_fraction: float) -> tuple[dict[str, list[Path]], bool]:
+    """Each split's files, and whether the folder has no splits of its own."""
     require(root.is_dir(), f"{root} is not a folder. Point --data.data_dir at a folder of tiles.")
     splits: dict[str | None, list[Path]] = defaultdict(list)
     for path in cloud_files(root):
@@ -151,6 +170,7 @@ def _find_tiles(root: Path, val_fraction: float) -> dict[str, list[Path]]:
             f"such as {splits[None][0]}."
         )
     found = {split or "train": paths for split, paths in splits.items()}
+    is_unsplit = found.keys() == {"train"}
     if val_fraction:
         require("val" not in found, "data.val_fraction is set, but the data has a val split.")
         paths = found.get("train", [])
@@ -158,7 +178,7 @@ def _find_tiles(root: Path, val_fraction: float) -> dict[str, list[Path]]:
         require(chosen, "data.val_fraction holds out whole tiles, so it needs two or more.")
         found["val"] = [paths[index] for index in sorted(chosen)]
         found["train"] = [path for index, path in enumerate(paths) if index not in chosen]
-    return found
+    return found, is_unsplit
 
 
 def _pack(
@@ -199,12 +219,10 @@ def _pack(
 
 
 def _with_classes(
-    sets: dict[str, SceneSet], names: tuple[str, ...], codes: Parts, labels_per_class: int | None
+    sets: dict[str, SceneSet], codes: Parts, labels_per_class: int | None
 ) -> dict[str, SceneSet]:
     sets = {split: replace(scenes, classes=codes) for split, scenes in sets.items()}
     sets["train"] = replace(sets["train"], labels_per_class=labels_per_class)
-    if sets["train"].tiles:
-        _check_training_labels(sets["train"], names)
     for split in sets.keys() - {"train"}:
         if not sets[split].class_counts().any():
             warn(f"The {split} tiles are passed over: no point of theirs has a code of a class.")

@@ -15,7 +15,16 @@ from weakref import WeakSet
 
 import numpy as np
 
-from point2vec.cloud import Attributes, Cloud, as_columns, file_scaling, is_blank, warn_of_missing
+from point2vec.cloud import (
+    ODD_NUMBERS,
+    Attributes,
+    Cloud,
+    as_columns,
+    file_scaling,
+    fingerprint,
+    is_blank,
+    warn_of_missing,
+)
 from point2vec.data.preprocessing import Preprocessing, require_points
 from point2vec.formats import ReadOptions, read_scan
 from point2vec.utils.errors import require
@@ -38,7 +47,6 @@ VOXELS_A_CELL = 4  # along a side
 MOST_CELLS = 2**30  # from the origin, along an axis
 POINTS_AT_ONCE = 1_000_000
 _SAMPLE = 100_000  # points, by which a file's channels are scaled
-_ODD_NUMBERS = np.random.default_rng(0).integers(2**63, size=3, dtype=np.uint64) * 2 + 1
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Tile:
     voxel_size: float
     point_count: int
     voxel_count: int
+    fingerprint: int
     code_counts: dict[int, int]
     channels: dict[str, tuple[str, list[float], list[float]]]  # file, and its centre and spread
     readers: WeakSet[Generator] = field(default_factory=WeakSet, compare=False, repr=False)
@@ -139,6 +148,7 @@ def build_tile(scan: Path | Cloud, how: Preprocessing, options: ReadOptions, fol
         "voxel_size": voxel_size,
         "point_count": spool.count,
         "voxel_count": voxels,
+        "fingerprint": spool.fingerprint.item(),
         "code_counts": sorted(spool.code_counts.items()),
         "channels": spool.scalings(),
     }
@@ -152,7 +162,7 @@ class _Spool:
     def __init__(self, path: Path, name: str, voxel_size: float, names: Sequence[str]) -> None:
         self.path, self.name, self.voxel_size = path, name, voxel_size
         self.files = {name: f"channel_{index}" for index, name in enumerate(names)}
-        self.count = 0
+        self.count, self.fingerprint = 0, np.zeros(1, np.int64)
         self.code_counts: Counter[int] = Counter()
         self.available: set[str] = set()
         self.filled: set[str] = set()
@@ -179,6 +189,7 @@ class _Spool:
             codes, counts = np.unique(piece.parts, return_counts=True)
             self.code_counts.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
         self.count += len(records)
+        self.fingerprint += fingerprint(piece.points)
         self._sample(records)
         _append(self.path, records)
 
@@ -228,8 +239,8 @@ class _Spool:
 
 def _position_hash(points: np.ndarray) -> np.ndarray:
     millimetres = (points * 1000).round().astype(np.int64).view(np.uint64)
-    mixed = millimetres @ _ODD_NUMBERS
-    return (mixed ^ mixed >> 29) * _ODD_NUMBERS[0] >> 40
+    mixed = millimetres @ ODD_NUMBERS
+    return (mixed ^ mixed >> 29) * ODD_NUMBERS[0] >> 40
 
 
 def _cell_keys(points: np.ndarray, voxel_size: float) -> np.ndarray:

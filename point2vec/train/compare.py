@@ -40,6 +40,7 @@ class RunSummary:
     is_finished: bool
     split: str | None = None  # that was evaluated
     checkpoint: Path | None = None  # that `test` or `validate` evaluated
+    data: str | None = None  # a digest of the clouds and their labels
 
     @property
     def step(self) -> int:
@@ -87,7 +88,8 @@ def read_summary(folder: Path) -> RunSummary:
         results = json.loads(file.read_text(encoding="utf-8"))
         split = results.get("validated_on", results.get("split"))
         checkpoint = Path(results["checkpoint"]) if "checkpoint" in results else None
-        return RunSummary(folder, settings, _scores(results), curves, True, split, checkpoint)
+        scores, data = _scores(results), results.get("data")
+        return RunSummary(folder, settings, scores, curves, True, split, checkpoint, data)
     except UserError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, csv.Error) as error:
@@ -143,6 +145,7 @@ class SeedGroup:
             and all(one.is_finished for one in (run, *self.runs))
             and all(one.settings[SEED] != run.settings[SEED] for one in self.runs)
             and run.scores.keys() == self.runs[0].scores.keys()
+            and run.data == self.runs[0].data
         )
 
 
@@ -196,8 +199,12 @@ def _label(groups: list[SeedGroup]) -> None:
                 group.runs[0].settings.get(key) if key == PRETRAINED else group.settings.get(key)
             )
             group.label[_shortest_name(key, differing)] = _shown(value)
+    states = {(group.settings["data.data_dir"], group.runs[0].data) for group in groups}
+    if len({state for state in states if state[1]}) > len({folder for folder, _ in states}):
+        for group in groups:  # a folder has changed between runs
+            group.label["data"] = _shown(group.runs[0].data)
     labels = [tuple(group.label.values()) for group in groups]
-    if len(set(labels)) < len(labels) or not differing:
+    if len(set(labels)) < len(labels) or not labels[0]:
         for group in groups:
             group.label["run"] = group.runs[0].folder.name
 
@@ -235,15 +242,15 @@ def table(groups: Sequence[SeedGroup], metrics: Sequence[str], spread_apart: boo
     titles = [name + " (%)" * name.endswith(_PERCENTAGES) for name in metrics]
     if spread_apart:
         titles = [title + suffix for title in titles for suffix in ("", " std")]
-    rows: list[list[object]] = [[*groups[0].label, "seeds", *titles, *["note"] * has_unfinished]]
+    rows: list[list[object]] = [[*titles, "seeds", *groups[0].label, *["note"] * has_unfinished]]
     for group in groups:
-        row: list[object] = [*group.label.values(), len(group.runs)]
+        row: list[object] = []
         for name in metrics:
             mean, spread = _mean_and_spread(group, name)
             row += [mean, spread] if spread_apart else [_formatted(name, mean, spread)]
         first = group.runs[0]
         note = "" if first.is_finished else f"unfinished, at step {first.step:,}"
-        rows.append(row + [note] * has_unfinished)
+        rows.append([*row, len(group.runs), *group.label.values(), *[note] * has_unfinished])
     return rows
 
 

@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from os import PathLike
@@ -14,9 +15,8 @@ import jsonargparse
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from torch.optim import Optimizer
 
-from point2vec.cloud import Channel
 from point2vec.data.config import DataConfig
-from point2vec.data.preprocessing import Axis, Preprocessing
+from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
 from point2vec.nn.encoder import DROPOUTS, FREE_SETTINGS
 from point2vec.train.config_files import read_named_config
@@ -211,13 +211,16 @@ class Settings(LightningCLI):
             self.model_config.optimizer, *map(values.get, STOCK_CLASSES)
         )
         self._require_no_replaced_flag()
-        up_axis: Axis = "z" if self.data_config.voxel_size else "y"
-        self.trained_channels: tuple[Channel, ...] = ()
+        usual = Preprocessing(
+            self.model_config.num_points, "z" if self.data_config.voxel_size else "y"
+        )
         if stored := self.checkpoint or self.pretrained:
             self._require_same_architecture(stored)
-            up_axis = stored.manifest.preprocessing.up_axis
-            self.trained_channels = stored.manifest.preprocessing.channels
-        usual = Preprocessing(self.model_config.num_points, up_axis, channels=self.trained_channels)
+            how = stored.manifest.preprocessing
+            usual = replace(
+                usual, up_axis=how.up_axis, channels=how.channels, las_is_z_up=how.las_is_z_up
+            )
+        self.trained_channels = usual.channels
         # The data has the last word: a benchmark on its up axis, and all on their channels' scales.
         self.preprocessing = self.data_config.preprocessing(usual)
 

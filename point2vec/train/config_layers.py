@@ -5,6 +5,7 @@ the run that --ckpt_path continues; config keys that have changed since that run
 """
 
 import argparse
+import os
 import re
 import shlex
 import sys
@@ -55,6 +56,8 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
         admit_classes(contents)
         files = overlay(files, contents)
     admit_classes(early)
+    if command == "fit" and _ROOT not in files | early:
+        early |= _root_of((files | early).get("ckpt_path"))
     given = files | early
 
     root = Path(given.get(_ROOT) or DEFAULTS["default_root_dir"])
@@ -94,6 +97,14 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
     )
 
 
+def _root_of(resumed: str | None) -> Flat:
+    """A resumed run stays beside its first part, wherever that has been moved."""
+    folder = Path(str(resumed)).expanduser().parent
+    run = folder.absolute().parent
+    is_in_a_run = resumed and folder.name == "checkpoints" and (run / "config.yaml").is_file()
+    return {_ROOT: os.path.normpath(folder / ".." / "..")} if is_in_a_run else {}
+
+
 def flag_keys(flags: list[str]) -> list[str]:
     return [re.split("[=+]", flag[2:])[0] for flag in flags if flag.startswith("--")]
 
@@ -119,7 +130,7 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
         "scale": None if how.voxel_size else how.scale,
         "channels": how.channel_names or None,
         "voxel_size": how.voxel_size,
-        "drop_strays": how.drop_strays or None,
+        "drop_strays": how.drop_strays,
     }
     if not with_head:
         return flatten({"model": model, "data": data})

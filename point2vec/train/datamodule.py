@@ -21,9 +21,11 @@ from point2vec.data.batches import (
 )
 from point2vec.data.config import PROCEDURAL, DataConfig
 from point2vec.data.corpus import Corpus, open_arrays, open_objects
+from point2vec.data.held_out import as_in_training, with_classes_of, without_trained
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.data.procedural import open_procedural
 from point2vec.model.manifest import Manifest
+from point2vec.model.seen import Seen
 from point2vec.nn.encoder import Encoder
 from point2vec.scenes.dataset import open_scenes
 from point2vec.train.schedule import Plan, count_batches
@@ -112,9 +114,31 @@ class DataModule(LightningDataModule):
         return self._opened[key]
 
     def setup(self, stage: str) -> None:
-        manifest = as_task(self.trainer.lightning_module).manifest
-        self.corpus = self.open(manifest.preprocessing, manifest.scene_classes)
-        _require_agreement(self.corpus, manifest)
+        self.serve(as_task(self.trainer.lightning_module), trains=stage == "fit")
+        if stage == "fit":
+            self.corpus.train.check_for_training(self.corpus.class_names)
+            _require_no_choice_on_test(self.corpus, self.trainer)
+
+    def serve(self, task: "HasEncoder", trains: bool) -> None:
+        """Set `corpus` for this task, so that it is never scored on a cloud that it has learnt."""
+        manifest, seen = task.manifest, task.seen
+        corpus = self.open(manifest.preprocessing, manifest.scene_classes)
+        if trains:
+            validated = corpus.val.fingerprints if corpus.val else seen.validated
+            seen = task.seen = seen.after(corpus.training_fingerprints, validated)
+        else:
+            corpus = with_classes_of(corpus, manifest.class_names, manifest.parts)
+        _require_agreement(corpus, manifest)
+        if self._arrays or not len(seen.trained):  # a program's lists are scored as given
+            self.corpus = corpus
+        elif trains:
+            self.corpus = without_trained(corpus, seen.trained)
+        else:
+            self.corpus = as_in_training(corpus, seen.trained, seen.validated)
+
+    def _serve_again(self) -> None:
+        """Lightning loads a checkpoint after `setup`, and with it what the task has seen."""
+        self.serve(as_task(self.trainer.lightning_module), self.trainer.state.fn == "fit")
 
     def batch_size(self, trainer: Trainer) -> int:
         """Clouds a training batch on each device."""
@@ -133,11 +157,11 @@ class DataModule(LightningDataModule):
     def batches_per_epoch(self, trainer: Trainer) -> int:
         """On each rank, without the clouds that do not fill a global batch."""
         length, size = len(self.corpus.train), self.batch_size(trainer)
-        require(length, "The data has no tile with points to train on, only held-out ones.")
         return count_batches(length, trainer.world_size, size, trainer.accumulate_grad_batches)
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """Built once for a run, although both the plan and Lightning ask for it."""
+        self._serve_again()
         if self._training_loader is None:
             self._training_loader = self._new_training_loader(self.trainer, self.corpus.train)
         return self._training_loader
@@ -166,11 +190,13 @@ class DataModule(LightningDataModule):
         return make_loader(batches, sampler, workers, pinned=on_gpu)
 
     def val_dataloader(self) -> DataLoader[Batch] | list[DataLoader[Batch]]:
+        self._serve_again()
         if self.trainer.state.fn == "fit" and self.corpus.held_out("val") is None:
             return []
         return self.loader_of(self.trainer, "val")
 
     def test_dataloader(self) -> DataLoader[Batch]:
+        self._serve_again()
         return self.loader_of(self.trainer, "test")
 
     def loader_of(self, trainer: Trainer, stage: str) -> DataLoader[Batch]:
@@ -195,12 +221,28 @@ def evaluation_loader(
     return make_loader(batches, EvaluationSampler(dealt))
 
 
+def _require_no_choice_on_test(corpus: Corpus[Any], trainer: Trainer) -> None:
+    scheduler = getattr(
+        getattr(trainer.lightning_module, "optimization", None), "lr_scheduler", None
+    )
+    monitors = [getattr(callback, "monitor", None) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    monitors.append((scheduler or {}).get("init_args", {}).get("monitor"))
+    for name in monitors:
+        require(
+            corpus.may_choose_on_held_out or not str(name).startswith("val_"),
+            f"The data has no val split, so {name} is measured on its test split, and to choose by "
+            "it would inflate the final score. Set data.val_fraction, such as to 0.1.",
+        )
+
+
 def _require_agreement(corpus: Corpus[Any], manifest: Manifest) -> None:
     remedy = "Build the task for this data, with from_config(..., data=datamodule)."
+    both = [of.preprocessing.for_own_clouds() for of in (corpus, manifest)]
     for name in ("channel_names", "voxel_size", "up_axis", "scale", "drop_strays"):
-        found, wanted = (getattr(of.preprocessing, name) for of in (corpus, manifest))
+        found, wanted = (getattr(how, name) for how in both)
         require(
-            found == wanted, f"The data has {name} {found}, but the task has {wanted}. {remedy}"
+            found == wanted or (name == "drop_strays" and corpus.is_benchmark and not wanted),
+            f"The data has {name} {found}, but the task has {wanted}. {remedy}",
         )
     if manifest.task == "pretrain":
         return
@@ -224,6 +266,7 @@ class HasEncoder(Protocol):
 
     encoder: Encoder
     manifest: Manifest
+    seen: Seen
     plan: Plan
 
 

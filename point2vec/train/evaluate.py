@@ -1,5 +1,6 @@
 """What `validate` and `test` do, each on its split."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from pytorch_lightning import Trainer
 
 from point2vec.data.batches import evaluation_batches
 from point2vec.data.corpus import CloudSet
+from point2vec.data.held_out import with_classes_of
 from point2vec.evaluation.corruptions import LEVELS, Corruptions, summary_rows
 from point2vec.train.config import Settings
 from point2vec.train.fit import (
@@ -19,7 +21,7 @@ from point2vec.train.fit import (
     save_config,
 )
 from point2vec.train.logging import describe, evaluation_metrics
-from point2vec.train.ranks import dying_with_launcher
+from point2vec.train.ranks import dying_with_launcher, say
 from point2vec.train.tasks.classify import Classify
 from point2vec.utils.display import Rows, aligned, as_percentages
 from point2vec.utils.errors import UserError, require
@@ -34,8 +36,15 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
         not corruptions or settings.task == "classify",
         "--corruptions is for classifiers. For a pretrained encoder, add it to `point2vec probe`.",
     )
-    corpus, stage = open_data(settings), "val" if command == "validate" else "test"
-    task, data = build_task(settings, corpus, settings.config.seed_everything)
+    stage, stored = "val" if command == "validate" else "test", settings.checkpoint
+    if len(stored.seen.trained) and "data.val_fraction" not in settings.sources.given_flags:
+        settings.data_config = replace(settings.data_config, val_fraction=0)  # `seen` knows them
+    corpus = with_classes_of(
+        open_data(settings), stored.manifest.class_names, stored.manifest.parts
+    )
+    task, data = build_task(settings, corpus, settings.config.seed_everything, trains=False)
+    corpus = data.corpus
+    say(f"{data.config.data_dir} is {corpus.summary()}")
     probes, clouds = build_probes(task, data.config), corpus.to_evaluate(stage)
     if corruptions:
         corruptions.check(len(task.manifest.class_names), task.preprocessing)
@@ -54,6 +63,7 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
             print(aligned(as_percentages(classes)))
         checkpoint = str(settings.checkpoint.path.absolute())
         results: dict[str, Any] = {"split": split, **metrics, "checkpoint": checkpoint}
+        results["data"] = corpus.digest
         if corruptions:
             assert isinstance(task, Classify)
             sets = corruptions.sets(clouds.subset(range(count)), task.preprocessing)

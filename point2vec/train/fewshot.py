@@ -13,6 +13,7 @@ from point2vec.cloud import warn_of_missing
 from point2vec.data import episodes
 from point2vec.data.corpus import Corpus
 from point2vec.data.downloads import how_to_get
+from point2vec.data.held_out import without_trained
 from point2vec.evaluation import probes
 from point2vec.model.model import usable_device
 from point2vec.train.callbacks import Validations
@@ -87,8 +88,10 @@ class Sweep:
             "A fold needs its validation: trainer.limit_val_batches is 0.",
         )
         trainer.fit(task, datamodule=data)
-        last, best = validations.rows[-1], validations.best("val_acc")
-        return {"last": last["val_acc"], "best_on_test": best["val_acc"]}
+        scores = {"last": validations.rows[-1]["val_acc"]}
+        if episode.may_choose_on_held_out:
+            scores["best_on_test"] = validations.best("val_acc")["val_acc"]
+        return scores
 
     def _probe(self, episode: Corpus, seed: int) -> Scores:
         settings = self._settings
@@ -111,6 +114,11 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
     way, shot, root = protocol.way, protocol.shot, Path(str(settings.data_config.data_dir))
     if not episodes.holds_published_episodes(root):
         corpus = open_data(settings)
+        assert settings.pretrained is not None
+        corpus = without_trained(
+            corpus, np.r_[corpus.train.fingerprints, settings.pretrained.taught]
+        )
+        print(f"{root} is {corpus.summary()}")
         return lambda fold: episodes.draw_episode(corpus, way, shot, [protocol.seed, fold])
     files = [root / f"{way}way_{shot}shot" / f"{fold}.pkl" for fold in range(folds)]
     for file in files:
@@ -118,7 +126,7 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
     config = settings.data_config
     config.refuse(("variant", "labels", "columns", "label_column"), "folders, and not episodes")
     warn_of_missing(config.channel_names, (), root)
-    how = config.preprocessing(settings.preprocessing, is_y_up=True)
+    how = config.preprocessing(settings.preprocessing, is_benchmark=True)
     return lambda fold: episodes.read_episode(files[fold], way, how)
 
 

@@ -61,11 +61,15 @@ def fit(settings: Settings) -> None:
     if resumed is not None:
         _check_settings(resumed, settings)
     task, data = build_task(settings, open_data(settings), settings.config.seed_everything)
+    ranks.say(f"{data.config.data_dir} is {data.corpus.summary()}")
+    data.corpus.train.check_for_training(data.corpus.class_names)
+    # Where nothing may be chosen, best.ckpt is that of the latest validation.
+    best_by = task.best_by if data.corpus.may_choose_on_held_out else task.best_by and "step"
     record, validations = RunRecord(settings), Validations()
     callbacks = [record, validations, *build_probes(task, data.config)]
 
     with run_folder(settings, task.name, ranks.job_tag(settings.arguments)) as folder:
-        saver = Saver(folder / "checkpoints", settings.config.save_every_minutes, task.best_by)
+        saver = Saver(folder / "checkpoints", settings.config.save_every_minutes, best_by)
         saves = settings.config.trainer.enable_checkpointing is not False
         trainer = build_trainer(settings, folder, [*callbacks, saver] if saves else callbacks)
         plan = record.check_plan(trainer, task, data)
@@ -96,7 +100,7 @@ def fit(settings: Settings) -> None:
                 stored.weights.clear()  # or they would stay in memory all run long
             trainer.fit(task, datamodule=data, ckpt_path=resumed.path if resumed else None)
         if trainer.is_global_zero and validations.rows:
-            best = saver.best or validations.best(task.best_by)
+            best = {} if best_by == "step" else saver.best or validations.best(best_by)
             _report(task, data.corpus, validations.rows[-1], best, folder)
         if trainer.is_global_zero and saver.last.exists():
             print(f"Checkpoint: {saver.last}")
@@ -119,7 +123,8 @@ def _announce(settings: Settings, run: Flat, trainer: Trainer, folder: Path) -> 
 
 def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Path) -> None:
     split = "test" if corpus.val is None else "val"
-    results = {"validated_on": split, "last": last} | ({f"best_on_{split}": best} if best else {})
+    results = {"validated_on": split, "last": last, "data": corpus.digest}
+    results |= {f"best_on_{split}": best} if best else {}
     write_json(folder / "results.json", results)
     task.write_details(folder, corpus.held_out("val"))
     print(f"Last epoch, on {split}: {describe(last)}")
@@ -131,17 +136,20 @@ def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Pat
 
 
 def open_data(settings: Settings) -> Corpus[Any]:
-    config = settings.data_config
-    corpus = open_corpus(config, settings.preprocessing, settings.config.seed_everything)
-    ranks.say(f"{config.data_dir} is {corpus.summary()}")
-    return corpus
+    return open_corpus(
+        settings.data_config, settings.preprocessing, settings.config.seed_everything
+    )
 
 
-def build_task(settings: Settings, corpus: Corpus[Any], seed: int) -> tuple[Task, DataModule]:
+def build_task(
+    settings: Settings, corpus: Corpus[Any], seed: int, trains: bool = True
+) -> tuple[Task, DataModule]:
     seed_everything(seed, verbose=False)
     labels = corpus.class_names, corpus.parts
     task = TASKS[settings.task].from_settings(settings, corpus.preprocessing, *labels)
-    return task, DataModule.of_corpus(corpus, settings.data_config, seed)
+    data = DataModule.of_corpus(corpus, settings.data_config, seed)
+    data.serve(task, trains)
+    return task, data
 
 
 def build_probes(task: Task, data: DataConfig) -> list[Callback]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -35,8 +36,9 @@ class Saver(Checkpoint):
     Args:
         folder: Where to write.
         every_minutes: The most training that a crash may cost.
-        best_by: A validation metric, such as `val_acc`. The state in which it was highest waits in
-            memory, and is written as `best.ckpt` with the next save.
+        best_by: A validation metric, such as `val_acc`. The state in which it was best waits in
+            memory, and is written as `best.ckpt` with the next save. A loss or an error is best
+            when it is lowest, and any other metric when it is highest.
     """
 
     def __init__(
@@ -44,11 +46,12 @@ class Saver(Checkpoint):
     ) -> None:
         require(every_minutes >= 0, "The minutes between saves must not be negative.")
         self.last = Path(folder) / "last.ckpt"
-        self._seconds, self._best_by = 60 * every_minutes, best_by
+        self._seconds, self.monitor = 60 * every_minutes, best_by
         self.best: dict[str, float] = {}  # the epoch, the step and the metrics
         self._waiting_best: dict[str, Any] | None = None  # a checkpoint, on rank 0
         self._last_step = self._seen_step = 0
         self._holder: Path | None = None  # a file that holds `_last_step`
+        self._saved_buffers: list[Tensor] = []  # as they are in that file
         self._saved_at = time.monotonic()
         self._validation_seconds = math.inf  # the first one may be long
 
@@ -62,13 +65,14 @@ class Saver(Checkpoint):
         """Take over the best epoch so far from the folder of the file that is resumed."""
         self._last_step, self._holder = step, resumed
         file = resumed.with_name("best.ckpt")
-        if trainer.is_global_zero and self._best_by and file.is_file():
+        if trainer.is_global_zero and self.monitor and file.is_file():
             best = _validation_of(file)
             if best and best["step"] <= step:
                 self._keep_best(best, file)
 
     def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
         self._last_step = self._seen_step = trainer.global_step
+        self._saved_buffers = [buffer.clone() for buffer in task.buffers()]
         self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
@@ -90,15 +94,23 @@ class Saver(Checkpoint):
             self.consider(trainer, latest_validation(trainer))
 
     def consider(self, trainer: Trainer, validation: dict[str, float]) -> None:
-        if self._best_by is None or not trainer.is_global_zero:
+        if self.monitor is None or not trainer.is_global_zero:
             return
-        require(self._best_by in validation, f"Saver: validation logs no {self._best_by}.")
-        if not validation[self._best_by] > self.best.get(self._best_by, -math.inf):
+        require(self.monitor in validation, f"Saver: validation logs no {self.monitor}.")
+        sign = -1 if re.search("loss|err|mce", self.monitor, re.IGNORECASE) else 1
+        if not sign * validation[self.monitor] > sign * self.best.get(
+            self.monitor, -sign * math.inf
+        ):
             return
-        if validation["step"] == self._last_step and self._holder is not None:
+        is_saved = validation["step"] == self._last_step
+        # A validation may have changed a buffer since the save, as it does a scene head's shift.
+        pairs = zip(self._saved_buffers, trainer.lightning_module.buffers(), strict=False)
+        if is_saved and self._holder and all(torch.equal(*pair) for pair in pairs):
             self._keep_best(validation, self._holder)
         else:
             self.best, self._waiting_best = validation, _copy_to_cpu(checkpoint_of(trainer))
+            if is_saved:  # so no further save need come
+                self._write_waiting_best()
 
     def on_train_end(self, trainer: Trainer, task: LightningModule) -> None:
         self.save(trainer)
@@ -116,6 +128,7 @@ class Saver(Checkpoint):
             if not is_best:
                 self._write_waiting_best()
             write_checkpoint(checkpoint_of(trainer), self.last)
+            self._saved_buffers = [buffer.clone() for buffer in trainer.lightning_module.buffers()]
             if is_best:
                 self._keep_best(self.best, self.last)
         ranks.largest(0)  # the others wait here, and not in a collective on the GPU

@@ -22,15 +22,16 @@ from point2vec.data.batches import Batch, prepared_batch
 from point2vec.data.config import codes_of
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
-from point2vec.model.manifest import MANIFEST_KEY, SETTINGS_KEY, Manifest, upgrade
+from point2vec.model.manifest import MANIFEST_KEY, SEEN_KEY, SETTINGS_KEY, Manifest, upgrade
 from point2vec.model.model import Model, build
+from point2vec.model.seen import Seen
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.lora import add_adapters
 from point2vec.objectives.base import Objective
 from point2vec.objectives.teacher import Teacher
 from point2vec.train.callbacks import FreezeTransformer
 from point2vec.train.config import Settings, settings_for_script
-from point2vec.train.config_schema import FineTuneConfig, TaskConfig
+from point2vec.train.config_schema import STOCK_CLASSES, FineTuneConfig, TaskConfig
 from point2vec.train.datamodule import DataModule
 from point2vec.train.logging import CloudResults, RunningMeans, log_agreed, log_step
 from point2vec.train.optimizer import Optimization
@@ -69,6 +70,7 @@ class Task(LightningModule, Generic[Config, Result]):
         self.results: list[Result] = []  # of the latest evaluation, in the data set's order
         self._cloud_results = CloudResults[Result]()
         self.means = RunningMeans()
+        self.seen = Seen()
         # The unbound method, so that a deep copy runs on its own weights.
         self.training_forward = type(self).forward
         if config.compile:
@@ -128,13 +130,14 @@ class Task(LightningModule, Generic[Config, Result]):
         checkpoint_path: str | PathLike[str],
         map_location: str | torch.device = "cpu",
         *,
+        overrides: Mapping[str, Any] | None = None,
         objective: type[Objective] | str | None = None,
         encoder: type[Encoder] | str | None = None,
         augmentation: type[Augmentation] | str | None = None,
     ) -> Self:
         """The task as it was saved. Unlike Lightning's method, this imports nothing by itself."""
         plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
-        settings = settings_for_script(cls.name, (), {}, plugins, checkpoint_path)
+        settings = settings_for_script(cls.name, (), overrides or {}, plugins, checkpoint_path)
         assert settings.checkpoint is not None
         saved = settings.checkpoint.manifest
         task = cls.from_settings(settings, saved.preprocessing, saved.class_names, saved.parts)
@@ -157,6 +160,7 @@ class Task(LightningModule, Generic[Config, Result]):
         return task
 
     def _load_weights(self, checkpoint: Stored) -> None:
+        self.seen = checkpoint.seen
         try:
             for part, module in self.named_children():
                 checkpoint.load_into(module, part)
@@ -169,11 +173,19 @@ class Task(LightningModule, Generic[Config, Result]):
     def start_from(self, pretrained: Stored) -> None:
         widened = pretrained.merged().with_channels(self.preprocessing.channels)
         widened.load_into(self.encoder, "encoder", fresh_adapters=True)
+        self.seen = Seen(pretrained.taught)
+
+    def seen_so_far(self) -> Seen:
+        return self.seen
 
     def to_model(self) -> Model:
         """A copy of the current weights for inference, on the CPU and with any adapters merged."""
         weights = {name: weight.cpu() for name, weight in self.state_dict().items()}
-        return build(Stored(Path(type(self).__name__), "task", self.manifest, weights))
+        return build(
+            Stored(
+                Path(type(self).__name__), "task", self.manifest, weights, seen=self.seen_so_far()
+            )
+        )
 
     # What it gives
 
@@ -354,10 +366,13 @@ class Task(LightningModule, Generic[Config, Result]):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[MANIFEST_KEY] = self.manifest.to_json()
         settings = {"task": self.name, "model": asdict(self.config)}
+        settings |= {key: getattr(self.optimization, key) for key in STOCK_CLASSES}
         checkpoint[SETTINGS_KEY] = json.dumps(flatten(settings))
+        checkpoint[SEEN_KEY] = self.seen_so_far().to_tensors()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint)
+        self.seen = Seen.from_tensors(checkpoint.get(SEEN_KEY, {}), "The checkpoint")
 
 
 class FineTune(Task[Tuning, Result]):

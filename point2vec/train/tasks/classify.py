@@ -1,8 +1,9 @@
 """Classification of whole clouds."""
 
+from dataclasses import replace
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from point2vec.data.corpus import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
 from point2vec.model.manifest import Manifest
+from point2vec.model.seen import Seen
 from point2vec.nn.heads import Classifier
 from point2vec.ops import take
 from point2vec.train.config_schema import ClassifyConfig
@@ -25,6 +27,7 @@ from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
 
 _MOST_PRINTED_CLASSES = 50
+_REMEMBERED = 512  # embeddings; older ones are of other weights
 
 
 class Prediction(NamedTuple):
@@ -55,6 +58,25 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
     ) -> None:
         super().__init__(config, manifest, optimization)
         self.compares_clouds = config.head.kind == "mlp"
+        self._latest: Tensor | None = None  # embeddings of the last training clouds
+
+    def seen_so_far(self) -> Seen:
+        if self._latest is None:
+            return self.seen
+        return replace(self.seen, embeddings=self._latest.cpu().numpy())
+
+    def _remember(self, embeddings: Tensor) -> None:
+        before = embeddings[:0] if self._latest is None else self._latest.to(embeddings.device)
+        self._latest = torch.cat([before, embeddings])[-_REMEMBERED:]
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self._latest is None and len(self.seen.embeddings):
+            self._latest = torch.tensor(self.seen.embeddings, device=self.device)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._latest = None
 
     def forward(self, points: Tensor) -> Tensor:
         return self.head(self.encoder, points).float()
@@ -65,6 +87,8 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         points = self.augment(take(batch.inputs(self.preprocessing), self.draw_rows(batch)))
         logits = self.training_forward(self, points)
+        if self.training and self.head.latest is not None:
+            self._remember(self.head.latest.half())
         return {
             "train_loss": self._cross_entropy(logits, batch.labels).mean(),
             "train_acc": (logits.argmax(1) == batch.labels).float().mean(),

@@ -11,7 +11,7 @@ from point2vec.data.augmentation import Augmentation
 from point2vec.data.batches import Batch
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
-from point2vec.model.manifest import Manifest
+from point2vec.model.manifest import UPDATES_KEY, Manifest
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.base import Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
@@ -24,7 +24,6 @@ from point2vec.utils.errors import UserError, require, warn
 
 # Below these spreads over a cloud's patches, the model no longer tells patches apart.
 _HEALTHY = {"prediction_std": 0.01, "target_std": 0.1}
-_UPDATES_KEY = "point2vec_teacher_updates"
 
 
 class Pretrain(Task[PretrainConfig, float]):
@@ -71,6 +70,10 @@ class Pretrain(Task[PretrainConfig, float]):
             not followed or isinstance(getattr(self.config.objective, "teacher", 0), TeacherConfig),
             f"{name} has a teacher, so its Config needs a field `teacher: TeacherConfig`.",
         )
+
+    def _load_weights(self, checkpoint: Stored) -> None:
+        super()._load_weights(checkpoint)
+        self.teacher_updates = checkpoint.teacher_updates
 
     def start_from(self, pretrained: Stored) -> None:
         super().start_from(pretrained)
@@ -142,11 +145,11 @@ class Pretrain(Task[PretrainConfig, float]):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[_UPDATES_KEY] = self.teacher_updates
+        checkpoint[UPDATES_KEY] = self.teacher_updates
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.teacher_updates = checkpoint[_UPDATES_KEY]
+        self.teacher_updates = checkpoint[UPDATES_KEY]
 
     # Validation
 

@@ -1,0 +1,81 @@
+"""What a model remembers of its training data, and the two mistakes that this prevents.
+
+Fingerprints keep a cloud that was trained on from being scored as held out. A sample of the
+embeddings shows when clouds are read with another up axis than the training clouds were.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from point2vec.utils.errors import UserError, require, warn
+
+PREFIX = "seen."
+MOST_EMBEDDINGS = 1024
+AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
+# Upright shapes fail the test about once in fourteen, so a few can only be warned of.
+_FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
+
+
+def _no_fingerprints() -> np.ndarray:
+    return np.empty(0, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    trained: np.ndarray = field(default_factory=_no_fingerprints)  # empty if they are not known
+    validated: np.ndarray = field(default_factory=_no_fingerprints)
+    embeddings: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))
+
+    def after(self, trained: np.ndarray, validated: np.ndarray) -> Self:
+        """Once it has also been trained, and validated, on these."""
+        trained = np.union1d(self.trained, trained)
+        return replace(self, trained=trained, validated=np.union1d(self.validated, validated))
+
+    def with_embeddings(self, embeddings: np.ndarray) -> Self:
+        count = min(len(embeddings), MOST_EMBEDDINGS)
+        rows = np.linspace(0, len(embeddings) - 1, count).round().astype(int)
+        return replace(self, embeddings=embeddings[rows].astype(np.float16))
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        return {PREFIX + name: torch.tensor(values) for name, values in vars(self).items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Any], path: Path | str) -> Self:
+        blanks = cls().to_tensors()
+        if blanks.keys().isdisjoint(tensors):
+            return cls()
+        for name, blank in blanks.items():
+            own = tensors.get(name)
+            is_alike = isinstance(own, Tensor) and (own.dtype, own.ndim) == (
+                blank.dtype,
+                blank.ndim,
+            )
+            require(is_alike, f"{path}: is damaged: its {name} is missing or of another type.")
+        return cls(*(tensors[name].cpu().numpy() for name in blanks))
+
+    def check_up_axis(
+        self, as_read: np.ndarray, turned: np.ndarray, differs: np.ndarray, axes: tuple[str, str]
+    ) -> None:
+        """Compare the same clouds' embeddings under two up axes. `differs` is of their classes."""
+        known = torch.from_numpy(self.embeddings).float()
+        require(known.shape[1] == as_read.shape[1], "The model's seen.embeddings are damaged.")
+        now, then = (torch.cdist(torch.from_numpy(of), known).amin(1) for of in (as_read, turned))
+        is_nearer = (then < now).numpy()
+        is_changed, (read, other) = is_nearer & differs, axes
+        finding = f"read with {read} up, but look more like the training clouds with {other} up"
+        remedy = f'Use --up_axis {other}, or load(..., up_axis="{other}").'
+        if len(differs) < _FEWEST_TO_REFUSE:
+            if is_changed.any():
+                warn(f"Clouds were {finding}, which gives another class. {remedy}")
+        elif is_nearer.mean() >= _LEAST_NEARER and is_changed.mean() >= _LEAST_CHANGED:
+            raise UserError(
+                f"{is_nearer.sum()} of {len(differs)} clouds were {finding}. {remedy} If {read} "
+                "is right, the training files were not read with their own up axis: train again "
+                "with it. To skip this check, name the axis that the model was trained with."
+            )
