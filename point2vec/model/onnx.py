@@ -28,21 +28,17 @@ class _Graph(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
-        return self.model(farthest_first(points), categories)
-
-
-class _GraphOfEveryPoint(_Graph):
-    """A segmenter's logits for any points, and not only for the encoder's sample."""
-
-    def forward(self, points: Tensor, queries: Tensor, categories: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        head, how = self.model.head, self.model.manifest.preprocessing
-        assert isinstance(head, Segmenter)
+    def forward(
+        self, points: Tensor, queries: Tensor | None = None, categories: Tensor | None = None
+    ) -> Tensor:
+        """With `queries`, a segmenter's logits are for those, and not for the encoder's sample."""
+        model, points = self.model, farthest_first(points)
+        if queries is None or not isinstance(head := model.head, Segmenter):
+            return model(points, categories)
         categories = points.new_zeros(1, dtype=torch.int64) if categories is None else categories
-        describe = partial(head.describe, self.model.encoder, categories=categories)
-        return how.over_poses(
-            lambda p, q: head.classify(describe(p), q), farthest_first(points), queries
-        )
+        describe = partial(head.describe, model.encoder, categories=categories)
+        over_poses = model.manifest.preprocessing.over_poses
+        return over_poses(lambda p, q: head.classify(describe(p), q), points, queries)
 
 
 def export_onnx(model: Model, path: Path, raw: bool = False) -> float:
@@ -76,8 +72,8 @@ def export_onnx(model: Model, path: Path, raw: bool = False) -> float:
 def _from_sampled_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]]:
     """The graph, and inputs to try it on, each with the output that it must give."""
     graph, example, fresh = _Graph(model).eval(), _sampled(model, 2), _sampled(model, 3)
-    shapes = [{0: torch.export.Dim("batch")}] * len(example)
-    return _trace(graph, example, shapes), [(fresh, graph(*fresh.values()))]
+    shapes = {name: {0: torch.export.Dim("batch")} for name in example}
+    return _trace(graph, example, shapes), [(fresh, graph(**fresh))]
 
 
 def _from_raw_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]]:
@@ -85,24 +81,23 @@ def _from_raw_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]]:
 
     how = model.manifest.preprocessing
     require(not how.channels, "--raw takes x, y and z alone, and this model has channels.")
-    graph = (_GraphOfEveryPoint if model.task == "segment" else _Graph)(model).eval()
-    trials = []
+    graph, trials = _Graph(model).eval(), []
     for cloud in _raw_clouds(how.num_points, how.scale or 1):
         everything, sample = sample_one(cloud, how, torch.device("cpu"))
         queries = {"queries": everything[None]} if model.task == "segment" else {}
-        example = {"sample": sample, **queries, **_categories(model, 1)}
+        example = {"points": sample, **queries, **_categories(model, 1)}
         inputs = {"points": torch.from_numpy(cloud), **_categories(model, 1)}
-        trials.append((inputs, graph(*example.values())))
-    shapes = [{1: torch.export.Dim("N")} if name == "queries" else None for name in example]
+        trials.append((inputs, graph(**example)))
+    shapes = {name: {1: torch.export.Dim("N")} if name == "queries" else None for name in example}
     return with_preprocessing(_trace(graph, example, shapes, OPSET), how), trials
 
 
-def _trace(graph: _Graph, example: Inputs, shapes: list[Any], opset: int | None = None) -> Any:
+def _trace(graph: _Graph, example: Inputs, shapes: Any, opset: int | None = None) -> Any:
     from point2vec.model.onnx_ops import TRANSLATIONS  # needs the extra
 
     program = torch.onnx.export(
         graph,
-        tuple(example.values()),
+        kwargs=example,
         input_names=list(example),
         output_names=["embedding" if graph.model.head is None else "logits"],
         dynamic_shapes=shapes,

@@ -228,7 +228,7 @@ def _preprocess(raw: Value, num_points: Value, fewest: Value, scale: Value, turn
 
 
 def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.ModelProto:
-    """`model` takes `sample`, and perhaps `queries`. The result takes `points` in their place."""
+    """`model` takes sampled `points`, and perhaps `queries`. The result takes raw `points`."""
     double, single = cast(Any, DOUBLE), cast(Any, FLOAT)
     first = _preprocess.to_model_proto(
         input_types=[double["N", 3], INT64, INT64, DOUBLE, double[3, 3]],
@@ -247,13 +247,10 @@ def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.Model
     )
     del first.graph.input[1:]
     first = onnx.compose.add_prefix(first, "raw_")
-    taken = [value.name for value in model.graph.input if value.name in ("sample", "queries")]
-    joined = onnx.compose.merge_models(
-        first,
-        model,
-        [(f"raw_{name}", name) for name in taken],
-        outputs=[value.name for value in model.graph.output],
-    )
+    sources = {"points": "raw_sample", "queries": "raw_queries"}
+    links = [(sources[x.name], x.name) for x in model.graph.input if x.name in sources]
+    outputs = [value.name for value in model.graph.output]
+    joined = onnx.compose.merge_models(first, model, links, outputs=outputs)
     entry = joined.graph.input[0]
     joined.graph.node.insert(0, onnx.helper.make_node("Identity", ["points"], [entry.name]))
     entry.name = "points"
