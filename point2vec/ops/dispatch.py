@@ -1,6 +1,6 @@
 """How a call reaches a back end: the operators, the choice of a back end, and the check of one.
 
-A back end is the module `<library>_backend` of this package. It has `runs_on(device)` and the three
+A back end is the module `<library>_backend` of this package. It has the `DEVICES` and the three
 functions of `torch_backend`. Clouds reach it checked, contiguous and float32, and indices leave it
 contiguous and int64.
 """
@@ -160,7 +160,7 @@ def find_problem(name: str, device: torch.device) -> str | None:
         return f"{name} is not installed"
     try:
         kernels = load_backend(name)
-        if not kernels.runs_on(device):
+        if kernels.DEVICES and device.type not in kernels.DEVICES:
             return f"it does not run on {device.type} tensors"
         return find_disagreement(kernels, device) if name in CHECKED_ON_FIRST_USE else None
     except Exception as error:  # compilers, drivers and binary extensions fail in many ways

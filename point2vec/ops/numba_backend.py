@@ -20,6 +20,7 @@ from torch import Tensor
 
 from point2vec.utils.errors import warn
 
+DEVICES = ("cpu",)
 # No fast-math: fused or reordered arithmetic would break near-ties unlike the plain version.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 # A millisecond or two. Less is not worth sharing, as torch's threads may still be spinning.
@@ -32,10 +33,6 @@ TOGETHER = 4  # queries whose tournaments take turns, since each round waits for
 INT32_MAX = 2**31 - 1  # above every distance and every index
 NO_POINT = 2**63 - 1  # above every key
 TAKEN = -1  # the distance of a chosen point: below its duplicates, so it is never chosen again
-
-
-def runs_on(device: torch.device) -> bool:
-    return device.type == "cpu"
 
 
 def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:

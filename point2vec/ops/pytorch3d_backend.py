@@ -4,9 +4,7 @@ import torch
 from pytorch3d import ops
 from torch import Tensor
 
-
-def runs_on(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda")
+DEVICES = ("cpu", "cuda")
 
 
 def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:

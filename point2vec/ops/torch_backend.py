@@ -5,11 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+DEVICES = None  # the types of device that a back end is limited to
 DISTANCES_AT_ONCE = 2**22  # bounds the memory of a search
-
-
-def runs_on(device: torch.device) -> bool:
-    return True
 
 
 def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:

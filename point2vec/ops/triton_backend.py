@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+DEVICES = ("cpu",) if triton.knobs.runtime.interpret else ("cuda",)
 POINTS_IN_REGISTERS = 8192  # at four words each, half of a multiprocessor's registers
 STREAMED_TILE = 4096
 DISTANCES_PER_PROGRAM = 2048
@@ -16,10 +17,6 @@ FARTHEST = tl.constexpr(2**31 - 1)  # no distance and no index is larger
 NO_POINT = tl.constexpr(2**63 - 1)  # above every key
 INDEX_MASK = tl.constexpr(2**31 - 1)
 TAKEN = tl.constexpr(-1)  # padding's and chosen points' distance: below a duplicate's
-
-
-def runs_on(device: torch.device) -> bool:
-    return device.type == ("cpu" if triton.knobs.runtime.interpret else "cuda")
 
 
 def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:
