@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from scipy.spatial.transform import Rotation
 
 from point2vec.cli.pictures.maps import EmbeddingMap
 from point2vec.cli.pictures.panels import Colour, Panel, label_colour, thinned_rows
@@ -16,7 +17,8 @@ from point2vec.cli.pictures.panels import Colour, Panel, label_colour, thinned_r
 _MOST_POINTS = 30_000  # in a panel
 _MOST_PIXELS = 6000  # along a side of the picture
 _PANEL_INCHES, _LEGEND_ROW_INCHES = 3.4, 0.17
-_AZIMUTH, _ELEVATION = np.radians([35, 22])
+# Turns points with z up into how far right, up and near they are, from 35° round and 22° above.
+_CAMERA = Rotation.from_euler("zx", [-90 - 35, 22 - 90], degrees=True)
 
 
 def write_clouds(panels: Sequence[Panel], path: Path) -> None:
@@ -58,7 +60,7 @@ def write_map(embedding_map: EmbeddingMap, path: Path) -> None:
 
 def _draw_cloud(axes: Axes, panel: Panel) -> None:
     rows = thinned_rows(len(panel.points), _MOST_POINTS)
-    right, up, nearness = _seen_from_camera(panel.normalised("z", rows))
+    right, up, nearness = _CAMERA.apply(panel.normalised("z", rows)).T
     order = np.argsort(nearness)  # near points are painted over far ones
     shade = np.interp(nearness, [-0.8, 0.6], [0.7, 1.0])  # and are brighter, to give depth
     colours = (panel.colours[rows] / 255 * shade[:, None])[order]
@@ -74,15 +76,6 @@ def _draw_from_above(axes: Axes, panel: Panel) -> None:
     shade = np.linspace(0.85, 1.0, len(order))  # higher points are brighter, and painted last
     area = np.clip(110_000 / len(order), 0.5, 22)
     axes.scatter(x, y, c=panel.colours[order] / 255 * shade[:, None], s=area, linewidths=0)
-
-
-def _seen_from_camera(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An orthographic view of points with z up: how far right, up and near each of them is."""
-    x, y, z = points.T
-    right = y * np.cos(_AZIMUTH) - x * np.sin(_AZIMUTH)
-    forward = x * np.cos(_AZIMUTH) + y * np.sin(_AZIMUTH)
-    up = z * np.cos(_ELEVATION) - forward * np.sin(_ELEVATION)
-    return right, up, z * np.sin(_ELEVATION) + forward * np.cos(_ELEVATION)
 
 
 def _legend(axes: Axes, palette: dict[str, Colour], longest_name: int, **placement: Any) -> None:
