@@ -117,11 +117,8 @@ def _projection(inputs: int, dim: int) -> nn.Sequential:
 
 def contrast(predictions: Tensor, rivals: Tensor, temperature: float) -> Tensor:
     """InfoNCE (van den Oord et al., 2018) of (M, B, C). The first B `rivals` are its targets."""
-    own = (
-        (_cosines(predictions, rivals).float() / temperature)
-        .log_softmax(-1)
-        .diagonal(dim1=1, dim2=2)
-    )
+    logits = _cosines(predictions, rivals).float() / temperature
+    own = logits.log_softmax(-1).diagonal(dim1=1, dim2=2)
     return -2 * temperature * own.mean()  # as in MoCo v3, this gives it the scale of BYOL's loss
 
 
