@@ -264,8 +264,8 @@ def _bounding_boxes(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return lows, highs
 
 
-# In a search, a row is one query of one cloud, and rows are numbered across the batch. Points
-# are ranked by a key: the distance's bits above the index, which breaks ties without a branch.
+# In a search, a row is one query of one cloud, and rows are numbered across the batch. kNN ranks
+# points by a key: the distance's bits above the index, which breaks ties without a branch.
 
 
 @kernel
@@ -304,20 +304,22 @@ def find_in_ball(
 ) -> None:
     """Fill the rows of `groups` (B, Q, k) from `first` up to `stop` with points below `limit`."""
     _, query_count, k = groups.shape
-    keys = np.empty(points.shape[1], np.int64)
+    distances = np.empty(points.shape[1], np.int32)
 
     for cloud in range(first // query_count, (stop - 1) // query_count + 1):
         xyz = points[cloud].T.copy()
         for q in _queries_among_rows(cloud, query_count, first, stop):
-            _fill_keys(keys, queries[cloud, q], xyz)
+            x, y, z = queries[cloud, q, 0], queries[cloud, q, 1], queries[cloud, q, 2]
+            for i in range(len(distances)):
+                distances[i] = _distance_bits(x - xyz[0, i], y - xyz[1, i], z - xyz[2, i])
             group, found = groups[cloud, q], 0
-            for i in range(len(keys)):
-                if keys[i] >> 32 < limit:
+            for i in range(len(distances)):
+                if distances[i] < limit:
                     group[found] = i
                     found += 1
                     if found == k:
                         break
-            group[found:] = group[0] if found else _minimum(keys) & INT32_MAX
+            group[found:] = group[0] if found else distances.argmin()
 
 
 @subroutine
