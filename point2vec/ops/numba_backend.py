@@ -150,7 +150,6 @@ def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
     farthest = np.full(buckets, INT32_MAX, np.int32)  # each bucket's largest distance
     bids = np.empty(buckets, np.int64)  # that distance in the high half, its priority in the low
     in_reach = np.empty(buckets, np.bool_)
-    to_update = np.empty(buckets, np.uint32)
 
     for step in range(len(chosen)):
         chosen[step] = latest
@@ -165,13 +164,10 @@ def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
             )
             in_reach[b] = to_box <= farthest[b]  # always true for the latest choice's bucket
 
-        updates = 0
-        for b in range(buckets):  # without a branch, which the processor could not predict
-            to_update[updates] = b
-            updates += in_reach[b]
-
-        for update in range(updates):
-            b, largest, priority = to_update[update], np.int32(TAKEN), np.int32(0)
+        for b in range(buckets):
+            if not in_reach[b]:
+                continue
+            largest, priority = np.int32(TAKEN), np.int32(0)
             for i in range(bucket_size):
                 to_latest = _distance_bits(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
                 to_chosen[b, i] = min(to_chosen[b, i], to_latest)
