@@ -4,6 +4,7 @@ import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
 from point2vec.utils.display import waiting
+from point2vec.utils.errors import require
 
 NEIGHBOURS = 5  # by which a shape is odd, and among which its duplicates are looked for
 Neighbours = tuple[np.ndarray, np.ndarray]  # distances and rows, both (queries, k), nearest first
@@ -21,6 +22,8 @@ class ShapeIndex:
         self._index = NearestNeighbors(algorithm="brute").fit(self._scaled(embeddings))
 
     def _scaled(self, embeddings: np.ndarray) -> np.ndarray:
+        is_finite = np.isfinite(embeddings).all()
+        require(is_finite, "Embeddings are not finite. Try an earlier checkpoint.")
         return (embeddings - self._mean) / self._spread
 
     def nearest(self, queries: np.ndarray, count: int) -> Neighbours:
