@@ -20,6 +20,7 @@ from torch import Tensor
 
 from point2vec.utils.errors import warn
 
+DEVICES = ("cpu",)
 # No fast-math: fused or reordered arithmetic would break near-ties unlike the plain version.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 # A millisecond or two. Less is not worth sharing, as torch's threads may still be spinning.
@@ -32,10 +33,6 @@ TOGETHER = 4  # queries whose tournaments take turns, since each round waits for
 INT32_MAX = 2**31 - 1  # above every distance and every index
 NO_POINT = 2**63 - 1  # above every key
 TAKEN = -1  # the distance of a chosen point: below its duplicates, so it is never chosen again
-
-
-def runs_on(device: torch.device) -> bool:
-    return device.type == "cpu"
 
 
 def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:
@@ -153,7 +150,6 @@ def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
     farthest = np.full(buckets, INT32_MAX, np.int32)  # each bucket's largest distance
     bids = np.empty(buckets, np.int64)  # that distance in the high half, its priority in the low
     in_reach = np.empty(buckets, np.bool_)
-    to_update = np.empty(buckets, np.uint32)
 
     for step in range(len(chosen)):
         chosen[step] = latest
@@ -168,13 +164,10 @@ def _sample(points: np.ndarray, latest: int, chosen: np.ndarray) -> None:
             )
             in_reach[b] = to_box <= farthest[b]  # always true for the latest choice's bucket
 
-        updates = 0
-        for b in range(buckets):  # without a branch, which the processor could not predict
-            to_update[updates] = b
-            updates += in_reach[b]
-
-        for update in range(updates):
-            b, largest, priority = to_update[update], np.int32(TAKEN), np.int32(0)
+        for b in range(buckets):
+            if not in_reach[b]:
+                continue
+            largest, priority = np.int32(TAKEN), np.int32(0)
             for i in range(bucket_size):
                 to_latest = _distance_bits(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
                 to_chosen[b, i] = min(to_chosen[b, i], to_latest)
@@ -283,7 +276,7 @@ def find_nearest(
     block_minima = np.empty((TOGETHER, blocks), np.int64)
 
     for cloud in range(first // query_count, (stop - 1) // query_count + 1):
-        xyz = _by_axis(points[cloud])
+        xyz = points[cloud].T.copy()
         own = _queries_among_rows(cloud, query_count, first, stop)
         for q in range(own.start, own.stop, TOGETHER):
             together = min(TOGETHER, own.stop - q)
@@ -310,7 +303,7 @@ def find_in_ball(
     distances = np.empty(points.shape[1], np.int32)
 
     for cloud in range(first // query_count, (stop - 1) // query_count + 1):
-        xyz = _by_axis(points[cloud])
+        xyz = points[cloud].T.copy()
         for q in _queries_among_rows(cloud, query_count, first, stop):
             x, y, z = queries[cloud, q, 0], queries[cloud, q, 1], queries[cloud, q, 2]
             for i in range(len(distances)):
@@ -332,17 +325,8 @@ def _queries_among_rows(cloud: int, query_count: int, first: int, stop: int) -> 
 
 
 @subroutine
-def _by_axis(points: np.ndarray) -> np.ndarray:
-    """(3, N), so that a vector register loads one coordinate of many points."""
-    xyz = np.empty((3, len(points)), np.float32)
-    for i in range(len(points)):
-        for axis in range(3):
-            xyz[axis, i] = points[i, axis]
-    return xyz
-
-
-@subroutine
 def _fill_keys(keys: np.ndarray, query: np.ndarray, xyz: np.ndarray) -> None:
+    """`xyz` is (3, N), so that a vector register loads one coordinate of many points."""
     x, y, z = query[0], query[1], query[2]
     for i in range(xyz.shape[1]):
         keys[i] = np.int64(_distance_bits(x - xyz[0, i], y - xyz[1, i], z - xyz[2, i])) << 32 | i
