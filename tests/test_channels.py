@@ -12,7 +12,7 @@ from point2vec import Cloud, Point2VecWarning, UserError
 from point2vec.cloud import STANDARD, Channel, channel_values
 from point2vec.data.augmentation import Augmentation, AugmentConfig, augment
 from point2vec.data.config import DataConfig
-from point2vec.data.preprocessing import encode
+from point2vec.data.preprocessing import with_channels
 from point2vec.nn.encoder import PointNet
 from tests.support import folders
 from tests.support.folders import corpus_of
@@ -39,7 +39,7 @@ def write_painted(root, count=6):
 def test_a_channel_is_scaled_and_says_whether_it_is_there():
     heat = torch.tensor([[310.0], [torch.nan], [1e9]])
     channels = [Channel("heat", (300.0,), (20.0,)), STANDARD["returns"]]
-    columns = encode(torch.zeros(3, 3), {"heat": heat}, channels)[:, 3:]
+    columns = with_channels(torch.zeros(3, 3), {"heat": heat}, channels)[:, 3:]
     assert columns.tolist() == [[0.5, 1, 0, 0, 0], [0, 0, 0, 0, 0], [4, 1, 0, 0, 0]]
 
 
@@ -61,7 +61,9 @@ def test_normals_stay_perpendicular_and_outward(scale_last):
     corners = torch.randn(20, 3, 3)
     normal = torch.linalg.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
     triangle_and_tip = torch.cat([corners, corners[:, :1] + normal[:, None]], dim=1)
-    points = encode(triangle_and_tip, {"normal": normal[:, None].expand(-1, 4, -1) / 9}, NORMAL)
+    points = with_channels(
+        triangle_and_tip, {"normal": normal[:, None].expand(-1, 4, -1) / 9}, NORMAL
+    )
     settings = AugmentConfig(
         scale=(0.5, 2), scale_last=scale_last, rotate=True, mirror=True, slope=0.5, channel_drop=0
     )
@@ -78,7 +80,7 @@ def test_an_own_augmentation_must_say_how_normals_follow():
         def apply(self, points):
             return -points
 
-    points = encode(torch.rand(2, 5, 3), {"normal": torch.ones(2, 5, 3)}, NORMAL)
+    points = with_channels(torch.rand(2, 5, 3), {"normal": torch.ones(2, 5, 3)}, NORMAL)
     with pytest.raises(UserError, match="apply_with_normals"):
         Flip(AugmentConfig())(points, True, NORMAL)
     Flip.apply_with_normals = lambda self, points, normals: (-points, -normals)
@@ -89,7 +91,7 @@ def test_each_channel_of_each_cloud_is_dropped_by_its_own_draw():
     channels = [STANDARD["intensity"], STANDARD["returns"]]
     values = {"intensity": torch.ones(2000, 4, 1), "returns": torch.full((2000, 4, 2), 2.5)}
     columns = augment(
-        encode(torch.rand(2000, 4, 3), values, channels), AugmentConfig(), True, channels
+        with_channels(torch.rand(2000, 4, 3), values, channels), AugmentConfig(), True, channels
     )
     kept, counts = columns[..., 3:].flatten(1).unique(dim=0, return_counts=True)
     assert kept[:, :5].tolist() == [[0] * 5, [0, 0, 1, 1, 1], [1, 1, 0, 0, 0], [1] * 5]

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from point2vec.cloud import Cloud, attributes_of_each
-from point2vec.data.preprocessing import Preprocessing, encode, fitting_rows, without_strays
+from point2vec.data.preprocessing import Preprocessing, fitting_rows, with_channels, without_strays
 from point2vec.formats import read_cloud
 from point2vec.utils.errors import UserError, require
 
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
     def inputs(self, how: Preprocessing) -> Tensor:
         """The points, each followed by its channels: (B, N, 3 + C)."""
-        return encode(self.points, self.attributes, how.channels)
+        return with_channels(self.points, self.attributes, how.channels)
 
     def to(self, device: torch.device | str) -> Self:
         def moved(tensor: Tensor) -> Tensor:

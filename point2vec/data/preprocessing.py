@@ -100,7 +100,7 @@ class Preprocessing:
     def prepare(self, cloud: Cloud, name: object) -> Cloud:
         """Centre in float64, turn y up and divide, into float32. Every point keeps its row."""
         points, names = cloud.points, self.channel_names
-        require_points(cloud, names, name)
+        require_valid(cloud, names, name)
         require(len(points), f"{name}: expected points of shape (N, 3), found {points.shape}.")
         require((points != points[0]).any(), f"{name}: all of its points are the same.")
         attributes = channel_values(cloud.attributes, names, name)
@@ -160,7 +160,7 @@ class Preprocessing:
 # Preparing
 
 
-def require_points(cloud: Cloud, channels: Sequence[str], name: object) -> None:
+def require_valid(cloud: Cloud, channels: Sequence[str], name: object) -> None:
     """A file's reader has seen to this, but a program may hand over anything."""
     points = cloud.points
     require(
@@ -224,7 +224,9 @@ def fitting_rows(points: np.ndarray, least: int) -> np.ndarray | slice:
 # Sampling
 
 
-def encode(points: Tensor, attributes: Mapping[str, Tensor], channels: Sequence[Channel]) -> Tensor:
+def with_channels(
+    points: Tensor, attributes: Mapping[str, Tensor], channels: Sequence[Channel]
+) -> Tensor:
     """Points (..., 3) and their channels (..., w) -> (..., 3 + columns).
 
     A channel's scaled values are followed by a 1. Where it is missing, all of these are 0.

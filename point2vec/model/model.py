@@ -23,7 +23,7 @@ from point2vec.model.loading import Stored, read_stored
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
-from point2vec.nn.heads import Classifier, Segmenter
+from point2vec.nn.heads import Segmenter
 from point2vec.scenes.predict import SceneRunner, temporary_tile
 from point2vec.scenes.tile import Tile
 from point2vec.utils.cpu import adapt_spinning
@@ -110,7 +110,7 @@ class Model(nn.Module):
     def _in_one_pose(self, categories: Tensor | None, points: Tensor) -> Tensor:
         if self.head is None:
             return self.encoder.embed(points)
-        if isinstance(self.head, Classifier):
+        if not isinstance(self.head, Segmenter):
             return self.head(self.encoder, points)
         if categories is None:
             categories = points.new_full(points.shape[:1], self._category(None), dtype=torch.int64)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from point2vec.cloud import Cloud, by_file_row
-from point2vec.data.preprocessing import Preprocessing, encode
+from point2vec.data.preprocessing import Preprocessing, with_channels
 from point2vec.formats import LAS_SUFFIXES, ReadOptions, read_cloud
 from point2vec.formats.las_writing import room_for_codes, write_as_las, write_classified
 from point2vec.nn.encoder import Encoder, interpolate
@@ -143,7 +143,7 @@ class SceneRunner:
         cloud = crop_cloud(tile, rows, origin=tile.array("points")[crop.shown[0]])
         attributes = {name: torch.from_numpy(values) for name, values in cloud.attributes.items()}
         points = torch.from_numpy(cloud.points).to(self._device)
-        return encode(points, attributes, self.how.channels)
+        return with_channels(points, attributes, self.how.channels)
 
 
 @contextmanager

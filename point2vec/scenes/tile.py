@@ -16,7 +16,7 @@ from weakref import WeakSet
 import numpy as np
 
 from point2vec.cloud import Attributes, Cloud, as_columns, file_scaling, is_blank, warn_of_missing
-from point2vec.data.preprocessing import Preprocessing, require_points
+from point2vec.data.preprocessing import Preprocessing, require_valid
 from point2vec.formats import ReadOptions, read_scan
 from point2vec.utils.errors import require
 
@@ -269,7 +269,7 @@ def _append(path: Path, values: np.ndarray | np.generic) -> None:
 
 def _upright(cloud: Cloud, how: Preprocessing, name: str) -> Cloud:
     """In metres, and z up."""
-    require_points(cloud, how.channel_names, name)
+    require_valid(cloud, how.channel_names, name)
     points, attributes, (across, up) = cloud.points, dict(cloud.attributes), cloud.metres
     require(across and up, f"{name}: has x and y in degrees. Project it to metres first.")
     if (across, up) != (1, 1):

@@ -16,6 +16,7 @@ from point2vec.cli import COMMANDS
 from point2vec.objectives import OBJECTIVES
 from point2vec.train.config import Settings
 from point2vec.train.config_files import shipped_configs
+from point2vec.train.config_schema import TASK_CONFIGS
 from tests.support import scenes
 from tests.support.runs import Run, cli
 from tests.support.scripts import loader, ragged, stock_trainer
@@ -44,7 +45,7 @@ def parsers():
             yield name, make()
     for name in OBJECTIVES.built_in:
         yield f"fit {name}", Settings("fit", ["--model.objective.name", name]).parser
-    for name in ("classify", "segment", "segment_scenes"):
+    for name in TASK_CONFIGS.keys() - {"pretrain"}:
         yield f"fit {name}", Settings("fit", ["--task", name]).parser
 
 
