@@ -149,6 +149,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "also score ModelNet-C's corruptions: its published files, or else drawn by seed",
     },
     "--json": {"type": Path, "metavar": "FILE", "help": "also write the results here"},
+    "--overwrite": {"action": "store_true", "help": "replace any existing output, but no input"},
 }
 MODEL = "checkpoint", "--encoder", "--up_axis", "--drop_strays"
 READING = "--columns", "--skip_bad_files"

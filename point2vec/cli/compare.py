@@ -33,17 +33,17 @@ def compare_parser() -> Parser:
     parser.add_argument(
         "--metrics", nargs="+", metavar="NAME", help="columns of metrics.csv (default: the scores)"
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace outputs that exist")
+    parser.add_shared("--overwrite")
     return parser
 
 
 def run_compare(arguments: list[str]) -> None:
     options = compare_parser().parse_args(arguments)
     folders = find_runs(options.runs)
-    outputs = Outputs(file for folder in folders for file in folder.glob("*.csv"))
+    read = [file for folder in folders for file in folder.glob("*.csv")]
     for path in options.output:
         require_suffix(path, [*_AS_TEXT, ".csv", *_PICTURES])
-        outputs.claim_unmarked(path, options.overwrite)
+    Outputs(read, "compare", options.overwrite).claim(*options.output)
     groups = compare.group_runs([*map(read_summary, folders)])
     metrics = compare.choose_metrics(groups, options.metrics)
     plotted = plotted_metrics(groups, metrics)

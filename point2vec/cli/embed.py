@@ -13,28 +13,20 @@ import numpy as np
 from numpy.lib import format as npy
 
 from point2vec.cli import MODEL, READING, Parser
-from point2vec.cli.files import (
-    INDEX_SUFFIX,
-    IS_OWN,
-    CloudFiles,
-    IsOwn,
-    Outputs,
-    earlier_outputs,
-    load_model,
-    require_suffix,
-)
+from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, require_suffix
 from point2vec.cloud import by_file_row
 from point2vec.model.model import Model, SceneModel
 from point2vec.utils.errors import warn
 from point2vec.utils.files import replacing, write_csv
 
+INDEX_SUFFIX = ".paths.csv"  # of the table beside an .npy file that says which rows are whose
 Per = Literal["cloud", "patch", "point"]
 Shape = tuple[int, ...]
 
 
 def embed_parser() -> Parser:
     parser = Parser("embed", __doc__)
-    parser.add_shared(*MODEL, "--device", "paths", *READING, "--batch_size")
+    parser.add_shared(*MODEL, "--device", "paths", *READING, "--batch_size", "--overwrite")
     parser.add_argument("-o", "--output", type=Path, required=True, help="an .npz, .npy or .csv")
     parser.add_argument(
         "--per",
@@ -49,13 +41,9 @@ def run_embed(arguments: list[str]) -> None:
     options = embed_parser().parse_args(arguments)
     output, suffix = options.output, options.output.suffix.lower()
     require_suffix(output, [".npz", ".npy", ".csv"])
-    targets: dict[Path, IsOwn] = {output: IS_OWN[f"embeddings{suffix}"]}
-    if suffix == ".npy":
-        targets[output.with_suffix(INDEX_SUFFIX)] = IS_OWN["index"]
-    files = CloudFiles.find(options.paths, options, earlier_outputs(targets.items()))
-    outputs = Outputs([options.checkpoint, *files.paths])
-    for path, is_own in targets.items():
-        outputs.claim(path, is_own)
+    targets = [output, output.with_suffix(INDEX_SUFFIX)] if suffix == ".npy" else [output]
+    files = CloudFiles.find(options.paths, options, earlier_outputs("embed", *targets))
+    Outputs([options.checkpoint, *files.paths], "embed", options.overwrite).claim(*targets)
 
     if options.batch_size and options.per != "cloud":
         warn(f"--batch_size has no effect: --per {options.per} takes one cloud at a time.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from point2vec.cli import MODEL, Parser
-from point2vec.cli.files import IS_OWN, Outputs, require_suffix
+from point2vec.cli.files import Outputs, require_suffix
 from point2vec.model.model import load
 from point2vec.model.onnx import export_onnx
 from point2vec.utils.errors import require
@@ -11,7 +11,7 @@ from point2vec.utils.errors import require
 
 def export_parser() -> Parser:
     parser = Parser("export", __doc__)
-    parser.add_shared(*MODEL)
+    parser.add_shared(*MODEL, "--overwrite")
     parser.add_argument(
         "--raw",
         action="store_true",
@@ -25,7 +25,8 @@ def run_export(arguments: list[str]) -> None:
     options = export_parser().parse_args(arguments)
     require_suffix(options.output, [".safetensors", ".onnx"])
     require(options.output.suffix.lower() == ".onnx" or not options.raw, "--raw is for ONNX.")
-    Outputs([options.checkpoint]).claim(options.output, IS_OWN["export"])
+    outputs = Outputs([options.checkpoint], "export", options.overwrite)
+    outputs.claim_model(options.output, options.checkpoint)
     model = load(
         options.checkpoint,
         up_axis=options.up_axis,

@@ -1,11 +1,8 @@
 """A command's inputs and outputs, all checked before its work starts, so that nothing is lost."""
 
 import argparse
-import csv
-import mmap
+import json
 import os
-import re
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -13,21 +10,25 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
-from numpy.lib import format as npy
 
 from point2vec.cloud import Cloud
 from point2vec.data.folders import cloud_files, cloud_files_of_each
 from point2vec.formats import ReadOptions, read_cloud
-from point2vec.model.manifest import MANIFEST_KEY
+from point2vec.model.loading import locate
 from point2vec.model.model import Model, load
 from point2vec.utils.errors import UserError, require
-from point2vec.utils.files import each_file, list_problems, require_no_bad_files, require_writable
+from point2vec.utils.files import (
+    each_file,
+    has_mark,
+    list_problems,
+    mark_when_written,
+    require_no_bad_files,
+    require_writable,
+)
 
 T = TypeVar("T")
 _POINTS_AT_ONCE = 2_000_000
 Compute = Callable[[list[Cloud], int], np.ndarray]  # such as `Model.embed`
-IsOwn = Callable[[Path], bool]  # whether the command would itself have written an existing file
-INDEX_SUFFIX = ".paths.csv"  # of the table beside an .npy file that says which rows are whose
 
 
 @dataclass(frozen=True)
@@ -116,48 +117,70 @@ def load_model(options: argparse.Namespace) -> Model:
 
 
 class Outputs:
-    """The files that one command is going to write, given the files and folders that it reads."""
+    """The files that one command is going to write, given the files and folders that it reads.
 
-    def __init__(self, inputs: Iterable[str | Path | None]) -> None:
+    Without `overwrite`, it replaces only files that are empty or carry its mark.
+    """
+
+    def __init__(
+        self, inputs: Iterable[str | Path | None], command: str = "", overwrite: bool = False
+    ) -> None:
         self._inputs = [Path(path).expanduser() for path in inputs if path is not None]
-        self._claimed: set[str] = set()
+        self._command, self._overwrite, self._claimed = command, overwrite, set[str]()
 
-    def claim(self, path: Path, is_own: IsOwn) -> None:
-        """Refuse `path` unless it can be written, and is new, empty or an earlier output."""
+    def claim(self, *paths: Path | None) -> None:
+        for path in filter(None, paths):
+            self._claim(path, self._command, "is not this command's own unchanged output")
+
+    def claim_model(self, path: Path, checkpoint: Path, *data: str | None) -> None:
+        """Its mark says what it was made from, so that one model never replaces another."""
+        require_writable(path)  # before a download
+        file = locate(checkpoint).resolve()
+        self._identities.add(_identity(file))  # which may have been given by its name
+        status = file.stat()
+        mark = json.dumps([self._command, str(file), status.st_size, status.st_mtime_ns, *data])
+        self._claim(path, mark, "is not known to be made from the same model and data")
+
+    def claim_scan(self, path: Path) -> None:
+        """A classified scan takes long to make, so it gets no mark."""
+        self._claim(path, "", "exists")
+
+    def claim_json(self, path: Path | None) -> None:
+        """For results that a sweep continues, and which it tells from other files by itself."""
+        Outputs(self._inputs, "fewshot", overwrite=True).claim(path)
+
+    def _claim(self, path: Path, mark: str, why_not: str) -> None:
         require_writable(path)
         real = os.path.realpath(path)
         require(real not in self._claimed, f"{path}: is named for two outputs. Choose another.")
         self._claimed.add(real)
         if path.exists():
+            is_own = _is_own(path, mark)
             require(
-                _identity(path) not in self._input_identities,
-                f"{path}: is an input, and would be overwritten. Choose another output.",
+                _identity(path) not in self._identities and (is_own or not self._is_data(path)),
+                f"{path}: is an input, and would be overwritten. Choose another output, or if it "
+                "is only an earlier output, delete it first.",
             )
             require(
-                _is_replaceable(path, is_own),
-                f"{path}: is not an earlier output of this command, and would be overwritten. "
-                "Choose another output, or delete that file first.",
+                is_own or self._overwrite,
+                f"{path}: {why_not}, and would be overwritten. "
+                "Choose another output, or add --overwrite.",
             )
+        mark_when_written(path, mark)
 
-    def claim_unmarked(self, path: Path, overwrite: bool) -> None:
-        """For a file, such as a scan, that does not show who wrote it or has corrected it."""
-        self.claim(path, lambda path: True)
-        require(
-            overwrite or not path.exists() or not path.stat().st_size,
-            f"{path}: exists. Choose another output, or add --overwrite.",
+    def _is_data(self, path: Path) -> bool:
+        """In a folder that is read as a whole, any file but a model may be a list or a table."""
+        folders = [one for one in self._inputs if one.is_dir()]
+        if not folders or path.suffix.lower() == ".safetensors":
+            return False
+        above = [*path.resolve().parents, *Path(os.path.abspath(path)).parents]  # noqa: PTH100
+        linked = (file for folder in folders for file in cloud_files(folder))
+        return any(one.exists() and _identity(one) in self._identities for one in above) or any(
+            file.exists() and file.samefile(path) for file in linked
         )
 
-    def claim_json(self, path: Path | None) -> None:
-        """Results may have any suffix, and may replace a .json file outside the data."""
-        if path is not None:
-            self.claim(path, lambda path: IS_OWN["results"](path) or self._is_loose_json(path))
-
-    def _is_loose_json(self, path: Path) -> bool:
-        above = map(_identity, path.resolve().parents)
-        return path.suffix.lower() == ".json" and self._input_identities.isdisjoint(above)
-
     @cached_property
-    def _input_identities(self) -> set[tuple[int, int]]:
+    def _identities(self) -> set[tuple[int, int]]:
         return {_identity(path) for path in self._inputs if path.exists()}
 
 
@@ -168,21 +191,16 @@ def require_suffix(path: Path, suffixes: Collection[str]) -> None:
     )
 
 
-def earlier_outputs(targets: Iterable[tuple[Path | None, IsOwn]]) -> Callable[[Path], bool]:
+def earlier_outputs(command: str, *targets: Path | None) -> Callable[[Path], bool]:
     """Recognises them in a folder that is both read and written to."""
-    named = {path: is_own for path, is_own in targets if path and os.path.isfile(path)}  # noqa: PTH113
-    own = {path.resolve() for path, is_own in named.items() if _is_replaceable(path, is_own)}
+    existing = [path for path in targets if path and os.path.isfile(path)]  # noqa: PTH113
+    own = {path.resolve() for path in existing if _is_own(path, command)}
     names = {path.name for path in own}
     return lambda path: path.name in names and path.resolve() in own
 
 
-def _is_replaceable(path: Path, is_own: IsOwn) -> bool:
-    try:
-        return path.stat().st_size == 0 or is_own(path)
-    except OSError as error:
-        raise UserError(
-            f"{path}: exists and cannot be read ({error.strerror}). Choose another output."
-        ) from error
+def _is_own(path: Path, mark: str) -> bool:
+    return not path.stat().st_size or has_mark(path, mark)
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -195,50 +213,3 @@ def mirrored(paths: list[Path], folder: Path) -> dict[Path, Path]:
     """Each file's place in `folder`, with as many of its own folders as tell it from the others."""
     shared = os.path.commonpath([os.path.abspath(path.parent) for path in paths])  # noqa: PTH100
     return {path: folder / os.path.relpath(path, shared) for path in paths}
-
-
-# Whether a command would itself have written an existing file. A cloud can have the same suffixes.
-
-
-def _begins(pattern: bytes) -> IsOwn:
-    def is_own(path: Path) -> bool:
-        with path.open("rb") as file:
-            return bool(re.match(pattern, file.read(400).replace(b'"', b""), re.DOTALL))
-
-    return is_own
-
-
-def _holds_embeddings(path: Path) -> bool:
-    try:
-        if path.suffix.lower() == ".npz":
-            with zipfile.ZipFile(path) as archive:
-                names = {name.removesuffix(".npy") for name in archive.namelist()}
-            return names - {"centres", "offsets"} == {"embeddings", "paths"}
-        with path.with_suffix(INDEX_SUFFIX).open(newline="", errors="replace") as index:
-            rows = sum(int(row["rows"]) for row in csv.DictReader(index))
-        return rows == len(npy.open_memmap(path, "r"))
-    except (OSError, ValueError, KeyError, TypeError, csv.Error, zipfile.BadZipFile):
-        return False
-
-
-def _is_export(path: Path) -> bool:
-    """Both formats keep the manifest's key as plain text, which other programs' models lack."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        is_checkpoint = contents[:4] == b"PK\x03\x04"  # which has a manifest too
-        return not is_checkpoint and contents.find(MANIFEST_KEY.encode()) >= 0
-
-
-IS_OWN: dict[str, IsOwn] = {
-    "results": _begins(rb"\{\r?\n (split|settings|duplicates): |\[\r?\n \{\r?\n  path: "),
-    "export": _is_export,
-    "embeddings.npz": _holds_embeddings,
-    "embeddings.npy": _holds_embeddings,
-    "embeddings.csv": _begins(rb"path,(row,|x,y,z,)?e0\b"),
-    "index": _begins(rb"path,first_row,rows\s"),
-    "predictions": _begins(rb"path,(class,probability,p\(|row,x,y,z,predicted_part)"),
-    "labels": _begins(rb"-?\d+\r?\n(-?\d+\r?\n|\Z)"),
-    "parts": _begins(rb".*property uchar blue\nproperty int label\nend_header"),
-    "picture.ply": _begins(rb".{0,70}comment Drawn by point2vec"),
-    "picture.png": lambda path: True,
-    "picture.html": lambda path: True,
-}

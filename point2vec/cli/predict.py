@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterator
-from itertools import chain, islice, product
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from point2vec.cli import MODEL, READING, Parser, positive
-from point2vec.cli.files import IS_OWN, CloudFiles, Outputs, earlier_outputs, load_model, mirrored
+from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, mirrored
 from point2vec.cli.pictures import save_clouds
 from point2vec.cli.pictures.panels import Panel, label_colours
 from point2vec.cloud import by_file_row
@@ -20,15 +20,14 @@ from point2vec.model.model import Model, SceneModel
 from point2vec.scenes.predict import OUTPUT_SUFFIXES, is_las, require_room_for_codes
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import require, warn
-from point2vec.utils.files import replacing, write_csv, write_json
+from point2vec.utils.files import has_mark, replacing, write_csv, write_json
 
 LABELS_SUFFIX, PARTS_SUFFIX = ".labels.txt", ".parts.ply"
 Records = list[dict[str, Any]]
-_PART_FILES = {LABELS_SUFFIX: IS_OWN["labels"], PARTS_SUFFIX: IS_OWN["parts"]}
+_PART_FILES = LABELS_SUFFIX, PARTS_SUFFIX
 _MEANT_FOR = {
     "category": ("segment", "segmenters of parts"),
     "confidence": ("segment_scenes", "models of scenes"),
-    "overwrite": ("segment_scenes", "models of scenes"),
 }
 
 
@@ -46,11 +45,7 @@ def predict_parser() -> Parser:
     parser.add_argument(
         "--confidence", action="store_true", help="for scenes: also write the class's probability"
     )
-    parser.add_argument(
-        "--overwrite",
-        action="store_true",
-        help="for scenes: replace outputs that exist, but never an input",
-    )
+    parser.add_shared("--overwrite")
     return parser
 
 
@@ -83,32 +78,33 @@ def _objects(model: Model, options: argparse.Namespace) -> Records:
     )
     is_table = output is not None and output.suffix.lower() == ".csv" and not output.is_dir()
     table, folder = (output, None) if is_table else (None, output)
-    is_earlier = earlier_outputs(
-        [(options.json, IS_OWN["results"]), (table, IS_OWN["predictions"])]
-    )
+    is_earlier = earlier_outputs("predict", options.json, table)
     files = CloudFiles.find(
         options.paths, options, lambda path: is_earlier(path) or _is_part_file(path, folder)
     )
-    outputs = Outputs([options.checkpoint, *files.paths])
-    outputs.claim_json(options.json)
-    if table is not None:
-        outputs.claim(table, IS_OWN["predictions"])
+    outputs = Outputs([options.checkpoint, *files.paths], "predict", options.overwrite)
+    outputs.claim(options.json, table)
 
     if model.task == "classify":
         require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
         return _classes(model, files, options, table)
     places = {} if folder is None else mirrored(files.paths, folder)  # with their own suffixes
-    for place, (suffix, is_own) in product(dict.fromkeys(places.values()), _PART_FILES.items()):
-        outputs.claim(Path(f"{place}{suffix}"), is_own)
+    for place in dict.fromkeys(places.values()):
+        outputs.claim(*(Path(f"{place}{suffix}") for suffix in _PART_FILES))
     return _parts(model, files, options, table, places)
 
 
 def _is_part_file(path: Path, folder: Path | None) -> bool:
     """Whether an earlier run wrote it to the output folder, which may lie among the inputs."""
-    is_own = next((own for suffix, own in _PART_FILES.items() if path.name.endswith(suffix)), None)
-    if folder is None or is_own is None or not path.is_file():
+    is_named = path.name.endswith(_PART_FILES) and path.is_file()
+    if not (folder and is_named and path.resolve().is_relative_to(folder.resolve())):
         return False
-    return path.resolve().is_relative_to(folder.resolve()) and is_own(path)
+    require(
+        has_mark(path, "predict"),
+        f"{path}: is named like an earlier output, but has changed or is not known as one. "
+        "Move or delete such files, or choose an output folder outside the inputs.",
+    )
+    return True
 
 
 def _classes(
@@ -174,14 +170,17 @@ def _scenes(model: SceneModel, options: argparse.Namespace) -> Records:
     output = options.output
     require(output or not options.confidence, "--confidence needs an output to write it to: -o.")
     is_folder = output is not None and (output.is_dir() or not output.suffix)
+    is_earlier = earlier_outputs("predict", options.json)
     files = CloudFiles.find(
-        options.paths, options, lambda path: is_folder and _is_below(path, output, options.paths)
+        options.paths,
+        options,
+        lambda path: is_earlier(path) or (is_folder and _is_below(path, output, options.paths)),
     )
     targets = {} if output is None else _targets(files.paths, output, is_folder)
-    outputs = Outputs([options.checkpoint, *files.paths])
-    outputs.claim_json(options.json)
+    outputs = Outputs([options.checkpoint, *files.paths], "predict", options.overwrite)
+    outputs.claim(options.json)
     for source, target in targets.items():
-        outputs.claim_unmarked(target, options.overwrite)
+        outputs.claim_scan(target)
         require_room_for_codes(model.codes, source, target)
 
     keep_freed_memory()

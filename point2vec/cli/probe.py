@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from point2vec.cli import MODEL, Parser, share, whole
-from point2vec.cli.files import IS_OWN, Outputs, load_model, require_suffix
+from point2vec.cli.files import Outputs, load_model, require_suffix
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import CloudSet, Corpus, open_objects
 from point2vec.evaluation import probes
@@ -40,6 +40,7 @@ def probe_parser() -> Parser:
         "--skip_bad_files",
         "--batch_size",
         "--json",
+        "--overwrite",
     )
     parser.add_argument("data_dir", help="a labelled folder or benchmark")
     parser.add_argument(
@@ -73,12 +74,14 @@ def probe_parser() -> Parser:
 
 def run_probe(arguments: list[str]) -> None:
     options = probe_parser().parse_args(arguments)
-    outputs = Outputs([options.checkpoint, options.data_dir, options.labels])
-    outputs.claim_json(options.json)
+    inputs = [options.checkpoint, options.data_dir, options.labels]
+    outputs = Outputs(inputs, "probe", options.overwrite)
+    outputs.claim(options.json)
     require(options.output or not options.fit_on_all, "--fit_on_all is for the classifier of -o.")
     if options.output is not None:
         require_suffix(options.output, [".safetensors"])
-        outputs.claim(options.output, IS_OWN["export"])
+        data = str(Path(options.data_dir).expanduser().resolve()), options.variant, options.labels
+        outputs.claim_model(options.output, options.checkpoint, *data)
     model = load_model(options)
     model.manifest.require_objects("A probe")
     how, corpus = model.manifest.preprocessing, _open(model, options)

@@ -20,7 +20,7 @@ from point2vec.evaluation.similarity import ShapeIndex, close_pairs
 from point2vec.formats import ReadOptions
 from point2vec.model.model import Model
 from point2vec.utils.errors import require
-from point2vec.utils.files import cache_home, file_state, replacing, write_json
+from point2vec.utils.files import cache_home, file_state, keep, replacing, write_json
 
 WITHIN = 0.15
 _MOST_PANELS = 36
@@ -29,7 +29,7 @@ Drawn = list[tuple[str, Path]]  # a title and a file for each panel
 
 def similar_parser() -> Parser:
     parser = Parser("similar", __doc__)
-    parser.add_shared(*MODEL, "--device", *READING, "--batch_size", "--json")
+    parser.add_shared(*MODEL, "--device", *READING, "--batch_size", "--json", "--overwrite")
     parser.add_argument("folder", type=Path, help="the point cloud files to search")
     parser.add_argument("--to", type=Path, nargs="+", metavar="FILE", help="the queries")
     parser.add_argument("--top", type=positive, default=5, help="results to print (default: 5)")
@@ -49,14 +49,13 @@ def run_similar(arguments: list[str]) -> None:
     require(options.folder.is_dir(), f"{options.folder}: is not a folder.")
     require(options.within is None or not options.to, "--within is for duplicates, without --to.")
     require(options.within is None or options.within >= 0, "--within must not be negative.")
-    is_own = output and picture_check(output, CLOUD_SUFFIXES)
-    is_earlier = earlier_outputs([(output, is_own)])
+    if output is not None:
+        picture_check(output, CLOUD_SUFFIXES)
+    is_earlier = earlier_outputs("similar", output, options.json)
     files = CloudFiles.find([options.folder], options, is_earlier)
     queries = CloudFiles.find(options.to, options, is_earlier) if options.to else None
-    outputs = Outputs([options.checkpoint, *files.paths, *(queries.paths if queries else ())])
-    outputs.claim_json(options.json)
-    if output is not None:
-        outputs.claim(output, is_own)
+    inputs = [options.checkpoint, *files.paths, *(queries.paths if queries else ())]
+    Outputs(inputs, "similar", options.overwrite).claim(options.json, output)
     model = load_model(options)
     model.manifest.require_objects("`similar`")
 
@@ -139,6 +138,7 @@ def embed_folder(
     keys = {
         path: json.dumps([str(path.relative_to(folder)), *file_state(path)]) for path in files.paths
     }
+    keep(store)
     known = _read(store)
     if new := [path for path in files.paths if keys[path] not in known]:
         print(f"Embedding {len(new):,} file(s) into {store.parent}", file=sys.stderr)

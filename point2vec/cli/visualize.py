@@ -27,7 +27,9 @@ _PREDICTIONS = {"segment": "parts", "segment_scenes": "classes"}
 
 def visualize_parser() -> Parser:
     parser = Parser("visualize", __doc__)
-    parser.add_shared(*MODEL, "--device", "paths", *READING, "--category", "--labels")
+    parser.add_shared(
+        *MODEL, "--device", "paths", *READING, "--category", "--labels", "--overwrite"
+    )
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .png, .html or .ply")
     parser.add_argument(
         "--show",
@@ -51,10 +53,11 @@ def visualize_parser() -> Parser:
 def run_visualize(arguments: list[str]) -> None:
     options = visualize_parser().parse_args(arguments)
     output, is_map = options.output, options.show == "map"
-    is_own = picture_check(output, MAP_SUFFIXES if is_map else CLOUD_SUFFIXES)
+    picture_check(output, MAP_SUFFIXES if is_map else CLOUD_SUFFIXES)
     require(options.labels is None or is_map, "--labels is for --show map.")
-    files = CloudFiles.find(options.paths, options, earlier_outputs([(output, is_own)]))
-    Outputs([options.checkpoint, options.labels, *files.paths]).claim(output, is_own)
+    files = CloudFiles.find(options.paths, options, earlier_outputs("visualize", output))
+    inputs = [options.checkpoint, options.labels, *files.paths]
+    Outputs(inputs, "visualize", options.overwrite).claim(output)
     group_of: Callable[[Path], str] = class_folder
     if options.labels is not None:
         files, group_of = _labelled(files, options.labels, options.paths)

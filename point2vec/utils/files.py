@@ -1,16 +1,20 @@
 """Files that are whole or absent, the cache, and the loop over files that may be bad."""
 
+import atexit
 import csv
 import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +28,14 @@ R = TypeVar("R")
 _CACHE_VERSION = 6  # raise it when the same files would be packed or embedded differently
 _IN_USE = 5, 32  # Windows' codes for a file that another program has open
 _TRIES, _PAUSE = 150, 0.2
-_KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last opened
+_KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last used
+_SLACK = 24 * 3600  # for clocks that differ between the machines that share a cache
+# The cache root may hold the user's files too. Nothing is removed that is not named like this.
+_MARKS, _LEASES = "point2vec-marks", "point2vec-leases"
+_HOME = re.compile(rf"(train|val|test|tile|embeddings)-[0-9a-f]{{16}}|{_MARKS}")
+_ENTRY = re.compile(r"[0-9a-f]{16}|draft|rows\.npz|\.rows\.\d+\.part\.npz")
+_LEASE = re.compile(r"(\d+)-[0-9a-f]{32}")
+_marks_to_leave: dict[Path, str] = {}
 
 
 @contextmanager
@@ -38,6 +49,8 @@ def replacing(target: Path) -> Iterator[Path]:
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         _replace(draft, target)
+        if mark := _marks_to_leave.pop(target.absolute(), None):
+            _leave_mark(target, mark)
     except OSError as error:
         raise UserError(
             f"{target}: cannot be written ({error.strerror or error}). Any earlier file there is "
@@ -58,6 +71,40 @@ def _replace(draft: Path, target: Path) -> None:
             if not tries_left or getattr(error, "winerror", None) not in _IN_USE:
                 raise
             time.sleep(_PAUSE)
+
+
+def mark_when_written(target: Path, mark: str) -> None:
+    """`replacing` leaves it at once, so a later crash cannot lose it, or a later edit gain it."""
+    _marks_to_leave[target.absolute()] = mark
+
+
+def has_mark(path: Path, mark: str) -> bool:
+    """Whether the file was written with this mark, and has not changed since."""
+    try:
+        entry = _mark_entry(path, mark)
+        keep(entry)
+        return entry.exists()
+    except (OSError, RuntimeError):  # the second is for a user without a home folder
+        return False
+
+
+def _leave_mark(path: Path, mark: str) -> None:
+    try:
+        entry = _mark_entry(path, mark)
+        keep(entry)
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.touch()
+    except (OSError, RuntimeError):
+        warn(
+            "The cache cannot be written, so replacing this output later will need --overwrite. "
+            "To avoid that, set POINT2VEC_CACHE to a writable folder."
+        )
+
+
+def _mark_entry(path: Path, mark: str) -> Path:
+    status = path.stat()
+    facts: list[object] = [mark, str(path.resolve()), status.st_size, status.st_mtime_ns]
+    return cache_root() / _MARKS / _digest(facts)
 
 
 def require_writable(target: Path) -> None:
@@ -126,15 +173,15 @@ def cached(
         contents = _contents_if_whole(folder)
         return contents if contents is not None and still_holds(contents) else None
 
+    keep(folder)
     try:
         if (contents := usable()) is None:
             home.mkdir(parents=True, exist_ok=True)
             with FileLock(home / "lock"):
                 if (contents := usable()) is None:  # another rank may have built it meanwhile
-                    _clear_away(home, folder)
+                    for wreck in filter(Path.is_dir, (folder, home / "draft")):
+                        shutil.rmtree(wreck)
                     contents = _build(build, home / "draft", folder)
-        with suppress(OSError):  # a shared cache may be read-only
-            os.utime(folder)
         return folder, contents
     except OSError as error:
         raise UserError(
@@ -147,7 +194,9 @@ def file_state(path: Path) -> list[object]:
     if not path.exists():  # generated, or a broken link that reading will report
         return []
     status = path.stat()
-    return [status.st_size, status.st_mtime_ns, os.access(path, os.R_OK)]
+    # Files from an archive can share size and time. The device is left out: it differs by machine.
+    identity = status.st_ino, status.st_ctime_ns
+    return [status.st_size, status.st_mtime_ns, *identity, os.access(path, os.R_OK)]
 
 
 def _build(build: Callable[[Path], dict[str, Any]], draft: Path, folder: Path) -> dict[str, Any]:
@@ -166,11 +215,71 @@ def _build(build: Callable[[Path], dict[str, Any]], draft: Path, folder: Path) -
     return contents
 
 
-def _clear_away(home: Path, damaged: Path) -> None:
-    """Remove wrecks, and outdated caches once no run can still be reading them."""
-    for folder in filter(Path.is_dir, list(home.iterdir())):
-        if folder in (damaged, home / "draft") or time.time() - folder.stat().st_mtime > _KEEP_FOR:
-            shutil.rmtree(folder)
+def keep(entry: Path) -> None:
+    """Call it before using an entry of a cache's home, which then outlasts this process."""
+    root = entry.absolute().parents[1]
+    with suppress(OSError, NotImplementedError):  # a shared cache may be read-only, or lack locks
+        _lease(root).add(entry.absolute())
+    for path in (entry.parent, entry):
+        with suppress(OSError, NotImplementedError):
+            if time.time() - path.stat().st_mtime < _KEEP_FOR - _SLACK:
+                os.utime(path)
+            else:  # a sweep may be just about to remove it
+                with FileLock(root / _LEASES / "sweep"):
+                    os.utime(path)
+
+
+@cache
+def _lease(root: Path) -> set[Path]:
+    """One lock, named after the present time, guards all that this process uses from now on."""
+    (root / _LEASES).mkdir(parents=True, exist_ok=True)
+    lock, used = FileLock(root / _LEASES / f"{time.time():.0f}-{uuid.uuid4().hex}"), set[Path]()
+    lock.acquire()
+
+    @atexit.register  # and not sooner, or an old cache would go just before it is wanted
+    def leave() -> None:
+        for path in used:
+            with suppress(OSError):
+                os.utime(path)
+        with suppress(OSError):
+            lock.release(force=True)
+            Path(lock.lock_file).unlink(missing_ok=True)
+        if (root / _LEASES).is_dir():  # or else the cache has been deleted, and must not come back
+            sweep(root)
+
+    return used
+
+
+def sweep(root: Path) -> None:
+    """Remove the caches that have long been unused. What cannot be removed waits for next time."""
+    with suppress(OSError), FileLock(root / _LEASES / "sweep", timeout=0):
+        limit = min([time.time() - _KEEP_FOR, *_starts_of_long_runs(root)])
+        for home in list(root.iterdir()):
+            if _HOME.fullmatch(home.name) and not home.is_symlink():
+                with suppress(OSError):
+                    _sweep_home(home, limit)
+
+
+def _starts_of_long_runs(root: Path) -> Iterator[float]:
+    for lease in list((root / _LEASES).iterdir()):
+        named = _LEASE.fullmatch(lease.name)
+        if named and (start := int(named[1]) - _SLACK) < time.time() - _KEEP_FOR:
+            try:
+                with FileLock(lease, timeout=0):
+                    pass
+                lease.unlink(missing_ok=True)  # its process was killed
+            except OSError:  # which includes the timeout
+                yield start
+
+
+def _sweep_home(home: Path, limit: float) -> None:
+    is_unused = home.stat().st_mtime < limit
+    for entry in list(home.iterdir()):
+        if _ENTRY.fullmatch(entry.name) and entry.lstat().st_mtime < limit:
+            (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
+    if is_unused and {entry.name for entry in home.iterdir()} <= {"lock"}:
+        (home / "lock").unlink(missing_ok=True)
+        home.rmdir()
 
 
 def _digest(description: list[object]) -> str:

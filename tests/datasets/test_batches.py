@@ -1,4 +1,3 @@
-import os
 import pickle
 
 import numpy as np
@@ -34,9 +33,7 @@ def test_the_cache_is_built_once_and_again_when_a_file_changes(data, tmp_path, c
     assert in_use.test.cloud(0).points.any()
     for points in list((tmp_path / "cache").rglob("points")):
         points.write_bytes(b"cut")
-        os.utime(points.parent, (0, 0))
     assert splits_packed() == 2
-    assert len(list((tmp_path / "cache").rglob("points"))) == 2  # the long unused one is gone
     assert sorted((tmp_path / "data").rglob("*")) == files  # so the data may be read-only
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import numpy as np
 
-from point2vec.cli.files import IS_OWN, IsOwn, require_suffix
+from point2vec.cli.files import require_suffix
 from point2vec.cli.pictures.maps import lay_out
 from point2vec.cli.pictures.panels import Panel
 from point2vec.utils.errors import import_extra, require
@@ -33,9 +33,8 @@ def _writer(path: Path) -> ModuleType:
     return importlib.import_module(path.suffix.lower(), __package__)
 
 
-def picture_check(path: Path, suffixes: Sequence[str]) -> IsOwn:
-    """Refuse, before the work, what could not be drawn. It returns the check of an earlier file."""
+def picture_check(path: Path, suffixes: Sequence[str]) -> None:
+    """Refuse, before the work, what could not be drawn."""
     require_suffix(path, suffixes)
     if path.suffix.lower() == ".html":
         import_extra("plotly", "html", "Drawing an HTML page")
-    return IS_OWN[f"picture{path.suffix.lower()}"]

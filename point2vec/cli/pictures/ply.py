@@ -18,7 +18,7 @@ def write_clouds(panels: Sequence[Panel], path: Path) -> None:
     header = [
         "ply",
         "format binary_little_endian 1.0",
-        "comment Drawn by point2vec",  # tells our pictures from a user's scans
+        "comment Drawn by point2vec",
         f"element vertex {sum(len(panel.points) for panel in panels)}",
         *(f"property {kind} {name}" for name, kind in properties.items()),
         "end_header\n",
