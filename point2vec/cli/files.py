@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -64,12 +64,20 @@ class CloudFiles:
         require(paths, f"{given[0]}: holds no point cloud files, apart from earlier outputs.")
         return cls(paths, options, getattr(flags, "skip_bad_files", False))
 
+    def reader(self, model: Model) -> Callable[[Path], Cloud]:
+        """It reads attributes too, if the model has channels, and refuses what the model would."""
+        how = model.manifest.preprocessing
+
+        def read(path: Path) -> Cloud:
+            cloud = read_cloud(path, columns=self.options.columns, attributes=bool(how.channels))
+            if not model.manifest.is_for_scenes:
+                how.require_object(cloud, path)
+            return cloud
+
+        return read
+
     def read(self, model: Model, doing: str) -> Iterator[tuple[Path, Cloud]]:
-        """With their attributes, if the model has channels."""
-        attributes = bool(model.manifest.preprocessing.channels)
-        return self.each(
-            partial(read_cloud, columns=self.options.columns, attributes=attributes), doing
-        )
+        return self.each(self.reader(model), doing)
 
     def each(
         self, work: Callable[[Path], T], doing: str, despite_problems: bool = False
@@ -144,10 +152,6 @@ class Outputs:
     def claim_scan(self, path: Path) -> None:
         """A classified scan takes long to make, so it gets no mark."""
         self._claim(path, "", "exists")
-
-    def claim_json(self, path: Path | None) -> None:
-        """For results that a sweep continues, and which it tells from other files by itself."""
-        Outputs(self._inputs, "fewshot", overwrite=True).claim(path)
 
     def _claim(self, path: Path, mark: str, why_not: str) -> None:
         require_writable(path)

@@ -17,10 +17,11 @@ from point2vec.cli.pictures.panels import Panel, label_colours
 from point2vec.cloud import by_file_row
 from point2vec.formats import LAS_SUFFIXES
 from point2vec.model.model import Model, SceneModel
+from point2vec.model.seen import AXIS_SAMPLE
 from point2vec.scenes.predict import OUTPUT_SUFFIXES, is_las, require_room_for_codes
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import require, warn
-from point2vec.utils.files import has_mark, replacing, write_csv, write_json
+from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
 
 LABELS_SUFFIX, PARTS_SUFFIX = ".labels.txt", ".parts.ply"
 Records = list[dict[str, Any]]
@@ -110,6 +111,10 @@ def _is_part_file(path: Path, folder: Path | None) -> bool:
 def _classes(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
+    # Once, on files from all over the input, since a batch may hold a single class.
+    some = files.paths[:: -(-len(files.paths) // AXIS_SAMPLE)]
+    model.check_up_axis(cloud for _, cloud in each_file(some, files.reader(model), "Checking", {}))
+    model.checks_up_axis = False
     paths, logits = files.all_rows(model, model.logits, options.batch_size or 32)
     names, shares, records = model.class_names, torch.from_numpy(logits).softmax(1).numpy(), []
     for path, own in zip(paths, shares, strict=True):
@@ -147,7 +152,7 @@ def _parts(
             if options.json:
                 records.append({"path": str(path), "labels": by_row.tolist()})
             if places:
-                up_axis = model.manifest.preprocessing.up_axis
+                up_axis = model.manifest.preprocessing.up_axis_of(cloud)
                 panel = Panel(
                     path.name, cloud.points, label_colours(labels), up_axis, labels=labels
                 )

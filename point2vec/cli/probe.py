@@ -15,10 +15,12 @@ from point2vec.cli import MODEL, Parser, share, whole
 from point2vec.cli.files import Outputs, load_model, require_suffix
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import CloudSet, Corpus, open_objects
+from point2vec.data.held_out import without_trained
 from point2vec.evaluation import probes
 from point2vec.evaluation.corruptions import Corruptions, summary_rows
 from point2vec.evaluation.probes import Embedded
 from point2vec.model.model import Model
+from point2vec.model.seen import Seen
 from point2vec.utils.display import aligned, as_percentages
 from point2vec.utils.errors import require
 from point2vec.utils.files import write_json
@@ -84,9 +86,14 @@ def run_probe(arguments: list[str]) -> None:
         outputs.claim_model(options.output, options.checkpoint, *data)
     model = load_model(options)
     model.manifest.require_objects("A probe")
-    how, corpus = model.manifest.preprocessing, _open(model, options)
+    opened = _open(model, options)
+    taught = Seen(model.seen.trained) if model.head else Seen()  # pretraining shows no labels
+    seen = taught.after(
+        opened.train.fingerprints, opened.val.fingerprints if opened.val else taught.validated
+    )
+    how, corpus = opened.preprocessing, without_trained(opened, seen.trained)
     print(corpus.summary())
-    split = "val" if options.val_fraction or corpus.test is None else "test"
+    split = "val" if options.val_fraction or opened.test is None else "test"
     train, test = probes.probe_splits(corpus, options.data_dir, split)
     if corruptions := Corruptions.asked_for(options.corruptions, options.seed):
         corruptions.check(len(corpus.class_names), how)
@@ -135,8 +142,11 @@ def run_probe(arguments: list[str]) -> None:
             embed = partial(probes.embed_with, {"trained": model.encoder})
             labelled += [embed(of, how, options.batch_size)["trained"] for of in rest]
             labelled.append(scored["trained"])
+            seen = seen.after(
+                np.concatenate([of.fingerprints for of in (*rest, test)]), seen.validated
+            )
         everything = Embedded(*map(np.concatenate, zip(*labelled, strict=True)))
-        _write_classifier(model, corpus, everything, scored["trained"], options)
+        _write_classifier(model, corpus, everything, scored["trained"], seen, options)
 
 
 def _open(model: Model, options: argparse.Namespace) -> Corpus[CloudSet]:
@@ -157,9 +167,10 @@ def _write_classifier(
     corpus: Corpus[CloudSet],
     train: Embedded,
     held_out: Embedded,
+    seen: Seen,
     options: argparse.Namespace,
 ) -> None:
-    classifier = probes.with_linear_head(model, train, corpus)
+    classifier = probes.with_linear_head(model, train, corpus, seen)
     classifier.save(options.output)
     report = f"Wrote {options.output}, a classifier that is fitted on {len(train.labels):,} clouds"
     if not options.fit_on_all:

@@ -111,7 +111,8 @@ def run_fewshot(arguments: list[str]) -> None:
             flag.partition("=")[0] not in _DECIDED_HERE,
             f"{flag} does not apply to fewshot, which takes CHECKPOINT, DATA_DIR and --seed.",
         )
-    Outputs([options.checkpoint, options.data_dir]).claim_json(options.json)
+    # A sweep continues its results, and tells them from other files by itself.
+    Outputs([options.checkpoint, options.data_dir], "fewshot", overwrite=True).claim(options.json)
     fixed = ["--model.pretrained_ckpt_path", str(options.checkpoint)]
     fixed += ["--data.data_dir", options.data_dir]
     if options.encoder is not None:

@@ -27,7 +27,7 @@ MOST_POINTS = 32_768  # longer clouds are thinned before farthest point sampling
 SCENE_SCALE = 20  # voxels in the length that becomes 1, so that a crop's radius is about 1
 IS_STRAY = "is_stray"  # an attribute (N, 1) of a prepared cloud that has such points
 _WIDEST_OBJECT, _HIGHEST_GROUND = 40, 9000  # metres
-_MOST_SCALES = 200  # between an object's radius and `scale`, either way
+_MOST_SCALES = 200  # between an object's length and `scale`, either way
 _MOST_SPREADS = 4.0  # a wild value counts as this far from the usual ones
 _POSES = 4  # as it is, and after half a turn about x, y or z
 
@@ -113,6 +113,33 @@ class Preprocessing:
         channels = [one if one.width else fitted.get(one.name, one) for one in self.channels]
         return replace(self, channels=tuple(channels))
 
+    def require_object(self, cloud: Cloud, name: object) -> None:
+        """Refuse what a model of objects could only get wrong."""
+        (across, up), points = cloud.metres, cloud.points
+        if across is None or up is None:
+            raise UserError(f"{name}: has x and y in degrees. Project it to metres first.")
+        if not self.scale and len(points) <= MOST_POINTS:
+            return
+        # By the quartiles, which stray points do not move.
+        some = points[:: 1 + len(points) // 1000] * np.array([across, across, up])
+        low, centre, high = np.percentile(some, [25, 50, 75], axis=0)
+        _, width, length = np.sort(2 * (high - low))
+        if self.scale and length:
+            require(
+                1 / _MOST_SCALES < length / self.scale < _MOST_SCALES,
+                f"{name}: is about {length:.3g} long, and data.scale is {self.scale:g}, so their "
+                "units differ. A file that states its unit is read in metres. Convert the cloud, "
+                "or train with another data.scale.",
+            )
+        is_on_a_map = abs(centre[:2]).max() > 100 * length and abs(centre[2]) < _HIGHEST_GROUND
+        is_wide = len(points) > MOST_POINTS and width > max(_WIDEST_OBJECT, 4 * (self.scale or 0))
+        require(
+            not is_wide or not (is_on_a_map or _is_surveyed(cloud)),
+            f"{name}: is a whole scan, and this model takes single objects. Cut the objects out, "
+            "or train a model of scenes with -c pretrain_scenes and -c segment_scenes. If it is "
+            f"one large object, thin it to {MOST_POINTS:,} points.",
+        )
+
     def prepare(self, cloud: Cloud, name: object) -> Cloud:
         """Centre in float64, turn y up and divide, into float32. Every point keeps its row."""
         points, names = cloud.points, self.channel_names
@@ -120,13 +147,10 @@ class Preprocessing:
         require(len(points), f"{name}: expected points of shape (N, 3), found {points.shape}.")
         require((points != points[0]).any(), f"{name}: all of its points are the same.")
         attributes = channel_values(cloud.attributes, names, name)
+        self.require_object(cloud, name)
         across, up = cloud.metres
-        if across is None or up is None:
-            raise UserError(
-                f"{name}: its x and y are degrees, which distort its shape. Reproject it to metres."
-            )
         if across != up or (self.scale and up != 1):
-            points = points * [across, across, up]
+            points = points * np.array([across, across, up])
 
         kept: np.ndarray | slice = slice(None)
         if self.drop_strays and (strays := find_strays(points)).size:
@@ -135,23 +159,8 @@ class Preprocessing:
         centre = points[kept].mean(0, dtype=np.float64)
         centred = points - centre
         body = centred[kept]
-        radius = np.sqrt(np.einsum("ij,ij->i", body, body).max())
-        if self.scale:
-            require(
-                1 / _MOST_SCALES < radius / self.scale < _MOST_SCALES,
-                f"{name}: its radius is {radius:.3g}, and data.scale is {self.scale:g}, so their "
-                "units differ. A file that states its unit is read in metres. Convert the cloud, "
-                "or train with another data.scale.",
-            )
-        unit = up if points is cloud.points else 1.0
-        require(
-            radius < 2 * (self.scale or 0) or not _is_a_scene(cloud, body, centre, unit),
-            f"{name}: is a whole scan, and this model takes single objects. Cut the objects out, "
-            "or train a model of scenes with -c pretrain_scenes and -c segment_scenes. If it is "
-            f"one large object, thin it to {MOST_POINTS:,} points.",
-        )
         turn = _principal_axes(body) if self.up_axis == "any" else self.up_axis_of(cloud)
-        centred /= self.scale or radius or 1
+        centred /= self.scale or np.sqrt(np.einsum("ij,ij->i", body, body).max()) or 1
         if "normal" in attributes:
             attributes["normal"] = turn_y_up(attributes["normal"], turn)
         points = turn_y_up(centred.astype(np.float32), turn)
@@ -218,15 +227,6 @@ def without_strays(cloud: Cloud) -> Cloud:
 
 def _is_surveyed(cloud: Cloud) -> bool:
     return cloud.name.lower().endswith((".las", ".laz", ".e57"))
-
-
-def _is_a_scene(cloud: Cloud, centred: np.ndarray, centre: np.ndarray, metres: float) -> bool:
-    """Many points, spread over more ground than a building, from a survey or on a map."""
-    if len(centred) <= MOST_POINTS:
-        return False
-    _, width, length = np.sort(np.ptp(centred[:: len(centred) // 1000], axis=0))
-    is_on_a_map = abs(centre[:2]).max() > 100 * length and abs(centre[2]) < _HIGHEST_GROUND
-    return bool(width * metres > _WIDEST_OBJECT and (_is_surveyed(cloud) or is_on_a_map))
 
 
 def _principal_axes(centred: np.ndarray) -> np.ndarray:

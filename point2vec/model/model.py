@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -141,24 +141,28 @@ class Model(nn.Module):
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
         self._require_task("classify", "logits")
-        self._check_up_axis(listed := _as_list(clouds), batch_size)
+        listed = _as_list(clouds)
+        self.check_up_axis(listed[:: -(-len(listed) // AXIS_SAMPLE)])
         return self._for_each(listed, self, batch_size)
 
     @torch.no_grad()
-    def _check_up_axis(self, clouds: list[CloudLike], batch_size: int) -> None:
+    def check_up_axis(self, clouds: Iterable[CloudLike]) -> None:
+        """Refuse clouds that look more like a classifier's training clouds when they are turned."""
         how, head = self.manifest.preprocessing, self.head
-        if self.checks_up_axis and len(self.seen.embeddings) and how.up_axis != "any":
-            other: Axis = "z" if how.up_axis == "y" else "y"
-            some, pool = clouds[:: -(-len(clouds) // AXIS_SAMPLE)], partial(head.pool, self.encoder)
-            with warnings.catch_warnings(action="ignore", category=Point2VecWarning):  # said later
-                both = [
-                    self._for_each(some, pool, batch_size, how=x) for x in (how, how.told(other))
-                ]
-            device = next(self.parameters()).device
-            now, then = (
-                _array(head.layers(torch.from_numpy(x).to(device))).argmax(1) for x in both
-            )
-            self.seen.check_up_axis(both[0], both[1], now != then, (how.up_axis, other))
+        if not self.checks_up_axis or not len(self.seen.embeddings) or how.up_axis == "any":
+            return
+        other: Axis = "z" if how.up_axis == "y" else "y"
+        device, pairs = self._ready_for("A class"), []
+        # Whatever else is wrong with a cloud is reported when it is classified.
+        with warnings.catch_warnings(action="ignore", category=Point2VecWarning):
+            for cloud in clouds:
+                with suppress(UserError):
+                    both = [sample_one(cloud, one, device)[1] for one in (how, how.told(other))]
+                    pairs.append(head.pool(self.encoder, torch.cat(both)))
+        if pairs:
+            as_read, turned = torch.stack(pairs, dim=1)
+            differs = head.layers(as_read).argmax(1) != head.layers(turned).argmax(1)
+            self.seen.check_up_axis(as_read, turned, differs, (how.up_axis, other))
 
     @torch.no_grad()
     def embed_patches(self, cloud: CloudLike) -> tuple[np.ndarray, np.ndarray]:
@@ -203,10 +207,9 @@ class Model(nn.Module):
         compute: Callable[[Tensor], Tensor],
         batch_size: int,
         runs_network: bool = True,
-        how: Preprocessing | None = None,
     ) -> np.ndarray:
         device = self._ready_for("One result for a whole cloud", runs_network)
-        how = how or self.manifest.preprocessing
+        how = self.manifest.preprocessing
         require(batch_size > 0, "batch_size must be positive.")
         listed = _as_list(clouds)
         prepared = (_prepared(cloud, how, f"cloud {index}") for index, cloud in enumerate(listed))

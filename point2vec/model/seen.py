@@ -60,14 +60,14 @@ class Seen:
         return cls(*(tensors[name].cpu().numpy() for name in blanks))
 
     def check_up_axis(
-        self, as_read: np.ndarray, turned: np.ndarray, differs: np.ndarray, axes: tuple[str, str]
+        self, as_read: Tensor, turned: Tensor, differs: Tensor, axes: tuple[str, str]
     ) -> None:
         """Compare the same clouds' embeddings under two up axes. `differs` is of their classes."""
-        known = torch.from_numpy(self.embeddings).float()
+        known = torch.tensor(self.embeddings).to(as_read)
         require(known.shape[1] == as_read.shape[1], "The model's seen.embeddings are damaged.")
-        now, then = (torch.cdist(torch.from_numpy(of), known).amin(1) for of in (as_read, turned))
-        is_nearer = (then < now).numpy()
-        is_changed, (read, other) = is_nearer & differs, axes
+        now, then = (torch.cdist(of, known).amin(1) for of in (as_read, turned))
+        is_nearer = (then < now).cpu().numpy()
+        is_changed, (read, other) = is_nearer & differs.cpu().numpy(), axes
         finding = f"read with {read} up, but look more like the training clouds with {other} up"
         remedy = f'Use --up_axis {other}, or load(..., up_axis="{other}").'
         if len(differs) < _FEWEST_TO_REFUSE:

@@ -25,15 +25,24 @@ from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
 from point2vec.scenes.crops import Crop, Spot, cover, crop_cloud, crop_heights, cut, reach
 from point2vec.scenes.head import SceneHead, centred
-from point2vec.scenes.tile import MOST_CELLS, VOXELS_A_CELL, Tile, build_tile, cell_of, key_of
+from point2vec.scenes.tile import (
+    MOST_CELLS,
+    VOXELS_A_CELL,
+    Tile,
+    build_tile,
+    cell_of,
+    cells_of_keys,
+    key_of,
+)
 from point2vec.utils.display import progress
-from point2vec.utils.errors import Point2VecWarning, UserError, require, warn
+from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import replacing
 
 OUTPUT_SUFFIXES = (*LAS_SUFFIXES, ".txt")
 _ROWS_AT_ONCE = 1_000_000
 Runs = Iterator[tuple[slice, np.ndarray]]  # of a tile's points in its own order, with their values
 _OBJECT_CELLS = 4  # the most that a shape in the unit sphere can touch
+_OBJECT_POINTS = 100
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 OVERLAP = 2.5
 T = TypeVar("T")
@@ -157,12 +166,12 @@ def temporary_tile(scan: Path | Cloud, how: Preprocessing, options: ReadOptions)
                 f"{name}: cannot be sorted in {folder} ({error.strerror or error}). Set TMPDIR to "
                 "a folder with about 100 free bytes for each point."
             ) from error
-        if tile.point_count and len(tile.array("cell_keys")) <= _OBJECT_CELLS:
-            width = 2 * VOXELS_A_CELL * tile.voxel_size
-            warn(
-                f"{name}: is under {width:g} m wide, and this is a model of scenes. If it is a "
-                "single object, use a model of objects. If not, its unit must be the metre."
-            )
+        require(
+            not _is_an_object(tile),
+            f"{name}: is under {2 * VOXELS_A_CELL * tile.voxel_size:g} m wide, and this is a model "
+            "of scenes. If it is a single object, use a model of objects. If not, its unit must be "
+            "the metre.",
+        )
         # Windows and NFS cannot delete a folder while one of its files is mapped.
         try:
             yield tile
@@ -171,6 +180,13 @@ def temporary_tile(scan: Path | Cloud, how: Preprocessing, options: ReadOptions)
             raise
         finally:
             tile.close()
+
+
+def _is_an_object(tile: Tile) -> bool:
+    """A scan's edge tile may be as small, but it has few points or lies out on a map."""
+    if tile.point_count < _OBJECT_POINTS or len(keys := tile.array("cell_keys")) > _OBJECT_CELLS:
+        return False
+    return bool(abs(cells_of_keys(keys)).max() <= _OBJECT_CELLS)
 
 
 def blend(

@@ -2,7 +2,7 @@
 
 import colorsys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from point2vec.cloud import UNLABELLED, Cloud
-from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions
 from point2vec.model.model import Model, SceneModel, interpolate_all
 from point2vec.scenes.dataset import to_classes
@@ -70,7 +69,7 @@ def thinned_rows(count: int, limit: int) -> np.ndarray:
 def part_panel(model: Model, cloud: Cloud, title: str, category: str | None) -> Panel:
     labels = model.segment(cloud, category)
     legend = {f"part {part}": label_colour(part) for part in np.unique(labels).tolist()}
-    up_axis = model.manifest.preprocessing.up_axis
+    up_axis = model.manifest.preprocessing.up_axis_of(cloud)
     return Panel(title, cloud.points, label_colours(labels), up_axis, legend, labels)
 
 
@@ -79,11 +78,13 @@ def feature_panels(model: Model, clouds: Sequence[Cloud], titles: Sequence[str])
     patches = [model.embed_patches(cloud) for cloud in clouds]
     # What all patches of a shape share says which shape it is, and would give it a tint of its own.
     colours = feature_colours([features - features.mean(0) for features, _ in patches])
-    up_axis, panels = model.manifest.preprocessing.up_axis, []
+    how, panels = replace(model.manifest.preprocessing, channels=()), []
     for cloud, title, (_, rows), of_patches in zip(clouds, titles, patches, colours, strict=True):
-        queries = torch.from_numpy(Preprocessing().prepare(cloud, title).points)
+        queries = torch.from_numpy(how.prepare(cloud, title).points)
         spread = interpolate_all(queries[rows], torch.from_numpy(of_patches).float(), queries)
-        panels.append(Panel(title, cloud.points, spread.round().astype(np.uint8), up_axis))
+        panels.append(
+            Panel(title, cloud.points, spread.round().astype(np.uint8), how.up_axis_of(cloud))
+        )
     return panels
 
 
