@@ -60,7 +60,7 @@ def run_stages(session: Session, seconds: float, serial: bool) -> list[Outcome]:
 
 def table(machine: Machine, outcomes: list[Outcome]) -> str:
     from measuring.figures import Figure
-    from point2vec.evaluation.tables import aligned
+    from point2vec.utils.display import aligned
 
     rows: list[tuple[Any, ...]] = [("Stage", "Result", "Seconds", "Detail")]
     for outcome in outcomes:
