@@ -121,7 +121,7 @@ class SameGradients(Callback):
             return Mask(order[:, :3], order[:, 3:])
 
         point2vec.draw_mask = fixed_mask
-        task.sample = lambda batch, _: torch.arange(64).expand(len(batch.points), -1)
+        task.draw_rows = lambda batch, _: torch.arange(64).expand(len(batch.points), -1)
         task.eval()
 
     def on_before_optimizer_step(self, trainer, task, optimizer):
