@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from gpu_check.forking import start_server
 from gpu_check.machine import Machine, examine
 from gpu_check.running import Outcome, Session
 
@@ -60,6 +62,7 @@ def run_stages(session: Session, seconds: float, serial: bool) -> list[Outcome]:
 
 def table(machine: Machine, outcomes: list[Outcome]) -> str:
     from measuring.figures import Figure
+
     from point2vec.utils.display import aligned
 
     rows: list[tuple[Any, ...]] = [("Stage", "Result", "Seconds", "Detail")]
@@ -79,8 +82,11 @@ def main() -> None:
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         sys.exit(f"--output: {options.output} cannot be made ({error.strerror}).")
+    if options.cpu:  # most of a rehearsal's time would go to imports
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        start_server("gpu_check.warm")
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(machine, Path(folder), options.output.resolve())
+        session = Session(machine, Path(folder), options.output.resolve(), forks=options.cpu)
         seconds = 60 * options.minutes - (time.monotonic() - began)
         outcomes = run_stages(session, seconds, options.serial)
 

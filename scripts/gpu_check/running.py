@@ -10,12 +10,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from gpu_check.forking import Forked, as_python
 from gpu_check.machine import Machine
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+Process = subprocess.Popen | Forked
 
 
 class StageFailedError(Exception):
@@ -40,6 +43,7 @@ class Session:
     machine: Machine
     folder: Path  # for runs and caches; it is removed afterwards
     logs: Path
+    forks: bool = False  # whether the fork server runs
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def run_lane(
@@ -87,14 +91,27 @@ class Stage:
             return self.finish(process, code)
 
     @contextmanager
-    def started(self, *arguments: object, **environment: str) -> Iterator[subprocess.Popen]:
+    def started(self, *arguments: object, **environment: str) -> Iterator[Process]:
         self._require_time()
         self.folder.mkdir(exist_ok=True)
-        command = [sys.executable, *map(str, arguments)]
+        process = self._start([*map(str, arguments)], environment)
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGKILL)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its ranks and loader workers
+            while process.poll() is None:
+                time.sleep(0.01)
+
+    def _start(self, arguments: list[str], environment: dict[str, str]) -> Process:
         with self.log.open("a") as log:
-            print(f"$ {shlex.join(command)}", file=log, flush=True)
-            process = subprocess.Popen(
-                command,
+            print(f"$ {shlex.join([sys.executable, *arguments])}", file=log, flush=True)
+            if self.session.forks and not environment:  # torch reads its variables on import
+                work = partial(as_python, *arguments)
+                return Forked(work, self.log, self.folder, self._environment())
+            return subprocess.Popen(
+                [sys.executable, *arguments],
                 cwd=self.folder,
                 env=self._environment() | environment,
                 stdin=subprocess.DEVNULL,
@@ -102,18 +119,12 @@ class Stage:
                 stderr=log,
                 start_new_session=True,
             )
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # with its ranks and loader workers
-            process.wait()
 
-    def finish(self, process: subprocess.Popen, code: int = 0) -> str:
+    def finish(self, process: Process, code: int = 0) -> str:
         self.wait_until(lambda: process.poll() is not None)
         last_line = self.log.read_text(errors="replace").strip().splitlines()[-1]
-        if process.returncode != code:
-            raise StageFailedError(f"exit code {process.returncode}: {last_line[:120]}")
+        if process.poll() != code:
+            raise StageFailedError(f"exit code {process.poll()}: {last_line[:120]}")
         return last_line
 
     def wait_until(self, condition: Callable[[], object]) -> None:
