@@ -12,7 +12,8 @@ python "$root/scripts/write_scenes.py" "$work/tiles" --side 30
 python -m venv "$work/venv"
 cd "$work"
 export PATH="$work/venv/bin:$PATH" POINT2VEC_CACHE="$work/cache" HF_HUB_OFFLINE=1
-unset PYTHONPATH
+# pip compiles nothing here, so the first command must keep what it compiles for the others.
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 install() {
     python -m pip install --quiet --no-compile --constraint "$root/constraints.txt" "$@"
