@@ -10,7 +10,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from point2vec.nn import transformer
+from point2vec.nn.fast import layers
 from point2vec.train.trainer import Trainer
 from tests.support.runs import LOOPBACK
 from tests.support.tasks import task_and_batch
@@ -71,7 +71,7 @@ class Step(torch.nn.Module):
 @pytest.mark.usefixtures("process_group")
 def test_ddp_cuts_the_compiled_step_at_its_buckets_and_the_gradients_stay(monkeypatch):
     # Skipping dropped samples would draw other dropout masks than the compiled step does.
-    monkeypatch.setattr(transformer, "is_eager_cpu", lambda _: False)
+    monkeypatch.setattr(layers, "is_eager_cpu", lambda _: False)
     flags = "--model.encoder.depth=1", "--model.objective.decoder.depth=1"
     task, batch = task_and_batch("pretrain", *flags, "--model.encoder.dim=160")  # over 2 MB
     weights, graphs = [weight for weight in task.parameters() if weight.requires_grad], []
