@@ -1,31 +1,38 @@
 """scripts/paper.sh, from an empty folder to its table, with a kill on the way."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
+from argparse import Namespace
 from pathlib import Path
 
+import paper
 import pytest
+import torch
+from gpu_check.forking import as_python
 
 from tests.support import published_data
-from tests.support.runs import PATIENCE, REPOSITORY, Run, wait_until
+from tests.support.runs import REPOSITORY, Run, exit_code, forked, spy, tiny, wait_until
 
 pytestmark = pytest.mark.slow
-PAPER = sys.executable, REPOSITORY / "scripts/paper.py", "--size", "tiny", "--accept_terms"
+PAPER = as_python, REPOSITORY / "scripts/paper.py", "--size", "tiny", "--accept_terms"
+
+
+def printed_by(log, *call, code=0):
+    with forked(Path(log), *call) as process:
+        assert exit_code(process) == code, Path(log).read_text()
+    return Path(log).read_text()
 
 
 def test_from_nothing_to_the_table(workdir):
     mirror = published_data.write_mirror(published_data.write_unpacked(Path("sets")), Path("web"))
     output = Path("runs/paper-tiny")
-    with published_data.serving(mirror) as server:
-        command = [*PAPER, "--from", server.address]
-        with subprocess.Popen(command, start_new_session=True) as first:
-            wait_until(lambda: any(output.glob("modelnet40/*/*/last.ckpt")) or first.poll())
-            os.killpg(first.pid, signal.SIGKILL)
-    assert first.returncode == -signal.SIGKILL
-    printed = subprocess.check_output(PAPER, text=True, timeout=2 * PATIENCE)
+    with (
+        published_data.serving(mirror) as server,
+        forked(Path("first"), *PAPER, "--from", server.address) as first,
+    ):
+        wait_until(lambda: any(output.glob("modelnet40/*/*/last.ckpt")) or first.poll())
+    assert first.poll() == -signal.SIGKILL, Path("first").read_text()
+    printed = printed_by("second", *PAPER)
     assert "-c demo" not in printed  # pretraining was finished
     assert "finetune_modelnet40" not in printed  # and this one continues from its checkpoint
 
@@ -39,5 +46,13 @@ def test_from_nothing_to_the_table(workdir):
     assert "Not the paper's data: ShapeNet55 has 18 train and not 41,952" in text
     assert "94.65" in text
 
-    other = subprocess.run([*PAPER, "--pretrained", "point2vec-small"], stderr=subprocess.PIPE)
-    assert b"was begun with another --pretrained" in other.stderr
+    other = printed_by("third", *PAPER, "--pretrained", "point2vec-small", code=1)
+    assert "was begun with another --pretrained" in other
+
+
+def test_a_stage_on_two_devices_is_a_command_of_its_own(workdir):
+    """Or Lightning would start the whole script again for the second one."""
+    experiment = paper.Experiment(Namespace(size="tiny", output=workdir, devices=2))
+    command, *flags = tiny("unused", "finetune", *spy("Witness", folder=workdir))
+    assert "on 2 x cpu" in printed_by("log", experiment.run, command, "stage", *flags)
+    assert torch.load("1.pt")["steps"] == Run.only("stage").results["last"]["step"] == 8

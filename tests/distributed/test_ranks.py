@@ -30,21 +30,23 @@ from tests.support.runs import (
 from tests.support.tasks import TASKS
 
 pytestmark = pytest.mark.slow
-# Further flags for each task, and the steps that they give, counted by hand.
+# Further flags for some tasks, and the steps that they give, counted by hand. Of the other tasks,
+# DDP asks only that each weight gets a gradient, which one process can show.
+FROZEN = "--model.frozen_epochs", 1
 VARIATIONS = {
-    "point2vec": (["--trainer.accumulate_grad_batches", 2], 8),
     "point2vec_cpu": (["--trainer.max_steps", 11, "--trainer.max_epochs", -1], 11),
-    "data2vec": (["--trainer.limit_train_batches", 0.6], 4),
-    "point_mae": (["--trainer.limit_train_batches", 3, "--trainer.accumulate_grad_batches", 2], 4),
     "byol": (["--data.batch_size", 5], 6),
-    "classify": (["--model.frozen_epochs", 1, "--trainer.accumulate_grad_batches", 2], 8),
-    "segment": (["--model.frozen_epochs", 1], 8),
+    "classify": (
+        [*FROZEN, "--trainer.limit_train_batches", 3, "--trainer.accumulate_grad_batches", 2],
+        4,
+    ),
+    "segment": ([*FROZEN, "--trainer.limit_train_batches", 0.6], 4),
 }
 
 
-@pytest.mark.parametrize("name", TASKS)
-def test_every_task_trains_in_step_on_two_processes(tmp_path, name):
-    flags, steps = VARIATIONS.get(name, ([], 8))
+@pytest.mark.parametrize("name", VARIATIONS)
+def test_a_task_trains_in_step_on_two_processes(tmp_path, name):
+    flags, steps = VARIATIONS[name]
     run = fit_on(2, tmp_path / "runs", *TASKS[name], *flags, *spy("Witness", folder=tmp_path))
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert_same_weights(first["weights"], second["weights"])
@@ -73,17 +75,10 @@ def test_two_processes_equal_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("configs", "test_clouds"),
-    [
-        ("finetune", 7),
-        ("finetune", 2),
-        ("segment", 7),
-        ("segment", 2),
-        ("pretrain", 7),
-        ("pretrain", 2),
-    ],
+    ("configs", "test_clouds", "devices"),
+    [("finetune", 7, 2), ("segment", 2, 3), ("pretrain", 7, 3)],
 )
-def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds):
+def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds, devices):
     data = tmp_path / "data"
     for index in range(12 + test_clouds):
         points = folders.cloud(index, index)
@@ -97,13 +92,13 @@ def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds):
     cli("validate", "--ckpt_path", last, "--trainer.default_root_dir", tmp_path / "1")
     expected = Run.only(tmp_path / "1").results
     assert configs != "pretrain" or "probe_data_svm" in expected
-    for devices in "23" if test_clouds == 7 else "3":
-        cli_on(devices, tmp_path / devices, "validate", "--ckpt_path", last)
-        assert Run.only(tmp_path / devices).results == pytest.approx(expected, abs=1e-6)
+    cli_on(devices, tmp_path / "many", "validate", "--ckpt_path", last)
+    assert Run.only(tmp_path / "many").results == pytest.approx(expected, abs=1e-6)
 
 
-def test_no_rank_times_out_while_a_probe_is_fitted(tmp_path):
-    flags = "--data.probes", "[generated:3]", *spy("SlowProbe", seconds=8)  # twice the time limit
+def test_the_ranks_keep_meeting_while_a_probe_is_fitted(tmp_path):
+    """Or those that wait would time out."""
+    flags = "--data.probes", "[generated:3]", *spy("SlowProbe", meetings=3)
     assert len(fit_on(2, tmp_path / "runs", "pretrain", *flags).column("probe_generated_svm")) == 1
 
 

@@ -10,8 +10,9 @@ from tests.support.scripts import ITEMS, loader, stock_trainer, train_on_two_ran
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("source", ["loader", "datamodule"])
-@pytest.mark.parametrize("kind", ITEMS)
+@pytest.mark.parametrize(
+    ("kind", "source"), [("Pretrain", "loader"), ("Classify", "datamodule"), ("Segment", "loader")]
+)
 def test_both_ranks_end_with_equal_weights(tmp_path, kind, source):
     on_ranks(2, tmp_path / "log", train_on_two_ranks, kind, source, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import json
-import multiprocessing
 import os
 import signal
 import socket
@@ -11,10 +10,12 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from gpu_check.forking import Forked, start_server
 from pytorch_lightning.utilities import rank_zero_only
 
 from point2vec.cli import main
@@ -88,42 +89,45 @@ def spy(name, /, **arguments):
     return ["--trainer.callbacks+", json.dumps(callback)]
 
 
+def _environment(**more):
+    ours = {"OMP_NUM_THREADS": "1", **LOOPBACK, **os.environ}
+    return ours | {"PYTHONPATH": f"{REPOSITORY}{os.pathsep}{REPOSITORY / 'scripts'}"} | more
+
+
 @contextlib.contextmanager
-def started(arguments, log, launcher=(), **environment):
-    """The command as a process group of its own, which never outlives the test."""
-    environment = {**os.environ, "PYTHONPATH": str(REPOSITORY), **environment}
-    environment = {"OMP_NUM_THREADS": "1", **LOOPBACK, **environment}
-    command = [sys.executable, *launcher, "-m", "point2vec", *map(str, arguments)]
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("w") as file:
-        process = subprocess.Popen(
-            command, stdout=file, stderr=file, env=environment, start_new_session=True
-        )
+def _ending(process):
+    """Neither it nor its process group outlives the test."""
     try:
         yield process
     finally:
+        process.send_signal(signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        exit_code(process)
 
 
-def launch(root, arguments, code=0, **environment):
-    """Run to the end in new processes, and return what they printed."""
-    log = Path(f"{root}.log")
-    with started(arguments, log, **environment) as process:
-        assert process.wait(PATIENCE) == code, log.read_text()
-    return log.read_text()
+def started(arguments, log, launcher=(), **environment):
+    """The command in a new interpreter. Its imports take seconds, so prefer `forked`."""
+    command = [sys.executable, *launcher, "-m", "point2vec", *map(str, arguments)]
+    options = {"env": _environment(**environment), "start_new_session": True}
+    with log.open("w") as file:
+        return _ending(subprocess.Popen(command, stdout=file, stderr=file, **options))
 
 
-def _as_rank(environment, log, function, arguments):
-    os.environ.clear()
-    os.environ.update(environment)
-    os.chdir(environment["PWD"])
-    with log.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    rank_zero_only.rank = int(environment["LOCAL_RANK"])  # Lightning reads it on import
-    torch.set_num_threads(1)
+def forked(log, function, *arguments, **environment):
+    """The call in a process group of its own, forked from a server that has made the imports."""
+    start_server("tests.support.warm")
+    work = partial(function, *arguments)
+    return _ending(Forked(work, log, Path.cwd(), _environment(**environment)))
+
+
+def exit_code(process):
+    wait_until(lambda: process.poll() is not None)
+    return process.poll()
+
+
+def _as_rank(function, *arguments):
+    rank_zero_only.rank = int(os.environ["LOCAL_RANK"])  # Lightning reads it on import
     function(*arguments)
 
 
@@ -133,33 +137,26 @@ def free_port():
         return free.getsockname()[1]
 
 
-def on_ranks(count, log, function, *arguments):
-    """Call `function` as a cluster's launcher would, in real processes, and return their output.
+def on_ranks(count, log, function, *arguments, code=0):
+    """Call `function` as a cluster's launcher would, in real processes, and return their output."""
+    job = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(forked(log, _as_rank, function, *arguments, LOCAL_RANK=rank, **job))
+            for rank in map(str, range(count))
+        ]
 
-    They are forked from a server that has imported the package, which takes longer than a tiny run.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.support.warm"])
-    shared = {**os.environ, **LOOPBACK, "PWD": str(Path.cwd()), "WORLD_SIZE": str(count)}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    environments = [shared | {"LOCAL_RANK": str(rank)} for rank in range(count)]
-    ranks = [
-        context.Process(target=_as_rank, args=(e, log, function, arguments)) for e in environments
-    ]
-    try:
-        for rank in ranks:
-            rank.start()
-        wait_until(lambda: any(r.exitcode for r in ranks) or not any(r.is_alive() for r in ranks))
-        assert [rank.exitcode for rank in ranks] == [0] * count, log.read_text()
-    finally:
-        for rank in ranks:
-            rank.kill()
+        def codes():
+            return {rank.poll() for rank in ranks}
+
+        wait_until(lambda: None not in codes() or codes() - {None, code})
+        assert codes() == {code}, log.read_text()
     return log.read_text()
 
 
-def cli_on(devices, root, *arguments):
+def cli_on(devices, root, *arguments, code=0):
     flags = "--trainer.default_root_dir", root, "--trainer.devices", devices
-    return on_ranks(int(devices), Path(f"{root}.log"), cli, *arguments, *flags)
+    return on_ranks(int(devices), Path(f"{root}.log"), cli, *arguments, *flags, code=code)
 
 
 def fit_on(devices, root, configs, *flags):

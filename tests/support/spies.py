@@ -5,8 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +16,7 @@ from pytorch_lightning import Callback
 from point2vec.evaluation import probes
 from point2vec.objectives import point2vec
 from point2vec.objectives.masking import Mask
+from tests.support.runs import wait_until
 
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_object", "broadcast", "barrier", "reduce")
 COLLECTIVES += ("broadcast_object_list", "gather", "scatter", "new_group")
@@ -131,16 +130,25 @@ class SameGradients(Callback):
 
 
 class SlowProbe(Callback):
-    def __init__(self, seconds: float):
-        self.seconds = seconds
+    """The SVM is not done until the ranks have met this often since it began."""
+
+    def __init__(self, meetings: int):
+        self.meetings, self.has_waited = meetings, False
 
     def on_validation_start(self, trainer, task):
-        score = probes.score
-        probes.score = lambda name, *sets: (
-            time.sleep(self.seconds * (name == "svm")) or score(name, *sets)
-        )
-        dist.barrier()
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=self.seconds / 2))
+        score, dist.all_reduce = probes.score, mock.Mock(wraps=dist.all_reduce)
+
+        def slowly(name, *sets):
+            if name == "svm":
+                enough = dist.all_reduce.call_count + self.meetings
+                wait_until(lambda: dist.all_reduce.call_count >= enough)
+                self.has_waited = True
+            return score(name, *sets)
+
+        probes.score = slowly
+
+    def on_fit_end(self, trainer, task):
+        assert self.has_waited == trainer.is_global_zero
 
 
 class Poison(Callback):

@@ -1,12 +1,15 @@
-"""What the fork server loads once, so that the ranks of each test need not. It starts no thread."""
+"""What the fork server loads once, so that the processes of each test need not."""
 
+import contextlib
+import gc
 import importlib
+import io
 
-from numba.core.registry import cpu_target
+from tests.support.runs import cli
 
-for name in (
-    *("torch._dynamo", "matplotlib.figure", "sklearn.svm"),
-    *("point2vec.cli.train", "tests.support.scripts"),
-):
+for name in ("gpu_check.warm", "tests.support.scripts"):
     importlib.import_module(name)
-cpu_target.target_context.refresh()
+for config in ("pretrain", "finetune"):  # their parsers are kept
+    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()):
+        cli("fit", "-c", config, "--print_config")
+gc.freeze()
