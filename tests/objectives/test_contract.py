@@ -1,4 +1,4 @@
-"""What every objective promises. tests/distributed adds two processes."""
+"""What every objective promises."""
 
 from functools import cache
 

@@ -10,6 +10,7 @@ import torch
 from point2vec.data.batches import Batches, make_loader, stop_workers
 from point2vec.data.config import DataConfig
 from point2vec.train.config import Settings
+from point2vec.train.config_files import write_config
 from tests.support import folders
 from tests.support.folders import corpus_of
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
@@ -28,25 +29,27 @@ def resume(root, checkpoint, *flags):
     return Run.only(root)
 
 
+ACCUMULATING = ["--trainer.accumulate_grad_batches", 2, "--trainer.max_steps", 10]
+WORKERS = ["--data.num_workers", 2, "--trainer.val_check_interval", 2]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "stop", [{"step": 2}, {"step": 4}, {"step": 4, "validating": True}, {"step": 7}], ids=str
-)
-@pytest.mark.parametrize(
-    "flags",
+    ("flags", "stops"),
     [
-        ["--model.frozen_epochs", 1],
-        ["--trainer.accumulate_grad_batches", 2, "--trainer.max_steps", 10],
-        ["--data.num_workers", 2, "--trainer.val_check_interval", 2],
+        (["--model.frozen_epochs", 1], [{"step": 2}, {"step": 4}]),
+        (ACCUMULATING, [{"step": 4, "validating": True}, {"step": 7}]),
+        (WORKERS, [{"step": 2}, {"step": 7}]),
     ],
     ids=["frozen", "accumulating", "workers"],
 )
-def test_a_resumed_run_ends_with_the_same_bits(tmp_path, flags, stop):
+def test_a_resumed_run_ends_with_the_same_bits(tmp_path, flags, stops):
+    """One run is stopped twice, and an epoch has four steps."""
     flags = [*flags, "--trainer.max_epochs", 3]
     whole = fit(tmp_path / "whole", "finetune", *flags)
-    resumed = resume(
-        tmp_path / "resumed", stopped(tmp_path / "stopped", "finetune", *flags, **stop)
-    )
+    last = stopped(tmp_path / "first", "finetune", *flags, **stops[0])
+    last = stopped(tmp_path / "second", "finetune", *flags, "--ckpt_path", last, **stops[1])
+    resumed = resume(tmp_path / "resumed", last)
     assert_same_weights(resumed.weights, whole.weights)
     assert resumed.column("lr") == whole.column("lr")
     assert resumed.results["last"] == whole.results["last"]
@@ -137,24 +140,21 @@ def test_a_saved_config_repeats_its_run(tmp_path, pretrained):
     assert_same_weights(Run.only(tmp_path).weights, earlier.weights)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "scans \N{ROCKET}",
-        "1e3",
-        "null",
-        "a: b #c",
-        "${HOME}",
-        "[x]",
-        os.fsdecode(b"caf\xe9"),
-        "a\x85\nb",
-    ],
-    ids=ascii,
-)
+ODD_NAMES = ["[x]", "scans \N{ROCKET}", "a: b #c", "${HOME}", os.fsdecode(b"caf\xe9"), "a\x85\nb"]
+
+
+@pytest.mark.parametrize("name", [*ODD_NAMES, "1e3", "./null"], ids=ascii)
+def test_any_path_survives_a_flag_and_a_config(workdir, name):
+    given = Settings("fit", ["--data.data_dir", name])
+    write_config(workdir / "config.yaml", given.nested())
+    assert Settings("fit", ["-c", "config.yaml"]).data_config.data_dir == name
+
+
+@pytest.mark.parametrize("name", ["1e3", " ".join(ODD_NAMES)], ids=["number", "all else"])
 @pytest.mark.slow
 def test_any_path_survives_a_checkpoint_and_a_config(workdir, capfdbinary, name):
     folders.own_folder(workdir / name)
-    flags = "--data.data_dir", f"./{name}" if name == "null" else name, "--trainer.max_steps", 2
+    flags = "--data.data_dir", name, "--trainer.max_steps", 2
     first = Run(stopped(workdir / f"runs {name}", "pretrain", *flags, step=1).parents[1])
     resumed = resume(workdir / "resumed", first.last)
     cli("fit", "-c", resumed.folder / "config.yaml", "--trainer.default_root_dir", "again")
