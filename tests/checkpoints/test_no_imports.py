@@ -74,7 +74,18 @@ def test_the_stranger_is_imported_when_a_flag_names_it():
 )
 @pytest.mark.slow
 def test_no_remembered_setting_imports(workdir, pretrained, key, value):
+    """Of all commands, `fit` remembers the most."""
     (workdir / "names_it.yaml").write_text(json.dumps({"trainer": {"callbacks": [AS_CLASS]}}))
+    with contextlib.suppress(UserError):
+        Settings("fit", ["--ckpt_path", remembering(pretrained, key, value)])
+    assert "stranger" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("trainer.callbacks", [AS_CLASS]), ("model.objective.name", NAMED)], ids=str
+)
+@pytest.mark.slow
+def test_no_way_of_opening_a_run_imports(pretrained, key, value):
     path = remembering(pretrained, key, value)
     for command in ("fit", "test"):
         with pytest.raises(SystemExit):
