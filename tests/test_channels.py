@@ -188,14 +188,10 @@ def test_every_objective_learns_from_channels(workdir, objective):
 
 @pytest.mark.slow
 def test_parts_export_and_few_shot_with_channels(workdir):
-    flags = (
-        "--data.data_dir",
-        folders.shapenetpart(workdir / "parts"),
-        "--data.channels",
-        "[normal]",
-    )
+    flags = "--data.data_dir", folders.shapenetpart(workdir / "parts"), "--trainer.max_steps", 2
+    flags += "--model.encoder.depth", 1, "--model.head.layers", "[0]"  # exporting takes seconds
     with pytest.warns(Point2VecWarning, match="has no color"):
-        fit(workdir / "runs", "segment_shapenetpart", *flags[:3], "[color, normal]")
+        fit(workdir / "runs", "segment_shapenetpart", *flags, "--data.channels", "[color, normal]")
     last = Run.only("runs").last
     cli("export", last, "-o", "a.onnx")  # which compares the graph with PyTorch
     data = write_painted(workdir / "data")

@@ -90,12 +90,12 @@ def test_safetensors_round_trip(tmp_path, request, name):
     [
         ("pretrain",),
         ("finetune", "--model.encoder.radius", 0.3, "--model.head.pooling", "token"),
-        ("segment_shapenetpart",),
+        ("segment_shapenetpart", "--model.head.layers", "[0]"),
     ],
     ids=["embedding", "ball query classifier", "segmenter"],
 )
 def test_onnx_matches_at_any_batch_size(tmp_path, settings):
-    path = fit(tmp_path, *settings).last
+    path = fit(tmp_path, *settings, "--model.encoder.depth", 1, "--trainer.max_steps", 2).last
     cli("export", path, "-o", tmp_path / "model.onnx")
     model, session = point2vec.load(path), onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for batch in (1, 5):
