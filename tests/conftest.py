@@ -1,11 +1,18 @@
+import gc
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from tests.support import folders, scenes
 from tests.support.published import write_published
 from tests.support.runs import fit
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that has been imported
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,6 +51,16 @@ def classifier(tmp_path_factory):
 @pytest.fixture(scope="session")
 def segmenter(tmp_path_factory):
     return fit(tmp_path_factory.mktemp("segment"), "segment_shapenetpart").last
+
+
+@pytest.fixture(scope="session")
+def own_files(tmp_path_factory):
+    """One tile, and objects with a part in their last column."""
+    root = tmp_path_factory.mktemp("own_files")
+    scenes.write(root / "tiles/0.laz", scenes.scene(0, 36))
+    for index, points in enumerate(folders.clouds(24)[0]):
+        folders.write_cloud(root / f"parts/{index}.txt", np.c_[points, points[:, 1] > 0])
+    return root
 
 
 @pytest.fixture(scope="session")

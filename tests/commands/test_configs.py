@@ -1,10 +1,14 @@
 """Every shipped config, through the real command line, on files in the real layouts."""
 
+import math
+
 import pytest
 
-from point2vec.train.config_files import shipped_configs
+from point2vec.train.config import Settings
+from point2vec.train.config_files import read_named_config, shipped_configs
 from tests.support import folders
-from tests.support.runs import Run, cli, fit, tiny
+from tests.support.runs import TINY, Run, cli, fit, refused, tiny
+from tests.support.tasks import SHIPPED, with_data
 
 PRETRAINING = {
     "pretrain": folders.shapenet55,
@@ -24,18 +28,33 @@ FINE_TUNING = {
 }
 
 
-def test_no_config_is_left_out():
-    covered = " ".join([*PRETRAINING, *FINE_TUNING]).split()
-    with_own_tests = {
-        "wandb",
-        "segment",
-        "pretrain_scenes",
-        "segment_scenes",
-        "indoors",
-        "few_labels",
-        "scenes_gpu",
-    }
-    assert set(shipped_configs()) - set(covered) == with_own_tests
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")  # the tile has no colours
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_takes_a_step_with_its_own_settings(workdir, own_files, name):
+    configs, *flags = with_data(SHIPPED[name], own_files)
+    flags += ["--trainer.max_steps", 1, "--trainer.limit_val_batches", 0]
+    run = fit("runs", configs, *flags)
+    (loss,) = run.column("train_loss")
+    assert math.isfinite(loss)
+    saved, shrunk = (read_named_config(str(path)) for path in (run.folder / "config.yaml", TINY))
+    own = {k: v for k, v in read_named_config(name).items() if k not in shrunk}
+    own.pop("trainer.logger", None)  # it is saved with all of its class's defaults
+    assert {key: saved[key] for key in own} == own
+
+
+@pytest.mark.parametrize("name", ["finetune", "configs/finetune.yaml"])
+def test_a_shipped_config_is_found_from_any_folder(workdir, name):
+    settings = Settings("fit", ["-c", name])
+    assert (settings.task, settings.config.trainer.max_epochs) == ("classify", 50)
+
+
+def test_a_missing_file_is_not_taken_for_the_shipped_config_of_its_name(workdir, capsys):
+    message = refused(capsys, "fit", "-c", "finetune.yaml")
+    assert "finetune.yaml: no such config. Did you mean finetune?" in message
+    (workdir / "finetune.yaml").write_text("trainer: {max_epochs: 7}")
+    settings = Settings("fit", ["-c", "finetune.yaml"])
+    assert (settings.task, settings.config.trainer.max_epochs) == ("pretrain", 7)
 
 
 @pytest.mark.parametrize(

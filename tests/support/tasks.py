@@ -6,6 +6,7 @@ import yaml
 from point2vec.train.config import Settings
 from point2vec.train.datamodule import open_corpus
 from point2vec.train.fit import build_task
+from tests.support import scenes
 from tests.support.runs import REPOSITORY, tiny
 
 OBJECTIVES = {
@@ -37,9 +38,10 @@ def _shipped(path):
     return (path.stem if is_whole else f"{_BASES.get(path.stem, 'pretrain')} {path.stem}",)
 
 
+SHIPPED = {path.stem: _shipped(path) for path in sorted(REPOSITORY.glob("configs/*.yaml"))}
 RECIPES = {
-    **{path.stem: _shipped(path) for path in sorted(REPOSITORY.glob("configs/*.yaml"))},
-    **TASKS,
+    **{f"{name}.yaml": recipe for name, recipe in SHIPPED.items()},
+    **{name: recipe for name, recipe in TASKS.items() if recipe not in SHIPPED.values()},
     "channels": ("pretrain_cpu", *_CHANNELS),
     "any_pose": ("pretrain", "--data.up_axis", "any"),
     "any_pose_with_channels": ("segment_shapenetpart", "--data.up_axis", "any", *_CHANNELS),
@@ -51,6 +53,18 @@ RECIPES = {
         *(f"--model.augment.{name}=0.2" for name in _AMOUNTS),
     ),
 }
+
+
+def with_data(recipe, own_files):
+    """The tiny overlay's generated objects suit neither scenes nor a column of labels."""
+    configs, *flags = recipe
+    if configs == "segment":
+        flags += ["--data.data_dir", own_files / "parts"]
+    if "scenes" in configs:
+        flags += ["--data.data_dir", own_files / "tiles"]
+    if "segment_scenes" in configs:
+        flags += ["--data.classes", scenes.CLASSES]
+    return configs, *flags
 
 
 def settings_of(configs, *flags):

@@ -38,6 +38,7 @@ def test_every_trainable_parameter_gets_a_gradient(settings):
     assert task.encoder.pointnet.linear1.weight.grad.any()
 
 
+@pytest.mark.slow
 def test_a_step_runs_on_another_device_and_never_waits_for_it(recipe):
     """Meta tensors hold no values, so reading one or a data-dependent shape raises."""
     task, batch = recipe[0].to("meta"), recipe[1].to("meta")
