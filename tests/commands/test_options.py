@@ -98,8 +98,12 @@ def test_inspect_lists_attributes(capsys):
 def test_a_users_encoder_is_loaded_only_when_it_is_named(capsys, command):
     tiny_task("Classify", encoder=DGCNN, classes=3).to_model().save("own.safetensors")
     assert f"--encoder {DGCNN}" in refused(capsys, *command.split())
+    assert not list(Path().glob("out.*"))
     cli(*command.split(), "--encoder", DGCNN)
-    assert list(Path().glob("out.*")) or DGCNN in capsys.readouterr().out
+    if command.startswith("inspect"):
+        assert DGCNN in capsys.readouterr().out
+    else:
+        assert Path(command.split()[-1]).stat().st_size > 0
 
 
 def test_an_encoder_is_no_option_for_data(capsys):
