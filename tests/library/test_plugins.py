@@ -140,6 +140,16 @@ def test_the_bare_flags_of_the_manual_work(workdir):
     assert_same_weights(Run.only("again").weights, run.weights)
 
 
+def test_a_run_folder_may_be_named_after_a_scheduler(workdir):
+    run = fit("no_OneCycleLR", "pretrain", "--trainer.max_steps", 1)
+    assert run.checkpoint["global_step"] == 1
+
+
+def test_a_run_folder_is_not_taken_for_a_schedulers_peak(workdir):
+    run = fit("max_lr_sweep", "pretrain", "--lr_scheduler", "OneCycleLR")
+    assert max(run.column("lr")) == pytest.approx(1e-3, rel=0.1)
+
+
 @pytest.mark.parametrize("step", [3, 4])
 @pytest.mark.slow
 def test_a_scheduler_by_the_epoch_resumes_exactly(workdir, step):

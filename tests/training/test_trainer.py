@@ -1,10 +1,11 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
 from pytorch_lightning.accelerators import MPSAccelerator
 
-from point2vec.train import trainer
+from point2vec.train import datamodule, trainer
 from point2vec.train.logging import exact
 from tests.support.runs import Run, cli, fit, spy
 
@@ -40,6 +41,14 @@ def test_a_run_leaves_none_of_our_variables_to_later_jobs(workdir):
     before = ours()
     fit(workdir / "runs", "pretrain")
     assert ours() == before
+
+
+def test_a_run_builds_its_training_loader_once(tmp_path):
+    """Both the plan and Lightning ask for it."""
+    with mock.patch.object(datamodule, "make_loader", wraps=datamodule.make_loader) as made:
+        fit(tmp_path, "finetune")
+    samplers = [call.args[1] for call in made.call_args_list]
+    assert sum(isinstance(sampler, datamodule.TrainingSampler) for sampler in samplers) == 1
 
 
 @pytest.mark.slow
