@@ -11,8 +11,7 @@ import numpy as np
 from point2vec.cloud import Cloud
 from point2vec.formats import arrays, base, gltf, las, meshes, pcd, ply, scanners, text
 from point2vec.formats.attributes import standardize
-from point2vec.formats.base import MAX_POINTS, Geometry, Units, read_text
-from point2vec.formats.columns import Columns, ReadOptions
+from point2vec.formats.base import MAX_POINTS, Columns, Geometry, ReadOptions, Units, read_text
 from point2vec.utils.errors import NoPoints, UserError, require, warn
 
 __all__ = [

@@ -14,17 +14,14 @@ import numpy as np
 
 from point2vec.formats import base, records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Geometry
+from point2vec.formats.base import AXES, Geometry, Naming, ReadOptions, parse_columns
 from point2vec.formats.columns import (
-    AXES,
     REMEDY,
-    Naming,
-    ReadOptions,
     check_first_is_x,
     check_one_point_a_row,
     find_axes,
     named_units,
-    parse_columns,
+    rename,
 )
 from point2vec.utils.errors import UserError, require, warn
 
@@ -215,7 +212,7 @@ def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOption
     width = array.shape[-1]
     names = list(AXES)
     if options.naming and width <= base.MAX_COLUMNS:
-        names = options.naming.rename([""] * width)
+        names = rename([""] * width, options.naming)
     else:
         check_one_point_a_row(count, width)
     others = [i for i, name in enumerate(names) if options.attributes and name not in ("", *AXES)]
@@ -246,7 +243,7 @@ def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
             given.append(name)
             columns.append(table[name])
     is_unnamed = len(given) >= 3 and given == [f"f{i}" for i in range(len(given))]  # by NumPy
-    names = options.naming.rename(given) if options.naming else given
+    names = rename(given, options.naming) if options.naming else given
     axes = [0, 1, 2] if is_unnamed and not options.naming else find_axes(names) or []
     require(
         axes and all(columns[i].ndim == 1 and columns[i].dtype.kind in "fiu" for i in axes),

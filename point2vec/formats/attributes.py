@@ -8,7 +8,6 @@ from typing import TypeVar
 import numpy as np
 
 from point2vec.formats.base import Fields
-from point2vec.formats.columns import bare
 
 Value = TypeVar("Value")
 
@@ -26,10 +25,16 @@ _NORMALS = [
 _INTENSITIES = ["intensity", "intensities", "reflectance", "remission", "i"]
 _RETURNS = ["returnnumber numberofreturns", "returnnum numreturns", "returns"]
 _CLASSES = ["classification", "class"]
+BRACKETS = re.compile(r" ?(\([^()]*\)|\[[^\[\]]*\])")
 _PREFIX = re.compile(r"^(scalar_|field\.)")  # CloudCompare's, and that of ROS
 _STANDARD_NAMES = ("color", "normal", "intensity", "returns", "classification")
 _TYPE_RANGES = {"uint8": (0, 255), "uint16": (0, 65535)}
 _SPLAT_BASIS = 0.5 / np.pi**0.5  # the spherical harmonic of degree 0
+
+
+def bare(name: str) -> str:
+    """A name in lower case, and without a unit in brackets."""
+    return BRACKETS.sub("", name).strip().lower()
 
 
 def named_fields(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:

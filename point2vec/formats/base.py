@@ -1,13 +1,15 @@
-"""What all readers share: the record that they return, limits, errors, and the opening of text."""
+"""What all readers share: what they are asked, what they return, limits, errors, and decoding."""
 
 import math
 import os
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self, TextIO
+from typing import Any, BinaryIO, NamedTuple, Self, TextIO
 
 import numpy as np
 
@@ -30,7 +32,69 @@ _NOT_WESTERN = re.compile(
     rb"(?<![A-Za-z])[\xc0-\xff]{2,}(?![A-Za-z])|(?<![a-z])[\x81-\x9f](?![A-Za-z]{2})[@-\xff]"
 )
 
+AXES = ("x", "y", "z")
+EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
+_LAYOUTS = {
+    "kitti": "x,y,z,intensity",
+    "nuscenes": "x,y,z,intensity,ring",
+    "scanobjectnn": "x,y,z,nx,ny,nz,red,green,blue,instance,label",
+}
+_TYPED = re.compile(r"(.*):(u?int(?:8|16|32|64)|float(?:16|32|64))", re.IGNORECASE)
+
+Columns = str | tuple[int | str, ...] | None  # as users give them
 Fields = dict[str, np.ndarray]
+
+
+class Naming(NamedTuple):
+    """What `Columns` say: a name for each column in order, or a column for each name."""
+
+    layout: tuple[str, ...]  # "" passes over a column
+    types: tuple[str, ...]  # of `layout`, for raw binary
+    picks: dict[str, int | str]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What to read from a file, as `read_cloud` describes it. Faulty `columns` are refused here."""
+
+    columns: Columns = None
+    label_column: int | str | None = None
+    attributes: bool = True
+
+    def __post_init__(self) -> None:
+        _ = self.naming  # so that a slip is reported once, not for every file
+
+    @cached_property
+    def naming(self) -> Naming | None:
+        return None if self.columns is None else parse_columns(self.columns)
+
+
+def parse_columns(columns: str | Sequence[str | int]) -> Naming:
+    """Read what a user typed, or a list of its entries."""
+    typed = columns.split(",") if isinstance(columns, str) else columns
+    entries = [str(entry).strip() for entry in typed]
+    if len(entries) == 1 and entries[0].lower() in _LAYOUTS:
+        return parse_columns(_LAYOUTS[entries[0].lower()])
+    problem = f"--columns {','.join(entries)!r:.200}"
+
+    matches = [_TYPED.fullmatch(entry) for entry in entries]
+    names = [(m[1] if m else entry).lower() for m, entry in zip(matches, entries, strict=True)]
+    if set(AXES) <= set(names) and not any("=" in name for name in names):
+        layout = tuple("" if name == "_" else name for name in names)
+        named = [name for name in layout if name]
+        require(len(set(named)) == len(named), f"{problem} repeats a name. Write _ to skip one.")
+        return Naming(layout, tuple(m[2].lower() if m else "float32" for m in matches), {})
+
+    picks: dict[str, int | str] = {}
+    for position, entry in enumerate(entries):
+        name, _, column = (part.strip() for part in entry.rpartition("="))
+        is_index = re.fullmatch(r"-?\d{1,9}", column)
+        name = name.lower() or (AXES[position] if position < 3 else "" if is_index else column)
+        require(name and column, f"{problem} does not say what {entry!r} is. {EXAMPLES}")
+        require(name not in picks, f"{problem} gives {name} twice. {EXAMPLES}")
+        picks[name] = int(column) if is_index else column
+    require(set(AXES) <= set(picks), f"{problem} does not give x, y and z. {EXAMPLES}")
+    return Naming((), (), picks)
 
 
 class Unit(NamedTuple):
@@ -133,6 +197,16 @@ def check_unpacked_size(size: int, *files: Path) -> None:
     )
 
 
+def check_bytes_left(file: BinaryIO, needed: int) -> None:
+    left = os.fstat(file.fileno()).st_size - file.tell()
+    require(needed <= left, f"is truncated: its header announces {needed} bytes, but {left} follow")
+
+
+def read_struct(file: BinaryIO, layout: str) -> tuple[Any, ...]:
+    check_bytes_left(file, size := struct.calcsize(layout))
+    return struct.unpack(layout, file.read(size))
+
+
 @contextmanager
 def blaming(path: object) -> Iterator[None]:
     """Begin each reader's message with the file's path."""
@@ -173,7 +247,8 @@ def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = 
             no_match_encoding="utf-8",
             compat_names=False,
         )
-    return path.open(encoding=found["encoding"] or "utf-8", errors="replace", newline=newline)
+    encoding = found["encoding"] or "utf-8"  # there is none for what looks binary
+    return path.open(encoding=encoding, errors="replace", newline=newline)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

@@ -3,25 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
-from point2vec.formats.base import DEGREES, FEET, METRES, Unit, Units
+from point2vec.formats.attributes import BRACKETS, bare
+from point2vec.formats.base import AXES, DEGREES, EXAMPLES, FEET, METRES, Naming, Unit, Units
 from point2vec.utils.errors import UserError, require
 
-Columns = str | tuple[int | str, ...] | None  # as users give them
-
-AXES = ("x", "y", "z")
 REMEDY = "Say what the columns are with --columns, as in --columns id,x,y,z."
-_EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
-_LAYOUTS = {
-    "kitti": "x,y,z,intensity",
-    "nuscenes": "x,y,z,intensity,ring",
-    "scanobjectnn": "x,y,z,nx,ny,nz,red,green,blue,instance,label",
-}
-_TYPED = re.compile(r"(.*):(u?int(?:8|16|32|64)|float(?:16|32|64))", re.IGNORECASE)
 
 _SYNONYMS = {
     **dict.fromkeys(["easting", "east", "rechtswert"], "x"),
@@ -50,94 +40,35 @@ _QUALIFIER = re.compile(
     r"|world|global|local|map|utm|in"
 )
 _COMPONENT = re.compile(r"(?:points?|position|coordinates)[:_]([012])")  # ParaView's "Points:0"
-_BRACKETS = re.compile(r" ?(\([^()]*\)|\[[^\[\]]*\])")
 
 _BEYOND_ANY_MAP = 1e8  # but not beyond the seconds since 1970
 _ENOUGH_TO_COUNT = 5
 _ENOUGH_TO_BE_SORTED = 10  # fewer random rows could be in order by chance
 
 
-@dataclass(frozen=True)
-class Naming:
-    """What `Columns` say: a name for each column in order, or a column for each name."""
-
-    layout: tuple[str, ...] = ()  # "" passes over a column
-    types: tuple[str, ...] = ()  # of `layout`, for raw binary
-    picks: dict[str, int | str] = field(default_factory=dict)
-
-    def rename(self, header: Sequence[str]) -> list[str]:
-        """New names for a table's columns, with x, y and z once each. "" stands for no name."""
+def rename(header: Sequence[str], naming: Naming) -> list[str]:
+    """New names for a table's columns, with x, y and z once each. "" stands for no name."""
+    layout, types, picks = naming
+    require(
+        set(types) <= {"float32"}, "is not raw binary. In --columns, types are for raw binary only."
+    )
+    own = [found[0] for found in candidates(header) if len(found) == 1]
+    if layout and len(own) == 3 and own != [layout.index(axis) for axis in AXES]:
+        # Such as x,y,z for id,x,y,z: the names can only mean the header's own columns.
         require(
-            set(self.types) <= {"float32"},
-            "is not raw binary. In --columns, types are for raw binary only.",
+            layout[:3] == AXES and set(layout[3:]) <= set(map(bare, header)),
+            "has a header with x, y and z in other places than --columns says. "
+            "To overrule it, pick the columns, as in --columns x=1,y=0,z=2.",
         )
-        own_axes = candidates(header)
-        picks = self.picks
-        if self.layout and all(len(found) == 1 for found in own_axes):
-            own = [found[0] for found in own_axes]
-            if own != [self.layout.index(axis) for axis in AXES]:
-                # Such as x,y,z for id,x,y,z: the names can only mean the header's own columns.
-                require(
-                    self.layout[:3] == AXES and set(self.layout[3:]) <= set(map(bare, header)),
-                    "has a header with x, y and z in other places than --columns says. "
-                    "To overrule it, pick the columns, as in --columns x=1,y=0,z=2.",
-                )
-                picks = dict(zip(AXES, own, strict=True))
-        if not picks:
-            require(
-                len(self.layout) <= len(header),
-                f"has {len(header)} columns, but --columns names {len(self.layout)}",
-            )
-            chosen = dict(enumerate(self.layout))
-        else:
-            chosen = {_position(column, header): name for name, column in picks.items()}
-            require(len(chosen) == len(picks), "has a column that --columns picks twice")
-        taken = set(chosen.values())
-        return [chosen.get(i, "" if bare(n) in taken else n) for i, n in enumerate(header)]
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """What to read from a file, as `read_cloud` describes it. Faulty `columns` are refused here."""
-
-    columns: Columns = None
-    label_column: int | str | None = None
-    attributes: bool = True
-
-    def __post_init__(self) -> None:
-        _ = self.naming  # so that a slip is reported once, not for every file
-
-    @cached_property
-    def naming(self) -> Naming | None:
-        return None if self.columns is None else parse_columns(self.columns)
-
-
-def parse_columns(columns: str | Sequence[str | int]) -> Naming:
-    """Read what a user typed, or a list of its entries."""
-    typed = columns.split(",") if isinstance(columns, str) else columns
-    entries = [str(entry).strip() for entry in typed]
-    if len(entries) == 1 and entries[0].lower() in _LAYOUTS:
-        return parse_columns(_LAYOUTS[entries[0].lower()])
-    problem = f"--columns {','.join(entries)!r:.200}"
-
-    matches = [_TYPED.fullmatch(entry) for entry in entries]
-    names = [(m[1] if m else entry).lower() for m, entry in zip(matches, entries, strict=True)]
-    if set(AXES) <= set(names) and not any("=" in name for name in names):
-        layout = tuple("" if name == "_" else name for name in names)
-        named = [name for name in layout if name]
-        require(len(set(named)) == len(named), f"{problem} repeats a name. Write _ to skip one.")
-        return Naming(layout, tuple(m[2].lower() if m else "float32" for m in matches))
-
-    picks: dict[str, int | str] = {}
-    for position, entry in enumerate(entries):
-        name, _, column = (part.strip() for part in entry.rpartition("="))
-        is_index = re.fullmatch(r"-?\d{1,9}", column)
-        name = name.lower() or (AXES[position] if position < 3 else "" if is_index else column)
-        require(name and column, f"{problem} does not say what {entry!r} is. {_EXAMPLES}")
-        require(name not in picks, f"{problem} gives {name} twice. {_EXAMPLES}")
-        picks[name] = int(column) if is_index else column
-    require(set(AXES) <= set(picks), f"{problem} does not give x, y and z. {_EXAMPLES}")
-    return Naming(picks=picks)
+        picks = dict(zip(AXES, own, strict=True))
+    if picks:
+        chosen = {_position(column, header): name for name, column in picks.items()}
+        require(len(chosen) == len(picks), "has a column that --columns picks twice")
+    else:
+        chosen, width = dict(enumerate(layout)), len(header)
+        require(len(chosen) <= width, f"has {width} columns, but --columns names {len(chosen)}")
+    taken = set(chosen.values())
+    return [chosen.get(i, "" if bare(n) in taken else n) for i, n in enumerate(header)]
 
 
 def _position(column: int | str, header: Sequence[str]) -> int:
@@ -153,12 +84,7 @@ def _position(column: int | str, header: Sequence[str]) -> int:
         if len(found) == 1:
             return found[0]
     has = f"has the columns {', '.join(header):.200}" if any(header) else "has no header"
-    raise UserError(f"{has}, but --columns needs exactly one called {column!r}. {_EXAMPLES}")
-
-
-def bare(name: str) -> str:
-    """A name in lower case, and without a unit in brackets."""
-    return _BRACKETS.sub("", name).strip().lower()
+    raise UserError(f"{has}, but --columns needs exactly one called {column!r}. {EXAMPLES}")
 
 
 def words(name: str) -> list[str]:
@@ -220,7 +146,7 @@ def _claim(name: str) -> tuple[str, int] | None:
         return AXES[int(component[1])], 1
     if plain in ("px", "py", "pz"):
         return plain[1], 4
-    named = [word for word in words(_BRACKETS.sub("", name)) if word not in _UNITS]
+    named = [word for word in words(BRACKETS.sub("", name)) if word not in _UNITS]
     rest = [word for word in named if not _QUALIFIER.fullmatch(word)]
     if len(rest) != 1 or rest[0] not in _AXIS_WORDS:
         return None

@@ -14,10 +14,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from point2vec.formats import base
-from point2vec.formats.base import Geometry
-from point2vec.formats.columns import ReadOptions
+from point2vec.formats.base import Geometry, ReadOptions, check_bytes_left, read_struct
 from point2vec.formats.meshes import check_corners, strip_triangles
-from point2vec.formats.records import check_bytes_left, read_struct
 from point2vec.utils.errors import UserError, require, warn
 
 _TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}

@@ -11,9 +11,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from point2vec.formats import base
-from point2vec.formats.base import Fields, Geometry, Unit, Units
-from point2vec.formats.columns import ReadOptions
-from point2vec.formats.records import check_bytes_left, read_struct
+from point2vec.formats.base import (
+    Fields,
+    Geometry,
+    ReadOptions,
+    Unit,
+    Units,
+    check_bytes_left,
+    read_struct,
+)
 from point2vec.utils.errors import import_extra, require, warn
 
 SUFFIXES = (".las", ".laz")

@@ -16,8 +16,7 @@ from numpy.typing import ArrayLike
 from point2vec.cloud import Cloud
 from point2vec.formats import base, records
 from point2vec.formats.attributes import standardize
-from point2vec.formats.base import Fields, Geometry
-from point2vec.formats.columns import ReadOptions
+from point2vec.formats.base import Fields, Geometry, ReadOptions
 from point2vec.formats.records import TextRows
 from point2vec.utils.errors import UserError, require
 

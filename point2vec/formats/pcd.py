@@ -8,9 +8,8 @@ from typing import BinaryIO
 import numpy as np
 
 from point2vec.formats import base, records
-from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Fields, Geometry
-from point2vec.formats.columns import AXES, ReadOptions, bare
+from point2vec.formats.attributes import bare, named_fields
+from point2vec.formats.base import AXES, Fields, Geometry, ReadOptions
 from point2vec.utils.errors import UserError, import_extra, require
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
@@ -113,8 +112,8 @@ def _read_ascii(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
 
 def _read_compressed(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
     lzf = import_extra("lzf", "pcd", "reading compressed PCD")
-    packed_size, size = records.read_struct(file, "<II")
-    records.check_bytes_left(file, packed_size)
+    packed_size, size = base.read_struct(file, "<II")
+    base.check_bytes_left(file, packed_size)
     require(size == header.count * header.record.itemsize, "is damaged: its sizes disagree")
     with base.parsing("PCD"):
         data = lzf.decompress(file.read(packed_size), size)

@@ -15,8 +15,7 @@ import numpy as np
 
 from point2vec.formats import base, meshes, records
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Fields, Geometry
-from point2vec.formats.columns import AXES, ReadOptions
+from point2vec.formats.base import AXES, Fields, Geometry, ReadOptions
 from point2vec.formats.records import TextRows
 from point2vec.utils.errors import UserError, require
 
@@ -250,7 +249,7 @@ def _read_binary(file: BinaryIO, elements: list[Element], options: ReadOptions) 
             _binary_columns(file, element)
         else:
             size = element.count * sum(prop.value_type.itemsize for prop in element.properties)
-            records.check_bytes_left(file, size)
+            base.check_bytes_left(file, size)
             file.seek(size, io.SEEK_CUR)
     # A transfer in text mode adds bytes, and shifts every number after them.
     require(not file.read().strip(), "is damaged: it has more data than its header announces")

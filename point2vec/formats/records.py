@@ -1,17 +1,14 @@
 """Reads as many records as a header has announced, in text or in binary."""
 
-import os
 import re
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Fields, check_count, require_points
-from point2vec.formats.columns import AXES
+from point2vec.formats.base import AXES, Fields, check_bytes_left, check_count, require_points
 from point2vec.formats.text_dialect import parse_word, respell_nans
 from point2vec.utils.errors import UserError, require
 
@@ -123,16 +120,6 @@ def check_no_more_lines(lines: Iterator[str]) -> None:
         f"is damaged: it has more lines than its header announces ({extra} more). "
         "Correct the count in the header.",
     )
-
-
-def check_bytes_left(file: BinaryIO, needed: int) -> None:
-    left = os.fstat(file.fileno()).st_size - file.tell()
-    require(needed <= left, f"is truncated: its header announces {needed} bytes, but {left} follow")
-
-
-def read_struct(file: BinaryIO, layout: str) -> tuple[Any, ...]:
-    check_bytes_left(file, size := struct.calcsize(layout))
-    return struct.unpack(layout, file.read(size))
 
 
 def record_type(names: Sequence[str], types: Sequence[np.dtype]) -> np.dtype:

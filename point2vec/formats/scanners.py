@@ -14,8 +14,7 @@ import numpy as np
 
 from point2vec.formats import base, records
 from point2vec.formats.attributes import to_unit_range
-from point2vec.formats.base import Fields, Geometry
-from point2vec.formats.columns import ReadOptions
+from point2vec.formats.base import Fields, Geometry, ReadOptions
 from point2vec.utils.errors import import_extra, require
 
 _BLOCK_POINTS = 1 << 16

@@ -13,8 +13,8 @@ import numpy as np
 from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Geometry
-from point2vec.formats.columns import REMEDY, ReadOptions, check_first_is_x, check_one_point_a_row
+from point2vec.formats.base import Geometry, ReadOptions
+from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_a_row
 from point2vec.formats.text_layout import Layout, find_layout, names_axes
 from point2vec.utils.errors import UserError, require, warn
 

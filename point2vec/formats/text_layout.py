@@ -8,16 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from point2vec.formats import text_dialect as dialect
-from point2vec.formats.base import MAX_COLUMNS, Units
+from point2vec.formats.attributes import bare
+from point2vec.formats.base import AXES, MAX_COLUMNS, ReadOptions, Units
 from point2vec.formats.columns import (
-    AXES,
     REMEDY,
-    ReadOptions,
-    bare,
     candidates,
     find_axes,
     hinted_axis,
     named_units,
+    rename,
     words,
 )
 from point2vec.formats.text_dialect import Delimiter
@@ -105,7 +104,7 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
             _check_nothing_contradicts(preamble, shape)
 
     given = header.names if header else [""] * shape.width
-    names = options.naming.rename(given) if options.naming else given
+    names = rename(given, options.naming) if options.naming else given
     axes, fourth, gaps = find_axes(names), None, []
     if axes is None:
         axes, fourth = _unnamed_axes(rows, shape, bool(header))
