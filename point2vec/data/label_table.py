@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 from point2vec.data.catalog import SPLIT_NAMES, Place
 from point2vec.formats import SUFFIXES, read_text
+from point2vec.formats.base import blaming
 from point2vec.utils.errors import UserError, require
 
 MAX_BYTES = 64 * 2**20
 _NO_VALUE = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")  # as R, Excel, pandas and SQL write it
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
-# Which columns hold the file, the class and the split
 
 _SEPARATORS = ",;\t| "
 _SAMPLED_ROWS, _SAMPLED_LETTERS = 1000, 200_000
@@ -95,11 +95,6 @@ class Label(NamedTuple):
     split: str | None
 
 
-class Labelled(NamedTuple):
-    places: dict[Path, Place]
-    problems: list[str]  # one for each file that only the table or only the folder has
-
-
 def locate(name: str, root: Path) -> Path:
     """A relative name is looked up in the working folder, and then in the data folder."""
     given = Path(name).expanduser()
@@ -118,47 +113,36 @@ def without_table(files: list[Path], table: Path) -> list[Path]:
     return [path for path in files if path.name != table.name or path.resolve() != table.resolve()]
 
 
-def read_labels(table: Path, root: Path, files: list[Path]) -> Labelled:
+def read_labels(table: Path, root: Path, files: list[Path]) -> tuple[dict[Path, Place], list[str]]:
+    """Each file's place, and a problem for each file that only the table or the folder has."""
     text, names = read_text(table), FileNames(root, files)
     labels: dict[Path, Label] = {}
     problems = []
-    try:
-        for label in parse_labels(text, names):
-            if path := _file_of(label, names):
-                _check_repeat(labels.setdefault(path, label), label)
-            else:
+    with blaming(table):
+        for label in _parse_labels(text, names):
+            if not (found := names.find(label.file)):
                 problems.append(f"{table}, line {label.line}: {label.file!r} is not in {root}.")
+                continue
+            require(
+                len(found) == 1,
+                f"line {label.line}: {label.file!r} could be {' or '.join(map(str, found[:3]))}. "
+                "Give its path within the data folder, with the suffix.",
+            )
+            first = labels.setdefault(found[0], label)
+            require(
+                (first.class_name, first.split) == (label.class_name, label.split),
+                f"lines {first.line} and {label.line} disagree about {label.file!r}. Delete one.",
+            )
         classed = {path: one for path, one in labels.items() if one.class_name not in _NO_VALUE}
         _check_spellings(list(classed.values()))
         places = {path: _place(classed[path]) for path in files if path in classed}
         require(places, "gives no file a class.")
-    except UserError as error:
-        raise UserError(f"{table}: {error}") from error
-    problems += [
-        f"{path}: has no class at line {labels[path].line} of {table}."
-        if path in labels
-        else f"{path}: is not in {table}."
-        for path in files
-        if path not in places
-    ]
-    return Labelled(places, problems)
-
-
-def _file_of(label: Label, names: FileNames) -> Path | None:
-    found = names.find(label.file)
-    require(
-        len(found) < 2,
-        f"line {label.line}: {label.file!r} could be {' or '.join(map(str, found[:3]))}. "
-        "Give its path within the data folder, with the suffix.",
-    )
-    return found[0] if found else None
-
-
-def _check_repeat(first: Label, label: Label) -> None:
-    require(
-        (first.class_name, first.split) == (label.class_name, label.split),
-        f"lines {first.line} and {label.line} disagree about {label.file!r}. Delete one.",
-    )
+    for path in files:
+        if path not in labels:
+            problems.append(f"{path}: is not in {table}.")
+        elif path not in places:
+            problems.append(f"{path}: has no class at line {labels[path].line} of {table}.")
+    return places, problems
 
 
 def _check_spellings(labels: list[Label]) -> None:
@@ -189,7 +173,7 @@ def _place(label: Label) -> Place:
     return Place(SPLIT_NAMES[label.split.casefold()], label.class_name)
 
 
-def parse_labels(text: str, files: FileNames) -> list[Label]:
+def _parse_labels(text: str, files: FileNames) -> list[Label]:
     header, rows = _header_and_body(list(_rows(text, _separator(text, files))), files)
     titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
     file = _file_column(rows, files, titles)
