@@ -60,7 +60,7 @@ def read_obj(path: Path, options: ReadOptions) -> Geometry:
     if colors and len(colors) == len(values):
         fields["color"] = np.array(colors).reshape(-1, 3)
     if not sizes and normals and len(normals) == len(vertices):  # faces have their own order
-        fields["normal"] = records.parse_lines(normals)
+        fields["normal"] = TextRows(normals).table()
     return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
 
 
@@ -82,12 +82,17 @@ def read_off(path: Path, options: ReadOptions) -> Geometry:
         counts = (first["counts"] or next(lines, "")).split()
         require(len(counts) >= 2, "is truncated or damaged: it does not count its points and faces")
         vertex_count, face_count = map(records.parse_count, counts, ("points", "faces"))
-        table = records.text_table(lines, vertex_count, None, slice(9 if options.attributes else 3))
-        require(table.shape[1] >= 3, "is damaged: its points lack values")
+        base.require_points(vertex_count)
+        kept, tables, width = 9 if options.attributes else 3, [], None
+        for block in records.take(lines, vertex_count, "points"):
+            table = TextRows(block).table(width)
+            require((width := table.shape[1]) >= 3, "is damaged: its points lack values")
+            tables.append(table[:, :kept].copy())
+        table, tables = np.concatenate(tables), []
         faces = [TextRows(block).next_lists() for block in records.take(lines, face_count, "faces")]
         records.check_no_more_lines(lines)
 
-    vertices, rest, fields = table[:, [0, 1, 2]], table[:, 3:], {}
+    vertices, rest, fields = np.ascontiguousarray(table[:, :3]), table[:, 3:], {}
     for name in ("normal", "color"):
         if first[name] and rest.shape[1] >= 3:
             fields[name], rest = rest[:, :3], rest[:, 3:]
@@ -151,7 +156,7 @@ def strip_triangles(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Triangles (T, 3) for strips, in which each corner makes one with the two before it."""
     position = records.runs(np.zeros_like(sizes), sizes)  # of each corner within its strip
     last = np.flatnonzero(position >= 2)
-    is_odd = position[last] % 2  # every second triangle records.runs the other way round
+    is_odd = position[last] % 2  # every second triangle runs the other way round
     return corners[np.stack([last - 2 + is_odd, last - 1 - is_odd, last], axis=1)]
 
 

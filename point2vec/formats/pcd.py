@@ -1,48 +1,39 @@
 """PCD. pypcd4 refuses old headers, rounds ASCII files and accepts truncated ones."""
 
 import io
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from point2vec.formats import base, records
-from point2vec.formats.attributes import bare, named_fields
+from point2vec.formats.attributes import bare
 from point2vec.formats.base import AXES, Fields, Geometry, ReadOptions
 from point2vec.utils.errors import UserError, import_extra, require
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
 
-@dataclass(frozen=True)
-class _Header:
-    encoding: str
-    count: int
-    record: np.dtype
-    columns: dict[str, np.ndarray]  # where each field's values stand in a line of text
-    width: int  # the values in a line of text
-
-
 def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file:
-        header = _interpret(_read_entries(file))
-        names = [*AXES, *(n for n in header.columns if options.attributes and n not in AXES)]
-        match header.encoding:
+        entries = _read_entries(file)
+        (record, as_text), count = _record_types(entries), _count_points(entries)
+        match entries["data"][0]:
             case "binary":
-                points, fields = records.binary_table(
-                    file, header.count, header.record, options.attributes
-                )
-                return Geometry(points, fields=fields)
+                points, fields = records.binary_table(file, count, record, options.attributes)
             case "ascii":
-                fields = _read_ascii(file, header, names)
+                with io.TextIOWrapper(file, "latin-1") as text:
+                    lines = records.content_lines(text)
+                    points, fields = records.text_table(lines, count, as_text, options.attributes)
+                    records.check_no_more_lines(lines)
+                fields = {n: records.as_declared(v, record[n].base) for n, v in fields.items()}
             case "binary_compressed":
-                base.check_unpacked_size(header.count * header.record.itemsize, path)
-                fields = _read_compressed(file, header, names)
-            case _:
-                raise UserError(f"has the unknown encoding {header.encoding!r:.40}")
-        points = np.stack([fields.pop(axis) for axis in AXES], axis=1, dtype=np.float64)
-        return Geometry(points, fields=fields)
+                base.check_unpacked_size(count * record.itemsize, path)
+                fields = _read_compressed(file, count, record)
+                points = np.stack([fields.pop(axis) for axis in AXES], axis=1, dtype=np.float64)
+            case encoding:
+                raise UserError(f"has the unknown encoding {encoding!r:.40}")
+    return Geometry(points, fields=fields if options.attributes else {})
 
 
 def _read_entries(file: BinaryIO) -> dict[str, list[str]]:
@@ -55,8 +46,8 @@ def _read_entries(file: BinaryIO) -> dict[str, list[str]]:
     raise UserError("is truncated or not PCD: it has no DATA line")
 
 
-def _interpret(entries: dict[str, list[str]]) -> _Header:
-    """Old headers leave entries out. The defaults are those of PCL."""
+def _record_types(entries: dict[str, list[str]]) -> tuple[np.dtype, np.dtype]:
+    """A point in binary, and as the float64 of a line. Old headers get the defaults of PCL."""
     names = entries.get("fields", [])
     has_axes = all(axis in names and [*map(bare, names)].count(axis) == 1 for axis in AXES)
     require(has_axes, f"needs fields x, y, z, but has {names}")
@@ -75,15 +66,16 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
         width <= base.MAX_COLUMNS,
         f"has {width:,} values a point, and the limit is {base.MAX_COLUMNS:,}",
     )
-    types = []
+    stored, as_text = [], []
     for i, (kind, size, repeat) in enumerate(zip(kinds, sizes, repeats, strict=True)):
         is_number = f"{kind}{size}" in _TYPES and repeat > 0
-        names[i] = names[i] if is_number else "_"
-        code = f"{repeat if repeat > 1 else ''}<{kind}{size}"
-        types.append(np.dtype(code if names[i] != "_" else f"V{size * repeat}"))
-    positions = np.split(np.arange(width), np.cumsum(repeats)[:-1])
-    columns = named_fields(zip(names, positions, strict=True))
+        names[i], shape = names[i] if is_number else "_", () if repeat == 1 else (repeat,)
+        stored.append(np.dtype((f"<{kind}{size}", shape) if is_number else f"V{size * repeat}"))
+        as_text.append(np.dtype((np.float64, shape)))
+    return records.record_type(names, stored), records.record_type(names, as_text)
 
+
+def _count_points(entries: dict[str, list[str]]) -> int:
     keys = entries.keys() & {"points", "width", "height"}
     stated = {key: records.parse_count(entries[key][0], "points") for key in keys}
     counts = [stated["points"]] if "points" in stated else []
@@ -93,36 +85,20 @@ def _interpret(entries: dict[str, list[str]]) -> _Header:
     base.check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
     base.require_points(counts[0])
-    return _Header(entries["data"][0], counts[0], records.record_type(names, types), columns, width)
+    return counts[0]
 
 
-def _read_ascii(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
-    wanted = np.concatenate([header.columns[name] for name in names]).tolist()
-    with io.TextIOWrapper(file, "latin-1") as text:
-        lines = records.content_lines(text)
-        table = records.text_table(lines, header.count, header.width, wanted)
-        records.check_no_more_lines(lines)
-    fields = {}
-    for name in names:
-        dtype, width = header.record[name], len(header.columns[name])
-        values, table = table[:, :width].reshape(-1, *dtype.shape), table[:, width:]
-        fields[name] = values if name in AXES else records.as_declared(values, dtype.base)
-    return fields
-
-
-def _read_compressed(file: BinaryIO, header: _Header, names: list[str]) -> Fields:
+def _read_compressed(file: BinaryIO, count: int, record: np.dtype) -> Fields:
     lzf = import_extra("lzf", "pcd", "reading compressed PCD")
     packed_size, size = base.read_struct(file, "<II")
     base.check_bytes_left(file, packed_size)
-    require(size == header.count * header.record.itemsize, "is damaged: its sizes disagree")
+    require(size == count * record.itemsize, "is damaged: its sizes disagree")
     with base.parsing("PCD"):
         data = lzf.decompress(file.read(packed_size), size)
     require(data is not None and len(data) == size, "is damaged: it does not decompress")
 
     # Here the data is stored field by field: every x, then every y, and so on.
-    assert header.record.fields
-    places = {name: header.record.fields[name][:2] for name in names}
     return {
-        name: np.frombuffer(data, dtype, header.count, offset * header.count)
-        for name, (dtype, offset) in places.items()
+        name: np.frombuffer(data, dtype, count, offset * count)
+        for name, (dtype, offset, *_) in (record.fields or {}).items()
     }

@@ -4,7 +4,7 @@ import io
 import re
 import struct
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ _FIRST_LINE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*ply[ \t]*(\r*\n|\r)", re.IGNO
 _SURFACES = ("face", "tristrips")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # two may have the same name
 class Property:
     name: str
     value_type: np.dtype
@@ -43,17 +43,15 @@ class Element:
     count: int
     properties: list[Property] = field(default_factory=list)
 
-    @property
-    def has_lists(self) -> bool:
-        return any(prop.length_type is not None for prop in self.properties)
+    def needed(self) -> list[Property]:
+        """x, y and z of the vertices, or the corners of a surface."""
+        if self.name == "vertex":
+            return [self._find(axis) for axis in AXES]
+        return [self._find("vertex_indices", "vertex_index", is_list=True)]
 
-    def find(self, *names: str, is_list: bool = False) -> Property:
-        """The one property that has one of these names."""
-        found = [
-            prop
-            for prop in self.properties
-            if prop.name in names and (prop.length_type is not None) == is_list
-        ]
+    def _find(self, *names: str, is_list: bool = False) -> Property:
+        named = [prop for prop in self.properties if prop.name in names]
+        found = [prop for prop in named if (prop.length_type is not None) == is_list]
         require(len(found) == 1, f"needs one {self.name} property {names[0]}, but has {len(found)}")
         return found[0]
 
@@ -62,33 +60,30 @@ class _Column(NamedTuple):
     """One property of all records."""
 
     values: np.ndarray
-    sizes: np.ndarray | None = None  # of each record's list
+    sizes: np.ndarray = np.empty(0, np.int64)  # of each record's list, if it is one
 
 
-_Columns = dict[int, _Column]  # by the position of their property
-
-
-_Content = tuple[np.ndarray, Fields, list[tuple[Element, _Columns]]]
+_Columns = dict[Property, _Column]
+_Content = tuple[records.Table, dict[str, _Columns]]  # the vertices, and other elements by name
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file:
         is_binary, elements = _read_header(file)
         read_data = _read_binary if is_binary else _read_ascii
-        vertices, fields, surfaces = read_data(file, elements, options)
-    triangles, of_triangles = [], {}
-    for element, columns in surfaces:
-        corners, sizes = columns.pop(element.properties.index(_corners(element)))
-        assert sizes is not None
-        if element.name == "tristrips":
-            triangles.append(_from_strips(corners, sizes, len(vertices)))
-            continue
-        triangles.append(meshes.triangulate(vertices, corners, sizes))
-        if options.attributes and len(surfaces) == 1:
-            face = meshes.face_of_each_triangle(sizes)
-            of_triangles = {name: of[face] for name, of in _fields(element, columns).items()}
-    joined = np.concatenate(triangles) if triangles else None
-    return Geometry(vertices, joined, fields, of_triangles)
+        (vertices, fields), others = read_data(file, elements, options.attributes)
+    surfaces = [element for element in elements if element.name in _SURFACES]
+    if not surfaces:
+        return Geometry(vertices, fields=fields)
+    require(len(surfaces) == 1, "has both faces and triangle strips. Export it as triangles.")
+    columns = others[surfaces[0].name]
+    corners, sizes = columns.pop(surfaces[0].needed()[0])
+    if surfaces[0].name == "tristrips":
+        return Geometry(vertices, _from_strips(corners, sizes, len(vertices)), fields)
+    of_faces = _fields(columns) if options.attributes else {}
+    face = meshes.face_of_each_triangle(sizes) if of_faces else None
+    of_triangles = {name: values[face] for name, values in of_faces.items()}
+    return Geometry(vertices, meshes.triangulate(vertices, corners, sizes), fields, of_triangles)
 
 
 def _read_header(file: BinaryIO) -> tuple[bool, list[Element]]:
@@ -150,13 +145,8 @@ def _checked(elements: list[Element]) -> list[Element]:
         all(prop.name != "packed_position" for prop in vertex.properties),
         "holds compressed Gaussian splats. Export them as an uncompressed PLY.",
     )
-    for axis in AXES:
-        vertex.find(axis)
+    vertex.needed()
     return elements
-
-
-def _corners(element: Element) -> Property:
-    return element.find("vertex_indices", "vertex_index", is_list=True)
 
 
 def _from_strips(corners: np.ndarray, sizes: np.ndarray, vertex_count: int) -> np.ndarray:
@@ -167,93 +157,78 @@ def _from_strips(corners: np.ndarray, sizes: np.ndarray, vertex_count: int) -> n
     return meshes.strip_triangles(kept, np.bincount(strip[~is_break]))
 
 
-def _fields(element: Element, columns: _Columns) -> Fields:
+def _fields(columns: _Columns) -> Fields:
     """Lists make a field only if all are equally long."""
-    pairs = []
-    for index, (values, sizes) in columns.items():
-        if sizes is None:
-            pairs.append((element.properties[index].name, values))
-        elif sizes[0] and (sizes == sizes[0]).all():
-            pairs.append((element.properties[index].name, values.reshape(len(sizes), -1)))
-    return named_fields(pairs)
+    return named_fields(
+        (prop.name, values.reshape(len(sizes), -1) if len(sizes) else values)
+        for prop, (values, sizes) in columns.items()
+        if len(values) and (sizes == sizes[:1]).all()
+    )
 
 
-def _vertices(
-    element: Element, columns: _Columns, options: ReadOptions
-) -> tuple[np.ndarray, Fields]:
-    axes = [columns.pop(element.properties.index(element.find(axis))).values for axis in AXES]
-    points = np.stack(axes, axis=1, dtype=np.float64)
-    return points, _fields(element, columns) if options.attributes else {}
+def _vertices(element: Element, columns: _Columns, attributes: bool) -> records.Table:
+    axes = [columns.pop(prop).values for prop in element.needed()]
+    return np.stack(axes, axis=1, dtype=np.float64), _fields(columns) if attributes else {}
 
 
-def _read_ascii(file: BinaryIO, elements: list[Element], options: ReadOptions) -> _Content:
-    surfaces = []
+def _read_ascii(file: BinaryIO, elements: list[Element], attributes: bool) -> _Content:
+    others = {}
     with io.TextIOWrapper(file, "latin-1") as text:
         lines = records.content_lines(text)
         for element in elements:
             if element.name == "vertex":
-                columns = _text_columns(lines, element, options)
-                vertices, fields = _vertices(element, columns, options)
+                vertices = _vertices(element, _text_columns(lines, element, attributes), attributes)
             elif element.name in _SURFACES:
-                surfaces.append((element, _text_columns(lines, element, options)))
+                others[element.name] = _text_columns(lines, element, attributes)
             else:
                 deque(records.take(lines, element.count, f"{element.name} records"), maxlen=0)
         records.check_no_more_lines(lines)
-    return vertices, fields, surfaces
+    return vertices, others
 
 
-def _text_columns(lines: Iterator[str], element: Element, options: ReadOptions) -> _Columns:
-    is_vertex = element.name == "vertex"
-    needed = [element.find(axis) for axis in AXES] if is_vertex else [_corners(element)]
-    blocks: dict[int, list[_Column]] = {}
+def _text_columns(lines: Iterator[str], element: Element, attributes: bool) -> _Columns:
+    is_vertex, needed = element.name == "vertex", element.needed()
+    parts: dict[Property, list[_Column]] = defaultdict(list)  # one from each block of lines
     for block in records.take(lines, element.count, "points" if is_vertex else "faces"):
         rows, has_corners = TextRows(block), False
-        widths = rows.left
-        for index, prop in enumerate(element.properties):
+        for prop in element.properties:
             if has_corners and not rows.left.all():  # programs announce more than their faces have
-                blocks = {i: found for i, found in blocks.items() if i < index}
                 break
             is_list = prop.length_type is not None
             column = _Column(*rows.next_lists()) if is_list else _Column(rows.next_values())
             has_corners |= not is_vertex and prop in needed
-            if options.attributes or prop in needed:
-                blocks.setdefault(index, []).append(column)
-        require(
-            not (is_vertex and rows.left.any()),
-            f"is damaged: a point has {widths[rows.left.argmax()]} values, "
-            "which is more than its header announces",
-        )
-
-    columns = {}
-    for index, found in blocks.items():
-        prop, values = element.properties[index], np.concatenate([c.values for c in found])
-        sizes = None if prop.length_type is None else np.hstack([c.sizes for c in found])  # type: ignore[misc]
-        if len(values if sizes is None else sizes) == element.count:
-            typed = values if prop in needed else records.as_declared(values, prop.value_type)
-            columns[index] = _Column(typed, sizes)
-    return columns
+            if prop in needed:
+                parts[prop].append(column)
+            elif attributes:
+                typed = records.as_declared(column.values, prop.value_type)
+                parts[prop].append(_Column(typed, column.sizes))
+        is_sound = not is_vertex or not rows.left.any()
+        require(is_sound, "is damaged: a point has more values than its header announces")
+    return {
+        prop: _Column(*map(np.concatenate, zip(*found, strict=True)))
+        for prop, found in parts.items()
+        if len(found) == len(parts[needed[0]])
+    }
 
 
-def _read_binary(file: BinaryIO, elements: list[Element], options: ReadOptions) -> _Content:
-    surfaces = []
+def _read_binary(file: BinaryIO, elements: list[Element], attributes: bool) -> _Content:
+    others = {}
     for element in elements:
-        if element.name == "vertex" and not element.has_lists:
-            names = [prop.name for prop in element.properties]
-            record = records.record_type(names, [prop.value_type for prop in element.properties])
-            vertices, fields = records.binary_table(file, element.count, record, options.attributes)
+        types = [prop.value_type for prop in element.properties]
+        has_lists = any(prop.length_type is not None for prop in element.properties)
+        if element.name == "vertex" and has_lists:
+            vertices = _vertices(element, _binary_columns(file, element), attributes)
         elif element.name == "vertex":
-            vertices, fields = _vertices(element, _binary_columns(file, element), options)
-        elif element.name in _SURFACES:
-            surfaces.append((element, _binary_columns(file, element)))
-        elif element.has_lists:
-            _binary_columns(file, element)
+            record = records.record_type([prop.name for prop in element.properties], types)
+            vertices = records.binary_table(file, element.count, record, attributes)
+        elif has_lists or element.name in _SURFACES:
+            others[element.name] = _binary_columns(file, element)
         else:
-            size = element.count * sum(prop.value_type.itemsize for prop in element.properties)
-            base.check_bytes_left(file, size)
+            base.check_bytes_left(file, size := element.count * sum(t.itemsize for t in types))
             file.seek(size, io.SEEK_CUR)
     # A transfer in text mode adds bytes, and shifts every number after them.
     require(not file.read().strip(), "is damaged: it has more data than its header announces")
-    return vertices, fields, surfaces
+    return vertices, others
 
 
 def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
@@ -267,16 +242,16 @@ def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
     starts = _record_starts(data, element, element.count)
     file.seek(start + int(starts[-1]))
     offsets, columns = starts[:-1], {}
-    for index, prop in enumerate(element.properties):
+    for prop in element.properties:
         step = prop.value_type.itemsize
         if prop.length_type is None:
-            columns[index] = _Column(records.gather(data, offsets, prop.value_type))
+            columns[prop] = _Column(records.gather(data, offsets, prop.value_type))
             offsets = offsets + step
             continue
         sizes = records.gather(data, offsets, prop.length_type).astype(np.int64)
         offsets = offsets + prop.length_type.itemsize
         values = records.gather(data, records.runs(offsets, sizes, step), prop.value_type)
-        columns[index] = _Column(values, sizes)
+        columns[prop] = _Column(values, sizes)
         offsets = offsets + sizes * step
     return columns
 
@@ -284,8 +259,8 @@ def _binary_columns(file: BinaryIO, element: Element) -> _Columns:
 def _uniform_columns(data: bytes, element: Element, size: int) -> _Columns | None:
     """The columns, if every list is as long as in the first record, which has `size` bytes."""
     columns, offset = {}, 0
-    for index, prop in enumerate(element.properties):
-        length, sizes = 1, None
+    for prop in element.properties:
+        length, sizes = 1, np.empty(0, np.int64)
         if prop.length_type is not None:
             stored = np.ndarray(element.count, prop.length_type, data, offset, (size,))
             sizes = stored.astype(np.int64)
@@ -294,7 +269,7 @@ def _uniform_columns(data: bytes, element: Element, size: int) -> _Columns | Non
                 return None
         step = prop.value_type.itemsize
         values = np.ndarray((element.count, length), prop.value_type, data, offset, (size, step))
-        columns[index] = _Column(values.ravel(), sizes)
+        columns[prop] = _Column(values.ravel(), sizes)
         offset += length * step
     return columns
 

@@ -8,12 +8,14 @@ from typing import BinaryIO
 import numpy as np
 
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import AXES, Fields, check_bytes_left, check_count, require_points
-from point2vec.formats.text_dialect import parse_word, respell_nans
+from point2vec.formats.base import AXES, Fields, check_bytes_left, check_count
+from point2vec.formats.text_dialect import parse_number, respell_nans
 from point2vec.utils.errors import UserError, require
 
 _BLOCK_BYTES = 1 << 22
 _BLOCK_LINES = 20_000
+
+Table = tuple[np.ndarray, Fields]  # x, y and z as float64 (N, 3), and the other fields if wanted
 
 
 def content_lines(lines: Iterable[str]) -> Iterator[str]:
@@ -36,8 +38,8 @@ def parse_words(words: Sequence[str]) -> list[float]:
     try:
         return list(map(float, words))
     except ValueError:
-        try:
-            return list(map(parse_word, words))
+        try:  # these formats never group thousands, so a comma can only mark decimals
+            return [parse_number(word.replace(",", ".")) for word in words]
         except ValueError:
             raise UserError(f"is damaged: {' '.join(words)!r:.60} should be numbers") from None
 
@@ -50,20 +52,8 @@ def parse_count(word: str, what: str) -> int:
     return int(word)
 
 
-def parse_lines(lines: list[str]) -> np.ndarray:
-    """Rows of numbers as float64, which keeps every digit whatever type is declared."""
-    try:
-        return np.loadtxt(lines, comments=None, ndmin=2)
-    except ValueError:
-        rows = [parse_words(line.split()) for line in lines]
-    for line, row in zip(lines, rows, strict=True):
-        if len(row) != len(rows[0]):
-            raise UserError(f"is truncated or damaged: {line!r:.60} is not {len(rows[0])} values")
-    return np.array(rows)
-
-
 class TextRows:
-    """Takes values from the left of all lines at once."""
+    """Takes values from all lines at once, as float64, which keeps every digit of any type."""
 
     def __init__(self, lines: list[str]) -> None:
         self._lines = lines
@@ -94,23 +84,16 @@ class TextRows:
         self.left = self.left - sizes
         return values, sizes
 
-    def _check(self, is_sound: np.ndarray) -> None:
+    def table(self, width: int | None = None) -> np.ndarray:
+        """All values at once. Each line must have `width` of them, or as many as the first."""
+        width = width or int(self.left[0])
+        self._check(self.left == width, f"is not {width} values")
+        return self._values.reshape(-1, width)
+
+    def _check(self, is_sound: np.ndarray, fault: str = "lacks values") -> None:
         if not is_sound.all():
             line = self._lines[is_sound.argmin()]
-            raise UserError(f"is truncated or damaged: the line {line!r:.60} lacks values")
-
-
-def text_table(
-    lines: Iterator[str], count: int, width: int | None, columns: list[int] | slice
-) -> np.ndarray:
-    """Some `columns` of `count` rows. The others never pile up in memory."""
-    require_points(count)
-    blocks = []
-    for table in map(parse_lines, take(lines, count, "points")):
-        found, width = table.shape[1], width or table.shape[1]
-        require(found == width, f"is damaged: its points have {found} values, not {width}")
-        blocks.append(np.ascontiguousarray(table[:, columns]))
-    return np.concatenate(blocks)
+            raise UserError(f"is truncated or damaged: the line {line!r:.60} {fault}")
 
 
 def check_no_more_lines(lines: Iterator[str]) -> None:
@@ -147,21 +130,31 @@ def gather(data: bytes, offsets: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.ndarray(max(0, len(data) - dtype.itemsize + 1), dtype, data, strides=(1,))[offsets]
 
 
-def binary_table(
-    file: BinaryIO, count: int, record: np.dtype, attributes: bool
-) -> tuple[np.ndarray, Fields]:
-    """The fields x, y and z as float64 (count, 3), and the others if they are wanted."""
+def binary_table(file: BinaryIO, count: int, record: np.dtype, attributes: bool) -> Table:
     check_bytes_left(file, count * record.itemsize)
-    names = [name for name in record.names or () if attributes and name not in AXES]
-    points = np.empty((count, 3))
-    fields = {name: np.empty(count, record[name]) for name in names}
     step = max(1, _BLOCK_BYTES // record.itemsize)
-    for start in range(0, count, step):
-        block = np.frombuffer(file.read(min(step, count - start) * record.itemsize), record)
+    sizes = (min(step, left) * record.itemsize for left in range(count, 0, -step))
+    blocks = (np.frombuffer(file.read(size), record) for size in sizes)
+    return _collect(blocks, count, record, attributes)
+
+
+def text_table(lines: Iterator[str], count: int, record: np.dtype, attributes: bool) -> Table:
+    """A line has a value for each float64 of the record."""
+    tables = (TextRows(block).table(record.itemsize // 8) for block in take(lines, count, "points"))
+    return _collect((table.view(record).ravel() for table in tables), count, record, attributes)
+
+
+def _collect(blocks: Iterator[np.ndarray], count: int, record: np.dtype, attributes: bool) -> Table:
+    """Block by block, so that fields which are not wanted never pile up in memory."""
+    names = [name for name in record.names or () if attributes and name not in AXES]
+    points, start = np.empty((count, 3)), 0
+    fields = {name: np.empty(count, record[name]) for name in names}
+    for block in blocks:
+        rows = slice(start, start := start + len(block))
         for column, axis in enumerate(AXES):
-            points[start : start + step, column] = block[axis]
+            points[rows, column] = block[axis]
         for name, values in fields.items():
-            values[start : start + step] = block[name]
+            values[rows] = block[name]
     return points, fields
 
 

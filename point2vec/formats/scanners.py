@@ -146,7 +146,7 @@ def read_ptx(path: Path, options: ReadOptions) -> Geometry:
             (header,) = records.take(chain([first], lines), 10, "lines of a scan's header")
             columns, rows = (records.parse_count(line, "points") for line in header[:2])
             base.check_count(total := total + columns * rows)
-            matrix = records.parse_lines(header[6:])
+            matrix = records.TextRows(header[6:]).table()
             require(
                 matrix.shape == (4, 4) and np.allclose(matrix[:, 3], [0, 0, 0, 1], atol=1e-4),
                 "is damaged: lines 7 to 10 of a scan are not a matrix that ends in a position",

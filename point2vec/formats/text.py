@@ -14,8 +14,8 @@ from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Geometry, ReadOptions
-from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_a_row
-from point2vec.formats.text_layout import Layout, find_layout, names_axes
+from point2vec.formats.columns import check_first_is_x, check_one_point_a_row
+from point2vec.formats.text_layout import Layout, find_layout
 from point2vec.utils.errors import UserError, require, warn
 
 SUFFIXES = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
@@ -60,8 +60,7 @@ def read(path: Path, options: ReadOptions) -> Geometry:
 
 def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
     """The lines above the first row of numbers, and some lines from that row on."""
-    short_lines = iter(partial(_read_short_line, file), "")
-    lines = dialect.whole_rows(short_lines, short_lines)
+    lines = iter(partial(_read_short_line, file), "")
     preamble: list[str] = []
     length = 0
     for line in islice(lines, MAX_TOP_LINES):
@@ -69,17 +68,11 @@ def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
             preamble or not line.lower().startswith("ncols "),
             "is a raster in Esri's ASCII format, not a table of points. Export it as XYZ.",
         )
-        if dialect.is_row(line):
-            sample = [line, *islice(lines, _SAMPLE_LINES - 1)]
-            # `lines` may still owe the stand-ins for a joined cell.
-            for _ in range(dialect.MAX_LINES_OF_A_CELL):
-                if not dialect.is_blank(sample[-1]):
-                    break
-                sample += islice(lines, 1)
-            start = 0 if any(map(names_axes, preamble[-3:])) else _end_of_details(sample)
-            return preamble + sample[:start], sample[start:]
-        preamble.append(line)
-        if (length := length + len(line)) > MAX_TOP_LENGTH:
+        joined = dialect.whole_rows([line], lines)
+        if dialect.is_row(joined[0]):
+            return preamble, joined + dialect.whole_rows([*islice(lines, _SAMPLE_LINES - 1)], lines)
+        preamble += joined
+        if (length := length + len(joined[0])) > MAX_TOP_LENGTH:
             break
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
 
@@ -92,17 +85,6 @@ def _read_short_line(file: TextIO) -> str:
             "A row must be one point. Is it transposed?"
         )
     return line
-
-
-def _end_of_details(sample: list[str]) -> int:
-    """Details such as "Origin,10,20,0" look like rows, but the header comes after them."""
-    for index, line in enumerate(sample):
-        if dialect.is_row(line):
-            if dialect.is_number(dialect.split(line, dialect.find_delimiter(line))[0]):
-                break
-        elif names_axes(line) and not dialect.is_comment(line):
-            return next((i for i in range(index, len(sample)) if dialect.is_row(sample[i])), 0)
-    return 0
 
 
 @dataclass
@@ -121,19 +103,15 @@ class _Parser:
             try:
                 blocks.append(self._parse_tidy(block))
             except ValueError:
-                block = list(dialect.whole_rows(block, lines))
+                block = dialect.whole_rows(block, lines)
                 for start in range(0, len(block), _PIECE_LINES):  # most of it may still be tidy
-                    blocks.append(
-                        self._parse_piece(block[start : start + _PIECE_LINES], number + start)
-                    )
+                    piece = block[start : start + _PIECE_LINES]
+                    try:
+                        blocks.append(self._parse_tidy(piece))
+                    except ValueError:
+                        blocks.append(self._parse_untidy(piece, number + start))
             number += len(block)
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-    def _parse_piece(self, lines: list[str], start: int) -> np.ndarray:
-        try:
-            return self._parse_tidy(lines)
-        except ValueError:
-            return self._parse_untidy(lines, start)
 
     def _parse_tidy(self, lines: list[str]) -> np.ndarray:
         layout = self.layout
@@ -160,8 +138,6 @@ class _Parser:
         )
         if len(table) != len(lines) and len(table) != len(lines) - lines.count("\n"):
             raise ValueError("an unclosed quote swallowed rows")
-        if any((table[str(i)] != "").any() for i in layout.gaps):
-            raise ValueError("a column that was passed over as empty is not")
         return np.stack([table[str(i)] for i in layout.wanted], axis=1)
 
     def _parse_untidy(self, lines: list[str], start: int) -> np.ndarray:
@@ -183,9 +159,6 @@ class _Parser:
 
     def _parse_row(self, line: str) -> list[float]:
         cells, values = self._cells(line), []
-        for column in self.layout.gaps:
-            if cells[column]:
-                raise UserError(f"has a value in a column that is empty above it. {REMEDY}")
         for column in self.layout.required:
             try:
                 values.append(dialect.parse_number(cells[column], self.layout.decimal_mark))
@@ -195,15 +168,13 @@ class _Parser:
                     "-1.5 or 1.5e3, with one decimal mark throughout and no thousands separators, "
                     "or pick other columns with --columns."
                 ) from None
-        return values + [self._parse_field(cells, column) for column in self.layout.fields]
-
-    def _parse_field(self, cells: list[str], column: int) -> float:
-        """A word in a field is no reason to refuse the points."""
-        try:
-            return dialect.parse_field(cells[column], self.layout.decimal_mark)
-        except ValueError:
-            self.words.setdefault(column, cells[column])
-            return math.nan
+        for column in self.layout.fields:
+            try:
+                values.append(dialect.parse_field(cells[column], self.layout.decimal_mark))
+            except ValueError:  # a word in a field is no reason to refuse the points
+                self.words.setdefault(column, cells[column])
+                values.append(math.nan)
+        return values
 
     def _cells(self, line: str) -> list[str]:
         delimiter, width = self.layout.delimiter, self.layout.width

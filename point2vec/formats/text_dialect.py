@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from point2vec.utils.errors import UserError, require
 
@@ -26,7 +26,7 @@ Delimiter = str | None  # None is any run of spaces and tabs, as in `str.split`
 
 _DELIMITERS = (";", ",", None, "\t", "|")
 _COMMENT_MARKS = ("#", "//", "%", "```")
-MAX_LINES_OF_A_CELL = 100
+_MAX_LINES_OF_A_CELL = 100
 _OPENING_QUOTE = r'(?<![^\s,;|])"'  # elsewhere it means inches
 _QUOTATION = re.compile(rf'{_OPENING_QUOTE}((?:[^"]|"")*+)"')
 _COMMENT_AFTER_ROW = re.compile(r"(?<=[\s\d])#")
@@ -77,11 +77,6 @@ def parse_field(cell: str, decimal_mark: str) -> float:
         return parse_number(cell, other_mark)
 
 
-def parse_word(word: str) -> float:
-    """For formats that never group thousands, so that a comma can only mark decimals."""
-    return parse_number(word.replace(",", "."))
-
-
 def _parse_plain(cell: str, decimal_mark: str) -> float:
     # Beside decimal commas, a point groups thousands or is a mistake. Python would allow 1_000.
     if "_" in cell or (decimal_mark == "," and "." in cell):
@@ -117,21 +112,21 @@ def has_open_quote(line: str) -> bool:
     return bool(after) and "#" not in before and bool(re.search(r"(^|[,;\t|\d]) *$", before))
 
 
-def whole_rows(lines: Iterable[str], following: Iterator[str]) -> Iterator[str]:
+def whole_rows(lines: list[str], following: Iterator[str]) -> list[str]:
     """Join a quoted cell of several lines, if need be with `following` lines.
 
     Blank lines stand in for those that were joined, so that the rest keep their numbers.
     """
-    lines = iter(lines)
-    for line in lines:
+    rows, rest = [], iter(lines)
+    for line in rest:
         joined = 0
         while has_open_quote(line):
-            more = next(lines, None) or next(following, None)
-            if more is None or joined == MAX_LINES_OF_A_CELL or _is_swallowed_row(more):
+            more = next(rest, None) or next(following, None)
+            if more is None or joined == _MAX_LINES_OF_A_CELL or _is_swallowed_row(more):
                 raise UserError(f"has a quotation mark that is not closed, in {line.strip()!r:.80}")
             line, joined = f"{line.rstrip()} {more}", joined + 1
-        yield line
-        yield from ["\n"] * joined
+        rows += [line] + ["\n"] * joined
+    return rows
 
 
 def _is_swallowed_row(line: str) -> bool:

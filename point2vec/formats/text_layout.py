@@ -2,8 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,16 +14,16 @@ from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import bare
 from point2vec.formats.base import AXES, MAX_COLUMNS, ReadOptions, Units
 from point2vec.formats.columns import (
+    AXIS_WORDS,
     REMEDY,
     candidates,
     find_axes,
-    hinted_axis,
     named_units,
     rename,
     words,
 )
 from point2vec.formats.text_dialect import Delimiter
-from point2vec.utils.errors import UserError, require
+from point2vec.utils.errors import require
 
 # What follows x, y and z where the suffix says so, by the number of columns.
 _IMPLIED = {
@@ -41,6 +44,7 @@ _PROSE = re.compile(
     re.IGNORECASE,
 )
 _COLUMN_WORDS = {"id", "index", "time", "timestamp", "range", "azimuth", "theta", "phi", "depth"}
+_COLUMN_WORDS |= set(AXIS_WORDS)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,6 @@ class Layout:
     decimal_mark: str
     required: list[int]  # the columns of x, y, z and any label
     fields: dict[int, str]  # further columns to read, with their names
-    gaps: list[int]  # the columns before z that were passed over because they are empty
     first_line: int  # the index of the first row, which may be one without coordinates
     header_line: str | None
     units: Units
@@ -62,14 +65,12 @@ class Layout:
         return [*self.required, *self.fields]
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     line: int  # its index among the lines above the rows
     names: list[str]  # one for each column; "" for none
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """What the first rows show of a table."""
 
     delimiter: Delimiter
@@ -80,37 +81,27 @@ class Shape:
 
 def find_layout(preamble: list[str], sample: list[str], name: str, options: ReadOptions) -> Layout:
     """`sample` starts with the first line that has numbers, and `name` is the file's."""
-    name = name.lower()
     is_colmap = any("POINT3D_ID, X, Y, Z, R, G, B, ERROR" in line for line in preamble)
     shape, rows = _measure(preamble, sample, is_colmap)
-    first_row = f"line {len(preamble) + 1} ({sample[0].strip():.60})"
-    require(shape.width >= 3, f"{first_row} has {shape.width} values, but a point needs x, y and z")
-    require(
-        shape.width <= MAX_COLUMNS,
-        f"has {shape.width:,} columns, and the limit is {MAX_COLUMNS:,}. Is it transposed?",
-    )
-
     if is_colmap:
         header: Header | None = Header(len(preamble) - 1, _COLMAP_NAMES)
-    elif not (header := _find_header(preamble, shape)):
-        header = _numbered_header(rows, len(preamble), first_row)
+    elif not (header := _find_header(preamble, shape, lambda names: all(candidates(names)))):
         if shape.delimiter == ",":
             dialect.check_commas_have_one_role(rows)
-        if header:
+        if header := _numbered_header(rows, len(preamble)):
             rows = rows[1:]
-        elif options.naming:
-            header = _find_any_header(preamble, shape)
+        elif options.naming:  # any names will do, but not a line of units below them
+            header = _find_header(preamble, shape, lambda names: len({*names} - {""}) >= 3)
         else:
             _check_nothing_contradicts(preamble, shape)
 
     given = header.names if header else [""] * shape.width
     names = rename(given, options.naming) if options.naming else given
-    axes, fourth, gaps = find_axes(names), None, []
+    axes, fourth = find_axes(names), None
     if axes is None:
-        axes, fourth = _unnamed_axes(rows, shape, bool(header))
-        gaps = [i for i in range(axes[2]) if i not in axes and not any(row[i] for row in rows)]
-        implied = _IMPLIED.get((name[name.rfind(".") :], shape.filled))
-        if implied and axes == [0, 1, 2] and options.label_column is None:
+        axes, fourth = _unnamed_axes(rows, first=1 if header else 0)  # after pandas's index
+        implied = _IMPLIED.get((PurePath(name).suffix.lower(), shape.filled))
+        if implied and not header and options.label_column is None:
             names = [*AXES, *implied]
 
     required = list(axes)
@@ -129,7 +120,6 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
         _decimal_mark(rows, required, list(fields)),
         required,
         fields,
-        gaps,
         _first_line(preamble, header, shape, axes),
         preamble[header.line] if header and header.line < len(preamble) else None,
         named_units(given[axes[0]], given[axes[2]]) if header else Units(),
@@ -150,6 +140,11 @@ def _measure(
         rows = [row[: len(_COLMAP_NAMES)] for row in rows]
         require(len(rows[0]) == len(_COLMAP_NAMES), "is damaged: its first row lacks values")
     width = Counter(len(row) for row in rows if len(row) > 1).most_common(1)[0][0]
+    require(
+        3 <= width <= MAX_COLUMNS,
+        f"line {len(preamble) + 1} ({lines[0].strip():.60}) has {width:,} values, but a point "
+        f"needs x, y and z, and the limit is {MAX_COLUMNS:,}. Is it transposed?",
+    )
     rows = [row for row in rows if len(row) == width]
     # A delimiter at the end of every row adds an empty column that nobody would count.
     filled = next((i for i in range(width, 3, -1) if any(row[i - 1] for row in rows)), 3)
@@ -172,7 +167,7 @@ def _tabs_keep_cells(preamble: list[str], lines: list[str], rows: list[list[str]
     )
 
 
-def _numbered_header(rows: list[list[str]], line: int, first_row: str) -> Header | None:
+def _numbered_header(rows: list[list[str]], line: int) -> Header | None:
     """Pandas saves unnamed columns as 0, 1, 2. Only its index in front shows that for certain."""
     cells = [cell for cell in rows[0] if cell]
     if len(rows) < 2 or len(cells) < 3 or cells != [str(i) for i in range(len(cells))]:
@@ -181,31 +176,26 @@ def _numbered_header(rows: list[list[str]], line: int, first_row: str) -> Header
         return Header(line, [""] * len(rows[0]))
     require(
         any(row[1].lstrip("-").isdigit() for row in rows[1:]),
-        f"is ambiguous: {first_row} could be a point, or a header of column numbers. "
+        f"is ambiguous: line {line + 1} could be a point, or a header of column numbers. "
         "Add a header that names x, y and z, or put it in this line's place.",
     )
     return None
 
 
-def _unnamed_axes(
-    rows: list[list[str]], shape: Shape, has_index: bool
-) -> tuple[list[int], np.ndarray | None]:
-    """The first three columns of numbers, and the top of a fourth if one follows."""
-    start = int(has_index)
-    while start < shape.width and not any(dialect.is_number(row[start]) for row in rows):
-        start += 1  # a spreadsheet's empty margin, or the points' names
-    if start + 3 > shape.width or any(row[start] and " " in row[start] for row in rows[:1]):
-        start = 0
-    used = [i for i in range(start, shape.filled) if any(row[i] for row in rows)]
-    axes = used[:3] if len(used) >= 3 else [start, start + 1, start + 2]
-    if len(used) <= 3:
+def _unnamed_axes(rows: list[list[str]], first: int) -> tuple[list[int], np.ndarray | None]:
+    """Three columns from the `first` on, and the top of a fourth if one follows."""
+    used = list(zip(*rows, strict=True))[first:]
+    require(
+        all(map(any, used[:3])),
+        f"has no header that names x, y and z, and one of its first columns is empty. {REMEDY}",
+    )
+    axes, further = [first, first + 1, first + 2], [cells for cells in used[3:] if any(cells)]
+    if not further:
         return axes, None
     fourth = []
-    for row in rows:
+    for cell in further[0]:
         with suppress(ValueError):
-            fourth.append(dialect.parse_number(row[used[3]].replace(",", ".")))
-    if not has_index and any(any(row[:start]) for row in rows) and np.isfinite(fourth).any():
-        raise UserError(f"is ambiguous: more than three numbers follow a name in a row. {REMEDY}")
+            fourth.append(dialect.parse_number(cell.replace(",", ".")))
     return axes, np.array(fourth)
 
 
@@ -217,7 +207,7 @@ def _decimal_mark(rows: list[list[str]], required: list[int], fields: list[int])
     return "," if any(_DECIMAL_COMMA.fullmatch(row[i]) for row in rows for i in fields) else "."
 
 
-def _is_numeric(cells: list[str]) -> bool:
+def _is_numeric(cells: Sequence[str]) -> bool:
     """Whether a column has more numbers than words. One that is empty so far may have either."""
     values = [cell for cell in cells if not dialect.is_missing(cell)]
     return sum(map(dialect.is_number, values)) >= len(values) / 2
@@ -246,28 +236,14 @@ def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: 
     return first
 
 
-def names_axes(line: str) -> bool:
-    return all(candidates(_WORD.findall(_LEAD_IN.sub("", line))))
-
-
-def _find_header(preamble: list[str], shape: Shape) -> Header | None:
-    """The last line that has a name for each column, with x, y and z among them."""
+def _find_header(
+    preamble: list[str], shape: Shape, fits: Callable[[list[str]], bool]
+) -> Header | None:
+    """The last line that has a name for each column, and whose names fit."""
     for index, line in reversed(list(enumerate(preamble))):
-        for names in _readings(line, shape):
-            if all(candidates(names)):
-                return Header(index, names)
+        for names in filter(fits, _readings(line, shape)):
+            return Header(index, names)
     return None
-
-
-def _find_any_header(preamble: list[str], shape: Shape) -> Header | None:
-    """The line that has a name for each column, whatever they say. Units may follow it."""
-    headers = [
-        Header(index, names)
-        for index, line in enumerate(preamble)
-        for names in _readings(line, shape)[:1]
-        if len(set(filter(None, names))) >= 3
-    ]
-    return headers[-1] if headers else None
 
 
 def _check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
@@ -290,11 +266,11 @@ def _check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
         for names in _readings(line, shape)[:1]:
             if dialect.is_comment(line) and number != texts[-1] and not _has_column_words(names):
                 continue  # a comment further up
-            if _is_header(line, names, shape) and not _implies_order(line, names, shape):
-                raise UserError(
-                    f"is ambiguous: line {number} ({line.strip():.60}) does not say which "
-                    f"columns are x, y and z. {REMEDY}"
-                )
+            require(
+                not _is_header(line, names, shape),
+                f"is ambiguous: line {number} ({line.strip():.60}) does not say which "
+                f"columns are x, y and z. {REMEDY}",
+            )
 
 
 def _label_index(column: int | str, names: list[str], width: int) -> int:
@@ -345,19 +321,6 @@ def _is_header(line: str, names: list[str], shape: Shape) -> bool:
 
 def _has_column_words(names: list[str]) -> bool:
     """A title may have one such word. Names such as "xc yc zc" differ only in their axis."""
-    known = [name for name in names if hinted_axis(name) or _COLUMN_WORDS & set(words(name))]
+    known = [name for name in names if _COLUMN_WORDS & set(words(name))]
     stems = Counter(re.sub("[xyz]", "?", name) for name in set(map(bare, names)))
     return len(known) > 1 or max(stems.values()) >= 3
-
-
-def _implies_order(line: str, names: list[str], shape: Shape) -> bool:
-    """Whether names such as "V1 V2 V3" or "xc yc zc" leave the first three columns in order."""
-    first = [bare(name) for name in names[:3]]
-    hints = [hinted_axis(name) for name in names]
-    if all(hint == axis or name.startswith(axis) or name.endswith(axis)
-           for name, hint, axis in zip(first, hints, AXES, strict=False)):  # fmt: skip
-        return True
-    if hints[:2] == ["x", "y"] and not any(hints[2:]):
-        return shape.filled == 3 or dialect.is_comment(line)
-    # A count or an alphabet says as much as no header does.
-    return first == ["a", "b", "c"] or len({re.sub(r"\d", "", name) for name in first}) == 1
