@@ -8,6 +8,7 @@ refuses a count that was left at 0.
 import re
 from array import array
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -83,23 +84,27 @@ def read_off(path: Path, options: ReadOptions) -> Geometry:
         require(len(counts) >= 2, "is truncated or damaged: it does not count its points and faces")
         vertex_count, face_count = map(records.parse_count, counts, ("points", "faces"))
         base.require_points(vertex_count)
-        kept, tables, width = 9 if options.attributes else 3, [], None
-        for block in records.take(lines, vertex_count, "points"):
-            table = TextRows(block).table(width)
-            require((width := table.shape[1]) >= 3, "is damaged: its points lack values")
-            tables.append(table[:, :kept].copy())
-        table, tables = np.concatenate(tables), []
+        top = list(islice(lines, 1))
+        record = _off_record(first, len("".join(top).split()))
+        vertices, fields = records.text_table(
+            chain(top, lines), vertex_count, record, options.attributes
+        )
         faces = [TextRows(block).next_lists() for block in records.take(lines, face_count, "faces")]
         records.check_no_more_lines(lines)
 
-    vertices, rest, fields = np.ascontiguousarray(table[:, :3]), table[:, 3:], {}
-    for name in ("normal", "color"):
-        if first[name] and rest.shape[1] >= 3:
-            fields[name], rest = rest[:, :3], rest[:, 3:]
     if not faces:
         return Geometry(vertices, fields=fields)
     corners, sizes = map(np.concatenate, zip(*faces, strict=True))
     return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
+
+
+def _off_record(prefixes: re.Match[str], width: int) -> np.dtype:
+    """A vertex of `width` values. Those that the prefixes do not announce are passed over."""
+    names = list(base.AXES)
+    for prefix, announced in (("normal", ["nx", "ny", "nz"]), ("color", ["red", "green", "blue"])):
+        names += announced if prefixes[prefix] and width >= len(names) + 3 else []
+    names += ["_"] * (width - len(names))
+    return records.record_type(names, [np.dtype(np.float64)] * len(names))
 
 
 def read_stl(path: Path, options: ReadOptions) -> Geometry:
