@@ -23,7 +23,7 @@ MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
 
 # Among more code pages than this one, no library tells which a short table is in.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 _WITHOUT_BOM = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 _TOP_BYTES = 1 << 12
 # No Western word is made of accented letters only, as Cyrillic ones would be, or starts as those
@@ -244,10 +244,11 @@ def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = 
             file.read(judged_bytes + 1),  # one more shows that the last character may go on
             max_bytes=judged_bytes,
             include_encodings=_ENCODINGS + _WITHOUT_BOM,
-            no_match_encoding="utf-8",
+            no_match_encoding=None,
             compat_names=False,
         )
-    encoding = found["encoding"] or "utf-8"  # there is none for what looks binary
+    # ASCII at the top may go on as UTF-8. What looks binary has no encoding, and fails later.
+    encoding = "utf-8" if found["encoding"] in ("ascii", None) else found["encoding"]
     return path.open(encoding=encoding, errors="replace", newline=newline)
 
 
