@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, Self, TextIO
 
 import numpy as np
 
-from point2vec.utils.errors import NoPoints, UserError, require
+from point2vec.utils.errors import NoPoints, UserError, require, warn
 
 MAX_POINTS = 100_000_000  # 2.4 GB as float64
 POINT_BYTES = 24
@@ -22,15 +22,11 @@ MAX_HEADER_BYTES = 4 << 20
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
 
-# Among more code pages than this one, no library tells which a short table is in.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
-_WITHOUT_BOM = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
-_TOP_BYTES = 1 << 12
-# No Western word is made of accented letters only, as Cyrillic ones would be, or starts as those
-# of Shift-JIS do: with a sign such as a dagger, and no two plain letters after it.
-_NOT_WESTERN = re.compile(
-    rb"(?<![A-Za-z])[\xc0-\xff]{2,}(?![A-Za-z])|(?<![a-z])[\x81-\x9f](?![A-Za-z]{2})[@-\xff]"
-)
+# With all code pages to choose from, the library mistakes most short tables.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "latin_1"]
+_WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # these fit almost any bytes
+_TOP_BYTES = 1 << 14
+_ENOUGH_BYTES = 128  # the library weighs the letters of a text only once it has some dozens
 
 AXES = ("x", "y", "z")
 EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
@@ -236,30 +232,35 @@ def parsing(format_name: str) -> Iterator[None]:
 
 
 def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = None) -> TextIO:
-    """Stream a file in the encoding that its first `judged_bytes` show."""
-    import chardet
+    """Stream a file in the encoding that its first `judged_bytes` show, or with -1 all of them."""
+    from charset_normalizer import from_bytes
 
     with path.open("rb") as file:
-        found = chardet.detect(
-            file.read(judged_bytes + 1),  # one more shows that the last character may go on
-            max_bytes=judged_bytes,
-            include_encodings=_ENCODINGS + _WITHOUT_BOM,
-            no_match_encoding=None,
-            compat_names=False,
-        )
-    # ASCII at the top may go on as UTF-8. What looks binary has no encoding, and fails later.
-    encoding = "utf-8" if found["encoding"] in ("ascii", None) else found["encoding"]
+        top = file.read(judged_bytes)
+        while top and file.peek(1) and not top[-4:].isascii():  # it may end within a character
+            top = top[:-4]
+    # The library ranks by likeness to prose: shown digits and symbols, it may pass over UTF-8.
+    sample = b"".join(line for line in top.splitlines(True) if not _is_plain_utf_8(line))
+    match = from_bytes(
+        sample * (1 + _ENOUGH_BYTES // (1 + len(sample))),
+        cp_isolation=_ENCODINGS + (_WITHOUT_BOM if b"\0" in top[:4] else []),
+        threshold=math.inf,
+    ).best()
+    assert match is not None  # Latin-1 fits any bytes
+    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
     return path.open(encoding=encoding, errors="replace", newline=newline)
+
+
+def _is_plain_utf_8(line: bytes) -> bool:
+    return b"\0" not in line and line.decode(errors="ignore").encode() == line
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
-    with blaming(path), open_text(Path(path), Path(path).stat().st_size + 1, newline="") as file:
+    with blaming(path), open_text(Path(path), -1, newline="") as file:
+        is_known = file.encoding != "latin_1"  # which is chosen only if nothing else fits
+        require(is_known, "is not text in a known encoding. Save it as text, in UTF-8.")
         text = file.read()
-        is_garbled = file.encoding == "cp1252" and _NOT_WESTERN.search(Path(path).read_bytes())
-        require(
-            not is_garbled and "\ufffd" not in text,
-            "is not text in Unicode or Windows-1252, or some of its characters are damaged. "
-            "Save it as text, in UTF-8.",
-        )
+    if file.encoding in ("cp1251", "cp932"):  # a few words in another code page can pass for these
+        warn(f"{path}: is read as {file.encoding}. If its words look wrong, save it as UTF-8.")
     return text

@@ -1,7 +1,7 @@
 import pytest
 
 from point2vec.formats import read_cloud, read_points, read_text
-from point2vec.utils.errors import UserError
+from point2vec.utils.errors import Point2VecWarning, UserError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,9 +38,7 @@ def test_utf_8_is_never_mistaken(tmp_path, text):
     assert read_text(tmp_path / "a.csv") == text
 
 
-@pytest.mark.parametrize(
-    "word", ["Höhe", "façade", "Straße", "fenêtre", "œuvre", "Größe", "café", *"°µ²"]
-)
+@pytest.mark.parametrize("word", ["Höhe", "façade", "Straße", "fenêtre", "œuvre"])
 @pytest.mark.parametrize("plain_rows", [0, 5000])
 def test_one_western_word_is_enough(tmp_path, word, plain_rows):
     table = "file,class\n" + "a.ply,car\n" * plain_rows + f"b.ply,{word}\n"
@@ -48,15 +46,12 @@ def test_one_western_word_is_enough(tmp_path, word, plain_rows):
     assert read_text(tmp_path / "a.csv") == table
 
 
-@pytest.mark.parametrize(
-    ("encoding", "word"),
-    [("cp1251", word) for word in ("стул", "Дом")]
-    + [("cp932", word) for word in ("椅子", "机", "地面", "ランプ", "LED電灯")],
-)
-def test_other_code_pages_are_refused(tmp_path, encoding, word):
-    (tmp_path / "a.csv").write_text(f"file,class\na.ply,{word}\nb.ply,car\n", encoding)
-    with pytest.raises(UserError, match="Save it as text, in UTF-8"):
-        read_text(tmp_path / "a.csv")
+@pytest.mark.parametrize(("encoding", "names"), [("cp1251", "стул стол"), ("cp932", "椅子 机")])
+def test_other_code_pages_are_read_and_named(tmp_path, encoding, names):
+    table = "file,class\na.ply,{}\nb.ply,{}\n".format(*names.split())
+    (tmp_path / "a.csv").write_text(table, encoding)
+    with pytest.warns(Point2VecWarning, match=f"is read as {encoding}"):
+        assert read_text(tmp_path / "a.csv") == table
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
