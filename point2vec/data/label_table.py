@@ -178,6 +178,7 @@ def _parse_labels(text: str, files: FileNames) -> list[Label]:
     titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
     file = _file_column(rows, files, titles)
     others = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell} - {file})
+    others = [column for column in others if not _counts_rows(rows, column)] or others
     name = _titled(titles, _CLASS_HEADERS, "class")
     split = _titled(titles, _SPLIT_HEADERS, "split")
     if split is None and (name is not None or len(others) > 1):
@@ -288,8 +289,15 @@ def _file_column(rows: list[Row], files: FileNames, titles: list[str]) -> int:
     for group in _FILE_HEADERS:
         if titled := [i for i in best if i < len(titles) and titles[i] in group]:
             return max(titled, key=counts.__getitem__)
+    best = [column for column in best if not _counts_rows(rows, column)] or best
     require(len(best) == 1, f"has {len(best)} columns that could be the file. {_REMEDY}")
     return best[0]
+
+
+def _counts_rows(rows: list[Row], column: int) -> bool:
+    """pandas and R write the rows' numbers first."""
+    cells = [row.cell(column) for row in rows]
+    return column == 0 and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
 
 
 def _holds_splits(rows: list[Row], column: int) -> bool:

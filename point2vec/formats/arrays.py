@@ -233,8 +233,15 @@ def _part(array: np.ndarray, columns: list[int], rows: slice) -> np.ndarray:
 
 
 def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
-    given = list(table.dtype.names or ())
-    columns = [table[name] for name in given]
+    given: list[str] = []
+    columns: list[np.ndarray] = []
+    for name in table.dtype.names or ():
+        if name.lower() in (*ARRAY_NAMES, "position") and table[name].shape[1:] == (3,):
+            given += AXES
+            columns += list(table[name].T)
+        else:
+            given.append(name)
+            columns.append(table[name])
     is_unnamed = len(given) >= 3 and given == [f"f{i}" for i in range(len(given))]  # by NumPy
     names = rename(given, options.naming) if options.naming else given
     axes = [0, 1, 2] if is_unnamed and not options.naming else find_axes(names) or []
@@ -287,10 +294,15 @@ def read_raw(path: Path, options: ReadOptions) -> Geometry:
     size = path.stat().st_size
     with path.open("rb") as file:
         top = file.read(_RAW_SAMPLE_BYTES)
-        recognised = _recognise(top, size)
-        if not (columns := options.naming or recognised):
-            raise UserError(f"is ambiguous: it does not say how long a point is. {_RAW_REMEDY}")
-        require(not columns.picks, f"is raw binary, so columns cannot be picked. {_RAW_REMEDY}")
+        recognised = _recognise(top, size, path.name)
+        columns = options.naming or recognised
+        if columns is None:
+            raise UserError(
+                f"is ambiguous: raw binary does not say how long a point is. {_RAW_REMEDY}"
+            )
+        require(
+            columns.layout, f"is raw binary, so columns cannot be picked from it. {_RAW_REMEDY}"
+        )
         record = _record(columns)
         if recognised and record.itemsize % _record(recognised).itemsize:
             raise UserError(
@@ -324,7 +336,7 @@ def _starts_with_count(top: bytes, size: int, point_bytes: int) -> bool:
     )
 
 
-def _recognise(top: bytes, size: int) -> Naming | None:
+def _recognise(top: bytes, size: int, name: str) -> Naming | None:
     """The one known layout that the content bears out."""
     if _starts_with_count(top, size, 44):
         return parse_columns("scanobjectnn")
@@ -334,6 +346,8 @@ def _recognise(top: bytes, size: int) -> Naming | None:
         for layout, width in (("kitti", 4), ("nuscenes", 5))
         if not size % (4 * width) and _is_sweep(values[: len(values) // width * width], width)
     ]
+    if not fitting and name.lower().endswith(".pcd.bin"):
+        fitting = ["nuscenes"]
     return parse_columns(fitting[0]) if len(fitting) == 1 else None
 
 

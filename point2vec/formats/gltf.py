@@ -22,13 +22,17 @@ _TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "
 _WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT2": 4, "MAT3": 9, "MAT4": 16}
 _POINTS, _TRIANGLES, _STRIP, _FAN = 0, 4, 5, 6
 # What we use of a description. A key with ? may be missing, and a list of one has any length.
+_VIEWED = {"bufferView": int, "byteOffset?": int}
+_ROWS = {**_VIEWED, "componentType": {5121, 5123, 5125}}
 _ARRAY = {"bufferView?": int, "byteOffset?": int, "componentType": {*_TYPES}, "type": {*_WIDTHS}}
 _POSE = {"translation?": [float] * 3, "rotation?": [float] * 4, "scale?": [float] * 3}
 _FORMS = {
     "scenes": [{"nodes?": [int]}],
     "nodes": [{"children?": [int], "mesh?": int, "matrix?": [float] * 16, **_POSE}],
     "meshes": [{"primitives": [{"attributes": {}, "indices?": int, "mode?": int}]}],
-    "accessors": [{**_ARRAY, "count": int}],
+    "accessors": [
+        {**_ARRAY, "count": int, "sparse?": {"count": int, "indices": _ROWS, "values": _VIEWED}}
+    ],
     "bufferViews": [{"buffer": int, "byteLength": int, "byteOffset?": int, "byteStride?": int}],
     "buffers": [{"byteLength?": int, "uri?": str}],
 }
@@ -50,7 +54,7 @@ class Asset:
                 require(version == 2, f"is GLB of version {version}. Export it as version 2.")
                 check_bytes_left(file, max(size - file.tell(), json_size))
             with base.parsing("glTF 2"):
-                self.description = json.loads(file.read(json_size))
+                self.description = json.loads(file.read(json_size), object_hook=_without_nulls)
             file.read(8)  # the length and type of a GLB's binary chunk
             self._binary_chunk = file.read()
         require(_fits(self.description, {"asset?": {}}), "is not glTF: it has no description")
@@ -82,21 +86,33 @@ class Asset:
     def array(self, index: int) -> np.ndarray:
         """An accessor's values, (count, width)."""
         accessor = self.item("accessors", index)
-        require(not accessor.get("sparse"), "has a sparse array. Export it without sparse arrays.")
-        require("bufferView" in accessor, "is damaged: one of its arrays has no data")
-        view = self.item("bufferViews", accessor["bufferView"])
-        dtype, width = np.dtype(_TYPES[accessor["componentType"]]), _WIDTHS[accessor["type"]]
-        count, row_bytes = self.count(index), width * dtype.itemsize
-        start, stride = view.get("byteOffset", 0), view.get("byteStride") or row_bytes
+        kind, width = accessor["componentType"], _WIDTHS[accessor["type"]]
+        sparse = accessor.get("sparse")
+        if "bufferView" in accessor:
+            values = self._view(accessor, kind, (self.count(index), width))
+        else:
+            require(sparse, "is damaged: one of its arrays has no data")
+            values = np.zeros((self.count(index), width), _TYPES[kind])
+        if sparse:
+            rows, count = sparse["indices"], sparse["count"]
+            values = values.copy()
+            changed = self._view(rows, rows["componentType"], (count, 1))[:, 0]
+            require((changed < len(values)).all(), "is damaged: a sparse array has too few rows")
+            values[changed] = self._view(sparse["values"], kind, (count, width))
+        if accessor.get("normalized") and values.dtype.kind != "f":
+            return np.maximum(values / np.iinfo(values.dtype).max, -1)
+        return values
+
+    def _view(self, source: dict[str, Any], kind: int, shape: tuple[int, int]) -> np.ndarray:
+        view, dtype = self.item("bufferViews", source["bufferView"]), np.dtype(_TYPES[kind])
+        start, row_bytes = view.get("byteOffset", 0), shape[1] * dtype.itemsize
+        stride = view.get("byteStride") or row_bytes
         require(stride >= row_bytes, "is damaged: its arrays overlap")
         data = memoryview(self._buffer(view["buffer"]))[start : start + view["byteLength"]]
-        offset = accessor.get("byteOffset", 0)
-        end = offset + (count - 1) * stride + row_bytes if count else offset
+        offset = source.get("byteOffset", 0)
+        end = offset + (shape[0] - 1) * stride + row_bytes if shape[0] else offset
         require(end <= len(data), "is truncated or damaged: an array lacks its values")
-        values = np.ndarray((count, width), dtype, data, offset, (stride, dtype.itemsize))
-        if accessor.get("normalized") and dtype.kind != "f":
-            return np.maximum(values / np.iinfo(dtype).max, -1)
-        return values
+        return np.ndarray(shape, dtype, data, offset, (stride, dtype.itemsize))
 
     def _buffer(self, index: int) -> bytes:
         if index not in self._buffers:
@@ -115,12 +131,19 @@ class Asset:
     def _beside(self, uri: str) -> Path:
         """A file must not make us open a URL, or whatever else is on the disk."""
         relative = Path(unquote(uri))
-        is_url = re.match(r"\s*[a-zA-Z][\w+.-]*:", uri)
-        is_inside = not (is_url or relative.anchor or ".." in relative.parts)
-        require(is_inside, f"keeps data outside its folder, at {uri:.80}. Export it as one GLB.")
+        require(
+            not (
+                re.match(r"\s*[a-zA-Z][\w+.-]*:", uri) or relative.anchor or ".." in relative.parts
+            ),
+            f"keeps data outside its folder, at {uri:.80}. Export it as one GLB.",
+        )
         path = self.path.parent / relative
         require(path.is_file(), f"keeps data in another file, {uri:.80}, which is missing")
         return path
+
+
+def _without_nulls(members: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}
 
 
 def _fits(value: Any, form: Any) -> bool:

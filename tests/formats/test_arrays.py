@@ -20,6 +20,7 @@ POINTS = random_points()
         POINTS[None],
         np.rec.fromarrays(POINTS.T[::-1], names="Z,Y,X"),
         np.rec.fromarrays(POINTS.T[:, None]),
+        np.rec.fromarrays([np.arange(30), POINTS], [("id", "i4"), ("position", "f8", 3)]),
     ],
 )
 def test_arrays_that_are_one_cloud(tmp_path, array):
@@ -37,7 +38,6 @@ def test_arrays_that_are_one_cloud(tmp_path, array):
         (POINTS * 1j, "complex"),
         (POINTS.astype(object), "Python objects"),
         (np.rec.fromarrays(POINTS.T, names="a,b,c"), "a, b, c"),
-        (np.rec.fromarrays([POINTS], [("position", "f8", 3)]), "needs numeric fields x, y and z"),
     ],
 )
 @pytest.mark.parametrize(("name", "save"), [("a.npy", np.save), ("a.npz", np.savez)])

@@ -4,7 +4,7 @@ import trimesh
 
 from point2vec.formats import is_companion, read_cloud, read_points
 from point2vec.utils.errors import Point2VecWarning
-from tests.formats.attribute_forms import save_gltf
+from tests.formats.attribute_forms import data_uri, save_gltf
 from tests.formats.forms import random_points, refusal
 
 SQUARE = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 0]], np.float32)
@@ -18,12 +18,24 @@ def test_strips_and_fans_cover_their_square_face_up(tmp_path, mode, order):
     assert (cloud.attributes["normal"] == [0, 0, 1]).all()
 
 
-def test_quantised_positions(tmp_path):
+def test_quantised_and_sparse_positions(tmp_path):
     def edit(description):
         description["nodes"][0]["scale"] = [0.5] * 3
+        description["buffers"].append({"byteLength": 4, "uri": data_uri(bytes([2, 8, 8, 8]))})
+        description["bufferViews"].append({"buffer": 1, "byteLength": 4})
+        description["accessors"][0]["sparse"] = {
+            "count": 1,
+            "indices": {"bufferView": 1, "componentType": 5121},
+            "values": {"bufferView": 1, "byteOffset": 1},
+        }
 
     save_gltf(tmp_path / "a.glb", {"POSITION": SQUARE.astype(np.uint8)}, {"mode": 0}, edit)
-    np.testing.assert_array_equal(read_points(tmp_path / "a.glb"), SQUARE / 2)
+    assert read_points(tmp_path / "a.glb").tolist() == [
+        [0, 0, 0],
+        [0.5, 0, 0],
+        [4, 4, 4],
+        [0, 0.5, 0],
+    ]
 
 
 @pytest.mark.parametrize("stores_normals", [False, True])

@@ -176,7 +176,6 @@ def test_glb_may_hold_points(tmp_path):
         (lambda glb: glb["buffers"][0].update(uri="other.bin"), "another file"),
         (lambda glb: glb.update(extensionsUsed=["KHR_draco_mesh_compression"]), "draco"),
         (lambda glb: glb["accessors"][1].pop("bufferView"), "no data"),
-        (lambda glb: glb["accessors"][1].update(sparse={"count": 1}), "sparse array"),
         (lambda glb: glb["accessors"][1].update(count=5), "uses a vertex"),
         (lambda glb: glb.update(scenes=[{}]), "no faces"),
     ],
