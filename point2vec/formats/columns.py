@@ -25,7 +25,7 @@ _WEAK_SYNONYMS = {
     **dict.fromkeys(["height", "altitude", "alt", "up"], "z"),
 }
 _INITIALS = {"e": "x", "n": "y", "h": "z", "u": "z"}  # surveyors'; only as a set do they say so
-AXIS_WORDS = {**dict(zip(AXES, AXES, strict=True)), **_SYNONYMS, **_WEAK_SYNONYMS}
+_AXIS_WORDS = {**dict(zip(AXES, AXES, strict=True)), **_SYNONYMS, **_WEAK_SYNONYMS}
 _UNITS = {
     **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], METRES),
     **dict.fromkeys(["ft", "ftus", "foot", "feet"], FEET),
@@ -92,6 +92,11 @@ def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def hinted_axis(name: str) -> str | None:
+    """The axis that a name mentions, whatever else it says."""
+    return next((_AXIS_WORDS[word] for word in words(name) if word in _AXIS_WORDS), None)
+
+
 def candidates(names: Sequence[str]) -> list[list[int]]:
     """For each axis, the columns whose names say most plainly that they hold it."""
     claims = [_claim(name) for name in names]
@@ -143,10 +148,10 @@ def _claim(name: str) -> tuple[str, int] | None:
         return plain[1], 4
     named = [word for word in words(BRACKETS.sub("", name)) if word not in _UNITS]
     rest = [word for word in named if not _QUALIFIER.fullmatch(word)]
-    if len(rest) != 1 or rest[0] not in AXIS_WORDS:
+    if len(rest) != 1 or rest[0] not in _AXIS_WORDS:
         return None
     doubt = 5 if rest[0] in _WEAK_SYNONYMS else 2 if rest[0] in _SYNONYMS else 1
-    return AXIS_WORDS[rest[0]], doubt + 2 * (len(named) > 1)
+    return _AXIS_WORDS[rest[0]], doubt + 2 * (len(named) > 1)
 
 
 def check_one_point_a_row(rows: int, columns: int) -> None:

@@ -37,7 +37,7 @@ class Property:
     length_type: np.dtype | None = None  # only a list has one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Element:
     name: str
     count: int
@@ -64,7 +64,7 @@ class _Column(NamedTuple):
 
 
 _Columns = dict[Property, _Column]
-_Content = tuple[records.Table, dict[str, _Columns]]  # the vertices, and other elements by name
+_Content = tuple[records.Table, dict[Element, _Columns]]  # the vertices, and other elements
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
@@ -73,17 +73,19 @@ def read(path: Path, options: ReadOptions) -> Geometry:
         read_data = _read_binary if is_binary else _read_ascii
         (vertices, fields), others = read_data(file, elements, options.attributes)
     surfaces = [element for element in elements if element.name in _SURFACES]
-    if not surfaces:
-        return Geometry(vertices, fields=fields)
-    require(len(surfaces) == 1, "has both faces and triangle strips. Export it as triangles.")
-    columns = others[surfaces[0].name]
-    corners, sizes = columns.pop(surfaces[0].needed()[0])
-    if surfaces[0].name == "tristrips":
-        return Geometry(vertices, _from_strips(corners, sizes, len(vertices)), fields)
-    of_faces = _fields(columns) if options.attributes else {}
-    face = meshes.face_of_each_triangle(sizes) if of_faces else None
-    of_triangles = {name: values[face] for name, values in of_faces.items()}
-    return Geometry(vertices, meshes.triangulate(vertices, corners, sizes), fields, of_triangles)
+    triangles, of_triangles = [], {}
+    for element in surfaces:
+        columns = others[element]
+        corners, sizes = columns.pop(element.needed()[0])
+        if element.name == "tristrips":
+            triangles.append(_from_strips(corners, sizes, len(vertices)))
+            continue
+        triangles.append(meshes.triangulate(vertices, corners, sizes))
+        if options.attributes and len(surfaces) == 1 and (of_faces := _fields(columns)):
+            face = meshes.face_of_each_triangle(sizes)
+            of_triangles = {name: values[face] for name, values in of_faces.items()}
+    joined = np.concatenate(triangles) if triangles else None
+    return Geometry(vertices, joined, fields, of_triangles)
 
 
 def _read_header(file: BinaryIO) -> tuple[bool, list[Element]]:
@@ -179,7 +181,7 @@ def _read_ascii(file: BinaryIO, elements: list[Element], attributes: bool) -> _C
             if element.name == "vertex":
                 vertices = _vertices(element, _text_columns(lines, element, attributes), attributes)
             elif element.name in _SURFACES:
-                others[element.name] = _text_columns(lines, element, attributes)
+                others[element] = _text_columns(lines, element, attributes)
             else:
                 deque(records.take(lines, element.count, f"{element.name} records"), maxlen=0)
         records.check_no_more_lines(lines)
@@ -191,6 +193,7 @@ def _text_columns(lines: Iterator[str], element: Element, attributes: bool) -> _
     parts: dict[Property, list[_Column]] = defaultdict(list)  # one from each block of lines
     for block in records.take(lines, element.count, "points" if is_vertex else "faces"):
         rows, has_corners = TextRows(block), False
+        widths = rows.left
         for prop in element.properties:
             if has_corners and not rows.left.all():  # programs announce more than their faces have
                 break
@@ -202,8 +205,11 @@ def _text_columns(lines: Iterator[str], element: Element, attributes: bool) -> _
             elif attributes:
                 typed = records.as_declared(column.values, prop.value_type)
                 parts[prop].append(_Column(typed, column.sizes))
-        is_sound = not is_vertex or not rows.left.any()
-        require(is_sound, "is damaged: a point has more values than its header announces")
+        require(
+            not (is_vertex and rows.left.any()),
+            f"is damaged: a point has {widths[rows.left.argmax()]} values, "
+            "which is more than its header announces",
+        )
     return {
         prop: _Column(*map(np.concatenate, zip(*found, strict=True)))
         for prop, found in parts.items()
@@ -222,7 +228,7 @@ def _read_binary(file: BinaryIO, elements: list[Element], attributes: bool) -> _
             record = records.record_type([prop.name for prop in element.properties], types)
             vertices = records.binary_table(file, element.count, record, attributes)
         elif has_lists or element.name in _SURFACES:
-            others[element.name] = _binary_columns(file, element)
+            others[element] = _binary_columns(file, element)
         else:
             base.check_bytes_left(file, size := element.count * sum(t.itemsize for t in types))
             file.seek(size, io.SEEK_CUR)

@@ -14,8 +14,8 @@ from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Geometry, ReadOptions
-from point2vec.formats.columns import check_first_is_x, check_one_point_a_row
-from point2vec.formats.text_layout import Layout, find_layout
+from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_a_row
+from point2vec.formats.text_layout import Layout, find_layout, names_axes
 from point2vec.utils.errors import UserError, require, warn
 
 SUFFIXES = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
@@ -70,7 +70,9 @@ def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
         )
         joined = dialect.whole_rows([line], lines)
         if dialect.is_row(joined[0]):
-            return preamble, joined + dialect.whole_rows([*islice(lines, _SAMPLE_LINES - 1)], lines)
+            sample = joined + dialect.whole_rows([*islice(lines, _SAMPLE_LINES - 1)], lines)
+            start = 0 if any(map(names_axes, preamble[-3:])) else _end_of_details(sample)
+            return preamble + sample[:start], sample[start:]
         preamble += joined
         if (length := length + len(joined[0])) > MAX_TOP_LENGTH:
             break
@@ -85,6 +87,17 @@ def _read_short_line(file: TextIO) -> str:
             "A row must be one point. Is it transposed?"
         )
     return line
+
+
+def _end_of_details(sample: list[str]) -> int:
+    """Details such as "Origin,10,20,0" look like rows, but the header comes after them."""
+    for index, line in enumerate(sample):
+        if dialect.is_row(line):
+            if dialect.is_number(dialect.split(line, dialect.find_delimiter(line))[0]):
+                break
+        elif names_axes(line) and not dialect.is_comment(line):
+            return next((i for i in range(index, len(sample)) if dialect.is_row(sample[i])), 0)
+    return 0
 
 
 @dataclass
@@ -138,6 +151,8 @@ class _Parser:
         )
         if len(table) != len(lines) and len(table) != len(lines) - lines.count("\n"):
             raise ValueError("an unclosed quote swallowed rows")
+        if any((table[str(i)] != "").any() for i in layout.gaps):
+            raise ValueError("a column that was passed over as empty is not")
         return np.stack([table[str(i)] for i in layout.wanted], axis=1)
 
     def _parse_untidy(self, lines: list[str], start: int) -> np.ndarray:
@@ -159,6 +174,9 @@ class _Parser:
 
     def _parse_row(self, line: str) -> list[float]:
         cells, values = self._cells(line), []
+        for column in self.layout.gaps:
+            if cells[column]:
+                raise UserError(f"has a value in a column that is empty above it. {REMEDY}")
         for column in self.layout.required:
             try:
                 values.append(dialect.parse_number(cells[column], self.layout.decimal_mark))

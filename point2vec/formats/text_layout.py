@@ -14,16 +14,16 @@ from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import bare
 from point2vec.formats.base import AXES, MAX_COLUMNS, ReadOptions, Units
 from point2vec.formats.columns import (
-    AXIS_WORDS,
     REMEDY,
     candidates,
     find_axes,
+    hinted_axis,
     named_units,
     rename,
     words,
 )
 from point2vec.formats.text_dialect import Delimiter
-from point2vec.utils.errors import require
+from point2vec.utils.errors import UserError, require
 
 # What follows x, y and z where the suffix says so, by the number of columns.
 _IMPLIED = {
@@ -44,7 +44,6 @@ _PROSE = re.compile(
     re.IGNORECASE,
 )
 _COLUMN_WORDS = {"id", "index", "time", "timestamp", "range", "azimuth", "theta", "phi", "depth"}
-_COLUMN_WORDS |= set(AXIS_WORDS)
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,7 @@ class Layout:
     decimal_mark: str
     required: list[int]  # the columns of x, y, z and any label
     fields: dict[int, str]  # further columns to read, with their names
+    gaps: list[int]  # the columns before z that were passed over because they are empty
     first_line: int  # the index of the first row, which may be one without coordinates
     header_line: str | None
     units: Units
@@ -97,11 +97,12 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
 
     given = header.names if header else [""] * shape.width
     names = rename(given, options.naming) if options.naming else given
-    axes, fourth = find_axes(names), None
+    axes, fourth, gaps = find_axes(names), None, []
     if axes is None:
-        axes, fourth = _unnamed_axes(rows, first=1 if header else 0)  # after pandas's index
+        axes, fourth = _unnamed_axes(rows, shape, bool(header))
+        gaps = [i for i in range(axes[2]) if i not in axes and not any(row[i] for row in rows)]
         implied = _IMPLIED.get((PurePath(name).suffix.lower(), shape.filled))
-        if implied and not header and options.label_column is None:
+        if implied and axes == [0, 1, 2] and options.label_column is None:
             names = [*AXES, *implied]
 
     required = list(axes)
@@ -120,6 +121,7 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
         _decimal_mark(rows, required, list(fields)),
         required,
         fields,
+        gaps,
         _first_line(preamble, header, shape, axes),
         preamble[header.line] if header and header.line < len(preamble) else None,
         named_units(given[axes[0]], given[axes[2]]) if header else Units(),
@@ -182,20 +184,25 @@ def _numbered_header(rows: list[list[str]], line: int) -> Header | None:
     return None
 
 
-def _unnamed_axes(rows: list[list[str]], first: int) -> tuple[list[int], np.ndarray | None]:
-    """Three columns from the `first` on, and the top of a fourth if one follows."""
-    used = list(zip(*rows, strict=True))[first:]
-    require(
-        all(map(any, used[:3])),
-        f"has no header that names x, y and z, and one of its first columns is empty. {REMEDY}",
-    )
-    axes, further = [first, first + 1, first + 2], [cells for cells in used[3:] if any(cells)]
-    if not further:
+def _unnamed_axes(
+    rows: list[list[str]], shape: Shape, has_index: bool
+) -> tuple[list[int], np.ndarray | None]:
+    """The first three columns of numbers, and the top of a fourth if one follows."""
+    start = int(has_index)
+    while start < shape.width and not any(dialect.is_number(row[start]) for row in rows):
+        start += 1  # a spreadsheet's empty margin, or the points' names
+    if start + 3 > shape.width or any(row[start] and " " in row[start] for row in rows[:1]):
+        start = 0
+    used = [i for i in range(start, shape.filled) if any(row[i] for row in rows)]
+    axes = used[:3] if len(used) >= 3 else [start, start + 1, start + 2]
+    if len(used) <= 3:
         return axes, None
     fourth = []
-    for cell in further[0]:
+    for row in rows:
         with suppress(ValueError):
-            fourth.append(dialect.parse_number(cell.replace(",", ".")))
+            fourth.append(dialect.parse_number(row[used[3]].replace(",", ".")))
+    if not has_index and any(any(row[:start]) for row in rows) and np.isfinite(fourth).any():
+        raise UserError(f"is ambiguous: more than three numbers follow a name in a row. {REMEDY}")
     return axes, np.array(fourth)
 
 
@@ -236,6 +243,10 @@ def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: 
     return first
 
 
+def names_axes(line: str) -> bool:
+    return all(candidates(_WORD.findall(_LEAD_IN.sub("", line))))
+
+
 def _find_header(
     preamble: list[str], shape: Shape, fits: Callable[[list[str]], bool]
 ) -> Header | None:
@@ -267,7 +278,7 @@ def _check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
             if dialect.is_comment(line) and number != texts[-1] and not _has_column_words(names):
                 continue  # a comment further up
             require(
-                not _is_header(line, names, shape),
+                not _is_header(line, names, shape) or _implies_order(line, names, shape),
                 f"is ambiguous: line {number} ({line.strip():.60}) does not say which "
                 f"columns are x, y and z. {REMEDY}",
             )
@@ -321,6 +332,19 @@ def _is_header(line: str, names: list[str], shape: Shape) -> bool:
 
 def _has_column_words(names: list[str]) -> bool:
     """A title may have one such word. Names such as "xc yc zc" differ only in their axis."""
-    known = [name for name in names if _COLUMN_WORDS & set(words(name))]
+    known = [name for name in names if hinted_axis(name) or _COLUMN_WORDS & set(words(name))]
     stems = Counter(re.sub("[xyz]", "?", name) for name in set(map(bare, names)))
     return len(known) > 1 or max(stems.values()) >= 3
+
+
+def _implies_order(line: str, names: list[str], shape: Shape) -> bool:
+    """Whether names such as "V1 V2 V3" or "xc yc zc" leave the first three columns in order."""
+    first = [bare(name) for name in names[:3]]
+    hints = [hinted_axis(name) for name in names]
+    if all(hint == axis or name.startswith(axis) or name.endswith(axis)
+           for name, hint, axis in zip(first, hints, AXES, strict=False)):  # fmt: skip
+        return True
+    if hints[:2] == ["x", "y"] and not any(hints[2:]):
+        return shape.filled == 3 or dialect.is_comment(line)
+    # A count or an alphabet says as much as no header does.
+    return first == ["a", "b", "c"] or len({re.sub(r"\d", "", name) for name in first}) == 1

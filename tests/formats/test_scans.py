@@ -41,7 +41,7 @@ def test_blocks_join_in_order(tmp_path, monkeypatch, name):
         ("ascii.ply", b"vertex 30", b"vertex 29", "more lines"),
         ("binary_big_endian.ply", b"vertex 30", b"vertex 29", "more data"),
         ("ascii.ply", b"double z", b"double w", "property z"),
-        ("ascii.ply", b"property uchar red\n", b"", "more values than its header"),
+        ("ascii.ply", b"property uchar red\n", b"", "4 values"),
         ("ascii.ply", b"uchar red", b"list uchar uchar red", "lacks values"),
         ("ascii.ply", b"face 0", b"tristrips 1", "0 of 1 faces"),
         ("ascii.ply", b"uchar red", b"colour red", "unknown type 'colour'"),

@@ -51,7 +51,9 @@ def saved(tmp_path):
         "# z is up\n1.5 2 -3\n4 5.25 6\n",
         "Survey north side\n1.5 2 -3\n4 5.25 6\n",
         "Site: Bridge, Berlin, Mitte\nx,y,z\n1.5,2,-3\n4,5.25,6\n",
+        ",1.5,,2,-3\n,4,,5.25,6\n",
         'x,y,z,note\n1.5,2,-3,"two\nlines"\n4,5.25,6,ok\n',
+        "a,b,c\n1.5,2,-3\n4,5.25,6\n",
     ],
 )
 def test_text_as_people_save_it(saved, content):
@@ -108,11 +110,7 @@ def test_any_mix_of_habits(
         ("# shot time range\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
         ("xc zc yc\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
         ("// X Depth Y\n# note\n1 2 3\n4 5 6\n", "which columns are x, y and z"),
-        (",,,255,0,0\n" * 30 + "1,2,3,255,0,0\n", "first columns is empty"),
-        (",1.5,,2,-3\n,4,,5.25,6\n", "first columns is empty"),
-        ("P1,1.5,2,-3\nP2,4,5.25,6\n", "'P1' where a number belongs"),
-        ("a,b,c\n1.5,2,-3\n4,5.25,6\n", "which columns are x, y and z"),
-        ("Origin,10,20,0\nx,y,z,i\n1.5,2,-3,9\n4,5.25,6,9\n", "line 1 ('Origin"),
+        (",,,255,0,0\n" * 30 + "1,2,3,255,0,0\n", "line 31"),
         ("x,y,z,X\n1,2,3,4\n4,5,6,7\n", "more than once"),
         ("0,1,2\n0.5,1.5,2.5\n3.5,4.5,5.5\n", "header of column numbers"),
         (as_text([i, 0.5, i / 3, 2] for i in range(9)), "number the rows"),
