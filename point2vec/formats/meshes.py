@@ -8,6 +8,7 @@ refuses a count that was left at 0.
 import re
 from array import array
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,7 @@ from numpy.typing import ArrayLike
 from point2vec.cloud import Cloud
 from point2vec.formats import base, records
 from point2vec.formats.attributes import standardize
-from point2vec.formats.base import Fields, Geometry
-from point2vec.formats.columns import ReadOptions
+from point2vec.formats.base import Fields, Geometry, ReadOptions
 from point2vec.formats.records import TextRows
 from point2vec.utils.errors import UserError, require
 
@@ -61,7 +61,7 @@ def read_obj(path: Path, options: ReadOptions) -> Geometry:
     if colors and len(colors) == len(values):
         fields["color"] = np.array(colors).reshape(-1, 3)
     if not sizes and normals and len(normals) == len(vertices):  # faces have their own order
-        fields["normal"] = records.parse_lines(normals)
+        fields["normal"] = TextRows(normals).table()
     return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
 
 
@@ -83,19 +83,28 @@ def read_off(path: Path, options: ReadOptions) -> Geometry:
         counts = (first["counts"] or next(lines, "")).split()
         require(len(counts) >= 2, "is truncated or damaged: it does not count its points and faces")
         vertex_count, face_count = map(records.parse_count, counts, ("points", "faces"))
-        table = records.text_table(lines, vertex_count, None, slice(9 if options.attributes else 3))
-        require(table.shape[1] >= 3, "is damaged: its points lack values")
+        base.require_points(vertex_count)
+        top = list(islice(lines, 1))
+        record = _off_record(first, len("".join(top).split()))
+        vertices, fields = records.text_table(
+            chain(top, lines), vertex_count, record, options.attributes
+        )
         faces = [TextRows(block).next_lists() for block in records.take(lines, face_count, "faces")]
         records.check_no_more_lines(lines)
 
-    vertices, rest, fields = table[:, [0, 1, 2]], table[:, 3:], {}
-    for name in ("normal", "color"):
-        if first[name] and rest.shape[1] >= 3:
-            fields[name], rest = rest[:, :3], rest[:, 3:]
     if not faces:
         return Geometry(vertices, fields=fields)
     corners, sizes = map(np.concatenate, zip(*faces, strict=True))
     return Geometry(vertices, triangulate(vertices, corners, sizes), fields)
+
+
+def _off_record(prefixes: re.Match[str], width: int) -> np.dtype:
+    """A vertex of `width` values. Those that the prefixes do not announce are passed over."""
+    names = list(base.AXES)
+    for prefix, announced in (("normal", ["nx", "ny", "nz"]), ("color", ["red", "green", "blue"])):
+        names += announced if prefixes[prefix] and width >= len(names) + 3 else []
+    names += ["_"] * (width - len(names))
+    return records.record_type(names, [np.dtype(np.float64)] * len(names))
 
 
 def read_stl(path: Path, options: ReadOptions) -> Geometry:
@@ -152,7 +161,7 @@ def strip_triangles(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Triangles (T, 3) for strips, in which each corner makes one with the two before it."""
     position = records.runs(np.zeros_like(sizes), sizes)  # of each corner within its strip
     last = np.flatnonzero(position >= 2)
-    is_odd = position[last] % 2  # every second triangle records.runs the other way round
+    is_odd = position[last] % 2  # every second triangle runs the other way round
     return corners[np.stack([last - 2 + is_odd, last - 1 - is_odd, last], axis=1)]
 
 
