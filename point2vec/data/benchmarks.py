@@ -11,13 +11,13 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from point2vec.cloud import Cloud, Parts
-from point2vec.data.catalog import Catalog, Entry, split_entries
+from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.config import DataConfig
 from point2vec.data.downloads import how_to_get
 from point2vec.formats import read_cloud, read_text
 from point2vec.formats.arrays import open_hdf5
 from point2vec.formats.base import blaming
-from point2vec.utils.errors import UserError, require, warn
+from point2vec.utils.errors import UserError, require
 
 _CLOUDS_AT_ONCE = 512
 _SHAPENET_LISTS = ("train", "train_25", "train_50", "train_75")
@@ -113,14 +113,12 @@ def _shapenet55(root: Path, config: DataConfig) -> Catalog | None:
 
     lists = lists if lists.is_dir() else root
     files = {"train": lists / f"{training_list}.txt", "test": lists / "test.txt"}
-    if training_list != "train" or any(path.exists() for path in files.values()):
-        splits = {k: _require_files(entries(_read_lines(path)), path) for k, path in files.items()}
-    else:
-        warn(
-            f"{root} has no train.txt and test.txt. Using a stable split that is not the published "
-            f"one.{how_to_get(root, 'shapenet55')}"
-        )
-        splits = split_entries(entries(names))
+    require(
+        any(path.exists() for path in files.values()),
+        f"{lists}: lacks {training_list}.txt and test.txt, which list ShapeNet55's splits. Add "
+        "them. For another split than the published one, rename shapenet_pc and give that folder.",
+    )
+    splits = {k: _require_files(entries(_read_lines(path)), path) for k, path in files.items()}
     return Catalog("ShapeNet55", root, splits, _read_whole, tuple(synsets), variant=config.variant)
 
 

@@ -47,8 +47,10 @@ def test_clouds_keep_their_labels_and_shape(tmp_path):
 
 def test_shapenet_subsets_archives_and_missing_lists(tmp_path):
     assert len(opened(folders.shapenet55(tmp_path / "a"), variant="train_50").train) == 9
-    with pytest.warns(Point2VecWarning, match="not the published"):
-        assert len(opened(folders.shapenet55(tmp_path / "b", lists=None)).test) == 6
+    with pytest.raises(UserError, match=r"lacks train\.txt and test\.txt.*rename shapenet_pc"):
+        opened(folders.shapenet55(tmp_path / "b", lists=None))
+    renamed = opened((tmp_path / "b/shapenet_pc").rename(tmp_path / "b/clouds"))
+    assert len(renamed.train) + len(renamed.test) == 24
     for split, count in (("train", 9), ("test", 3)):
         points, labels = folders.clouds(count)
         np.savez(tmp_path / f"shapenet_{split}.npz", data=points, labels=labels)
