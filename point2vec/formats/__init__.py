@@ -21,6 +21,7 @@ __all__ = [
     "Columns",
     "ReadOptions",
     "is_companion",
+    "linked_files",
     "read_cloud",
     "read_points",
     "read_scan",
@@ -55,7 +56,6 @@ SUFFIXES = frozenset(READERS)
 
 _COLORS = ("red", "green", "blue")
 _PILE = 10  # points at 0 0 0; fewer may be real, and do no harm
-_ONE_UNIT = "Convert it so that all three axes have one unit."
 _COLMAP_TABLES = ("cameras", "images", "rigs", "frames")
 
 
@@ -64,10 +64,13 @@ def read_points(
 ) -> np.ndarray:
     """Read a file as float64 (N, 3) in its own frame. A mesh is sampled on its surface.
 
-    `columns` is as for `read_cloud`. Non-finite points are dropped with a warning. Any other
+    `columns` is as for `read_cloud`. Invalid points are dropped with a warning. Any other
     problem is a `UserError`.
     """
-    return read_cloud(path, columns=columns, attributes=False).points
+    cloud = read_cloud(path, columns=columns, attributes=False)
+    if cloud.metres[0] != cloud.metres[1]:  # a bare array cannot tell a model so
+        warn(f"{path}: z has another unit than x and y. Give a model the path, not these points.")
+    return cloud.points
 
 
 def read_cloud(
@@ -120,6 +123,11 @@ def is_companion(path: str | os.PathLike[str]) -> bool:
     return path.name in gltf.buffers_in(path.parent.absolute(), path.parent.stat().st_mtime_ns)
 
 
+def linked_files(path: str | os.PathLike[str]) -> list[Path]:
+    """The other files on whose contents a cloud depends, even missing ones. It never raises."""
+    return gltf.buffers_of(Path(path)) if Path(path).suffix.lower() in (".glb", ".gltf") else []
+
+
 def _read_geometry(path: Path, options: ReadOptions) -> Geometry:
     require(path.exists(), "does not exist")
     require(path.is_file(), "is not a file")
@@ -142,15 +150,27 @@ def _warn_of_unused_columns(suffix: str, options: ReadOptions) -> None:
 
 def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
     base.check_count(len(geometry.vertices))
-    finite = _finite_rows(geometry.vertices)
+    finite, total = _finite_rows(geometry.vertices), len(geometry.vertices)
+    dropped = 0 if finite is None else total - np.count_nonzero(finite)
     if geometry.triangles is not None and len(geometry.triangles):
+        require(
+            (unused := _count_unused(geometry)) <= total / 2,
+            f"is ambiguous: it has faces, but {unused} of its {total} vertices belong to no face. "
+            "Export it without faces to read the points, or without those vertices for the mesh.",
+        )
         cloud = meshes.sample_surface(geometry, attributes)
     else:
+        is_zero = _at_origin(geometry.vertices)
+        if _PILE <= (zeros := np.count_nonzero(is_zero)) < total - dropped:
+            finite = ~is_zero if finite is None else finite & ~is_zero
+            warn(f"{path}: dropped {zeros} of {total} points at 0 0 0, which marks invalid pixels")
         cloud = _point_cloud(geometry, finite)
-    for pitfall in _pitfalls(geometry, finite, cloud):
-        warn(f"{path}: {pitfall}")
-    across, up = geometry.units
-    return replace(cloud, name=str(path), metres=(across.metres, up.metres))
+    if dropped > geometry.placeholders:
+        what = "points" if cloud.kind == "points" else "vertices and their faces"
+        warn(f"{path}: dropped {dropped} of {total} {what} as non-finite (empty, NaN or infinite)")
+    across, up = (unit.metres for unit in geometry.units)
+    metres = (None if _looks_geographic(cloud.points) else across, up)
+    return replace(cloud, name=str(path), metres=metres)
 
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
@@ -222,42 +242,15 @@ def _with_labels(cloud: Cloud, field: int | str | None) -> Cloud:
     return replace(cloud, parts=np.nan_to_num(codes.astype(np.float64), nan=-1).astype(np.int64))
 
 
-def _pitfalls(geometry: Geometry, finite: np.ndarray | None, cloud: Cloud) -> Iterator[str]:
-    """Warnings, each of which continues a sentence that starts with the file's path."""
-    dropped = 0 if finite is None else len(finite) - np.count_nonzero(finite)
-    if dropped > geometry.placeholders:
-        what = "points" if cloud.kind == "points" else "vertices and their faces"
-        total = len(geometry.vertices)
-        yield f"dropped {dropped} of {total} {what} as non-finite (empty, NaN or infinite)"
-    if (zeros := _count_at_origin(cloud.points)) >= _PILE:
-        yield (
-            f"has {zeros} of its {len(cloud.points)} points at 0 0 0, which is how many sensors "
-            "mark an invalid pixel. They are kept, and distort the shape. Remove them, or set "
-            "them to NaN."
-        )
-    if cloud.kind == "mesh" and (unused := _count_unused(geometry)) > len(geometry.vertices) / 2:
-        yield (
-            f"is read as a mesh, but {unused} of its {len(geometry.vertices)} vertices belong to "
-            "no face and are left out. To read them as points, export it without faces."
-        )
-    if geometry.units.differ:
-        across, up = (unit.name for unit in geometry.units)
-        yield f"has x and y in {across} but z in {up}, which distorts the shape. {_ONE_UNIT}"
-    elif _looks_geographic(cloud.points):
-        yield f"seems to have x and y in degrees, so that its shape is a line. {_ONE_UNIT}"
-
-
 def _count_unused(mesh: Geometry) -> int:
     is_unused = np.ones(len(mesh.vertices), bool)
     is_unused[mesh.triangles] = False
     return int(np.count_nonzero(is_unused))
 
 
-def _count_at_origin(points: np.ndarray) -> int:
-    at_zero = points[:, 0] == 0
-    if np.count_nonzero(at_zero) < _PILE:
-        return 0
-    return int(np.count_nonzero(at_zero & (points[:, 1] == 0) & (points[:, 2] == 0)))
+def _at_origin(points: np.ndarray) -> np.ndarray:
+    is_zero = points[:, 0] == 0
+    return is_zero & (points[:, 1] == 0) & (points[:, 2] == 0) if is_zero.any() else is_zero
 
 
 def _looks_geographic(points: np.ndarray) -> bool:

@@ -27,7 +27,7 @@ from point2vec.utils.errors import UserError, require, warn
 
 ARRAY_NAMES = ("points", "xyz", "pos", "coord", "coords", "data")
 _TOP_ROWS = slice(200)
-_SMALLEST_CLOUD = 256  # a shorter row of an (H, W, 3) array is hardly a cloud of its own
+_SMALLEST_CLOUD = 32  # a shorter row of an (H, W, 3) array is hardly a cloud of its own
 _BLOCK_BYTES = 1 << 24
 _BLOCK_CHUNKS = 1000  # HDF5 needs kilobytes for each chunk of one read
 _FEW_CHUNKS = 100_000
@@ -256,7 +256,7 @@ def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
     return Geometry(
         points,
         fields=named_fields((names[i], columns[i]) for i in others if options.attributes),
-        units=named_units(given[axes[0]], given[axes[2]]),
+        units=named_units([given[i] for i in axes]),
     )
 
 

@@ -1,5 +1,7 @@
 """What all readers share: what they are asked, what they return, limits, errors, and decoding."""
 
+import codecs
+import errno
 import math
 import os
 import re
@@ -13,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple, Self, TextIO
 
 import numpy as np
 
-from point2vec.utils.errors import NoPoints, UserError, require, warn
+from point2vec.utils.errors import NoPoints, UserError, require
 
 MAX_POINTS = 100_000_000  # 2.4 GB as float64
 POINT_BYTES = 24
@@ -23,10 +25,13 @@ MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
 
 # With all code pages to choose from, the library mistakes most short tables.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "latin_1"]
-_WITHOUT_BOM = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # these fit almost any bytes
+_NARROW = ["utf_8", "cp1252", "cp1251", "cp932"]
+_WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_FOREIGN_WORD = re.compile(rb"(?<![@-\xff])[@-\x7f]*+[\x80-\xff][@-\xff]*")  # not all ASCII
 _TOP_BYTES = 1 << 14
 _ENOUGH_BYTES = 128  # the library weighs the letters of a text only once it has some dozens
+_MOST_CHAOS = 0.1  # its measure of how unlike words a reading is
+_SAVE_AS_UTF_8 = "is not text in UTF-8, and its encoding is unclear. Save it as text, in UTF-8."
 
 AXES = ("x", "y", "z")
 EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
@@ -110,10 +115,6 @@ class Units(NamedTuple):
         """An axis without a unit is taken to match the other, and a file without any as metres."""
         across = across or up or METRES
         return cls(across, up or (METRES if across == DEGREES else across))
-
-    @property
-    def differ(self) -> bool:
-        return self.across.name != self.up.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,7 +212,8 @@ def blaming(path: object) -> Iterator[None]:
     except UserError as error:
         raise type(error)(f"{path}: {error}") from error
     except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
+        reason = os.strerror(error.errno) if error.errno else error  # h5py's own words are a dump
+        raise UserError(f"{path}: cannot be read ({reason})") from error
     except MemoryError as error:
         raise UserError(f"{path}: is too large for the memory, or is damaged. Thin it.") from error
 
@@ -227,40 +229,50 @@ def parsing(format_name: str) -> Iterator[None]:
     except (PermissionError, MemoryError, Warning, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
+        for cause in (error, error.__context__):  # zipfile calls any failure a bad archive
+            # A damaged offset makes a seek invalid. Other error numbers are not the file's fault.
+            if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+                raise cause from None
         message = f"is truncated, damaged or not {format_name}. Copy or export it again."
         raise UserError(message) from error
 
 
-def open_text(path: Path, judged_bytes: int = _TOP_BYTES, newline: str | None = None) -> TextIO:
-    """Stream a file in the encoding that its first `judged_bytes` show, or with -1 all of them."""
+def open_text(path: Path, words_matter: bool = False) -> TextIO:
+    """Stream a file in the encoding of its top. If words matter, all of it must leave no doubt."""
     from charset_normalizer import from_bytes
 
     with path.open("rb") as file:
-        top = file.read(judged_bytes)
+        top = file.read(-1 if words_matter else _TOP_BYTES)
         while top and file.peek(1) and not top[-4:].isascii():  # it may end within a character
             top = top[:-4]
-    # The library ranks by likeness to prose: shown digits and symbols, it may pass over UTF-8.
-    sample = b"".join(line for line in top.splitlines(True) if not _is_plain_utf_8(line))
-    match = from_bytes(
+    is_wide = top.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in top[:4]
+    # The library ranks by likeness to prose, so numbers, names of files and lone signs mislead it.
+    found = [] if is_wide or top.isascii() else [*dict.fromkeys(_FOREIGN_WORD.findall(top))]
+    words = [word for word in found if len(word) > 1]
+    sample = top if is_wide else b"".join(word + b" " for word in words or found)
+    matches = from_bytes(
         sample * (1 + _ENOUGH_BYTES // (1 + len(sample))),
-        cp_isolation=_ENCODINGS + (_WITHOUT_BOM if b"\0" in top[:4] else []),
+        cp_isolation=_WIDE if is_wide else _NARROW,
         threshold=math.inf,
-    ).best()
-    assert match is not None  # Latin-1 fits any bytes
-    encoding = "utf_8_sig" if match.encoding == "utf_8" else match.encoding
-    return path.open(encoding=encoding, errors="replace", newline=newline)
-
-
-def _is_plain_utf_8(line: bytes) -> bool:
-    return b"\0" not in line and line.decode(errors="ignore").encode() == line
+    )
+    ranked = sorted(matches, key=lambda match: not match.encoding.startswith("utf"))
+    is_clear = bool(ranked) and (
+        ranked[0].encoding.startswith("utf")
+        or (words and ranked[0].chaos <= _MOST_CHAOS and all(ranked[0] < m for m in ranked[1:]))
+    )
+    require(is_clear or not words_matter, _SAVE_AS_UTF_8)
+    encoding = ranked[0].encoding if is_clear else "cp1252"  # numbers are the same in all
+    return path.open(
+        encoding="utf_8_sig" if encoding == "utf_8" else encoding,
+        errors="strict" if words_matter else "replace",
+        newline="" if words_matter else None,
+    )
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
-    with blaming(path), open_text(Path(path), -1, newline="") as file:
-        is_known = file.encoding != "latin_1"  # which is chosen only if nothing else fits
-        require(is_known, "is not text in a known encoding. Save it as text, in UTF-8.")
-        text = file.read()
-    if file.encoding in ("cp1251", "cp932"):  # a few words in another code page can pass for these
-        warn(f"{path}: is read as {file.encoding}. If its words look wrong, save it as UTF-8.")
-    return text
+    with blaming(path), open_text(Path(path), words_matter=True) as file:
+        try:
+            return file.read()
+        except UnicodeError as error:
+            raise UserError(_SAVE_AS_UTF_8) from error

@@ -26,13 +26,25 @@ _WEAK_SYNONYMS = {
 }
 _INITIALS = {"e": "x", "n": "y", "h": "z", "u": "z"}  # surveyors'; only as a set do they say so
 _AXIS_WORDS = {**dict(zip(AXES, AXES, strict=True)), **_SYNONYMS, **_WEAK_SYNONYMS}
+_METRE = ["metre", "metres", "meter", "meters"]
 _UNITS = {
-    **dict.fromkeys(["m", "metre", "metres", "meter", "meters"], METRES),
-    **dict.fromkeys(["ft", "ftus", "foot", "feet"], FEET),
+    **dict.fromkeys(["m", *_METRE], METRES),
+    **dict.fromkeys(["ft", "ftus", "usft", "foot", "feet"], FEET),
     **dict.fromkeys(["deg", "degree", "degrees"], DEGREES),
-    "mm": Unit("millimetres", 0.001),
-    "cm": Unit("centimetres", 0.01),
-    "km": Unit("kilometres", 1000.0),
+    **dict.fromkeys(["inch", "inches"], Unit("inches", 0.0254)),
+    **dict.fromkeys(["yd", "yard", "yards"], Unit("yards", 0.9144)),
+    **{
+        name: Unit(f"{prefix}metres", metres)
+        for prefix, symbols, metres in [
+            ("nano", ["nm"], 1e-9),
+            ("micro", ["um", "\u00b5m", "\u03bcm", "micron", "microns"], 1e-6),
+            ("milli", ["mm"], 1e-3),
+            ("centi", ["cm"], 1e-2),
+            ("deci", ["dm"], 0.1),
+            ("kilo", ["km"], 1e3),
+        ]
+        for name in symbols + [prefix + word for word in _METRE]
+    },
 }
 # Unlike "normal" or "velocity", these leave an axis a position: "field.x" and "X_coord" are x.
 _QUALIFIER = re.compile(
@@ -127,13 +139,16 @@ def find_axes(names: Sequence[str]) -> list[int] | None:
     return [columns[0] for columns in found]
 
 
-def named_units(x_name: str, z_name: str) -> Units:
-    """The units of two columns, as far as their names give them."""
-    return Units.stated(_unit(x_name), _unit(z_name))
+def named_units(names: Sequence[str]) -> Units:
+    """The units of the columns of x, y and z, as far as their names give them."""
+    x, y, z = map(_unit, names)
+    require(not (x and y) or x == y, "has x and y in two units. Convert one of them.")
+    return Units.stated(x or y, z)
 
 
 def _unit(name: str) -> Unit | None:
-    unit = next((_UNITS[word] for word in words(name) if word in _UNITS), None)
+    named = words(re.sub(r"(?i)(?<=[\W_])in\W*$", "inch", name))  # unlike in "x in mm"
+    unit = next((_UNITS[word] for word in named if word in _UNITS), None)
     return unit or (DEGREES if _WEAK_SYNONYMS.get(bare(name)) == "x" else None)
 
 

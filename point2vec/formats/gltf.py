@@ -5,10 +5,12 @@ import json
 import re
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
@@ -21,6 +23,7 @@ from point2vec.utils.errors import UserError, require, warn
 _TYPES = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 _WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT2": 4, "MAT3": 9, "MAT4": 16}
 _POINTS, _TRIANGLES, _STRIP, _FAN = 0, 4, 5, 6
+_LARGEST_MARKER = 0.25  # of the size of the cloud
 # What we use of a description. A key with ? may be missing, and a list of one has any length.
 _VIEWED = {"bufferView": int, "byteOffset?": int}
 _ROWS = {**_VIEWED, "componentType": {5121, 5123, 5125}}
@@ -48,13 +51,7 @@ class Asset:
         self.path = path
         self._buffers: dict[int, bytes] = {}
         with path.open("rb") as file:
-            json_size = -1
-            if file.peek(4)[:4] == b"glTF":
-                version, size, json_size = read_struct(file, "<4xIII4x")
-                require(version == 2, f"is GLB of version {version}. Export it as version 2.")
-                check_bytes_left(file, max(size - file.tell(), json_size))
-            with base.parsing("glTF 2"):
-                self.description = json.loads(file.read(json_size), object_hook=_without_nulls)
+            self.description = _read_description(file)
             file.read(8)  # the length and type of a GLB's binary chunk
             self._binary_chunk = file.read()
         require(_fits(self.description, {"asset?": {}}), "is not glTF: it has no description")
@@ -72,11 +69,6 @@ class Asset:
         exists = isinstance(index, int) and 0 <= index < len(items)
         require(exists, f"is damaged: it refers to number {index!r:.40} of its {kind}")
         return items[index]
-
-    def files(self) -> set[Path]:
-        """The file and the buffers beside it."""
-        uris = {buffer.get("uri", "data:") for buffer in self.description.get("buffers", [])}
-        return {self.path, *(self._beside(uri) for uri in uris if not uri.startswith("data:"))}
 
     def count(self, accessor: int) -> int:
         count = self.item("accessors", accessor)["count"]
@@ -123,23 +115,49 @@ class Asset:
                 with base.parsing("glTF 2"):
                     data = base64.b64decode(uri.partition(",")[2])
             else:
-                data = self._beside(uri).read_bytes()
+                try:
+                    data = self.beside(uri).read_bytes()
+                except OSError as error:
+                    raise UserError(f"cannot be read ({error.strerror}: {uri:.80})") from error
             require(len(data) >= buffer.get("byteLength", 0), f"has a truncated buffer, {uri:.60}")
             self._buffers[index] = data
         return self._buffers[index]
 
-    def _beside(self, uri: str) -> Path:
-        """A file must not make us open a URL, or whatever else is on the disk."""
-        relative = Path(unquote(uri))
+    def beside(self, uri: str) -> Path:
         require(
-            not (
-                re.match(r"\s*[a-zA-Z][\w+.-]*:", uri) or relative.anchor or ".." in relative.parts
-            ),
-            f"keeps data outside its folder, at {uri:.80}. Export it as one GLB.",
+            _is_local(uri), f"keeps data outside its folder, at {uri:.80}. Export it as one GLB."
         )
-        path = self.path.parent / relative
-        require(path.is_file(), f"keeps data in another file, {uri:.80}, which is missing")
+        path = self.path.parent / unquote(uri)
+        require(
+            path.is_file(),
+            f"cannot be read: it keeps data in another file, {uri:.80}, which is missing. "
+            "Copy that file too.",
+        )
         return path
+
+
+def _read_description(file: BinaryIO) -> Any:
+    is_binary, json_size = file.read(4) == b"glTF", -1
+    file.seek(0)
+    if is_binary:
+        version, size, json_size = read_struct(file, "<4xIII4x")
+        require(version == 2, f"is GLB of version {version}. Export it as version 2.")
+        check_bytes_left(file, max(size - file.tell(), json_size))
+    with base.parsing("glTF 2"):
+        return json.loads(file.read(json_size), object_hook=_without_nulls)
+
+
+def _uris(description: dict[str, Any]) -> list[str]:
+    """Those of the buffers that are kept in other files."""
+    uris = {buffer.get("uri", "data:") for buffer in description.get("buffers", [])}
+    return sorted(uri for uri in uris if not uri.startswith("data:"))
+
+
+def _is_local(uri: str) -> bool:
+    """A file must not make us open a URL, or whatever else is on the disk."""
+    relative = Path(unquote(uri))
+    is_url = re.match(r"\s*[a-zA-Z][\w+.-]*:", uri)
+    return not (is_url or relative.anchor or ".." in relative.parts or "\0" in str(relative))
 
 
 def _without_nulls(members: dict[str, Any]) -> dict[str, Any]:
@@ -166,13 +184,31 @@ def _fits(value: Any, form: Any) -> bool:
 
 def read(path: Path, options: ReadOptions) -> Geometry:
     asset = Asset(path)
-    placed = _points_or_surfaces(asset)
-    _check_size(asset, placed, options)
-    parts = [
-        _place(base.join([_read_primitive(asset, p, options) for p in primitives]), matrices)
-        for primitives, matrices in placed
-    ]
-    return base.join(parts)
+    points, surfaces = _points_and_surfaces(asset)
+    _check_size(asset, points + surfaces, options)
+    loose, meshes = (
+        [
+            _place(base.join([_read_primitive(asset, p, options) for p in primitives]), matrices)
+            for primitives, matrices in placed
+        ]
+        for placed in (points, surfaces)
+    )
+    geometry = base.join(loose or meshes)
+    if loose and meshes:  # a reconstruction marks its cameras with small meshes
+        copies = (
+            np.split(m.vertices, len(at)) for m, (_, at) in zip(meshes, surfaces, strict=True)
+        )
+        require(
+            _count_vertices(asset, surfaces) <= len(geometry.vertices)
+            and max(map(_size, chain(*copies))) < _LARGEST_MARKER * _size(geometry.vertices),
+            "has both points and meshes. Export the ones that you want on their own.",
+        )
+        warn(f"{path}: all points are read. Its small meshes are taken for markers, and left out.")
+    return geometry
+
+
+def _size(points: np.ndarray) -> float:
+    return float(np.linalg.norm(np.nanmax(points, axis=0) - np.nanmin(points, axis=0)))
 
 
 def _placements(asset: Asset) -> dict[int, list[np.ndarray]]:
@@ -207,24 +243,17 @@ def _own_matrix(node: dict[str, Any]) -> np.ndarray:
     return matrix
 
 
-def _points_or_surfaces(asset: Asset) -> Placed:
-    """The kind that has more vertices: a reconstruction marks its cameras with small meshes."""
+def _points_and_surfaces(asset: Asset) -> tuple[Placed, Placed]:
     points: Placed = []
     surfaces: Placed = []
     for mesh, matrices in _placements(asset).items():
         primitives = asset.item("meshes", mesh)["primitives"]
         for placed, modes in ((points, (_POINTS,)), (surfaces, (_TRIANGLES, _STRIP, _FAN))):
-            if chosen := [p for p in primitives if p.get("mode", _TRIANGLES) in modes]:
+            chosen = [p for p in primitives if p.get("mode", _TRIANGLES) in modes]
+            if any(asset.count(p["attributes"].get("POSITION")) for p in chosen):
                 placed.append((chosen, np.array(matrices)))
     require(points or surfaces, "holds no faces and no points")
-    loose, joined = _count_vertices(asset, points), _count_vertices(asset, surfaces)
-    if loose and joined:
-        warn(
-            f"{asset.path}: has {loose:,} points, and meshes with {joined:,} vertices. Only the "
-            f"{'points' if loose >= joined else 'meshes'} are read. Export the others on their own "
-            "if you need them."
-        )
-    return points if loose >= joined and points else surfaces
+    return points, surfaces
 
 
 def _count_vertices(asset: Asset, placed: Placed) -> int:
@@ -247,7 +276,9 @@ def _check_size(asset: Asset, placed: Placed, options: ReadOptions) -> None:
             mode = primitive.get("mode", _TRIANGLES)
             faces += len(matrices) * {_POINTS: 0, _TRIANGLES: corners // 3}.get(mode, corners)
     base.check_count(faces, "faces")
-    base.check_unpacked_size((rows + faces) * base.POINT_BYTES, *asset.files())
+    base.check_unpacked_size(
+        (rows + faces) * base.POINT_BYTES, asset.path, *map(asset.beside, _uris(asset.description))
+    )
 
 
 def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) -> Geometry:
@@ -304,14 +335,18 @@ def _place(mesh: Geometry, matrices: np.ndarray) -> Geometry:
     return replace(mesh, vertices=vertices.reshape(-1, 3), triangles=triangles, fields=fields)
 
 
+def buffers_of(path: Path) -> list[Path]:
+    """The other files in which one keeps its data, even those that are missing."""
+    # Reading the file itself reports what is wrong with it.
+    with suppress(OSError, ValueError, TypeError, AttributeError, MemoryError):
+        if path.is_file():
+            with path.open("rb") as file:
+                uris = _uris(_read_description(file))
+            return [path.parent / unquote(uri) for uri in uris if _is_local(uri)]
+    return []
+
+
 @lru_cache(maxsize=64)  # so that a folder of many .bin files is listed once, until it changes
 def buffers_in(folder: Path, modified: int) -> frozenset[str]:
-    """The names of the files in which a folder's .gltf files keep their data."""
-    names = set()
-    for path in folder.glob("*.[gG][lL][tT][fF]"):
-        try:
-            uris = [buffer.get("uri", "") for buffer in json.loads(path.read_bytes())["buffers"]]
-            names |= {Path(unquote(uri)).name for uri in uris if not uri.startswith("data:")}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            continue  # reading the .gltf file itself reports what is wrong with it
-    return frozenset(names)
+    """The names of the files in which a folder's glTF files keep their data."""
+    return frozenset(one.name for path in folder.glob("*.[gG][lL]*") for one in buffers_of(path))

@@ -1,12 +1,15 @@
 """Reads LAS and LAZ through laspy, and the units of their coordinate systems through pyproj."""
 
+import io
 import math
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from types import ModuleType
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -20,15 +23,20 @@ from point2vec.formats.base import (
     check_bytes_left,
     read_struct,
 )
-from point2vec.utils.errors import import_extra, require, warn
+from point2vec.utils.errors import UserError, import_extra, require, warn
 
 SUFFIXES = (".las", ".laz")
 LONG_RECORD = struct.Struct("<H16sHQ32s")  # the head of a record after the points
 _BLOCK_BYTES = 1 << 24
 _EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
+_SPARE_CHUNK_BYTES = 8  # more than any encoder adds after the last point
+_UNCHUNKED = b"\1\0"  # at the start of LASzip's settings
 _VLR_HEADER_BYTES = 54
 _WKT_RECORD = 2112
 _DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
+_UNDERCOUNTED = (
+    "has more points than the {:,} that its header counts. Export it again, or correct the count."
+)
 
 # GeoTIFF's keys, and its codes for units.
 _MODEL, _PROJECTED, _PROJECTED_UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
@@ -53,6 +61,33 @@ def read(path: Path, options: ReadOptions) -> Geometry:
     return Geometry(points, fields=fields, units=blocks.units)
 
 
+class _Watched:
+    """A file for lazrs, which makes an I/O error look like the end of the data."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file: Any = file
+        self._failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def readinto(self, buffer: bytearray) -> int:
+        try:
+            return self._file.readinto(buffer)
+        except OSError as error:
+            self._failure = error
+            raise
+
+    @contextmanager
+    def parsing(self) -> Iterator[Self]:
+        try:
+            with base.parsing("LAS or LAZ"):
+                yield self
+        finally:
+            if self._failure:
+                raise self._failure
+
+
 class Blocks:
     """A file's points, a few megabytes at a time. With `is_limited`, at most MAX_POINTS."""
 
@@ -60,8 +95,8 @@ class Blocks:
         laspy = import_extra("laspy", "las", "reading LAS and LAZ")
         _check_record_count(file)
         backend = laspy.LazBackend.Lazrs  # the parallel one's threads would not survive a fork
-        with base.parsing("LAS or LAZ"):
-            self._reader = laspy.LasReader(file, laz_backend=backend, read_evlrs=False)
+        with _Watched(file).parsing() as self._file:
+            self._reader = laspy.LasReader(self._file, laz_backend=backend, read_evlrs=False)
         self._path, self.header = path, self._reader.header
         self.is_finished = self.header.point_count > 0  # a writer fills in the header last
         if is_limited:
@@ -75,20 +110,28 @@ class Blocks:
         """As laspy has them."""
         step = max(1, _BLOCK_BYTES // self.header.point_format.size)
         for _ in range(0, self.count, step):
-            with base.parsing("LAS or LAZ"):
+            with self._file.parsing():
                 block = self._reader.read_points(step)
             yield block
 
     def read(self, attributes: bool) -> Iterator[Geometry]:
-        margin, has_strays = np.abs(self.header.scales), False
-        low, high = self.header.mins - margin, self.header.maxs + margin
+        header, has_strays, has_inliers = self.header, False, False
+        size = float(np.max(header.maxs - header.mins))
         for block in self.records():
             points = np.stack([block.x, block.y, block.z], axis=1)
-            has_strays = has_strays or bool(((points < low) | (points > high)).any())
+            has_inliers = has_inliers or not _beyond(points[0], header).any()
+            if self.is_finished and _beyond(points, header).any():
+                has_strays = True
+                # LAZ has no checksum, and after a changed byte its points wander off.
+                require(
+                    not (header.are_points_compressed and has_inliers and size > 0)
+                    or not _beyond(points, header, size).any(),
+                    "is damaged: it has points far outside the bounds in its header. Copy it "
+                    "again, or if they are real, correct the bounds.",
+                )
             yield Geometry(points, fields=_fields(block) if attributes else {}, units=self.units)
-        # LAZ has no checksum, so stray points are the only sign of damage within the data.
-        if has_strays and self.is_finished:
-            warn(f"{self._path}: has points outside the bounds in its header. It may be damaged.")
+        if has_strays:
+            warn(f"{self._path}: has points outside the bounds in its header. They are kept.")
 
 
 def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
@@ -98,9 +141,11 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
         if not count and rest <= _EMPTY_CHUNK_TABLE_BYTES:
             return 0
         require(count, "holds no points, or its header does not count them. Export it again.")
-        import_extra("lazrs", "las", "reading LAZ")
+        lazrs, start = import_extra("lazrs", "las", "reading LAZ"), file.tell()
         base.check_unpacked_size(count * base.POINT_BYTES, path)
         _check_chunk_count(file)
+        require(not _has_more_points(file, header, lazrs), _UNDERCOUNTED.format(count))
+        file.seek(start)
         return count
     check_bytes_left(file, count * point_bytes)
     ends = [
@@ -112,9 +157,47 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
     if not count:
         require(not rest, "is truncated: its header counts no points, and the last one is cut off")
         return stored
-    if stored > count and not rest:
-        warn(f"{path}: has room for {stored} points, but only the {count} in its header are read.")
+    if stored > count:
+        start = file.tell()
+        file.seek(count * point_bytes, os.SEEK_CUR)
+        spare = np.array(read_struct(file, "<3i"))
+        file.seek(start)
+        is_point = not rest or not _beyond(spare * header.scales + header.offsets, header).any()
+        require(not (spare.any() and is_point), _UNDERCOUNTED.format(count))  # zeros are padding
     return count
+
+
+def _beyond(points: np.ndarray, header: Any, margin: float = 0) -> np.ndarray:
+    """Which coordinates are outside the header's bounds, by more than a step and the margin."""
+    reach = np.abs(header.scales) + margin
+    return (points < header.mins - reach) | (points > header.maxs + reach)
+
+
+def _has_more_points(file: BinaryIO, header: Any, lazrs: ModuleType) -> bool:
+    """Whether the chunks of a LAZ file hold more than its header counts."""
+    point_bytes, found = header.point_format.size, header.vlrs.get("LasZipVlr")
+    require(found, "is damaged: it does not say how it is compressed")
+    settings = found[0].record_data
+    if settings.startswith(_UNCHUNKED):
+        return False
+    with _Watched(file).parsing() as watched:
+        laszip = lazrs.LazVlr(settings)
+        chunks = lazrs.read_chunk_table(watched, laszip)
+    chunks = [(points, size) for points, size in chunks if size > point_bytes]
+    left = header.point_count - sum(points for points, _ in chunks[:-1])
+    if not chunks or left <= 0 or left >= chunks[-1][0] or laszip.uses_variable_size_chunks():
+        return header.point_count < sum(points for points, _ in chunks)
+    check_bytes_left(file, sum(size for _, size in chunks))
+    file.seek(sum(size for _, size in chunks[:-1]), os.SEEK_CUR)
+    if header.point_format.id >= 6:  # a chunk counts its points after the first one
+        return left < read_struct(file, f"<{point_bytes}xI")[0]
+    # An older chunk does not, but its last point needs its last bytes.
+    shortened = file.read(max(0, chunks[-1][1] - _SPARE_CHUNK_BYTES))
+    with suppress(UserError), base.parsing("LAS or LAZ"):
+        decompressor = lazrs.LasZipDecompressor(io.BytesIO(shortened), _UNCHUNKED + settings[2:])
+        decompressor.decompress_many(bytearray(left * point_bytes))
+        return True
+    return False
 
 
 def _fields(block: Any) -> Fields:

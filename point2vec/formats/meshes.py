@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -108,18 +109,38 @@ def _off_record(prefixes: re.Match[str], width: int) -> np.dtype:
 
 
 def read_stl(path: Path, options: ReadOptions) -> Geometry:
-    with path.open("rb") as file:
-        announced = int.from_bytes(file.read(_STL_HEADER_BYTES)[80:], "little")
     # Binary files may start with "solid" too, so only the size tells the two forms apart.
-    faces, padding = divmod(path.stat().st_size - _STL_HEADER_BYTES, _STL_FACE.itemsize)
-    if announced == faces or (announced in _UNCOUNTED and not padding):
-        base.check_count(3 * faces, "corners")
-        require(faces, "holds no faces")
-        stored = np.fromfile(path, _STL_FACE, faces, offset=_STL_HEADER_BYTES)["corners"]
-        corners = stored.astype(np.float64).reshape(-1, 3)
-    else:
-        corners = _read_ascii_stl(path)
+    room, padding = divmod(path.stat().st_size - _STL_HEADER_BYTES, _STL_FACE.itemsize)
+    with path.open("rb") as file:
+        faces = int.from_bytes(file.read(_STL_HEADER_BYTES)[80:], "little")
+        faces = room if faces in _UNCOUNTED and not padding else faces
+        is_binary = faces == room and not padding
+        if 0 < faces <= room and not is_binary:
+            # Spare bytes are harmless, unless they are faces or have shifted the numbers.
+            file.seek(_STL_HEADER_BYTES + (faces - 1) * _STL_FACE.itemsize)
+            is_binary = _is_plausible(_read_stl_corners(file, 1))
+            spare = _read_stl_corners(file, min(1, room - faces))
+            require(
+                not (is_binary and _is_plausible(spare) and (spare != spare[:1]).any()),
+                f"has more faces than the {faces} that its header counts. Export it again.",
+            )
+        if is_binary:
+            base.check_count(3 * faces, "corners")
+            require(faces, "holds no faces")
+            file.seek(_STL_HEADER_BYTES)
+        corners = _read_stl_corners(file, faces) if is_binary else _read_ascii_stl(path)
     return Geometry(corners, np.arange(len(corners)).reshape(-1, 3))
+
+
+def _read_stl_corners(file: BinaryIO, faces: int) -> np.ndarray:
+    stored = np.frombuffer(file.read(faces * _STL_FACE.itemsize), _STL_FACE)
+    return stored["corners"].astype(np.float64).reshape(-1, 3)
+
+
+def _is_plausible(corners: np.ndarray) -> bool:
+    """Bytes that were not written as these numbers give any power of ten."""
+    sizes = np.abs(corners[corners != 0])
+    return not ((sizes < 1e-30) | (sizes > 1e12)).any()
 
 
 def _read_ascii_stl(path: Path) -> np.ndarray:
@@ -136,7 +157,7 @@ def _read_ascii_stl(path: Path) -> np.ndarray:
                 require(len(values) == 9 * faces, "is damaged: a face is not a triangle")
     require(
         keyword.startswith("endsolid") and len(values) == 9 * faces,
-        "is truncated or not STL: it has neither the size in its header nor endsolid at its end",
+        "is truncated, damaged or not STL: it has neither the size in its header nor endsolid",
     )
     return np.array(values).reshape(-1, 3)
 

@@ -18,7 +18,10 @@ from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_
 from point2vec.formats.text_layout import Layout, find_layout, names_axes
 from point2vec.utils.errors import UserError, require, warn
 
-SUFFIXES = (".asc", ".csv", ".neu", ".pts", ".tsv", ".txt", ".xyz", ".xyzi", ".xyzn", ".xyzrgb")
+SUFFIXES = (
+    *(".asc", ".csv", ".neu", ".pts", ".pwn", ".tsv", ".txt"),
+    *(".xyz", ".xyzi", ".xyzn", ".xyzrgb"),
+)
 MAX_TOP_LINES = 10_000  # above the first row
 MAX_TOP_LINE_LENGTH = 250_000
 MAX_TOP_LENGTH = 1_000_000

@@ -29,6 +29,7 @@ from point2vec.utils.errors import UserError, require
 _IMPLIED = {
     (".xyzrgb", 6): ["red", "green", "blue"],
     (".xyzn", 6): ["nx", "ny", "nz"],
+    (".pwn", 6): ["nx", "ny", "nz"],
     (".xyzi", 4): ["intensity"],
     (".pts", 4): ["intensity"],
     (".pts", 7): ["intensity", "red", "green", "blue"],
@@ -124,9 +125,23 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
         gaps,
         _first_line(preamble, header, shape, axes),
         preamble[header.line] if header and header.line < len(preamble) else None,
-        named_units(given[axes[0]], given[axes[2]]) if header else Units(),
+        _units(preamble, header, shape, axes),
         fourth,
     )
+
+
+def _units(preamble: list[str], header: Header | None, shape: Shape, axes: list[int]) -> Units:
+    """They stand in the header's names, or in a line below them."""
+    header = header or _find_header(preamble, shape, lambda names: _implies_order("", names, shape))
+    if not header:
+        return Units()
+    below = [
+        row
+        for line in preamble[header.line + 1 :]
+        for row in _readings(re.sub(r"[][()]", "", line), shape)[:1]
+    ]
+    rows = [row for row in below if row[axes[0]] == row[axes[1]]]
+    return named_units([header.names[i] + "".join(f" ({r[i]})" for r in rows) for i in axes])
 
 
 def _measure(

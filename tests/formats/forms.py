@@ -190,7 +190,7 @@ POINT_FORMS = {
     "plain.tsv": partial(write_text, delimiter="\t"),
     "header.csv": partial(write_text, delimiter=",", top="x,y,z\n"),
     "counted.pts": write_pts,
-    **{f"plain.{suffix}": write_text for suffix in ("asc", "neu", "xyzi", "xyzn", "xyzrgb")},
+    **{f"plain.{suffix}": write_text for suffix in ("asc", "neu", "pwn", "xyzi", "xyzn", "xyzrgb")},
     "plain.e57": write_e57,
     "plain.ptx": write_ptx,
     "counted.bin": write_counted_bin,

@@ -104,7 +104,7 @@ def test_an_organised_cloud_is_read_row_by_row(tmp_path, as_records):
     )
 
 
-@pytest.mark.parametrize("shape", [(8, 1024), (300, 512)])
+@pytest.mark.parametrize("shape", [(8, 1024), (300, 512), (100, 128)])
 def test_a_batch_is_not_taken_for_an_organised_cloud(tmp_path, shape):
     generator = np.random.default_rng(0)
     frames = generator.random((shape[1], 3)) + 0.01 * generator.random((*shape, 3))

@@ -1,7 +1,7 @@
 import pytest
 
 from point2vec.formats import read_cloud, read_points, read_text
-from point2vec.utils.errors import Point2VecWarning, UserError
+from point2vec.utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -47,11 +47,23 @@ def test_one_western_word_is_enough(tmp_path, word, plain_rows):
 
 
 @pytest.mark.parametrize(("encoding", "names"), [("cp1251", "стул стол"), ("cp932", "椅子 机")])
-def test_other_code_pages_are_read_and_named(tmp_path, encoding, names):
+def test_other_code_pages_are_read(tmp_path, encoding, names):
     table = "file,class\na.ply,{}\nb.ply,{}\n".format(*names.split())
     (tmp_path / "a.csv").write_text(table, encoding)
-    with pytest.warns(Point2VecWarning, match=f"is read as {encoding}"):
-        assert read_text(tmp_path / "a.csv") == table
+    assert read_text(tmp_path / "a.csv") == table
+
+
+@pytest.mark.parametrize("word", [b"\xe9", b"45\xb0", b"m\xb2", b"caf\xc3\xa9 \xb0"])
+def test_bytes_that_fit_several_code_pages_are_refused(tmp_path, word):
+    (tmp_path / "a.csv").write_bytes(b"file,class\na.ply," + word)
+    with pytest.raises(UserError, match="Save it as text, in UTF-8"):
+        read_text(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("other", ["T (°C)", "m²", "µ", "± €", "ÄÖÜ"])
+def test_signs_do_not_garble_a_header(tmp_path, other):
+    (tmp_path / "a.csv").write_text(f"Höhe;X;Y;{other}\n3;1;2;9\n6;4;5;9\n", "cp1252")
+    assert read_points(tmp_path / "a.csv").tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])

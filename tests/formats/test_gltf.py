@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import trimesh
 
-from point2vec.formats import is_companion, read_cloud, read_points
-from point2vec.utils.errors import Point2VecWarning
+from point2vec.formats import is_companion, linked_files, read_cloud, read_points
 from tests.formats.attribute_forms import data_uri, save_gltf
 from tests.formats.forms import random_points, refusal
 
@@ -61,14 +60,25 @@ def test_transforms_agree_with_trimesh(tmp_path):
     np.testing.assert_allclose(np.sort(found, axis=0), np.sort(expected, axis=0), atol=1e-9)
 
 
-@pytest.mark.parametrize(
-    ("count", "kind", "read"), [(30, "points", "points"), (3, "mesh", "meshes")]
-)
-def test_of_points_and_meshes_the_larger_is_read(tmp_path, count, kind, read):
-    parts = [trimesh.PointCloud(random_points(count)), trimesh.creation.box()]
-    trimesh.Scene(parts).export(tmp_path / "a.glb")
-    with pytest.warns(Point2VecWarning, match=f"Only the {read} are read"):
-        assert read_cloud(tmp_path / "a.glb").kind == kind
+@pytest.mark.parametrize(("count", "size"), [(3, 0.01), (300, 1)])
+def test_points_beside_meshes_are_refused(tmp_path, count, size):
+    points = trimesh.PointCloud(np.random.default_rng(0).random((count, 3)))
+    trimesh.Scene([points, trimesh.creation.box([size] * 3)]).export(tmp_path / "a.glb")
+    assert "both points and meshes. Export" in refusal(tmp_path / "a.glb")
+
+
+@pytest.mark.parametrize("name", ["a.gltf", "a.GLB"])
+def test_buffers_are_linked_files_even_when_missing(tmp_path, name):
+    path, buffer = tmp_path / name, tmp_path / "data/a b.bin"
+    buffers = [{"uri": uri} for uri in ("data/a%20b.bin", "../far.bin", data_uri(b"1"))]
+    save_gltf(path, {"POSITION": SQUARE}, {}, lambda d: d.update(buffers=buffers))
+    assert linked_files(path) == [buffer]
+
+
+@pytest.mark.parametrize("content", [b"", b"[1]", b"glTF", b'{"buffers": [{"uri": 1}]}'])
+def test_a_damaged_file_has_no_linked_files(tmp_path, content):
+    (tmp_path / "a.gltf").write_bytes(content)
+    assert linked_files(tmp_path / "a.gltf") == linked_files(tmp_path / "absent.glb") == []
 
 
 def test_a_buffer_beside_the_file_is_no_cloud_and_must_be_whole(tmp_path):
@@ -78,6 +88,8 @@ def test_a_buffer_beside_the_file_is_no_cloud_and_must_be_whole(tmp_path):
     assert not is_companion(tmp_path / "sweep.bin")
     buffer.write_bytes(buffer.read_bytes()[:-1])
     assert "truncated buffer" in refusal(tmp_path / "a.gltf")
+    buffer.unlink()
+    assert "cannot be read: it keeps data in another file, the" in refusal(tmp_path / "a.gltf")
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,24 @@ def test_binary_stl_may_start_with_solid(tmp_path):
     np.testing.assert_array_equal(read_points(path), expected)
 
 
+@pytest.mark.parametrize("spare", [bytes(50), bytes(428), b" " * 100, b"endsolid part\n" * 9])
+def test_binary_stl_may_have_spare_bytes(tmp_path, spare):
+    path = write_example(tmp_path, "binary.stl")
+    expected = read_points(path)
+    path.write_bytes(path.read_bytes() + spare)
+    np.testing.assert_array_equal(read_points(path), expected)
+
+
+def test_spare_bytes_of_an_stl_are_neither_faces_nor_a_shift(tmp_path):
+    path = tmp_path / "a.stl"
+    MESH_FORMS["binary.stl"](path, random_points(), np.arange(30).reshape(-1, 3))
+    data = path.read_bytes()
+    path.write_bytes(data + data[-50:])
+    assert "more faces than the 10" in refusal(path)
+    path.write_bytes(data[:99] + b"\r" + data[99:])
+    assert "damaged" in refusal(path)
+
+
 def test_ascii_stl_with_several_solids(tmp_path):
     path, solids = tmp_path / "a.stl", []
     for height in (0, 1):
@@ -218,8 +236,7 @@ def test_ply_strips_restart_at_minus_one_and_keep_their_side(tmp_path):
 @pytest.mark.parametrize("name", POLYGON_FORMS)
 def test_a_cloud_with_a_few_faces_is_not_lost_in_silence(tmp_path, name):
     POLYGON_FORMS[name](tmp_path / name, random_points(), [[0, 1, 2]])
-    with pytest.warns(Point2VecWarning, match="27 of its 30 vertices belong to no face"):
-        read_points(tmp_path / name)
+    assert "27 of its 30 vertices belong to no face" in refusal(tmp_path / name)
 
 
 def test_a_concave_face_has_a_limit(tmp_path):

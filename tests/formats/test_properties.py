@@ -27,9 +27,17 @@ from tests.formats.forms import (
 ALL_FORMS = [*POINT_FORMS, *MESH_FORMS]
 # These do not say how long they are, so a cut between two lines leaves a valid file.
 OPEN_ENDED = {"plain.xyz", "plain.txt", "plain.tsv", "header.csv", "plain.obj"}
-OPEN_ENDED |= {"plain.asc", "plain.neu", "plain.xyzi", "plain.xyzn", "plain.xyzrgb"}
+OPEN_ENDED |= {"plain.asc", "plain.neu", "plain.pwn", "plain.xyzi", "plain.xyzn", "plain.xyzrgb"}
 # Another form has the same bytes and the same reader.
-TWINS = {"plain.txt", "plain.asc", "plain.neu", "plain.xyzi", "plain.xyzn", "plain.hdf5"}
+TWINS = {
+    "plain.txt",
+    "plain.pwn",
+    "plain.asc",
+    "plain.neu",
+    "plain.xyzi",
+    "plain.xyzn",
+    "plain.hdf5",
+}
 ROUNDS = 40
 SEEDS = st.integers(0, 2**32)
 
@@ -140,8 +148,8 @@ def assert_no_crash_of_ours_caused(error):
     if error is not None:
         innermost = traceback.extract_tb(error.__traceback__)[-1]
         if Path(innermost.filename).is_relative_to(Path(formats.__file__).parent):
-            is_compiled = innermost.name in ("_read_compressed", "read_e57", "_read_fields")
-            assert is_compiled or isinstance(error, OSError | MemoryError), error
+            compiled = ("_read_compressed", "read_e57", "_read_fields", "_has_more_points")
+            assert innermost.name in compiled or isinstance(error, OSError | MemoryError), error
 
 
 def with_one_replaced(value, wrong):

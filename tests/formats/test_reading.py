@@ -1,3 +1,5 @@
+import errno
+import os
 import subprocess
 import sys
 
@@ -116,3 +118,23 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module, extra):
 
 def test_only_text_has_labels(tmp_path):
     assert "text files only" in refusal(write_example(tmp_path, "plain.npy"), label_column=3)
+
+
+@pytest.mark.parametrize("name", POINT_FORMS)
+def test_a_failing_disk_is_not_called_damage(tmp_path, monkeypatch, name):
+    path = write_example(tmp_path, name)
+
+    def fail(*arguments, **options):
+        raise OSError(errno.EIO, "in the library's own words")
+
+    for opener in ("io.open", "h5py.File"):
+        monkeypatch.setattr(opener, fail)
+    assert refusal(path) == f"cannot be read ({os.strerror(errno.EIO)})"
+
+
+def test_invalid_pixels_at_the_origin_are_dropped(tmp_path):
+    np.save(tmp_path / "a.npy", np.vstack([np.zeros((10, 3)), random_points()]))
+    with pytest.warns(Point2VecWarning, match="dropped 10 of 40 points at 0 0 0"):
+        cloud = read_cloud(tmp_path / "a.npy")
+    np.testing.assert_array_equal(cloud.points, random_points())
+    assert cloud.finite.tolist() == [False] * 10 + [True] * 30

@@ -1,9 +1,13 @@
 """What is special to PLY, PCD, LAS and LAZ."""
 
+import errno
+import io
+import os
 import re
 import struct
 from functools import partial
 
+import laspy
 import lzf
 import numpy as np
 import pytest
@@ -134,11 +138,50 @@ def test_las_that_was_never_finished_is_counted_by_its_size(tmp_path):
     assert "the last one is cut off" in refusal(path)
 
 
-def test_las_with_more_points_than_its_header_counts_warns(tmp_path):
-    path = write_example(tmp_path, "plain.las")
-    patch(path, 107, "<I", 20)
-    with pytest.warns(Point2VecWarning, match="room for 30 points, but only the 20"):
-        np.testing.assert_array_equal(read_points(path), POINTS[:20])
+def save_many(path, point_format, count):
+    data = laspy.LasData(laspy.LasHeader(point_format=point_format))
+    data.x, data.y, data.z = np.random.default_rng(0).random((3, count)) * 100
+    data.write(path, laz_backend=laspy.LazBackend.Lazrs)
+    return path
+
+
+@pytest.mark.parametrize(("stored", "counted"), [(30, 20), (50_030, 50_020), (50_030, 50_000)])
+@pytest.mark.parametrize("point_format", [3, 6])
+@pytest.mark.parametrize("name", ["a.las", "a.laz"])
+def test_las_that_counts_too_few_points_is_refused(tmp_path, name, point_format, stored, counted):
+    path = save_many(tmp_path / name, point_format, stored)
+    assert len(read_points(path)) == stored
+    patch(path, 107 if point_format < 6 else 247, "<I", counted)
+    assert f"more points than the {counted:,}" in refusal(path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("spare", [bytes(340), b"written by a scanner " * 3])
+def test_las_may_have_spare_bytes(tmp_path, spare):
+    path = save_many(tmp_path / "a.las", 3, 30)
+    path.write_bytes(path.read_bytes() + spare)
+    assert len(read_points(path)) == 30
+
+
+@pytest.mark.parametrize("bad_byte", [50_000, -1])  # among the points, and in the chunk table
+def test_a_disk_that_fails_within_laz_is_not_called_damage(tmp_path, monkeypatch, bad_byte):
+    path = save_many(tmp_path / "a.laz", 6, 20_000)
+    bad_byte %= path.stat().st_size
+
+    class Failing(io.BufferedReader):
+        def readinto(self, buffer):
+            if self.tell() <= bad_byte < self.tell() + len(buffer):
+                raise OSError(errno.EIO, "")
+            return super().readinto(buffer)
+
+    monkeypatch.setattr("io.open", lambda name, *_: Failing(io.FileIO(name)))
+    assert refusal(path) == f"cannot be read ({os.strerror(errno.EIO)})"
+
+
+def test_laz_whose_points_wander_off_is_refused(tmp_path):
+    path = save_many(tmp_path / "a.laz", 6, 3000)
+    patch(path, 3000, "<I", 0)
+    assert "damaged" in refusal(path)
 
 
 @pytest.mark.parametrize("name", ["ascii.ply", "ascii.pcd", "plain.obj", "plain.off", "plain.ptx"])

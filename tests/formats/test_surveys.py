@@ -102,18 +102,19 @@ def geo_keys(values):
 @pytest.mark.parametrize(
     ("records", "units"),
     [
-        ({"vlrs": [wkt("EPSG:4326")]}, "degrees but z in metres"),
-        ({"vlrs": [wkt("EPSG:2263+5703")]}, "feet but z in metres"),
-        ({"evlrs": [wkt("EPSG:2263+5703")]}, "feet but z in metres"),
-        ({"vlrs": [geo_keys({1024: 2, 2048: 4326})]}, "degrees but z in metres"),
-        ({"vlrs": [geo_keys({1024: 1, 3072: 2263, 4099: 9001})]}, "feet but z in metres"),
-        ({"vlrs": [geo_keys({3072: 32767, 3076: 9001, 4096: 6360})]}, "metres but z in feet"),
+        ({"vlrs": [wkt("EPSG:4326")]}, (None, 1)),
+        ({"vlrs": [wkt("EPSG:2263+5703")]}, (0.3048, 1)),
+        ({"evlrs": [wkt("EPSG:2263+5703")]}, (0.3048, 1)),
+        ({"vlrs": [geo_keys({1024: 2, 2048: 4326})]}, (None, 1)),
+        ({"vlrs": [geo_keys({1024: 1, 3072: 2263, 4099: 9001})]}, (0.3048, 1)),
+        ({"vlrs": [geo_keys({3072: 32767, 3076: 9001, 4096: 6360})]}, (1, 0.3048)),
+        ({"vlrs": [wkt("EPSG:2263")]}, (0.3048, 0.3048)),
     ],
 )
 @pytest.mark.parametrize("name", ["a.las", "a.laz"])
-def test_las_with_two_units_warns(tmp_path, name, records, units):
-    with pytest.warns(Point2VecWarning, match=f"has x and y in {units}"):
-        read_points(save_las(tmp_path / name, **records))
+@pytest.mark.filterwarnings("error")
+def test_las_states_its_units(tmp_path, name, records, units):
+    assert read_cloud(save_las(tmp_path / name, **records)).metres == units
 
 
 @pytest.mark.parametrize(
@@ -140,15 +141,30 @@ def test_a_coordinate_system_needs_the_whole_extra(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("header", "scale", "warning"),
+    ("header", "scale", "metres"),
     [
-        ("lon,lat,alt", 1e-3, "has x and y in degrees"),
-        ("x (ft),y (ft),z (m)", 1, "has x and y in feet but z in metres"),
-        ("x,y,z", 1e-7, "seems to have x and y in degrees"),
+        ("lon,lat,alt", 1e-3, (None, 1)),
+        ("lon,lat,h", 1e-3, (None, 1)),
+        ("xc (cm),yc (cm),zc (cm)", 1, (1e-2, 1e-2)),
+        ("x,y,z", 1e-7, (None, 1)),
+        ("x,y,z", 1, (1, 1)),
+        ("x (ft),y (ft),z (m)", 1, (0.3048, 1)),
+        ("x (mm),y,z", 1, (1e-3, 1e-3)),
+        ("x in mm,y in mm,z in mm", 1, (1e-3, 1e-3)),
+        ("x [in],y [in],z [in]", 1, (0.0254, 0.0254)),
+        ("x (µm),y (µm),z (nanometers)", 1, (1e-6, 1e-9)),
+        ("x,y,z\n[cm],[cm],[mm]", 1, (1e-2, 1e-3)),
     ],
 )
-def test_text_with_two_units_warns(tmp_path, header, scale, warning):
+@pytest.mark.filterwarnings("error")
+def test_text_states_its_units(tmp_path, header, scale, metres):
     points = POINTS * [scale, scale, 0.01] + [8, 47, 0]
-    (tmp_path / "a.csv").write_text(f"{header}\n" + as_text(points.tolist(), ","))
-    with pytest.warns(Point2VecWarning, match=warning):
-        np.testing.assert_array_equal(read_points(tmp_path / "a.csv"), points)
+    (tmp_path / "a.csv").write_text(f"{header}\n" + as_text(points.tolist(), ","), "utf-8")
+    cloud = read_cloud(tmp_path / "a.csv")
+    assert cloud.metres == metres
+    np.testing.assert_array_equal(cloud.points, points)
+
+
+def test_bare_points_in_two_units_come_with_a_warning(tmp_path):
+    with pytest.warns(Point2VecWarning, match="z has another unit than x and y"):
+        read_points(save_las(tmp_path / "a.las", [wkt("EPSG:2263+5703")]))

@@ -193,3 +193,12 @@ def test_numbers_read_in_any_encoding(saved, encoding):
 def test_the_top_of_a_file_has_limits(saved):
     assert "limit of 250,000 characters" in refusal(saved("1.5 " * 100_000))
     assert "none of its first 10000 lines" in refusal(saved("#\n" * 10_001 + as_text(POINTS)))
+
+
+def test_pwn_has_points_with_normals(tmp_path):
+    (tmp_path / "a.pwn").write_text("1.5 2 3 0 0 1\n4 5 6 0 1 0\n")
+    cloud = read_cloud(tmp_path / "a.pwn")
+    assert cloud.points.tolist() == [[1.5, 2, 3], [4, 5, 6]]
+    assert cloud.attributes["normal"].tolist() == [[0, 0, 1], [0, 1, 0]]
+    (tmp_path / "a.pwn").write_text("2\n1.5 2 3\n4 5 6\n0 0 1\n0 1 0\n")  # normals come last
+    assert "announces 2 points but has 4" in refusal(tmp_path / "a.pwn")
