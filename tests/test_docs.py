@@ -55,6 +55,7 @@ def test_the_architecture_names_what_is_there():
     assert [file for file in files if not (package / file).exists()] == []
 
     sources = [*package.rglob("*.py"), REPOSITORY / "tests/ops/contract.py"]
+    sources.append(REPOSITORY / "tests/formats/forms.py")
     words = set(re.findall(r"\w+", " ".join(source.read_text() for source in sources)))
     names = re.findall(r"`([\w.]+)[`(]", page.partition("## The layers")[0])
     assert [name for name in names if not words.issuperset(name.split("."))] == []

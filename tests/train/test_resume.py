@@ -11,6 +11,7 @@ from point2vec.data.batches import Batches, make_loader, stop_workers
 from point2vec.data.config import DataConfig
 from point2vec.train.config import Settings
 from point2vec.train.config_files import write_config
+from point2vec.utils.settings import nest
 from tests.support import folders
 from tests.support.folders import corpus_of
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
@@ -146,7 +147,7 @@ ODD_NAMES = ["[x]", "scans \N{ROCKET}", "a: b #c", "${HOME}", os.fsdecode(b"caf\
 @pytest.mark.parametrize("name", [*ODD_NAMES, "1e3", "./null"], ids=ascii)
 def test_any_path_survives_a_flag_and_a_config(workdir, name):
     given = Settings("fit", ["--data.data_dir", name])
-    write_config(workdir / "config.yaml", given.nested())
+    write_config(workdir / "config.yaml", nest(given.flat))
     assert Settings("fit", ["-c", "config.yaml"]).data_config.data_dir == name
 
 
