@@ -17,10 +17,10 @@ from point2vec.cli.pictures import CLOUD_SUFFIXES, picture_check, save_clouds
 from point2vec.cli.pictures.panels import feature_panels
 from point2vec.data.catalog import split_in
 from point2vec.evaluation.similarity import ShapeIndex, close_pairs
-from point2vec.formats import ReadOptions
+from point2vec.formats import ReadOptions, cloud_state
 from point2vec.model.model import Model
 from point2vec.utils.errors import require
-from point2vec.utils.files import cache_home, file_state, keep, replacing, write_json
+from point2vec.utils.files import cache_home, keep, replacing, write_json
 
 WITHIN = 0.15
 _MOST_PANELS = 36
@@ -136,7 +136,8 @@ def embed_folder(
     source = [str(folder.resolve()), files.options.columns, weights.hexdigest()]
     store = cache_home("embeddings", source) / "rows.npz"
     keys = {
-        path: json.dumps([str(path.relative_to(folder)), *file_state(path)]) for path in files.paths
+        path: json.dumps([str(path.relative_to(folder)), *cloud_state(path)])
+        for path in files.paths
     }
     keep(store)
     known = _read(store)

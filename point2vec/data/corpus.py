@@ -25,13 +25,13 @@ from point2vec.data.downloads import how_to_get
 from point2vec.data.folders import LAYOUTS, find_own_files
 from point2vec.data.generated import find_generated
 from point2vec.data.preprocessing import Preprocessing, fitting_rows, without_strays
+from point2vec.formats import cloud_state
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import (
     cache_home,
     cache_root,
     cached,
     each_file,
-    file_state,
     list_problems,
     require_no_bad_files,
     warn_of_first_few,
@@ -361,7 +361,7 @@ def pack(
 def _state(entry: Entry, root: Path) -> list[object]:
     # With its folders, since files from an archive can share their name, size and time.
     name = str(entry.path).removeprefix(f"{root}{os.sep}")
-    return [name, entry.label, *file_state(entry.path)]
+    return [name, entry.label, *cloud_state(entry.path)]
 
 
 def _pack_split(catalog: Catalog, split: str, how: Preprocessing, folder: Path) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from point2vec.formats import arrays, base, gltf, las, meshes, pcd, ply, scanner
 from point2vec.formats.attributes import standardize
 from point2vec.formats.base import MAX_POINTS, Columns, Geometry, ReadOptions, Units, read_text
 from point2vec.utils.errors import NoPoints, UserError, require, warn
+from point2vec.utils.files import file_state
 
 __all__ = [
     "LAS_SUFFIXES",
@@ -20,6 +21,7 @@ __all__ = [
     "SUFFIXES",
     "Columns",
     "ReadOptions",
+    "cloud_state",
     "is_companion",
     "linked_files",
     "read_cloud",
@@ -128,6 +130,11 @@ def linked_files(path: str | os.PathLike[str]) -> list[Path]:
     return gltf.buffers_of(Path(path)) if Path(path).suffix.lower() in (".glb", ".gltf") else []
 
 
+def cloud_state(path: Path) -> list[object]:
+    """What changes when the cloud in a file does."""
+    return [value for file in (path, *linked_files(path)) for value in file_state(file)]
+
+
 def _read_geometry(path: Path, options: ReadOptions) -> Geometry:
     require(path.exists(), "does not exist")
     require(path.is_file(), "is not a file")
@@ -153,8 +160,8 @@ def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
     finite, total = _finite_rows(geometry.vertices), len(geometry.vertices)
     dropped = 0 if finite is None else total - np.count_nonzero(finite)
     if geometry.triangles is not None and len(geometry.triangles):
-        require(
-            (unused := _count_unused(geometry)) <= total / 2,
+        require(  # OFF is for meshes alone, so its faces count
+            (unused := _count_unused(geometry)) <= total / 2 or str(path).lower().endswith(".off"),
             f"is ambiguous: it has faces, but {unused} of its {total} vertices belong to no face. "
             "Export it without faces to read the points, or without those vertices for the mesh.",
         )

@@ -19,7 +19,7 @@ from point2vec.data.config import EXAMPLE_CLASSES, DataConfig, codes_of
 from point2vec.data.corpus import Corpus
 from point2vec.data.folders import cloud_files
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.formats import ReadOptions
+from point2vec.formats import ReadOptions, cloud_state
 from point2vec.scenes.crops import Crop, Sparser, crop_cloud, crop_heights, cut, reach
 from point2vec.scenes.tile import POINTS_AT_ONCE, Tile, build_tile
 from point2vec.utils.errors import UserError, require, warn
@@ -28,7 +28,6 @@ from point2vec.utils.files import (
     cache_root,
     cached,
     each_file,
-    file_state,
     require_no_bad_files,
     warn_of_first_few,
 )
@@ -199,7 +198,7 @@ def _pack(
     def packed(path: Path) -> Tile:
         source = [path.resolve().as_posix(), how.cache_key, config.columns, config.label_column]
         folder, contents = cached(
-            cache_home("tile", source), file_state(path), partial(build, path)
+            cache_home("tile", source), cloud_state(path), partial(build, path)
         )
         notes.extend(contents["warnings"])
         return replace(Tile.open(folder), name=str(path))

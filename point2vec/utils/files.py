@@ -25,14 +25,14 @@ from point2vec.utils.errors import Point2VecWarning, UserError, require, warn
 
 T = TypeVar("T")
 R = TypeVar("R")
-_CACHE_VERSION = 6  # raise it when the same files would be packed or embedded differently
+_CACHE_VERSION = 7  # raise it when the same files would be packed or embedded differently
 _IN_USE = 5, 32  # Windows' codes for a file that another program has open
 _TRIES, _PAUSE = 150, 0.2
 _KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last used
 _SLACK = 24 * 3600  # for clocks that differ between the machines that share a cache
 # The cache root may hold the user's files too. Nothing is removed that is not named like this.
 _MARKS, _LEASES = "point2vec-marks", "point2vec-leases"
-_HOME = re.compile(rf"(train|val|test|tile|embeddings)-[0-9a-f]{{16}}|{_MARKS}")
+_HOME = re.compile(rf"(train|val|test|unsplit|tile|embeddings)-[0-9a-f]{{16}}|{_MARKS}")
 _ENTRY = re.compile(r"[0-9a-f]{16}|draft|rows\.npz|\.rows\.\d+\.part\.npz")
 _LEASE = re.compile(r"(\d+)-[0-9a-f]{32}")
 _marks_to_leave: dict[Path, str] = {}

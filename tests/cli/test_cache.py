@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from point2vec.data.config import DataConfig
@@ -55,7 +56,7 @@ def test_every_kind_expires_and_nothing_else_does(root):
     folders.corpus_of(DataConfig("data"))
     tile("a")
     ours = {path for path in root.iterdir() if path.name != "point2vec-leases"}
-    assert {"train", "tile", "embeddings", "point2vec"} <= {p.name.split("-")[0] for p in ours}
+    assert {"unsplit", "tile", "embeddings", "point2vec"} <= {p.name.split("-")[0] for p in ours}
     hexes = "0123456789abcdef"
     names = "notes.txt", f"ModelNet40/{hexes}", f"mine-{hexes}/{hexes}", f"val-{hexes}/a.xyz"
     for name in names:
@@ -112,3 +113,18 @@ def test_swapping_two_names_is_noticed_and_reading_is_not(capsys):
     for old, new in ((a, spare), (b, a), (spare, b)):
         old.rename(new)
     assert nearest_and_work() == (b, True, True)
+
+
+def test_a_changed_buffer_of_a_gltf_file_is_noticed(root):
+    def write(points):
+        Path("data/a.bin").write_bytes(points.astype("<f4").tobytes())
+        return folders.corpus_of(DataConfig("data")).train.cloud(0).points
+
+    Path("data").mkdir()
+    accessor = {"bufferView": 0, "componentType": 5126, "count": 96, "type": "VEC3"}
+    scene = {"asset": {"version": "2.0"}, "accessors": [accessor], "nodes": [{"mesh": 0}]}
+    scene["meshes"] = [{"primitives": [{"attributes": {"POSITION": 0}, "mode": 0}]}]
+    scene["buffers"] = [{"uri": "a.bin", "byteLength": 1152}]
+    scene["bufferViews"] = [{"buffer": 0, "byteLength": 1152}]
+    Path("data/a.gltf").write_text(json.dumps(scene))
+    assert not np.array_equal(write(folders.cloud(0, 0)), write(folders.cloud(1, 0)))

@@ -8,7 +8,8 @@ import pytest
 from point2vec.train.config_files import read_config, write_config
 from point2vec.utils.display import as_latex, as_markdown
 from point2vec.utils.settings import flatten, nest
-from tests.support.runs import cli, fit, refused
+from tests.support import folders
+from tests.support.runs import cli, fit, refused, tiny
 
 
 @pytest.fixture
@@ -43,8 +44,8 @@ def test_seeds_give_a_mean_and_only_differing_settings_show(run, capsys):
     assert [
         [cell.strip() for cell in line.split("|")[1:-1]] for line in (folder / "table.md").open()
     ][::2] == [
-        ["lr", "seeds", "val_acc (%)"],
-        ["0.001", "3", "83.0 ± 3.6"],
+        ["val_acc (%)", "seeds", "lr"],
+        ["83.0 ± 3.6", "3", "0.001"],
     ]
     latex = (folder / "table.tex").read_text()
     assert r"val\_acc (\%)" in latex
@@ -61,9 +62,21 @@ def test_an_unfinished_run_is_marked_and_kept_out_of_the_mean(run):
     assert (unfinished["run"], unfinished["note"]) == ("b", "unfinished, at step 8")
 
 
+def test_runs_on_a_folder_that_has_changed_are_not_seeds_of_each_other(workdir):
+    data = folders.own_folder(Path("data"))
+    flags = "--data.data_dir", data, "--trainer.max_steps", 1
+    for seed in range(3):
+        if seed == 2:
+            (data / "mug").rename(data / "cup")
+        cli(*tiny("runs", "finetune", *flags, "--seed_everything", seed))
+    rows = table("runs")
+    assert [row["seeds"] for row in rows] == ["2", "1"]
+    assert rows[0]["data"] != rows[1]["data"]
+
+
 def test_a_run_that_never_validates_can_be_finished(workdir):
     fit("runs", "pretrain", "--trainer.limit_val_batches", 0)
-    assert list(table("runs")[0]) == ["run", "seeds", "train_loss", "train_loss std"]
+    assert list(table("runs")[0]) == ["train_loss", "train_loss std", "seeds", "run"]
 
 
 def test_a_repeated_seed_is_not_a_second_sample(run):

@@ -19,6 +19,7 @@ def data(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_built_once_and_again_when_a_file_changes(data, tmp_path, capsys):
+    folders.write_cloud(tmp_path / "data/test/mug/0.xyz", folders.cloud(2, 7))
     files = sorted((tmp_path / "data").rglob("*"))
 
     def splits_packed():

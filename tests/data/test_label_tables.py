@@ -98,7 +98,6 @@ def test_numbers_as_classes_and_as_names():
         (table("{stem}.xyz,{name},x", "file,class,split\n"), "line 2: the split is 'x'"),
         (table("{stem}.xyz,{name},a", "file,class,label\n"), "class and label could each be"),
         (table("{stem}.xyz,{name},a", ""), "2 columns that could be the class"),
-        (table("{stem}.xyz,{name},test", "file,class,split\n"), "has test files, but no train"),
         (table("{stem}.xyz,{split}", "file,split\n"), "no column of classes"),
         (table("other_{stem}.xyz,{name}"), "no row with both .* such as 0.xyz"),
         (table().replace("chair", "chair\0", 1), "line 2: .* invisible control character"),

@@ -42,3 +42,12 @@ def test_what_is_no_cloud_is_passed_over(workdir):
         path.parent.mkdir(exist_ok=True)
         path.touch()
     assert cloud_files(Path()) == [Path("a/z.PLY"), Path("a.xyz"), Path("b.xyz")]
+
+
+def test_a_note_is_told_from_a_cloud_by_its_contents(tmp_path):
+    rows = {"license_plate_0.txt": " ", "notes.txt": ";", "README_sign.txt": ","}
+    for name, delimiter in rows.items():
+        folders.write_cloud(tmp_path / name, folders.cloud(0, 0), delimiter=delimiter)
+    (tmp_path / "LICENSE.txt").write_text("Version 2.0, January 2004\n\n1. Definitions.\n")
+    (tmp_path / "readme.txt").write_text("Rows are like this one:\n1 2 3\n")
+    assert {path.name for path in cloud_files(tmp_path)} == rows.keys()

@@ -1,12 +1,12 @@
 """Stray points are found, thin structure is not, and models pass over what is found."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import point2vec
+from point2vec.data.config import DataConfig
 from point2vec.data.strays import find_strays
 from tests.support import folders
 from tests.support.runs import cli, fit
@@ -29,12 +29,33 @@ def test_a_far_pair_and_scattered_points_are_found():
     assert strays_of([[3, 0, 0], [0, -4, 1], [-2, 2, 5], [1, 7, -3]]) == [0, 1, 2, 3]
 
 
-def test_scattered_points_seldom_pass_for_a_line_or_a_plane():
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_far_points_are_found_scattered_or_in_line(count):
+    random, radius = np.random.default_rng(count), np.linalg.norm(CHAIR, axis=1).max()
+    for farthest in (2.5, 5, 20) * 5:
+        directions = random.normal(size=(count, 3))
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        distances = radius * random.uniform(2, farthest, (count, 1))
+        assert strays_of(distances * directions) == [*range(count)]
+        assert strays_of(distances * directions[0]) == [*range(count)]
+
+
+@pytest.mark.parametrize("count", [9, 100, 5000])
+def test_any_number_of_zeros_beside_an_object_on_a_map(count):
+    found = find_strays(np.r_[2 * CHAIR + [4e5, 5e6, 90], np.zeros((count, 3))])
+    assert found.tolist() == [*range(len(CHAIR), len(CHAIR) + count)]
+
+
+def test_most_points_that_are_scattered_near_by_are_found():
     missed = 0
     for scattered in np.random.default_rng(0).uniform(-1, 1, (100, 10, 3)):
         gaps = np.linalg.norm(scattered[:, None] - CHAIR, axis=2).min(1)
         missed += len(set(np.flatnonzero(gaps > 0.4)) - set(strays_of(scattered)))
-    assert missed <= 6  # of 1,000
+    assert missed <= 50  # of 1,000; two that lie near each other may pass
+
+
+def test_clean_shapes_are_left_alone():
+    assert sum(find_strays(folders.cloud(i, i, 1024)).size for i in range(30)) == 0
 
 
 def test_a_sparse_pole_wire_and_wall_survive():
@@ -68,15 +89,27 @@ def test_the_papers_recipe_keeps_every_point(pretrained):
     assert not point2vec.load(pretrained).manifest.preprocessing.drop_strays
 
 
-def test_an_old_model_warns_and_can_be_told_to_drop_them(workdir):
-    path, dirty = FORMAT_1 / "classify.safetensors", np.r_[CHAIR, [[30, 0, 0]]]
-    old = point2vec.load(path)
-    with pytest.warns(point2vec.Point2VecWarning, match="1 stray point.*--drop_strays"):
-        assert not np.allclose(old.logits(dirty), old.logits(CHAIR), atol=1e-3)
-    cli("export", path, "--drop_strays", "-o", "robust.safetensors")
-    for model in (point2vec.load(path, drop_strays=True), point2vec.load("robust.safetensors")):
-        with warnings.catch_warnings(action="error"):
-            np.testing.assert_allclose(model.logits(dirty), old.logits(CHAIR), atol=1e-5)
+def test_a_model_that_was_trained_without_the_filter_has_it_unless_it_is_turned_off(
+    workdir, classifier, pretrained
+):
+    dirty = np.r_[CHAIR, [[30, 0, 0]]]
+    for number, path in enumerate([FORMAT_1 / "classify.safetensors", classifier, pretrained]):
+        model = point2vec.load(path)
+        np.testing.assert_allclose(model.embed(dirty), model.embed(CHAIR), atol=1e-5)
+        cli("export", path, "--no-drop_strays", "-o", f"{number}.safetensors")
+        for off in (
+            point2vec.load(path, drop_strays=False),
+            point2vec.load(f"{number}.safetensors"),
+        ):
+            assert not np.allclose(off.embed(dirty), model.embed(CHAIR), atol=1e-3)
+
+
+def test_a_users_folder_is_filtered_and_a_benchmark_is_not(workdir):
+    folders.shapenet55(Path("benchmark"))
+    for file in ("benchmark/shapenet_pc/00000-000.npy", "own/train/a.npy", "own/test/a.npy"):
+        folders.write_cloud(Path(file), np.r_[CHAIR, [[30, 0, 0]]])
+    sets = [folders.corpus_of(DataConfig(name)).train for name in ("benchmark", "own")]
+    assert [len(clouds.cloud(0).points) - len(CHAIR) for clouds in sets] == [1, 0]
 
 
 def test_a_segmenter_labels_the_stray_too():

@@ -19,13 +19,25 @@ def clouds():
     for seed, count in enumerate([20, 50, 700, 40_000]):
         cloud = np.r_[folders.cloud(seed, seed, count), [[9, 9, 9], [9, 9, 9.001]]].astype(float)
         yield 1000 * cloud + 5e6
+    chair, random = folders.cloud(1, 0, 700).astype(float), np.random.default_rng(0)
+    yield np.r_[chair, np.linspace(2, 4, 10)[:, None] * [0, 1, 0]]
+    yield np.r_[chair, random.uniform(-1, 1, (10, 3))]
+    yield np.r_[chair[:60] + np.array([4e5, 5e6, 90]), np.zeros((200, 3))]
 
 
-@pytest.mark.filterwarnings("ignore:.*stray point", "ignore:.*looks like a whole scan")
 @pytest.mark.parametrize(("up_axis", "drops"), [("z", False), ("any", True)])
 def test_a_classifier(workdir, capfd, up_axis, drops):
     path = FORMAT_1 / "classify.safetensors"
-    cli("export", path, "--raw", "--up_axis", up_axis, *["--drop_strays"] * drops, "-o", "m.onnx")
+    cli(
+        "export",
+        path,
+        "--raw",
+        "--up_axis",
+        up_axis,
+        *["--no-drop_strays"] * (not drops),
+        "-o",
+        "m.onnx",
+    )
     model = point2vec.load(path, up_axis=up_axis, drop_strays=drops)
     session = onnxruntime.InferenceSession("m.onnx")
     for cloud in clouds():
@@ -34,7 +46,6 @@ def test_a_classifier(workdir, capfd, up_axis, drops):
     assert "onnxruntime" not in capfd.readouterr().err  # its warnings
 
 
-@pytest.mark.filterwarnings("ignore:.*looks like a whole scan")
 def test_a_segmenter_labels_every_point(workdir):
     path = FORMAT_1 / "segment.safetensors"
     cli("export", path, "--raw", "--drop_strays", "-o", "m.onnx")

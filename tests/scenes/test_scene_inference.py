@@ -187,9 +187,9 @@ def test_a_model_of_scenes_refuses_the_jobs_of_objects(scene_model, tile, capsys
 
 
 def test_an_object_given_to_a_model_of_scenes(model, workdir):
-    with pytest.warns(Point2VecWarning) as caught:
+    with pytest.raises(UserError, match="If it is a single object"):
         model.segment(folders.cloud(1, 0, 500))
-    assert any("If it is a single object" in str(warning.message) for warning in caught)
+    assert len(model.segment(folders.cloud(1, 0, 500) + np.array([4e5, 5e6, 0]))) == 500
     (workdir / "a.obj").write_text("v 0 0 0\nv 9 0 0\nv 0 9 0\nf 1 2 3\n")
     with pytest.raises(UserError, match="is a mesh"):
         model.segment("a.obj")
@@ -197,8 +197,13 @@ def test_an_object_given_to_a_model_of_scenes(model, workdir):
 
 def test_a_scene_given_to_a_model_of_objects(classifier, workdir, capsys):
     large = scenes.write(workdir / "a.las", scenes.scene(side=60, density=10))
-    with pytest.warns(Point2VecWarning, match=r"a\.las: looks like a whole scan"):
-        cli("predict", classifier, large)
+    assert "a.las: is a whole scan" in refused(capsys, "predict", classifier, large)
+    with pytest.raises(UserError, match="is a whole scan"):
+        point2vec.load(classifier).embed(laspy.read(large).xyz % 60 + [4e5, 5e6, 0])
+    small = folders.write_cloud(workdir / "chair.xyz", folders.cloud(1, 0))
+    with pytest.warns(Point2VecWarning, match="is a whole scan"):
+        cli("predict", classifier, large, small, "--skip_bad_files")
+    assert "chair.xyz: " in capsys.readouterr().out
     assert "is a model of single objects" in refused(
         capsys, "predict", classifier, large, "-o", "b.laz"
     )

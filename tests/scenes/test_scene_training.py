@@ -135,11 +135,11 @@ def test_test_scores_every_point_as_predict_labels_it(workdir, tiles, scene_mode
 
 def test_awkward_tiles(workdir, scene_encoder):
     """An empty one, one smaller than a crop, one without intensity, and a class without points."""
-    cloud = scenes.scene()
-    dark = replace(cloud, attributes=cloud.attributes | {"intensity": 0 * cloud.parts})
-    for split in ("train", "val"):
+    for seed, split in enumerate(("train", "val")):
+        cloud = scenes.scene(seed)
+        dark = replace(cloud, attributes=cloud.attributes | {"intensity": 0 * cloud.parts})
         scenes.write(workdir / "tiles" / split / "dark.laz", dark)
-        scenes.write(workdir / "tiles" / split / "small.las", scenes.scene(side=2))
+        scenes.write(workdir / "tiles" / split / "small.las", scenes.scene(seed, side=2))
         laspy.create(point_format=6).write(workdir / "tiles" / split / "empty.laz")
     (workdir / "tiles/train/unlabelled.xyz").write_text("0 0 0\n1 1 0\n9 1 4\n")
     flags = "--model.pretrained_ckpt_path", scene_encoder

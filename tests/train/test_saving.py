@@ -1,4 +1,5 @@
 import errno
+import json
 import resource
 import signal
 from pathlib import Path
@@ -7,10 +8,14 @@ import numpy as np
 import pytest
 import torch
 
+import point2vec
 from point2vec import UserError
+from point2vec.callbacks import Saver
 from point2vec.train import saver
 from point2vec.utils import files
-from tests.support.runs import Run, fit, refused, tiny
+from tests.support import scenes
+from tests.support.runs import Run, cli, fit, refused, tiny
+from tests.support.scripts import loader, ragged, stock_trainer, tiny_task
 
 
 def checkpoint(size):
@@ -98,3 +103,46 @@ def test_a_users_own_checkpoint_callback_works_beside_ours(tmp_path):
 def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(files.time, "strftime", lambda _: "now")
     assert len({files.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3
+
+
+def test_the_best_loss_is_the_lowest(workdir):
+    saver, losses = Saver("saved", best_by="val_loss"), []
+    task = tiny_task(point2vec.Pretrain)
+    task.summarise = lambda results: {"loss": losses.pop(0)}
+    losses += [0.5, 0.2, 0.9]
+    options = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": True}
+    stock_trainer(callbacks=[saver], **options).fit(task, loader(ragged(8)), loader(ragged(4, 1)))
+    assert json.loads((workdir / "saved/best.json").read_text())["epoch"] == 1
+
+
+def test_the_best_checkpoint_has_what_its_validation_estimated(workdir):
+    tiles = scenes.write_tiles(workdir / "tiles")
+    flags = "--save_every_minutes", 0, "--data.labels_per_class", 20, "--model.optimizer.lr", 0
+    flags += "--trainer.max_steps", 2, "--trainer.val_check_interval", 1
+    run = scenes.fit("runs", "segment_scenes", tiles, *flags)
+    best = run.last.with_name("best.ckpt")
+    cli("validate", "--ckpt_path", best, "--trainer.default_root_dir", "again")
+    promised = json.loads(best.with_suffix(".json").read_text())
+    assert torch.load(best)["state_dict"]["head.shift"].any()
+    assert Run.only("again").results["val_miou"] == pytest.approx(promised["val_miou"])
+
+
+def test_a_resumed_run_stays_beside_its_first_part(workdir):
+    cli("fit", "--ckpt_path", fit("scratch/mine", "pretrain").last, "--trainer.max_epochs", 3)
+    assert len(list(workdir.glob("scratch/mine/*/checkpoints/last.ckpt"))) == 2
+    assert not (workdir / "runs").exists()
+
+
+def test_a_loaded_task_keeps_its_teacher_and_its_optimizer(workdir):
+    sgd = {"optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1}}}
+    trainer = stock_trainer(max_epochs=2)
+    trainer.fit(tiny_task(point2vec.Pretrain, sgd), loader(ragged(8)))
+    trainer.save_checkpoint("a.ckpt")
+    for resumed in (None, "a.ckpt"):
+        task = point2vec.Pretrain.load_from_checkpoint("a.ckpt")
+        trainer = stock_trainer(max_epochs=3, max_steps=5 if resumed else 1)
+        trainer.fit(task, loader(ragged(8)), ckpt_path=resumed)
+        assert type(trainer.optimizers[0]) is torch.optim.SGD
+        ((teacher, student),) = task.objective.teachers(task.encoder)
+        pairs = zip(teacher.average.parameters(), student.parameters(), strict=True)
+        assert not all(torch.equal(*pair) for pair in pairs)

@@ -130,12 +130,15 @@ class Task(LightningModule, Generic[Config, Result]):
         checkpoint_path: str | PathLike[str],
         map_location: str | torch.device = "cpu",
         *,
-        overrides: Mapping[str, Any] | None = None,
         objective: type[Objective] | str | None = None,
         encoder: type[Encoder] | str | None = None,
         augmentation: type[Augmentation] | str | None = None,
+        overrides: Mapping[str, Any] | None = None,
     ) -> Self:
-        """The task as it was saved. Unlike Lightning's method, this imports nothing by itself."""
+        """The task as it was saved. Unlike Lightning's method, this imports nothing by itself.
+
+        So classes of your own must be named again: an optimizer or a scheduler in `overrides`.
+        """
         plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
         settings = settings_for_script(cls.name, (), overrides or {}, plugins, checkpoint_path)
         assert settings.checkpoint is not None

@@ -106,6 +106,7 @@ def test_another_architecture_task_or_class_list_is_refused(
     )
     assert f"{pretrained}: its task is pretrain" in message
     flags = "--ckpt_path", classifier, "--data.data_dir", folders.own_folder(tmp_path / "data")
+    (tmp_path / "data/mug").rename(tmp_path / "data/kettle")
     assert "other classes" in refused(capsys, *tiny(tmp_path, "finetune", *flags, command="test"))
 
 
