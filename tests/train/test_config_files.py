@@ -45,7 +45,7 @@ def test_a_config_as_people_save_it(tmp_path, contents):
 
 
 def test_the_shipped_configs_read_as_plain_yaml():
-    paths = list((Path(__file__).parents[1] / "configs").glob("*.yaml"))
+    paths = list((Path(__file__).parents[2] / "configs").glob("*.yaml"))
     assert paths
     for path in paths:
         assert read_config(path) == yaml.safe_load(path.read_text())
