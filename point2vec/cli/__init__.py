@@ -124,7 +124,8 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--drop_strays": {
         "action": argparse.BooleanOptionalAction,
-        "help": "keep stray points from the encoder (default: as the model was trained)",
+        "help": "keep stray points from the encoder (default: yes, but in a benchmark only if the "
+        "model was trained so)",
     },
     "--columns": {
         "help": "the columns of text, array and raw binary files: all of their names, such as "

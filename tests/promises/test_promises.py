@@ -1,5 +1,6 @@
 """What earlier releases offered and stored must keep working."""
 
+import csv
 import hashlib
 import inspect
 import re
@@ -17,7 +18,7 @@ from point2vec.objectives import OBJECTIVES
 from point2vec.train.config import Settings
 from point2vec.train.config_files import shipped_configs
 from point2vec.train.config_schema import TASK_CONFIGS
-from tests.support import scenes
+from tests.support import folders, scenes
 from tests.support.runs import Run, cli
 from tests.support.scripts import loader, ragged, stock_trainer
 
@@ -183,3 +184,19 @@ def test_a_stored_probe_for_any_pose_and_its_raw_graph_give_their_outputs():
 def test_the_shipped_weights_never_change():
     weights = Path(point2vec.__file__).parent / "weights" / "point2vec-small.safetensors"
     assert hashlib.sha256(weights.read_bytes()).hexdigest().startswith("59eafaaff48465b31ef8d74f")
+
+
+@pytest.mark.parametrize(
+    ("name", "drops"), [("classify.ckpt", True), ("classify.safetensors", False)]
+)
+def test_a_stored_model_still_knows_what_it_has_seen(workdir, name, drops):
+    expected, path = np.load(HERE / "format_3/expected.npz"), HERE / "format_3" / name
+    model = point2vec.load(path, up_axis="y")
+    np.testing.assert_allclose(model.logits(expected["clouds"]), expected["logits"], atol=1e-5)
+    np.testing.assert_array_equal(model.seen.embeddings, expected["embeddings"])
+    assert model.manifest.preprocessing.drop_strays is drops
+    for index, cloud in enumerate(expected["clouds"]):
+        folders.write_cloud(Path("moved", model.class_names[index // 6], f"x{index}.npy"), cloud)
+    cli("test", "--ckpt_path", path, "--data.data_dir", "moved")
+    with (Run.only("runs").folder / "per_class.csv").open() as file:
+        assert sum(int(row["clouds"]) for row in csv.DictReader(file)) == 3

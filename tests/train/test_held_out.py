@@ -111,7 +111,7 @@ def test_no_callback_chooses_on_the_test_split(chooser):
     data = point2vec.DataModule(folder("data", range(5)), batch_size=4)
     with pytest.raises(UserError, match=r"measured on its test split.*val_fraction"):
         stock_trainer(callbacks=[chooser], enable_checkpointing=True).fit(
-            tiny_task(point2vec.Classify, data=data), data
+            tiny_task("Classify", data=data), data
         )
 
 

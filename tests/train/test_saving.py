@@ -107,7 +107,7 @@ def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
 
 def test_the_best_loss_is_the_lowest(workdir):
     saver, losses = Saver("saved", best_by="val_loss"), []
-    task = tiny_task(point2vec.Pretrain)
+    task = tiny_task("Pretrain")
     task.summarise = lambda results: {"loss": losses.pop(0)}
     losses += [0.5, 0.2, 0.9]
     options = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": True}
@@ -136,7 +136,7 @@ def test_a_resumed_run_stays_beside_its_first_part(workdir):
 def test_a_loaded_task_keeps_its_teacher_and_its_optimizer(workdir):
     sgd = {"optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1}}}
     trainer = stock_trainer(max_epochs=2)
-    trainer.fit(tiny_task(point2vec.Pretrain, sgd), loader(ragged(8)))
+    trainer.fit(tiny_task("Pretrain", sgd), loader(ragged(8)))
     trainer.save_checkpoint("a.ckpt")
     for resumed in (None, "a.ckpt"):
         task = point2vec.Pretrain.load_from_checkpoint("a.ckpt")
