@@ -20,9 +20,10 @@ from point2vec.cli.files import CloudFiles
 from point2vec.cloud import STANDARD, Cloud, is_blank
 from point2vec.data.catalog import Catalog
 from point2vec.data.config import DataConfig
-from point2vec.data.corpus import describe_problems, pack, recognise
+from point2vec.data.corpus import describe_problems, recognise
 from point2vec.data.downloads import how_to_get
 from point2vec.data.episodes import holds_published_episodes, read_episode
+from point2vec.data.packing import pack
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
 from point2vec.data.strays import find_strays
 from point2vec.evaluation.corruptions import Corruptions, holds_published_corruptions

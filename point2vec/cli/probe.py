@@ -14,8 +14,9 @@ import torch
 from point2vec.cli import MODEL, Parser, share, whole
 from point2vec.cli.files import Outputs, load_model, require_suffix
 from point2vec.data.config import DataConfig
-from point2vec.data.corpus import CloudSet, Corpus, open_objects
+from point2vec.data.corpus import Corpus, open_objects
 from point2vec.data.held_out import without_trained
+from point2vec.data.packing import CloudSet
 from point2vec.evaluation import probes
 from point2vec.evaluation.corruptions import Corruptions, summary_rows
 from point2vec.evaluation.probes import Embedded

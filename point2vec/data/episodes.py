@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.data.corpus import CloudSet, Corpus
+from point2vec.data.corpus import Corpus
+from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing, without_strays
 from point2vec.utils.errors import UserError, require
 

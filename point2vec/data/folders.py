@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -114,6 +115,7 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     problems: list[str] = []
     if table is None:
         places = _places_by_folder(root, files)
+        _check_unnamed_table(root, places)
     else:
         places, problems = label_table.read_labels(table, root, files)
         places = _with_split_folders(root, places)
@@ -140,14 +142,25 @@ def _data_files(root: Path, table: Path | None, config: DataConfig) -> list[Path
     files = cloud_files(root)
     if table is not None:
         files = label_table.without_table(files, table)
-    elif unused := [path for path in root.iterdir() if LABEL_TABLE.fullmatch(path.name)]:
-        warn(
-            f"{unused[0]}: passed over. To take the classes from it, name it with --data.labels "
-            "in `fit`, and with --labels elsewhere."
-        )
     if any(path.parent != root for path in files):
         files = [path for path in files if path.parent != root or not _is_no_cloud(path, config)]
     return files
+
+
+def _check_unnamed_table(root: Path, places: dict[Path, Place]) -> None:
+    """Beside a labels.csv, the folders may be sites or days, and no classes."""
+    remedy = "To take the classes from it, name it with --data.labels in `fit`, or --labels."
+    for table in (path for path in root.iterdir() if LABEL_TABLE.fullmatch(path.name)):
+        listed: dict[Path, Place] = {}
+        with suppress(UserError):  # then it is a list of another kind
+            listed = label_table.read_labels(table, root, [*places])[0]
+        for path, (_, name) in listed.items():
+            require(
+                places[path].class_name in (None, name),
+                f"{path}: its folder says {places[path].class_name}, but {table} says {name}. "
+                f"{remedy} To go by the folders, move the table away.",
+            )
+        warn(f"{table}: passed over. {remedy}")
 
 
 def _is_no_cloud(path: Path, config: DataConfig) -> bool:

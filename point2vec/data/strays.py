@@ -11,6 +11,8 @@ import torch
 from point2vec import ops
 
 FEWEST_POINTS = 32  # in a smaller cloud, nothing counts as stray
+# A sparse cloud has wide gaps of its own. Only its islands count, and they must be farther out.
+SPARSE_BELOW, SPARSE_MOAT = 256, 1.5
 CANDIDATES = 128
 # Each gap must be wide by two measures: the candidates' median radius, and their median gap.
 LONE_IN_RADII, LONE_IN_GAPS = 0.45, 4.0  # from a lone point to the nearest of all points
@@ -31,10 +33,12 @@ def find_strays(points: np.ndarray) -> np.ndarray:
     cloud = torch.from_numpy(centred)[None]
     gaps = _lengths(centred[ops.knn(cloud[:, rows], cloud, 2)[0, :, 1].numpy()] - picked)
     is_lone = gaps > max(LONE_IN_RADII * radius, LONE_IN_GAPS * _lower_median(gaps))
+    is_lone &= len(points) >= SPARSE_BELOW
 
     between = _lengths(picked[:, None] - picked)
     spacing = _lower_median(np.sort(between, axis=1)[:, min(1, len(rows) - 1)])
     moat = max(ISLAND_IN_RADII * radius, ISLAND_IN_GAPS * spacing)
+    moat *= SPARSE_MOAT if len(points) < SPARSE_BELOW else 1
     links = torch.from_numpy(between <= moat).float()
     for _ in range(SQUARINGS):
         links = (links @ links).sign()

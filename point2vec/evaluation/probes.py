@@ -19,7 +19,8 @@ from torch.optim.swa_utils import update_bn
 
 from point2vec.data.batches import evaluation_batches
 from point2vec.data.catalog import stratified_share
-from point2vec.data.corpus import CloudSet, Corpus
+from point2vec.data.corpus import Corpus
+from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import Manifest

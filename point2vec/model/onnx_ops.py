@@ -20,6 +20,8 @@ from point2vec.data.strays import (
     LARGEST_ISLAND,
     LONE_IN_GAPS,
     LONE_IN_RADII,
+    SPARSE_BELOW,
+    SPARSE_MOAT,
     SQUARINGS,
 )
 
@@ -131,7 +133,8 @@ def _without_strays(points: Value) -> Value:
 
     between = _lengths(op.Unsqueeze(picked, [1]) - picked)
     spacing = _lower_median(_second_least(between))
-    moat = op.Max(radius * ISLAND_IN_RADII, spacing * ISLAND_IN_GAPS)
+    usual = op.Max(radius * ISLAND_IN_RADII, spacing * ISLAND_IN_GAPS)
+    moat = op.Where(op.Squeeze(count) < SPARSE_BELOW, usual * SPARSE_MOAT, usual)
     links = op.Cast(between <= moat, to=_TO_FLOAT)
     for _ in range(SQUARINGS):
         links = op.Sign(op.MatMul(links, links))
@@ -145,7 +148,7 @@ def _without_strays(points: Value) -> Value:
         gaps = op.Concat(gaps, op.Reshape(_second_least(distances), [1]), axis=0)
         is_around = is_around | ((distances < moat / 2.0) & op.Gather(is_island, index))
     is_lone = gaps > op.Max(radius * LONE_IN_RADII, _lower_median(gaps) * LONE_IN_GAPS)
-    is_apart = is_lone | is_island
+    is_apart = (is_lone & (count >= SPARSE_BELOW)) | is_island
     is_stray = op.ScatterElements(is_around, rows, is_apart)
     is_all_apart = op.ReduceMin(op.Cast(is_apart, to=_TO_FLOAT)) > 0.0
     return op.Compress(points, op.Not(is_stray) | is_all_apart, axis=0)

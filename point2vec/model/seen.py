@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from point2vec.utils.errors import UserError, require, warn
+from point2vec.utils.errors import require, warn
 
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
 AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
-# Upright shapes fail the test about once in fourteen, so a few can only be warned of.
+# Upright shapes fail the test about once in twelve, so a few can only be warned of.
 _FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
+_LEAST_TO_WARN = 0.25
 
 
 def _no_fingerprints() -> np.ndarray:
@@ -70,12 +71,13 @@ class Seen:
         is_changed, (read, other) = is_nearer & differs.cpu().numpy(), axes
         finding = f"read with {read} up, but look more like the training clouds with {other} up"
         remedy = f'Use --up_axis {other}, or load(..., up_axis="{other}").'
-        if len(differs) < _FEWEST_TO_REFUSE:
-            if is_changed.any():
-                warn(f"Clouds were {finding}, which gives another class. {remedy}")
-        elif is_nearer.mean() >= _LEAST_NEARER and is_changed.mean() >= _LEAST_CHANGED:
-            raise UserError(
-                f"{is_nearer.sum()} of {len(differs)} clouds were {finding}. {remedy} If {read} "
-                "is right, the training files were not read with their own up axis: train again "
-                "with it. To skip this check, name the axis that the model was trained with."
-            )
+        is_clear = is_nearer.mean() >= _LEAST_NEARER and is_changed.mean() >= _LEAST_CHANGED
+        require(
+            not is_clear or len(differs) < _FEWEST_TO_REFUSE,
+            f"{is_nearer.sum()} of {len(differs)} clouds were {finding}. {remedy} If {read} is "
+            "right, the training files were not read with their own up axis: train again with "
+            "it. To skip this check, name the axis that the model was trained with.",
+        )
+        if is_changed.mean() >= _LEAST_TO_WARN:
+            share = f"{is_changed.sum()} of {len(differs)} cloud(s)"
+            warn(f"{share} were {finding}, which gives another class. {remedy}")

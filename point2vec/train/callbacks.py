@@ -23,7 +23,8 @@ from torch import nn
 
 from point2vec.data.batches import Batch
 from point2vec.data.config import DataConfig
-from point2vec.data.corpus import CloudSet, open_objects
+from point2vec.data.corpus import open_objects
+from point2vec.data.packing import CloudSet
 from point2vec.evaluation import probes
 from point2vec.model.model import run_in_batches
 from point2vec.train import ranks

@@ -7,8 +7,8 @@ import torch
 from pytorch_lightning import Trainer
 
 from point2vec.data.batches import evaluation_batches
-from point2vec.data.corpus import CloudSet
 from point2vec.data.held_out import with_classes_of
+from point2vec.data.packing import CloudSet
 from point2vec.evaluation.corruptions import LEVELS, Corruptions, summary_rows
 from point2vec.train.config import Settings
 from point2vec.train.fit import (

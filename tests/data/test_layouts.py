@@ -223,3 +223,11 @@ def test_drawn_episodes_are_seeded_and_balanced():
         ]
     with pytest.raises(UserError, match="only 0 classes have 7"):
         draw_episode(corpus, 4, 7, [0])
+
+
+def test_folders_are_not_taken_for_classes_against_a_table(tmp_path):
+    folders.own_folder(tmp_path, "site_{index}/{name}{index}.xyz", count=2)
+    rows = [f"{name}{index}.xyz,{name}" for name in folders.CLASSES for index in range(2)]
+    (tmp_path / "labels.csv").write_text("\n".join(rows))
+    with pytest.raises(UserError, match=r"its folder says site_0, but .*labels\.csv says airplane"):
+        folders.corpus_of(DataConfig(str(tmp_path)))

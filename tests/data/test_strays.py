@@ -54,8 +54,9 @@ def test_most_points_that_are_scattered_near_by_are_found():
     assert missed <= 50  # of 1,000; two that lie near each other may pass
 
 
-def test_clean_shapes_are_left_alone():
-    assert sum(find_strays(folders.cloud(i, i, 1024)).size for i in range(30)) == 0
+@pytest.mark.parametrize("count", [64, 200, 1024])
+def test_clean_shapes_are_left_alone(count):
+    assert sum(find_strays(folders.cloud(i, i, count)).size > 0 for i in range(30)) <= (count < 200)
 
 
 def test_a_sparse_pole_wire_and_wall_survive():

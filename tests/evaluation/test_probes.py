@@ -5,7 +5,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from point2vec.data.corpus import CloudSet, Corpus
+from point2vec.data.corpus import Corpus
+from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import probes
 from point2vec.utils.errors import UserError

@@ -222,8 +222,8 @@ def test_a_resumed_run_ends_with_the_same_bits(workdir, tiles, config):
     with pytest.raises(SystemExit):
         scenes.fit(workdir / "stopped", config, tiles, *flags, *spy("Signal", step=4))
     cli("fit", "--ckpt_path", Run.only("stopped").last)
-    assert_same_weights(Run.only("runs").weights, whole.weights)
-    assert Run.only("runs").results["last"] == whole.results["last"]
+    assert_same_weights(Run.resumed("stopped").weights, whole.weights)
+    assert Run.resumed("stopped").results["last"] == whole.results["last"]
 
 
 @pytest.mark.slow

@@ -35,6 +35,12 @@ class Run:
         (folder,) = [path for path in Path(root).iterdir() if (path / "config.yaml").exists()]
         return cls(folder)
 
+    @classmethod
+    def resumed(cls, root):
+        """The second of two parts."""
+        _, config = sorted(Path(root).glob("*/config.yaml"), key=lambda x: x.stat().st_mtime_ns)
+        return cls(config.parent)
+
     @property
     def last(self):
         return self.folder / "checkpoints" / "last.ckpt"

@@ -37,7 +37,7 @@ def test_all_three_resume_exactly_with_the_printed_command(workdir, capsys):
     with pytest.raises(SystemExit):
         fit("stopped", "pretrain", *flags, *spy("Signal", step=3))
     cli(*capsys.readouterr().err.split("Continue with: point2vec")[1].split())
-    assert_same_weights(Run.only("runs").weights, whole.weights)
+    assert_same_weights(Run.resumed("stopped").weights, whole.weights)
 
 
 def test_an_augmentation_follows_the_standard_one(tmp_path, pretrained):
@@ -130,7 +130,7 @@ def test_a_stock_optimizer_and_scheduler_run_and_resume(workdir):
     with pytest.raises(SystemExit):
         fit("stopped", "pretrain", *flags, *spy("Signal", step=3))
     cli("fit", "--ckpt_path", Run.only("stopped").last)
-    assert_same_weights(Run.only("runs").weights, whole.weights)
+    assert_same_weights(Run.resumed("stopped").weights, whole.weights)
 
 
 def test_the_bare_flags_of_the_manual_work(workdir):
@@ -159,7 +159,7 @@ def test_a_scheduler_by_the_epoch_resumes_exactly(workdir, step):
     with pytest.raises(SystemExit):
         fit("stopped", "finetune", *flags, *spy("Signal", step=step, validating=step == 4))
     cli("fit", "--ckpt_path", Run.only("stopped").last)
-    assert Run.only("runs").column("lr") == whole.column("lr")
+    assert Run.resumed("stopped").column("lr") == whole.column("lr")
 
 
 def test_a_rate_that_the_optimizer_would_ignore_is_refused(tmp_path, capsys):

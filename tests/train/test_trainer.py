@@ -67,7 +67,15 @@ def test_wandb_logs_beside_the_csv_inside_the_run_folder(workdir):
 def test_a_resumed_run_continues_its_wandb_run_and_a_new_one_does_not(workdir):
     with pytest.raises(SystemExit):
         fit("stopped", "pretrain wandb", *spy("Signal", step=3))
-    cli("fit", "-c", "wandb", "--ckpt_path", Run.only("stopped").last)
+    cli(
+        "fit",
+        "-c",
+        "wandb",
+        "--ckpt_path",
+        Run.only("stopped").last,
+        "--trainer.default_root_dir",
+        "runs",
+    )
     fit("new", "pretrain wandb")
     stopped, resumed, new = (
         next(workdir.glob(f"{root}/*/wandb/offline-run-*/*.wandb")).name

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from point2vec.cloud import Parts
 from point2vec.data.batches import Batch
-from point2vec.data.corpus import CloudSet
+from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
 from point2vec.model.manifest import Manifest

@@ -36,7 +36,7 @@ def test_a_lora_run_resumes_exactly_and_starts_another(workdir, pretrained):
     with pytest.raises(SystemExit):
         fit("stopped", "finetune", *flags, *spy("Signal", step=3))
     cli("fit", "--ckpt_path", Run.only("stopped").last)
-    assert_same_weights(Run.only("runs").weights, whole.weights)
+    assert_same_weights(Run.resumed("stopped").weights, whole.weights)
     following = tiny_task("Classify", {"model.pretrained_ckpt_path": whole.last})
     assert_same_weights(
         following.encoder.state_dict(), point2vec.load(whole.last).encoder.state_dict()

@@ -120,7 +120,7 @@ def test_a_published_classifier_is_tested_directly(tmp_path, published):
     )
     path = published("point2vec_scanobjectnn")
     points, labels = folders.clouds(6, seed=1)
-    logits = torch.from_numpy(point2vec.load(path).logits(points))
+    logits = torch.from_numpy(point2vec.load(path, drop_strays=False).logits(points))
     expected = torch.nn.functional.cross_entropy(
         logits, torch.from_numpy(labels), label_smoothing=0.2
     )
