@@ -17,7 +17,7 @@ from point2vec.cli.pictures.panels import Panel, label_colours
 from point2vec.cloud import by_file_row
 from point2vec.formats import LAS_SUFFIXES
 from point2vec.model.model import Model, SceneModel
-from point2vec.model.seen import AXIS_SAMPLE
+from point2vec.model.seen import spread_out
 from point2vec.scenes.predict import OUTPUT_SUFFIXES, is_las, require_room_for_codes
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import require, warn
@@ -111,8 +111,7 @@ def _is_part_file(path: Path, folder: Path | None) -> bool:
 def _classes(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
-    # Once, on files from all over the input, since a batch may hold a single class.
-    some = files.paths[:: -(-len(files.paths) // AXIS_SAMPLE)]
+    some = spread_out(files.paths)  # once for all batches
     model.check_up_axis(cloud for _, cloud in each_file(some, files.reader(model), "Checking", {}))
     model.checks_up_axis = False
     paths, logits = files.all_rows(model, model.logits, options.batch_size or 32)

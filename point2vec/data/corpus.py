@@ -90,7 +90,7 @@ class Corpus(Generic[S]):
         splits, how = {"train": self.train, "val": self.val, "test": self.test}, self.preprocessing
         facts = [split.describe(name) for name, split in splits.items() if split is not None]
         if self.left_out:
-            facts.append(f"{self.left_out:,} more that were trained on and are not scored")
+            facts.append(f"{self.left_out:,} not scored since they were trained on")
         facts.append(f"{len(self.class_names)} classes" if self.class_names else "unlabelled")
         if self.parts and not how.voxel_size:
             facts.append(f"{len({label for own in self.parts for label in own})} parts")

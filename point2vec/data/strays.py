@@ -18,6 +18,7 @@ CANDIDATES = 128
 LONE_IN_RADII, LONE_IN_GAPS = 0.45, 4.0  # from a lone point to the nearest of all points
 ISLAND_IN_RADII, ISLAND_IN_GAPS = 0.9, 3.0  # from an island to the other candidates
 LARGEST_ISLAND = 10  # candidates, each of which may stand for any number of points
+FARTHEST = 25.0  # radii; beyond it lie islands of any size, such as points with z = -9999
 SQUARINGS = 4  # of the links between candidates, which then reach across the largest island
 
 
@@ -28,7 +29,8 @@ def find_strays(points: np.ndarray) -> np.ndarray:
     centred = (points - _lower_median(points)).astype(np.float32)
     rows = _candidates(centred)
     picked = centred[rows]
-    radius = _lower_median(_lengths(picked - _lower_median(picked)))
+    radii = _lengths(picked - _lower_median(picked))
+    radius = _lower_median(radii)
 
     cloud = torch.from_numpy(centred)[None]
     gaps = _lengths(centred[ops.knn(cloud[:, rows], cloud, 2)[0, :, 1].numpy()] - picked)
@@ -42,7 +44,7 @@ def find_strays(points: np.ndarray) -> np.ndarray:
     links = torch.from_numpy(between <= moat).float()
     for _ in range(SQUARINGS):
         links = (links @ links).sign()
-    is_island = links.sum(1).numpy() <= LARGEST_ISLAND
+    is_island = (links.sum(1).numpy() <= LARGEST_ISLAND) | (radii > FARTHEST * radius)
     if (is_lone | is_island).all():
         return np.empty(0, np.int64)
     around = [np.flatnonzero(_lengths(centred - one) < moat / 2) for one in picked[is_island]]

@@ -20,7 +20,7 @@ from point2vec.data.preprocessing import Axis, Preprocessing
 from point2vec.formats import ReadOptions
 from point2vec.model.loading import Stored, read_stored
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
-from point2vec.model.seen import AXIS_SAMPLE, Seen
+from point2vec.model.seen import Seen, spread_out
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
 from point2vec.nn.heads import Segmenter
@@ -142,7 +142,7 @@ class Model(nn.Module):
         """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
         self._require_task("classify", "logits")
         listed = _as_list(clouds)
-        self.check_up_axis(listed[:: -(-len(listed) // AXIS_SAMPLE)])
+        self.check_up_axis(spread_out(listed))
         return self._for_each(listed, self, batch_size)
 
     @torch.no_grad()

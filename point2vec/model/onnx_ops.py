@@ -14,6 +14,7 @@ from onnxscript import DOUBLE, FLOAT, INT64, opset18, optimizer, script
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing, turn_y_up
 from point2vec.data.strays import (
     CANDIDATES,
+    FARTHEST,
     FEWEST_POINTS,
     ISLAND_IN_GAPS,
     ISLAND_IN_RADII,
@@ -129,7 +130,8 @@ def _without_strays(points: Value) -> Value:
     sampled = _farthest_points(centred, op.Min(op.Squeeze(count), CANDIDATES))
     picked, places, _inverse, _counts = op.Unique(op.Gather(centred, sampled), axis=0)
     rows = op.Gather(sampled, places)
-    radius = _lower_median(_lengths(picked - _lower_median(picked)))
+    radii = _lengths(picked - _lower_median(picked))
+    radius = _lower_median(radii)
 
     between = _lengths(op.Unsqueeze(picked, [1]) - picked)
     spacing = _lower_median(_second_least(between))
@@ -138,7 +140,8 @@ def _without_strays(points: Value) -> Value:
     links = op.Cast(between <= moat, to=_TO_FLOAT)
     for _ in range(SQUARINGS):
         links = op.Sign(op.MatMul(links, links))
-    is_island = op.ReduceSum(links, [1], keepdims=0) <= LARGEST_ISLAND
+    is_small = op.ReduceSum(links, [1], keepdims=0) <= LARGEST_ISLAND
+    is_island = is_small | (radii > radius * FARTHEST)
 
     # One candidate at a time, since the distances of all to a large cloud would fill the memory.
     gaps, is_around = op.Expand(radius, [0]), op.Expand(radius < 0.0, count)

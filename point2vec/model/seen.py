@@ -4,10 +4,11 @@ Fingerprints keep a cloud that was trained on from being scored as held out. A s
 embeddings shows when clouds are read with another up axis than the training clouds were.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,12 +16,18 @@ from torch import Tensor
 
 from point2vec.utils.errors import require, warn
 
+T = TypeVar("T")
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
-AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
+_AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
 # Upright shapes fail the test about once in twelve, so a few can only be warned of.
 _FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
 _LEAST_TO_WARN = 0.25
+
+
+def spread_out(clouds: Sequence[T]) -> Sequence[T]:
+    """Those on which to check the up axis: from all over, since neighbours may be of one class."""
+    return clouds[:: math.ceil(len(clouds) / _AXIS_SAMPLE)]
 
 
 def _no_fingerprints() -> np.ndarray:
@@ -70,7 +77,7 @@ class Seen:
         is_nearer = (then < now).cpu().numpy()
         is_changed, (read, other) = is_nearer & differs.cpu().numpy(), axes
         finding = f"read with {read} up, but look more like the training clouds with {other} up"
-        remedy = f'Use --up_axis {other}, or load(..., up_axis="{other}").'
+        remedy = f"Use --up_axis {other}, which is --data.up_axis in `test` and up_axis= in Python."
         is_clear = is_nearer.mean() >= _LEAST_NEARER and is_changed.mean() >= _LEAST_CHANGED
         require(
             not is_clear or len(differs) < _FEWEST_TO_REFUSE,

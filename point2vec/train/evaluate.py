@@ -3,13 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Trainer
 
 from point2vec.data.batches import evaluation_batches
+from point2vec.data.corpus import Corpus
 from point2vec.data.held_out import with_classes_of
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation.corruptions import LEVELS, Corruptions, summary_rows
+from point2vec.formats import read_cloud
+from point2vec.model.loading import Stored
+from point2vec.model.model import build
+from point2vec.model.seen import spread_out
 from point2vec.train.config import Settings
 from point2vec.train.fit import (
     build_probes,
@@ -46,6 +52,8 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
     corpus = data.corpus
     say(f"{data.config.data_dir} is {corpus.summary()}")
     probes, clouds = build_probes(task, data.config), corpus.to_evaluate(stage)
+    if isinstance(task, Classify) and not corpus.is_benchmark:
+        _check_up_axis(stored, settings, corpus, clouds)
     if corruptions:
         corruptions.check(len(task.manifest.class_names), task.preprocessing)
     with run_folder(settings, command) as folder:
@@ -75,6 +83,17 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
             print(f"Corruptions: {corruptions.source}\n{aligned(as_percentages(table))}")
         write_json(folder / "results.json", results)
         print(f"Results: {folder}")
+
+
+def _check_up_axis(stored: Stored, settings: Settings, corpus: Corpus, clouds: CloudSet) -> None:
+    """As `predict` does, unless these lie beside the training files and are read alike."""
+    axis, config = corpus.preprocessing.up_axis, settings.data_config
+    is_as_trained = axis == stored.manifest.preprocessing.up_axis
+    is_known = np.isin(corpus.train.fingerprints, stored.seen.trained).any()
+    if not is_as_trained or not (is_known or "data.up_axis" in settings.sources.given_flags):
+        files = [clouds.source(index)[0] for index in spread_out(range(len(clouds)))]
+        model = build(stored, None if is_as_trained else axis, config.drop_strays)
+        model.check_up_axis(read_cloud(file, columns=config.columns) for file in files)
 
 
 @torch.no_grad()

@@ -46,6 +46,10 @@ def test_any_number_of_zeros_beside_an_object_on_a_map(count):
     assert found.tolist() == [*range(len(CHAIR), len(CHAIR) + count)]
 
 
+def test_points_whose_height_marks_missing_data():
+    assert strays_of(CHAIR[:60] * [1, 1, 0] - [0, 0, 9999]) == [*range(60)]
+
+
 def test_most_points_that_are_scattered_near_by_are_found():
     missed = 0
     for scattered in np.random.default_rng(0).uniform(-1, 1, (100, 10, 3)):

@@ -41,6 +41,9 @@ def test_files_with_another_up_axis_than_the_training_files_are_refused(capsys):
     assert "Use --up_axis y" in refused(
         capsys, "predict", "y.safetensors", upright, "--up_axis", "z"
     )
+    scoring = "test", "--ckpt_path", "y.safetensors", "--data.data_dir", turned
+    assert "--data.up_axis" in refused(capsys, *scoring)
+    cli(*scoring, "--data.up_axis", "z")
 
     model, files = point2vec.load("y.safetensors"), sorted(Path(turned).rglob("*.npy"))
     with pytest.raises(UserError, match="more like the training clouds with z up"):

@@ -56,7 +56,7 @@ def test_a_copy_of_a_training_cloud_is_not_scored(capsys):
     folder("data", range(4), "train/{name}/{seed}.xyz")
     folder("data", [3, 4], "test/{name}/{seed}.xyz")
     run = fit("runs", "finetune", "--data.data_dir", "data")
-    assert "3 test, 3 more that were trained on" in capsys.readouterr().out
+    assert "3 test, 3 not scored since they were trained on" in capsys.readouterr().out
     assert scored(capsys, "test", run.last).startswith("On 3 test clouds")
 
 
