@@ -16,6 +16,8 @@ SPARSE_BELOW, SPARSE_MOAT = 256, 1.5
 CANDIDATES = 128
 # Each gap must be wide by two measures: the candidates' median radius, and their median gap.
 LONE_IN_RADII, LONE_IN_GAPS = 0.45, 4.0  # from a lone point to the nearest of all points
+# So many lone points near by show that a cloud is noisy. Smaller gaps, to two points, then count.
+FEWEST_SPECKS, NEAR, SPECK_IN_RADII, SPECK_IN_GAPS = 2, 3.0, 0.2, 3.0
 ISLAND_IN_RADII, ISLAND_IN_GAPS = 0.9, 3.0  # from an island to the other candidates
 LARGEST_ISLAND = 10  # candidates, each of which may stand for any number of points
 FARTHEST = 25.0  # radii; beyond it lie islands of any size, such as points with z = -9999
@@ -32,11 +34,6 @@ def find_strays(points: np.ndarray) -> np.ndarray:
     radii = _lengths(picked - _lower_median(picked))
     radius = _lower_median(radii)
 
-    cloud = torch.from_numpy(centred)[None]
-    gaps = _lengths(centred[ops.knn(cloud[:, rows], cloud, 2)[0, :, 1].numpy()] - picked)
-    is_lone = gaps > max(LONE_IN_RADII * radius, LONE_IN_GAPS * _lower_median(gaps))
-    is_lone &= len(points) >= SPARSE_BELOW
-
     between = _lengths(picked[:, None] - picked)
     spacing = _lower_median(np.sort(between, axis=1)[:, min(1, len(rows) - 1)])
     moat = max(ISLAND_IN_RADII * radius, ISLAND_IN_GAPS * spacing)
@@ -45,10 +42,24 @@ def find_strays(points: np.ndarray) -> np.ndarray:
     for _ in range(SQUARINGS):
         links = (links @ links).sign()
     is_island = (links.sum(1).numpy() <= LARGEST_ISLAND) | (radii > FARTHEST * radius)
+
+    is_lone = np.zeros(len(rows), bool)
+    if len(points) >= SPARSE_BELOW:
+        cloud = torch.from_numpy(centred)[None]
+        nearest = ops.knn(cloud[:, rows], cloud, 3)[0, :, 1:].numpy()
+        gaps = _lengths(centred[nearest] - picked[:, None])  # (candidates, 2)
+        is_lone = _are_wide(gaps[:, 0], LONE_IN_RADII * radius, LONE_IN_GAPS)
+        if np.count_nonzero(is_lone & (radii < NEAR * radius)) >= FEWEST_SPECKS:
+            is_lone |= _are_wide(gaps.sum(1) / 2, SPECK_IN_RADII * radius, SPECK_IN_GAPS)
+
     if (is_lone | is_island).all():
         return np.empty(0, np.int64)
     around = [np.flatnonzero(_lengths(centred - one) < moat / 2) for one in picked[is_island]]
     return np.unique(np.concatenate([rows[is_lone], *around]))
+
+
+def _are_wide(gaps: np.ndarray, least: np.ndarray, in_gaps: float) -> np.ndarray:
+    return gaps > np.maximum(least, in_gaps * _lower_median(gaps))
 
 
 def _candidates(centred: np.ndarray) -> np.ndarray:

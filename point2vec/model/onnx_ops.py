@@ -16,13 +16,17 @@ from point2vec.data.strays import (
     CANDIDATES,
     FARTHEST,
     FEWEST_POINTS,
+    FEWEST_SPECKS,
     ISLAND_IN_GAPS,
     ISLAND_IN_RADII,
     LARGEST_ISLAND,
     LONE_IN_GAPS,
     LONE_IN_RADII,
+    NEAR,
     SPARSE_BELOW,
     SPARSE_MOAT,
+    SPECK_IN_GAPS,
+    SPECK_IN_RADII,
     SQUARINGS,
 )
 
@@ -117,13 +121,6 @@ def _lengths(vectors: Value) -> Value:
 
 
 @script()
-def _second_least(values: Value) -> Value:
-    """Along the last axis, where the least is a point's distance to itself."""
-    least, _ = op.TopK(values, op.Min(op.Shape(values, start=-1), [2]), largest=0)
-    return op.Gather(least, -1, axis=-1)
-
-
-@script()
 def _without_strays(points: Value) -> Value:
     count = op.Shape(points, end=1)
     centred = op.Cast(points - _lower_median(points), to=_TO_FLOAT)
@@ -134,7 +131,8 @@ def _without_strays(points: Value) -> Value:
     radius = _lower_median(radii)
 
     between = _lengths(op.Unsqueeze(picked, [1]) - picked)
-    spacing = _lower_median(_second_least(between))
+    least, _columns = op.TopK(between, op.Min(op.Shape(rows), [2]), largest=0)
+    spacing = _lower_median(op.Gather(least, -1, axis=1))
     usual = op.Max(radius * ISLAND_IN_RADII, spacing * ISLAND_IN_GAPS)
     moat = op.Where(op.Squeeze(count) < SPARSE_BELOW, usual * SPARSE_MOAT, usual)
     links = op.Cast(between <= moat, to=_TO_FLOAT)
@@ -144,14 +142,19 @@ def _without_strays(points: Value) -> Value:
     is_island = is_small | (radii > radius * FARTHEST)
 
     # One candidate at a time, since the distances of all to a large cloud would fill the memory.
-    gaps, is_around = op.Expand(radius, [0]), op.Expand(radius < 0.0, count)
+    gaps, is_around = op.Expand(radius, [0, 3]), op.Expand(radius < 0.0, count)
     steps = op.Size(rows)
     for index in range(steps):
         distances = _lengths(centred - op.Gather(picked, index))
-        gaps = op.Concat(gaps, op.Reshape(_second_least(distances), [1]), axis=0)
+        nearest, _rows = op.TopK(distances, [3], largest=0)  # the candidate itself, and two more
+        gaps = op.Concat(gaps, op.Reshape(nearest, [1, 3]), axis=0)
         is_around = is_around | ((distances < moat / 2.0) & op.Gather(is_island, index))
-    is_lone = gaps > op.Max(radius * LONE_IN_RADII, _lower_median(gaps) * LONE_IN_GAPS)
-    is_apart = (is_lone & (count >= SPARSE_BELOW)) | is_island
+    first, mean = op.Gather(gaps, 1, axis=1), op.ReduceSum(gaps, [1], keepdims=0) / 2.0
+    is_lone = first > op.Max(radius * LONE_IN_RADII, _lower_median(first) * LONE_IN_GAPS)
+    is_speck = mean > op.Max(radius * SPECK_IN_RADII, _lower_median(mean) * SPECK_IN_GAPS)
+    is_near = is_lone & (radii < radius * NEAR)
+    is_noisy = op.ReduceSum(op.Cast(is_near, to=_TO_FLOAT)) >= FEWEST_SPECKS
+    is_apart = ((is_lone | (is_speck & is_noisy)) & (count >= SPARSE_BELOW)) | is_island
     is_stray = op.ScatterElements(is_around, rows, is_apart)
     is_all_apart = op.ReduceMin(op.Cast(is_apart, to=_TO_FLOAT)) > 0.0
     return op.Compress(points, op.Not(is_stray) | is_all_apart, axis=0)

@@ -50,12 +50,12 @@ def test_points_whose_height_marks_missing_data():
     assert strays_of(CHAIR[:60] * [1, 1, 0] - [0, 0, 9999]) == [*range(60)]
 
 
-def test_most_points_that_are_scattered_near_by_are_found():
+def test_points_that_are_scattered_near_by_are_found():
     missed = 0
     for scattered in np.random.default_rng(0).uniform(-1, 1, (100, 10, 3)):
         gaps = np.linalg.norm(scattered[:, None] - CHAIR, axis=2).min(1)
         missed += len(set(np.flatnonzero(gaps > 0.4)) - set(strays_of(scattered)))
-    assert missed <= 50  # of 1,000; two that lie near each other may pass
+    assert missed <= 10  # of 1,000
 
 
 @pytest.mark.parametrize("count", [64, 200, 1024])

@@ -22,7 +22,7 @@ def clouds():
     chair, random = folders.cloud(1, 0, 700).astype(float), np.random.default_rng(0)
     yield np.r_[chair, np.linspace(2, 4, 10)[:, None] * [0, 1, 0]]
     yield np.r_[chair, chair[:60] * [1, 1, 0] - [0, 0, 9999]]
-    yield np.r_[chair, random.uniform(-1, 1, (10, 3))]
+    yield np.r_[chair, random.uniform(-1, 1, (40, 3))]
     yield np.r_[chair[:60] + np.array([4e5, 5e6, 90]), np.zeros((200, 3))]
 
 
