@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from point2vec.cloud import Cloud
 from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.primitives import (
+    Assembly,
     Surface,
     arc,
     box,
     disc,
     ellipsoid,
-    fit_to_cube,
     lathe,
     mirrored,
     radial,
@@ -26,13 +27,13 @@ from point2vec.data.primitives import (
 )
 from point2vec.utils.errors import require
 
-Assembly = dict[str, list[Surface]]  # each part's name and pieces; an absent part has none
-
 _POINTS = 1024
 _TRAINING_SHAPES = 200  # of each class; the test split has half as many
 _TAPER = np.array([0.06, 0.22, 0.06])  # the largest, along x, y and z
 _NOISE = 0.005  # standard deviation, for an object whose longest side is 2
-_LEVELS = np.linspace(0, 1, 7)  # of a vessel's profile
+# Vessels
+
+_LEVELS = np.linspace(0, 1, 7)
 
 
 def find_generated(data_dir: str) -> Catalog:
@@ -59,31 +60,42 @@ def _generate(count: int, entry: Entry) -> Iterator[Cloud]:
         yield Cloud(points, entry.label, parts + _FIRST_PARTS[entry.label])
 
 
-def generate(class_name: str, count: int, random: Generator) -> tuple[np.ndarray, np.ndarray]:
+def generate(
+    class_name: str, count: int, random: np.random.Generator
+) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """A new object: points (count, 3) with y up, and their indices into `PARTS[class_name]`.
 
     The object is centred, and its longest side is about 2. It may lack an optional part.
 
     >>> points, parts = generate("chair", 1024, np.random.default_rng(0))
     """
-    parts = _CLASSES[class_name](random).values()
-    pieces = [piece for part in parts for piece in part]
-    part_of_triangle = np.repeat(np.arange(len(parts)), [sum(map(len, part)) for part in parts])
+    require(class_name in PARTS, f"There is no shape {class_name!r}. Use {', '.join(PARTS)}.")
+    build, part_names = _CLASSES[class_name]
+    assembly = build(random)
+    pieces = [piece for name in part_names for piece in assembly[name]]
+    triangle_counts = [sum(map(len, assembly[name])) for name in part_names]
+    part_of_triangle = np.repeat(np.arange(len(part_names)), triangle_counts)
 
     surface = _reproportioned(np.concatenate(pieces), random)
     heading = random.integers(4) * np.pi / 2 + random.uniform(-0.2, 0.2)
-    points, triangles = sample_surface(turned(surface, "y", heading), random.random((3, count)))
+    points, triangles = sample_surface(turned(surface, "y", heading), count, random)
     points += random.normal(0, _NOISE, points.shape)
     return points.astype(np.float32), part_of_triangle[triangles]
 
 
-def _reproportioned(surface: Surface, random: Generator) -> Surface:
+def _reproportioned(surface: Surface, random: np.random.Generator) -> Surface:
     """Taper and stretch at random, so that outline and balance say little about the class."""
-    unit = fit_to_cube(surface)
+    unit, sides = _fit_to_cube(surface.reshape(-1, 3).T.copy())
     # A perspective map swells one end and shrinks the other, yet keeps straight edges straight.
-    depths = 1 + (_TAPER * random.uniform(-1, 1, 3)) @ unit.reshape(-1, 3).T.copy()
-    sides = np.ptp(surface, axis=(0, 1)) ** 0.4 * np.exp(random.uniform(-0.25, 0.25, 3))
-    return fit_to_cube(unit / depths.reshape(-1, 3, 1)) * (sides / sides.max())
+    tapered, _ = _fit_to_cube(unit / (1 + (_TAPER * random.uniform(-1, 1, 3)) @ unit))
+    sides = sides**0.4 * np.exp(random.uniform(-0.25, 0.25, (3, 1)))
+    return (tapered * (sides / sides.max())).T.reshape(surface.shape)
+
+
+def _fit_to_cube(coordinates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Coordinates (3, N) stretched to span -1 to 1 on each axis, and their former sides (3, 1)."""
+    low, high = coordinates.min(axis=1, keepdims=True), coordinates.max(axis=1, keepdims=True)
+    return (2 * coordinates - low - high) / (high - low), high - low
 
 
 # Furniture
@@ -296,9 +308,6 @@ def _fin(span: float, chord: float, sweep: float, taper: float) -> Surface:
     return plate
 
 
-# Vessels
-
-
 def mug(random: Generator) -> Assembly:
     height, foot, rim, bulge = random.uniform([0.8, 0.3, 0.42, -0.04], [1.5, 0.5, 0.6, 0.12])
     body, waist = _body(height, foot, rim, bulge)
@@ -347,8 +356,18 @@ def _handle(random: Generator, waist: float, height: float) -> Surface:
 
 
 _CLASSES = {
-    build.__name__: build
-    for build in (airplane, bed, bench, car, chair, lamp, mug, rocket, stool, table, teapot, vase)
+    "airplane": (airplane, ("body", "wings", "tail", "engines")),
+    "bed": (bed, ("mattress", "boards", "legs", "pillows")),
+    "bench": (bench, ("seat", "back", "legs", "arms")),
+    "car": (car, ("body", "cabin", "wheels")),
+    "chair": (chair, ("seat", "back", "legs", "arms")),
+    "lamp": (lamp, ("base", "stem", "shade")),
+    "mug": (mug, ("body", "handle", "saucer")),
+    "rocket": (rocket, ("body", "nose", "fins", "boosters")),
+    "stool": (stool, ("seat", "legs", "footrest")),
+    "table": (table, ("top", "legs", "shelf")),
+    "teapot": (teapot, ("body", "handle", "spout", "lid")),
+    "vase": (vase, ("body", "neck", "handles")),
 }
-PARTS = {name: tuple(build(np.random.default_rng(0))) for name, build in _CLASSES.items()}
+PARTS: dict[str, tuple[str, ...]] = {name: parts for name, (_, parts) in _CLASSES.items()}
 _FIRST_PARTS = [0, *accumulate(map(len, PARTS.values()))]

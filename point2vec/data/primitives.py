@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Surface = NDArray[np.float64]  # (triangles, 3 corners, xyz)
+Assembly = dict[str, list[Surface]]  # part name -> its pieces
 _AROUND = np.linspace(0, 2 * np.pi, 17)
 _COS, _SIN = np.cos(_AROUND), np.sin(_AROUND)
 
@@ -81,19 +82,15 @@ _CUBE = _triangulate(  # a square spun through the four corners, closed at both 
 _SPHERE = lathe(_SIN[:9], _COS[:9])
 
 
-def fit_to_cube(surface: Surface) -> Surface:
-    """Stretched to span -1 to 1 on each axis."""
-    low, high = surface.min(axis=(0, 1)), surface.max(axis=(0, 1))
-    return (2 * surface - low - high) / (high - low)
-
-
-def sample_surface(surface: Surface, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Uniform draws (3, count) -> points (count, 3), even by area, and the triangle of each."""
-    origins, second, third = surface.transpose(1, 2, 0).copy()  # each (3, triangles), for speed
-    edge, other = second - origins, third - origins
-    ends = np.linalg.norm(np.cross(edge, other, axis=0), axis=0).cumsum()
-    chosen = ends.searchsorted(draws[0] * ends[-1])
-    # Fold the far half of the parallelogram back onto the triangle.
-    u, v = np.where(draws[1] + draws[2] > 1, 1 - draws[1:], draws[1:])
-    origins, edge, other = (vectors.take(chosen, axis=1) for vectors in (origins, edge, other))
-    return (origins + u * edge + v * other).T.copy(), chosen
+def sample_surface(
+    surface: Surface, count: int, random: np.random.Generator
+) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Independent points (count, 3), and the triangle that each lies on (count,)."""
+    origins = surface[:, 0]
+    first, second = surface[:, 1] - origins, surface[:, 2] - origins
+    areas = np.linalg.norm(np.cross(first, second), axis=1)
+    chosen = random.choice(len(surface), count, p=areas / areas.sum())
+    u, v = random.random((2, count, 1))
+    outside = u + v > 1  # fold the far half of the parallelogram back onto the triangle
+    u, v = np.where(outside, 1 - u, u), np.where(outside, 1 - v, v)
+    return origins[chosen] + u * first[chosen] + v * second[chosen], chosen

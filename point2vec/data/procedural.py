@@ -13,22 +13,26 @@ from typing import NamedTuple
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.data import primitives
 from point2vec.data.batches import Batches, Split
 from point2vec.data.config import PROCEDURAL, DataConfig
 from point2vec.data.corpus import Corpus
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.data.primitives import Surface, arc, box, lathe, rod
+from point2vec.data.primitives import Surface, arc, box, ellipsoid, lathe, rod, turned
+from point2vec.ops.numba_backend import kernel, subroutine
 from point2vec.utils.errors import require
 
 _OF_FILES = ("variant", "scale", "labels", "columns", "label_column", "channels", "val_fraction")
 SHAPES_AN_EPOCH = 41_952  # as in ShapeNet55's training split, so that a recipe keeps its length
 VALIDATION_SHAPES = 256
 _FLAWED = 0.1  # the share of the shapes that have each flaw
+# Composing
+
 _KINDS = "box", "open_box", "lathe", "prism", "cylinder", "ellipsoid", "sheet", "arc"
 _BODIES, _PARTS = (32, 12, 18, 14, 10, 8, 4, 2), (36, 4, 10, 14, 12, 12, 5, 7)  # each kind's share
 _ROUND = ("lathe", "cylinder", "ellipsoid")
 _MOST_PARTS = 40
+# Templates
+
 _VARIANTS = 150  # of each kind that has a random outline
 
 
@@ -65,11 +69,12 @@ class ProceduralSet(Split):
 
 def generate(count: int, random: np.random.Generator) -> np.ndarray:
     """A shape (count, 3) with y up. Some have a scan's flaws."""
-    surface = np.concatenate([part.surface() for part in compose(Random(random.bytes(8)))])
+    parts = compose(Random(random.bytes(8)))
     is_one_sided, is_uneven, is_noisy = random.random(3) < _FLAWED
-    candidates = 3 * count if is_one_sided or is_uneven else count
-    points, _ = primitives.sample_surface(surface, random.random((candidates, 3)).T.copy())
-    if candidates > count:
+    if not (is_one_sided or is_uneven):
+        points = sample_parts(parts, count, random)
+    else:
+        points = sample_parts(parts, 3 * count, random)
         across, up, depth = (points @ _viewpoint(random)).T
         cost = random.exponential(size=len(points))  # the cheapest points are kept
         if is_uneven:
@@ -102,13 +107,10 @@ def _is_hidden(across: np.ndarray, up: np.ndarray, depth: np.ndarray) -> np.ndar
     return depth > nearest[pixels] + 2 * pixel_size
 
 
-# Composing a shape from parts
-
-
 class Part(NamedTuple):
     """A template that is stretched, laid along an axis, tilted, moved, turned and mirrored."""
 
-    template: Surface
+    template: int
     half_sizes: list[float]
     centre: list[float]
     axis: int = 1  # along which the template's own y lies
@@ -118,23 +120,8 @@ class Part(NamedTuple):
     mirror_x: float = 1.0
     mirror_z: float = 1.0
 
-    def surface(self) -> Surface:
-        axes = [(own + self.axis - 1) % 3 for own in range(3)]
-        frame = np.zeros((4, 3))  # where the template's three axes and its origin go
-        frame[:3] = np.diag(self.half_sizes)[axes]
-        _rotate(frame, self.tilt_axis, self.tilt)
-        frame[3] = self.centre
-        _rotate(frame, 1, self.turn)
-        frame *= [self.mirror_x, 1, self.mirror_z]
-        x, y, z = frame[:3, :, None] * self.template.reshape(-1, 3).T[:, None]  # each (3, corners)
-        return (x + y + z + frame[3, :, None]).T.reshape(-1, 3, 3)
-
-
-def _rotate(vectors: np.ndarray, axis: int, angle: float) -> None:
-    """In place, and without a matrix product, whose rounding depends on the processor."""
-    first, second = vectors[:, (axis + 1) % 3], vectors[:, (axis + 2) % 3]
-    cos, sin = math.cos(angle), math.sin(angle)
-    first[:], second[:] = first * cos - second * sin, first * sin + second * cos
+    def numbers(self) -> list[float]:
+        return [self.template, *self.half_sizes, *self.centre, *self[3:]]
 
 
 def compose(random: Random) -> list[Part]:
@@ -145,7 +132,7 @@ def compose(random: Random) -> list[Part]:
         sizes[axis - 1] = sizes[axis - 2] = _between(random, 0.1, 1)
     elif random.random() < 0.45:
         sizes[random.choice([0, 1, 1, 2])] *= _between(random, 0.04, 0.4)
-    parts = [Part(random.choice(templates()[kind]), sizes, [0, 0, 0], axis)]
+    parts = [Part(_template(random, kind), sizes, [0, 0, 0], axis)]
     hosts, is_round = parts[:], kind in _ROUND and axis == 1
     for _ in range(random.choice([0, 1, 1, 2, 2, 3, 3, 4, 5, 7])):
         host = hosts[0] if random.random() < 0.6 else random.choice(hosts)
@@ -185,8 +172,9 @@ def _attach(random: Random, host: Part, size: float) -> tuple[Part, int]:
         reach = host.half_sizes[facing] + sizes[facing] * random.choice([1, 1, 0.7])
         centre[facing] += random.choice([-1, 1]) * reach
     tilt = random.gauss(0, 0.35) if random.random() < 0.25 else 0.0
-    template, tilt_axis = random.choice(templates()[kind]), random.choice([first, second])
-    return Part(template, sizes, centre, axis, tilt_axis, tilt), facing
+    return Part(
+        _template(random, kind), sizes, centre, axis, random.choice([first, second]), tilt
+    ), facing
 
 
 def _repeat(random: Random, part: Part, host: Part, facing: int, is_round: bool) -> list[Part]:
@@ -201,13 +189,18 @@ def _repeat(random: Random, part: Part, host: Part, facing: int, is_round: bool)
         along, count = min(range(3), key=part.half_sizes.__getitem__), random.randint(2, 6)
         copies = [part._replace(centre=list(part.centre)) for _ in range(count)]
         for index, copy in enumerate(copies):
-            place = 2 * index / (count - 1) - 1
-            copy.centre[along] = host.centre[along] + place * host.half_sizes[along]
+            copy.centre[along] = host.centre[along] + host.half_sizes[along] * (
+                2 * index / (count - 1) - 1
+            )
     if x and all(copy.centre[0] == x for copy in copies):
         copies += [copy._replace(mirror_x=-1.0) for copy in copies]
     if z and random.random() < (0.7 if facing == 1 and part.centre[1] < 0 else 0.3):
         copies += [copy._replace(mirror_z=-1.0) for copy in copies]
     return copies
+
+
+def _template(random: Random, kind: str) -> int:
+    return random.choice(templates().kinds[kind])
 
 
 def _choose(random: Random, weights: tuple[int, ...]) -> str:
@@ -219,19 +212,21 @@ def _between(random: Random, low: float, high: float) -> float:
     return low * (high / low) ** random.random()
 
 
-# Templates
+class Templates(NamedTuple):
+    triangles: np.ndarray  # (T, 3, 3), of all templates end to end
+    starts: np.ndarray  # each template's first triangle, and then T
+    kinds: dict[str, range]  # the templates of each kind
 
 
 @cache
-def templates() -> dict[str, list[Surface]]:
-    """Those of each kind, all from -1 to 1 on each axis."""
+def templates() -> Templates:
     random, cube = np.random.default_rng(0), box(0, 2)
     facing = cube.mean(1)  # of a triangle's middle, one coordinate is 1 or -1
     arcs = [(random.uniform(0.03, 0.3), random.uniform(1.5, 7.5)) for _ in range(30)]
     of_kind = {
         "box": [cube],
         "open_box": [cube[facing[:, axis] < 0.99] for axis in (0, 1, 1, 2)],
-        "ellipsoid": [primitives.ellipsoid(0, 1)],
+        "ellipsoid": [ellipsoid(0, 1)],
         "cylinder": [lathe([0, 1, top, 0], [-1, -1, 1, 1]) for top in (1, 1, 1, 0.7, 0.4, 0)],
         "rod": [rod([0, -1, 0], [0, 1, 0], 1, taper) for taper in (1, 1, 0.6, 1.6)],
         "arc": [arc(1, thickness, 0, min(angle, 2 * np.pi)) for thickness, angle in arcs],
@@ -239,7 +234,16 @@ def templates() -> dict[str, list[Surface]]:
         "prism": [_prism(random) for _ in range(_VARIANTS)],
         "sheet": [_sheet(random) for _ in range(_VARIANTS)],
     }
-    return {kind: [*map(primitives.fit_to_cube, own)] for kind, own in of_kind.items()}
+    surfaces, kinds = list[Surface](), {}
+    for kind, own in of_kind.items():
+        kinds[kind] = range(len(surfaces), len(surfaces) + len(own))
+        surfaces += map(_fitted, own)
+    return Templates(np.concatenate(surfaces), np.cumsum([0, *map(len, surfaces)]), kinds)
+
+
+def _fitted(surface: Surface) -> Surface:
+    low, high = surface.min((0, 1)), surface.max((0, 1))
+    return (2 * surface - low - high) / (high - low)
 
 
 def _outline(random: np.random.Generator, count: int) -> np.ndarray:
@@ -266,7 +270,7 @@ def _prism(random: np.random.Generator) -> Surface:
         _strip(np.c_[places, top, 0 * top + z], np.c_[places, bottom, 0 * top + z]) for z in (-1, 1)
     ]
     prism = np.concatenate([*faces, _strip(*(np.c_[rim, np.full(len(rim), z)] for z in (-1, 1)))])
-    return primitives.turned(prism, "x", np.pi / 2 * random.integers(2))
+    return turned(prism, "x", np.pi / 2 * random.integers(2))
 
 
 def _sheet(random: np.random.Generator) -> Surface:
@@ -281,3 +285,85 @@ def _strip(first: np.ndarray, second: np.ndarray) -> Surface:
     """The surface between two lines of points."""
     corners = first[:-1], first[1:], second[1:], first[:-1], second[1:], second[:-1]
     return np.concatenate(corners, axis=1).reshape(-1, 3, 3)
+
+
+# Sampling the surface
+
+
+def sample_parts(parts: list[Part], count: int, random: np.random.Generator) -> np.ndarray:
+    numbers, bank = np.array([part.numbers() for part in parts]), templates()
+    points = np.empty((count, 3))
+    _sample(numbers, bank.triangles, bank.starts, random.random((count, 3)), points)
+    return points
+
+
+@kernel
+def _sample(
+    parts: np.ndarray, bank: np.ndarray, starts: np.ndarray, draws: np.ndarray, points: np.ndarray
+) -> None:
+    chosen = parts[:, 0].astype(np.int64)
+    corners = np.empty(((starts[chosen + 1] - starts[chosen]).sum(), 3, 3))
+    areas, done = np.empty(len(corners)), 0
+    for index, template in enumerate(chosen):
+        placing = _placing(parts[index])
+        for triangle in range(starts[template], starts[template + 1]):
+            for corner in range(3):
+                x, y, z = (
+                    bank[triangle, corner, 0],
+                    bank[triangle, corner, 1],
+                    bank[triangle, corner, 2],
+                )
+                for axis in range(3):
+                    moved = x * placing[0, axis] + y * placing[1, axis] + z * placing[2, axis]
+                    corners[done, corner, axis] = moved + placing[3, axis]
+            areas[done] = _area(corners, done)
+            done += 1
+    ends = areas.cumsum()
+    for index, triangle in enumerate(np.searchsorted(ends, draws[:, 0] * ends[-1])):
+        u, v = draws[index, 1], draws[index, 2]
+        if u + v > 1:  # fold the far half of the parallelogram back onto the triangle
+            u, v = 1 - u, 1 - v
+        for axis in range(3):
+            a, b, c = (
+                corners[triangle, 0, axis],
+                corners[triangle, 1, axis],
+                corners[triangle, 2, axis],
+            )
+            points[index, axis] = a + u * (b - a) + v * (c - a)
+
+
+@subroutine
+def _placing(part: np.ndarray) -> np.ndarray:
+    """Where a part takes the x, y and z axes and the origin: (4, 3). See `Part.numbers`."""
+    placing = np.zeros((4, 3))
+    for own in range(3):
+        axis = (own + int(part[7]) + 2) % 3
+        placing[own, axis] = part[1 + axis]
+    _rotate(placing, int(part[8]), part[9])
+    placing[3] = part[4:7]
+    _rotate(placing, 1, part[10])
+    placing[:, 0] *= part[11]
+    placing[:, 2] *= part[12]
+    return placing
+
+
+@subroutine
+def _rotate(vectors: np.ndarray, axis: int, angle: float) -> None:
+    first, second, cos, sin = (axis + 1) % 3, (axis + 2) % 3, np.cos(angle), np.sin(angle)
+    for row in range(len(vectors)):
+        a, b = vectors[row, first], vectors[row, second]
+        vectors[row, first], vectors[row, second] = a * cos - b * sin, a * sin + b * cos
+
+
+@subroutine
+def _area(corners: np.ndarray, triangle: int) -> float:
+    """Twice the area: the length of the cross product of two edges."""
+    squares = 0.0
+    for axis in range(3):
+        first, second = (axis + 1) % 3, (axis + 2) % 3
+        a, b = corners[triangle, 0, first], corners[triangle, 0, second]
+        along = (corners[triangle, 1, first] - a) * (corners[triangle, 2, second] - b)
+        squares += (
+            along - (corners[triangle, 1, second] - b) * (corners[triangle, 2, first] - a)
+        ) ** 2
+    return squares**0.5

@@ -23,7 +23,6 @@ from point2vec.data.config import PROCEDURAL, DataConfig
 from point2vec.data.corpus import Corpus, open_arrays, open_objects
 from point2vec.data.held_out import as_in_training, with_classes_of, without_trained
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.data.procedural import open_procedural
 from point2vec.model.manifest import Manifest
 from point2vec.model.seen import Seen
 from point2vec.nn.encoder import Encoder
@@ -45,6 +44,8 @@ def open_corpus(config: DataConfig, usual: Preprocessing, seed: int) -> Corpus[A
     if config.voxel_size or usual.voxel_size:
         return open_scenes(config, usual)
     if config.data_dir == PROCEDURAL:
+        from point2vec.data.procedural import open_procedural  # imports numba
+
         return open_procedural(config, usual)
     return open_objects(config, usual, seed)
 

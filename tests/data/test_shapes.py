@@ -6,6 +6,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from point2vec.data import primitives
 from point2vec.data.generated import PARTS, generate
 from point2vec.data.primitives import sample_surface
+from point2vec.utils.errors import UserError
 
 
 def objects(name, number, count=512):
@@ -64,7 +65,7 @@ def test_chairs_face_all_four_ways():
 
 def test_sampling_is_even_by_area():
     box = primitives.box((0, 0, 0), (1, 2, 3))
-    points, _ = sample_surface(box, np.random.default_rng(0).random((3, 20_000)))
+    points, _ = sample_surface(box, 20_000, np.random.default_rng(0))
     reach = np.abs(points) / [0.5, 1, 1.5]
     np.testing.assert_allclose(reach.max(axis=1), 1)
     on_face = np.isclose(reach, 1)
@@ -83,3 +84,8 @@ def test_the_bounding_box_does_not_give_the_class_away():
     sides = [np.ptp(points, axis=0) for name in PARTS for points, _ in objects(name, 40)]
     classes = np.repeat(list(PARTS), 40)
     assert cross_val_score(KNeighborsClassifier(), sides, classes).mean() < 0.35
+
+
+def test_an_unknown_class_lists_the_known_ones():
+    with pytest.raises(UserError, match=r"'sofa'.*airplane"):
+        generate("sofa", 8, np.random.default_rng(0))
