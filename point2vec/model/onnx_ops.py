@@ -27,13 +27,13 @@ from point2vec.data.strays import (
     SPARSE_MOAT,
     SPECK_IN_GAPS,
     SPECK_IN_RADII,
-    SQUARINGS,
 )
 
 OPSET = 18
 op: Any = opset18  # its annotations do not admit the Python constants that it accepts
 Value = Any  # a node of the graph that is being built
 _TO_FLOAT, _TO_DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
+_SQUARINGS = 4  # of the links between candidates, which then reach across the largest island
 _POWERS = 40  # squarings of a matrix, after which only its largest eigenvector is left
 
 
@@ -136,7 +136,7 @@ def _without_strays(points: Value) -> Value:
     usual = op.Max(radius * ISLAND_IN_RADII, spacing * ISLAND_IN_GAPS)
     moat = op.Where(op.Squeeze(count) < SPARSE_BELOW, usual * SPARSE_MOAT, usual)
     links = op.Cast(between <= moat, to=_TO_FLOAT)
-    for _ in range(SQUARINGS):
+    for _ in range(_SQUARINGS):
         links = op.Sign(op.MatMul(links, links))
     is_small = op.ReduceSum(links, [1], keepdims=0) <= LARGEST_ISLAND
     is_island = is_small | (radii > radius * FARTHEST)
