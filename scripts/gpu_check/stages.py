@@ -46,7 +46,8 @@ def stop_and_resume(devices: int, stage: Stage) -> str:
     before = _losses(first)
     steps = len(before) + STEPS // 2
     resume = f"--ckpt_path={_checkpoint(first)}", f"--trainer.max_steps={steps}"
-    stage.python("-m", "point2vec", "fit", *_trainer(stage), *flags, *resume)
+    elsewhere = f"--trainer.default_root_dir={stage.folder / 'runs'}"
+    stage.python("-m", "point2vec", "fit", *_trainer(stage), *flags, *resume, elsewhere)
     if _losses(stage.folder / "runs")[: len(before)] != before:
         raise StageFailedError("the resumed run's log does not continue the stopped one's")
     losses = _describe_losses(stage.folder / "runs", steps)
