@@ -12,6 +12,7 @@ Parts = tuple[tuple[int, ...], ...]  # each class's part labels, or for scenes i
 UNLABELLED = -1
 Attributes = dict[str, np.ndarray]
 MOST_WIDTH = 64
+NOT_PROJECTED = "has x and y in degrees, or in another system that does not follow the ground"
 # For hashing positions. Models store such hashes, so these never change.
 ODD_NUMBERS = np.array([11749869230777074271, 4976686463289251617, 755828109848996025], np.uint64)
 _SPELLINGS = {
@@ -33,6 +34,7 @@ class Cloud:
         finite: Which of a file's rows became points. None if all did.
         name: What messages call it, such as its file's path.
         metres: The length of a unit of x and y, and of z, as the file states. None for degrees.
+        unit: The name of the file's unit, or None if it states none.
     """
 
     points: np.ndarray
@@ -43,6 +45,7 @@ class Cloud:
     finite: np.ndarray | None = None
     name: str = ""
     metres: tuple[float | None, float | None] = (1.0, 1.0)
+    unit: str | None = None
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """The same cloud with these rows only, in everything that has a row for each point."""
@@ -124,7 +127,7 @@ STANDARD = {
 
 def channel_names(given: Iterable[str]) -> tuple[str, ...]:
     """As the readers spell attributes."""
-    spelt = ["_".join(name.lower().split()) for name in given]
+    spelt = ["_".join(name.lower().split()).removeprefix("scalar_") for name in given]
     names = tuple(_SPELLINGS.get(name, name) for name in spelt)
     require(len(set(names)) == len(names), "data.channels names a channel twice.")
     require(
@@ -171,6 +174,11 @@ def as_columns(
             columns[name] = values.reshape(len(values), -1).astype(np.float32)
             width = STANDARD[name].width if name in STANDARD else columns[name].shape[1]
             require_width(name, columns[name].shape[1], width, of)
+    if "returns" in columns:
+        number, count = columns["returns"].T
+        if (is_wrong := (number < 1) | (number > count)).any() and columns["returns"].any():
+            warn(f"{of}: has returns that cannot be true, such as 0 of 0. They count as missing.")
+        columns["returns"][is_wrong] = np.nan
     return columns
 
 

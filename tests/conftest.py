@@ -82,3 +82,20 @@ def eval_data():
     if "POINT2VEC_EVAL_DATA" not in os.environ:
         pytest.skip("POINT2VEC_EVAL_DATA is not set")
     return Path(os.environ["POINT2VEC_EVAL_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiles(tmp_path_factory):
+    return scenes.write_tiles(tmp_path_factory.mktemp("tiles"))
+
+
+@pytest.fixture(scope="session")
+def scene_encoder(tmp_path_factory, tiles):
+    root = tmp_path_factory.mktemp("scene_encoder")
+    return scenes.fit(root, "pretrain_scenes", tiles, "--trainer.limit_val_batches", 1).last
+
+
+@pytest.fixture(scope="session")
+def scene_model(tmp_path_factory, tiles):
+    flags = "--trainer.max_steps", 80, "--model.optimizer.lr", 0.02
+    return scenes.fit(tmp_path_factory.mktemp("scene_model"), "segment_scenes", tiles, *flags).last

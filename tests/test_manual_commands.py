@@ -95,9 +95,18 @@ def test_objects(objects):
 
 
 def test_scenes(workdir):
-    run_commands("docs/scenes.md", run, **{"py tiles": "py tiles --side 30"})
+    for _ in range(2):
+        run_commands("docs/scenes.md", run, **{"py tiles": "py tiles --side 30"})
     assert "confidence" in point2vec.read_cloud("classified.laz").attributes
     assert Path("classes.png").stat().st_size > 10_000
+
+
+def test_deliveries(workdir, scene_model, tiles):
+    shutil.copy(scene_model, "scenes.ckpt")
+    shutil.copytree(tiles, "tiles")
+    for _ in range(2):
+        run_commands("docs/deliveries.md", run)
+    assert Path("report.json").read_text().count("skipped") == 3
 
 
 def test_data(objects, monkeypatch):

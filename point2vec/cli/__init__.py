@@ -6,9 +6,12 @@ It imports only the command that is asked for, so that help is instant.
 import argparse
 import importlib
 import io
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,6 +30,7 @@ COMMANDS = {
     "compare": ("compare", "a table and curves of several runs, with mean ± std over their seeds"),
     "embed": ("embed", "a vector for each file, patch or point"),
     "predict": ("predict", "a class for each file, or a part or class for each point"),
+    "score": ("score", "compare two classified scans or folders: IoU, precision and recall"),
     "similar": ("similar", "the nearest shapes to a query, near-duplicates, and the oddest shapes"),
     "visualize": ("visualize", "pictures of features, parts, classes, errors or embeddings"),
     "export": ("export", "write safetensors or ONNX"),
@@ -53,12 +57,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
             hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."
             raise UserError(f"There is no command {name!r}.{hint}")
         configure_threads()
-        getattr(importlib.import_module(f"point2vec.cli.{COMMANDS[name][0]}"), f"run_{name}")(rest)
+        module = COMMANDS[name][0]
+        with nullcontext() if module == "train" else _tidying_up_on_signals():  # training saves
+            getattr(importlib.import_module(f"point2vec.cli.{module}"), f"run_{name}")(rest)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+@contextmanager
+def _tidying_up_on_signals() -> Iterator[None]:
+    """Python would end at once, and leave its temporary files behind."""
+    endings = [signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
+    is_main = threading.current_thread() is threading.main_thread()
+    ours = {number for number in endings if is_main and signal.getsignal(number) == signal.SIG_DFL}
+    for number in ours:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _format_warning(
@@ -130,6 +151,10 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--columns": {
         "help": "the columns of text, array and raw binary files: all of their names, such as "
         "id,x,y,z, or the indices of x, y and z, such as 1,2,3"
+    },
+    "--unit": {
+        "choices": ["m", "ft", "cm", "mm"],
+        "help": "for scenes: the unit of files that state none (default: m, if that is plausible)",
     },
     "--labels": {
         "metavar": "TABLE",

@@ -5,7 +5,6 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -26,7 +25,8 @@ Shape = tuple[int, ...]
 
 def embed_parser() -> Parser:
     parser = Parser("embed", __doc__)
-    parser.add_shared(*MODEL, "--device", "paths", *READING, "--batch_size", "--overwrite")
+    parser.add_shared(*MODEL, "--device", "paths", *READING, "--unit", "--batch_size")
+    parser.add_shared("--overwrite")
     parser.add_argument("-o", "--output", type=Path, required=True, help="an .npz, .npy or .csv")
     parser.add_argument(
         "--per",
@@ -58,14 +58,19 @@ class Embedding(NamedTuple):
     path: Path
     features: np.ndarray  # (1, D) for the cloud, (1, P, C) for its patches or (N, C) for its points
     centres: np.ndarray | None = None  # (P, 3)
+    first: int = 0  # a scene comes in pieces, and this is the row at which one begins
 
 
 def embed_files(model: Model, files: CloudFiles, per: Per, batch_size: int) -> Iterator[Embedding]:
     if per != "point":
         model.manifest.require_objects(f"--per {per}")
     if isinstance(model, SceneModel):
-        features_of = partial(model.runner().embed_file, options=files.options)
-        yield from starmap(Embedding, files.each(features_of, "Embedding"))
+        features_of = partial(model.runner().embed, options=files.options, by_row=True)
+        for path, (_, pieces) in files.each(features_of, "Embedding"):
+            first = 0
+            for piece in pieces:
+                yield Embedding(path, piece, first=first)
+                first += len(piece)
     elif per == "cloud":
         for path, vector in files.rows(model, model.embed, batch_size):
             yield Embedding(path, vector[None])
@@ -85,11 +90,13 @@ def _write_arrays(embeddings: Iterable[Embedding], per: Per, target: Path) -> Sh
     """The rows wait on disk, since an .npy file begins with its shape."""
     paths, offsets, centres = [], [0], []
     with replacing(target) as draft, tempfile.TemporaryFile(dir=draft.parent) as spool:
-        for path, features, own_centres in embeddings:
+        for path, features, own_centres, first in embeddings:
             spool.write(np.ascontiguousarray(features, "<f4").data)
-            paths.append(str(path))
-            offsets.append(offsets[-1] + len(features))
-            centres.append(own_centres)
+            if not first:
+                paths.append(str(path))
+                offsets.append(offsets[-1])
+                centres.append(own_centres)
+            offsets[-1] += len(features)
         shape = offsets[-1], *features.shape[1:]
 
         def save(file: IO[bytes]) -> None:
@@ -121,13 +128,13 @@ def _write_csv(embeddings: Iterable[Embedding], per: Per, target: Path) -> Shape
 
     def rows() -> Iterator[list[object]]:
         nonlocal count, width
-        for path, features, centres in embeddings:
+        for path, features, centres, first in embeddings:
             if not count:
                 width = features.shape[-1]
                 keys = {"cloud": [], "patch": ["x", "y", "z"], "point": ["row"]}[per]
                 yield ["path", *keys, *(f"e{column}" for column in range(width))]
             for row, vector in enumerate(features.reshape(-1, width)):
-                place = [row] if per == "point" else [] if centres is None else centres[row]
+                place = [first + row] if per == "point" else [] if centres is None else centres[row]
                 yield [str(path), *place, *vector]
                 count += 1
 

@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
@@ -14,8 +14,10 @@ import numpy as np
 from point2vec.cloud import Cloud
 from point2vec.data.folders import cloud_files, cloud_files_of_each
 from point2vec.formats import ReadOptions, read_cloud
+from point2vec.model.loading import SUFFIXES as MODEL_SUFFIXES
 from point2vec.model.loading import locate
 from point2vec.model.model import Model, load
+from point2vec.scenes.receipts import without_predictions
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import (
     each_file,
@@ -48,9 +50,15 @@ class CloudFiles:
         is_output: Callable[[Path], bool] = lambda path: False,
     ) -> Self:
         """The given files, and those in the given folders that are not an earlier output."""
-        options = ReadOptions(flags.columns, getattr(flags, "label_column", None))
+        label_column, unit = (getattr(flags, name, None) for name in ("label_column", "unit"))
+        options = ReadOptions(flags.columns, label_column, unit=unit)
         for path in given:
             require(path.exists(), f"{path}: does not exist.")
+            require(
+                path.suffix.lower() not in MODEL_SUFFIXES or path.is_dir(),
+                f"{path}: is a model, where a point cloud belongs. If a pattern such as runs/* has "
+                "matched several runs, name one.",
+            )
         folders = [path for path in given if path.is_dir()]
         below = cloud_files_of_each(folders) if folders else {}
         paths = []
@@ -63,6 +71,13 @@ class CloudFiles:
                 paths.append(path)
         require(paths, f"{given[0]}: holds no point cloud files, apart from earlier outputs.")
         return cls(paths, options, getattr(flags, "skip_bad_files", False))
+
+    def without_predictions(self, given: Sequence[Path]) -> Self:
+        """Less the scans that `predict` wrote, unless they or their own folder were given."""
+        kept = {*given}
+        for folder in filter(Path.is_dir, given):
+            kept.update(without_predictions([x for x in self.paths if x.is_relative_to(folder)]))
+        return replace(self, paths=[path for path in self.paths if path in kept])
 
     def reader(self, model: Model) -> Callable[[Path], Cloud]:
         """It reads attributes too, if the model has channels, and refuses what the model would."""
@@ -80,14 +95,15 @@ class CloudFiles:
         return self.each(self.reader(model), doing)
 
     def each(
-        self, work: Callable[[Path], T], doing: str, despite_problems: bool = False
+        self, work: Callable[[Path], T], doing: str, problems: dict[Path, str] | None = None
     ) -> Iterator[tuple[Path, T]]:
-        """What `work` gives for each file that it does not refuse."""
-        problems, total = dict[Path, str](), len(self.paths) + self.others
+        """What `work` gives for each file that it does not refuse. With `problems`, it goes on."""
+        despite_problems, problems = problems is not None, {} if problems is None else problems
+        total = len(self.paths) + self.others
         for done in each_file(self.paths, work, doing, problems):
             if self.skip_bad or despite_problems or not problems:  # or only look for more of them
                 yield done
-        if len(problems) == total:
+        if problems and len(problems) == total:
             found = [*problems.values()]
             raise UserError(found[0] if total == 1 else list_problems(found))
         require_no_bad_files(problems.values(), self.skip_bad)
@@ -115,13 +131,18 @@ class CloudFiles:
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    return load(
+    model = load(
         options.checkpoint,
         options.device,
         up_axis=options.up_axis,
         encoder=options.encoder,
         drop_strays=options.drop_strays,
     )
+    require(
+        model.manifest.is_for_scenes or not getattr(options, "unit", None),
+        "--unit is for models of scenes.",
+    )
+    return model
 
 
 class Outputs:
@@ -149,9 +170,9 @@ class Outputs:
         mark = json.dumps([self._command, str(file), status.st_size, status.st_mtime_ns, *data])
         self._claim(path, mark, "is not known to be made from the same model and data")
 
-    def claim_scan(self, path: Path) -> None:
+    def claim_scan(self, path: Path, why_not: str) -> None:
         """A classified scan takes long to make, so it gets no mark."""
-        self._claim(path, "", "exists")
+        self._claim(path, "", why_not)
 
     def _claim(self, path: Path, mark: str, why_not: str) -> None:
         require_writable(path)
@@ -213,7 +234,17 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def mirrored(paths: list[Path], folder: Path) -> dict[Path, Path]:
+def mirrored(paths: list[Path], given: list[Path], folder: Path) -> dict[Path, Path]:
     """Each file's place in `folder`, with as many of its own folders as tell it from the others."""
-    shared = os.path.commonpath([os.path.abspath(path.parent) for path in paths])  # noqa: PTH100
-    return {path: folder / os.path.relpath(path, shared) for path in paths}
+    whole = {path: Path(os.path.abspath(path)) for path in (*given, *paths)}  # noqa: PTH100
+    roots = {whole[path] if path.is_dir() else whole[path].parent for path in given}
+    roots = {root for root in roots if roots.isdisjoint(root.parents)}
+    if len(roots) == 1:
+        shared = os.path.commonpath([whole[path].parent for path in paths])
+        return {path: folder / whole[path].relative_to(shared) for path in paths}
+    named = ({root: Path(*root.parts[1:][-depth:]) for root in roots} for depth in range(1, 100))
+    names = next((one for one in named if len({*one.values()}) == len(roots)), None)
+    if names is None:  # they differ in their drives alone
+        names = {root: Path(str(number)) for number, root in enumerate(sorted(roots), 1)}
+    root_of = {path: next(x for x in whole[path].parents if x in roots) for path in paths}
+    return {x: folder / names[root] / whole[x].relative_to(root) for x, root in root_of.items()}

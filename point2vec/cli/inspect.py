@@ -28,15 +28,18 @@ from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
 from point2vec.data.strays import find_strays
 from point2vec.evaluation.corruptions import Corruptions, holds_published_corruptions
 from point2vec.formats import read_cloud, read_scan
+from point2vec.formats.base import UNSTATED
 from point2vec.model import loading
 from point2vec.model.loading import is_a_models_name
 from point2vec.model.model import build
 from point2vec.ops import dispatch
+from point2vec.scenes.extent import Sample, density_of, why_not_metres
 from point2vec.utils.display import aligned, progress
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import cache_root, each_file, list_problems
 
 _SAMPLED_FILES = 25
+_USUAL_VOXEL = 0.5
 _PACKAGES = ("torch", "pytorch-lightning", "numpy", "numba", "triton", "pytorch3d")
 _EXTRAS = {
     "las": ("laspy", "lazrs", "pyproj"),
@@ -53,7 +56,7 @@ def inspect_parser() -> Parser:
         "inspect", "Say what a folder, a file or a checkpoint holds, and what is wrong."
     )
     parser.add_argument("path", help="a data folder, a point cloud file or a checkpoint")
-    parser.add_shared("--variant", "--labels", "--columns", "--encoder")
+    parser.add_shared("--variant", "--labels", "--columns", "--encoder", "--unit")
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
     parser.add_argument(
         "--scenes",
@@ -68,7 +71,7 @@ def run_inspect(arguments: list[str]) -> None:
     options = inspect_parser().parse_args(arguments)
     path = Path(options.path)
     if options.scenes:
-        _refuse_options(options, "scenes", "scenes", "label_column", "columns")
+        _refuse_options(options, "scenes", "scenes", "label_column", "columns", "unit")
         _scenes(path, CloudFiles.find([path], options))
     elif holds_published_episodes(path):
         _refuse_options(options, "episodes")
@@ -156,25 +159,32 @@ def _folder(config: DataConfig) -> dict[str, int]:
 
 
 def _scenes(root: Path, files: CloudFiles) -> None:
-    def describe(path: Path) -> tuple[str, str, str, str]:
-        codes, filled, count = Counter[int](), dict[str, None](), 0
-        corners = []
+    def describe(path: Path) -> tuple[str, ...]:
+        codes, filled, sample = Counter[int](), dict[str, None](), Sample()
+        corners, unit = list[np.ndarray](), None
         for piece in read_scan(path, files.options):
-            count += len(piece.points)
-            corners += [piece.points.min(0), piece.points.max(0)]
+            sample.add(piece.points, piece.points)
+            corners, unit = [*corners, piece.points.min(0), piece.points.max(0)], piece.unit
             filled |= {name: None for name, of in piece.attributes.items() if not is_blank(of)}
             if piece.parts is not None:
                 codes.update(dict(zip(*np.unique(piece.parts, return_counts=True), strict=True)))
-        size = " x ".join(f"{side:.0f}" for side in np.ptp(corners, axis=0)) if count else ""
-        listed = ", ".join(f"{code}: {codes[code]:,}" for code in sorted(codes))
-        return f"{count:,}", size, " ".join(name for name in STANDARD if name in filled), listed
+        if not sample.count:
+            return "0", *[""] * 5
+        density = density_of(sample.values, sample.stride)
+        is_odd = unit is None and why_not_metres(sample.values, density, _USUAL_VOXEL)
+        return (
+            f"{sample.count:,}",
+            "not metres? See --unit" if is_odd else unit or UNSTATED.name,
+            " x ".join(f"{side:.0f}" for side in np.ptp(corners, axis=0)),
+            f"{density:,.0f}" if density >= 10 else f"{density:.2g}",
+            " ".join(name for name in STANDARD if name in filled),
+            ", ".join(f"{code}: {codes[code]:,}" for code in sorted(codes)),
+        )
 
-    rows, problems = (
-        [("tile", "points", "metres", "channels", "points of each code")],
-        dict[Path, str](),
-    )
+    header = "tile", "points", "unit", "metres", "a square metre", "channels", "points of each code"
+    rows, problems = [[*header]], dict[Path, str]()
     for path, facts in each_file(files.paths, describe, "Reading", problems):
-        rows.append((os.path.relpath(path, root if root.is_dir() else root.parent), *facts))
+        rows.append([os.path.relpath(path, root if root.is_dir() else root.parent), *facts])
     print(aligned(rows))
     require(not problems, list_problems(problems.values(), root))
 

@@ -1,7 +1,6 @@
 """With a fine-tuned model, classify objects, label their parts, or classify a scan's points."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from point2vec.cli import MODEL, READING, Parser, positive
+from point2vec.cli.delivery import add_delivery_arguments, classify_delivery
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, mirrored
 from point2vec.cli.pictures import save_clouds
 from point2vec.cli.pictures.panels import Panel, label_colours
@@ -18,8 +18,6 @@ from point2vec.cloud import by_file_row
 from point2vec.formats import LAS_SUFFIXES
 from point2vec.model.model import Model, SceneModel
 from point2vec.model.seen import spread_out
-from point2vec.scenes.predict import OUTPUT_SUFFIXES, is_las, require_room_for_codes
-from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
 
@@ -28,7 +26,10 @@ Records = list[dict[str, Any]]
 _PART_FILES = LABELS_SUFFIX, PARTS_SUFFIX
 _MEANT_FOR = {
     "category": ("segment", "segmenters of parts"),
-    "confidence": ("segment_scenes", "models of scenes"),
+    **dict.fromkeys(
+        ["confidence", "keep", "reclassify", "resume", "shard"],
+        ("segment_scenes", "models of scenes"),
+    ),
 }
 
 
@@ -43,9 +44,7 @@ def predict_parser() -> Parser:
         help="a .csv; for a part segmenter also a folder for labels and PLYs; "
         "for scenes a .laz, .las or .txt, or a folder",
     )
-    parser.add_argument(
-        "--confidence", action="store_true", help="for scenes: also write the class's probability"
-    )
+    add_delivery_arguments(parser)
     parser.add_shared("--overwrite")
     return parser
 
@@ -65,7 +64,10 @@ def run_predict(arguments: list[str]) -> None:
         warn("--top has no effect: it is for classifiers.")
     if options.batch_size and model.task == "segment":
         warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
-    records = _scenes(model, options) if isinstance(model, SceneModel) else _objects(model, options)
+    if isinstance(model, SceneModel):
+        classify_delivery(model, options)
+        return
+    records = _objects(model, options)
     if options.json:
         write_json(options.json, records)
 
@@ -89,7 +91,7 @@ def _objects(model: Model, options: argparse.Namespace) -> Records:
     if model.task == "classify":
         require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
         return _classes(model, files, options, table)
-    places = {} if folder is None else mirrored(files.paths, folder)  # with their own suffixes
+    places = {} if folder is None else mirrored(files.paths, options.paths, folder)
     for place in dict.fromkeys(places.values()):
         outputs.claim(*(Path(f"{place}{suffix}") for suffix in _PART_FILES))
     return _parts(model, files, options, table, places)
@@ -168,65 +170,3 @@ def _parts(
     else:
         write_csv(table, chain([["path", "row", "x", "y", "z", "predicted_part"]], rows()))
     return records
-
-
-def _scenes(model: SceneModel, options: argparse.Namespace) -> Records:
-    output = options.output
-    require(output or not options.confidence, "--confidence needs an output to write it to: -o.")
-    is_folder = output is not None and (output.is_dir() or not output.suffix)
-    is_earlier = earlier_outputs("predict", options.json)
-    files = CloudFiles.find(
-        options.paths,
-        options,
-        lambda path: is_earlier(path) or (is_folder and _is_below(path, output, options.paths)),
-    )
-    targets = {} if output is None else _targets(files.paths, output, is_folder)
-    outputs = Outputs([options.checkpoint, *files.paths], "predict", options.overwrite)
-    outputs.claim(options.json)
-    for source, target in targets.items():
-        outputs.claim_scan(target)
-        require_room_for_codes(model.codes, source, target)
-
-    keep_freed_memory()
-
-    def classify(path: Path) -> np.ndarray:
-        codes, target = [*model.codes.values()], targets.get(path)
-        return runner.classify_file(path, files.options, codes, target, options.confidence)
-
-    runner, records = model.runner(options.batch_size), []
-    for path, sizes in files.each(classify, "Classifying", despite_problems=True):
-        counts = dict(zip(model.class_names, sizes.tolist(), strict=True))
-        listed = ", ".join(f"{name} {count:,}" for name, count in counts.items())
-        print(f"{path}: {listed}" + (f". Wrote {targets[path]}" if targets else ""), flush=True)
-        records.append({"path": str(path), "points": counts})
-    return records
-
-
-def _targets(paths: list[Path], output: Path, is_folder: bool) -> dict[Path, Path]:
-    if is_folder:
-        return _output_files(paths, output)
-    require(
-        output.suffix.lower() in OUTPUT_SUFFIXES,
-        f"{output}: a scene is written as .laz, .las or .txt. "
-        "For a folder of that name, make it first.",
-    )
-    require(len(paths) == 1, f"{output}: is one file, for {len(paths)} inputs. Name a folder.")
-    return {paths[0]: output}
-
-
-def _is_below(path: Path, folder: Path, given: list[Path]) -> bool:
-    """Whether it lies in an output folder within the inputs, and so is an earlier output."""
-    real = Path(os.path.realpath(folder))
-    is_input = any(one.resolve().is_relative_to(real) for one in given)
-    return not is_input and path.parent.resolve().is_relative_to(real)
-
-
-def _output_files(paths: list[Path], folder: Path) -> dict[Path, Path]:
-    """They mirror the inputs' folders. A scan of another format keeps its suffix before .laz."""
-    outputs = {}
-    for path, place in mirrored(paths, folder).items():
-        name = path.name if is_las(path) else f"{path.name}.laz"
-        if name.lower().endswith(".copc.laz"):  # which the output no longer is
-            name = name[: -len(".copc.laz")] + path.suffix
-        outputs[path] = place.with_name(name)
-    return outputs

@@ -28,7 +28,7 @@ _PREDICTIONS = {"segment": "parts", "segment_scenes": "classes"}
 def visualize_parser() -> Parser:
     parser = Parser("visualize", __doc__)
     parser.add_shared(
-        *MODEL, "--device", "paths", *READING, "--category", "--labels", "--overwrite"
+        *MODEL, "--device", "paths", *READING, "--unit", "--category", "--labels", "--overwrite"
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .png, .html or .ply")
     parser.add_argument(
@@ -62,6 +62,8 @@ def run_visualize(arguments: list[str]) -> None:
     if options.labels is not None:
         files, group_of = _labelled(files, options.labels, options.paths)
     model = load_model(options)
+    if isinstance(model, SceneModel):
+        files = files.without_predictions(options.paths)
     show = options.show or _PREDICTIONS.get(model.task, "features")
     if show in ("parts", "map"):
         model.manifest.require_objects(f"--show {show}")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from point2vec.cloud import STANDARD, Channel, Parts, channel_names
 from point2vec.data.preprocessing import SCENE_SCALE, Axis, Preprocessing
@@ -11,7 +12,7 @@ from point2vec.formats import Columns
 from point2vec.utils.errors import require
 
 PROCEDURAL = "procedural"
-EXAMPLE_CLASSES = "--data.classes '{other: [1], ground: [2], vegetation: [3, 4, 5], building: [6]}'"
+EXAMPLE_CLASSES = "--data.classes '{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}'"
 _OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced", "label_fraction")
 
 
@@ -57,8 +58,12 @@ class DataConfig:
     voxel_size: float | None = None
     """Makes the files scenes: they are thinned to voxels of this many metres and cut into crops."""
     classes: dict[str, int | tuple[int, ...]] | None = None
-    """For scenes: each class's codes, such as {ground: [2], vegetation: [5, 3, 4]}. Other codes
-    are ignored. A prediction is written as its class's first code."""
+    """For scenes: each class's codes, such as {ground: [2], vegetation: [5, 3, 4]}. A prediction
+    is written as its class's first code, and as 1 for what is of no class."""
+    fully_labelled: bool = False
+    """For scenes: take 0 and 1 for labels even in a tile that seems labelled in places only."""
+    unit: Literal["m", "ft", "cm", "mm"] | None = None
+    """For scenes: the unit of files that state none. By default m, if that is plausible."""
     labels_per_class: int | None = None
     """For scenes: train on only this many labelled points of each class, drawn by the seed."""
     val_fraction: float = 0.0
@@ -95,6 +100,11 @@ class DataConfig:
     @property
     def channel_names(self) -> tuple[str, ...]:
         return channel_names(self.channels or ())
+
+    @property
+    def class_codes(self) -> dict[str, tuple[int, ...]] | None:
+        classes = self.classes
+        return None if classes is None else dict(zip(classes, codes_of(classes), strict=True))
 
     @property
     def is_generated(self) -> bool:

@@ -25,7 +25,7 @@ from point2vec.utils.files import (
 )
 
 S = TypeVar("S", bound=Split)
-_OF_SCENES = ("voxel_size", "classes", "labels_per_class")
+_OF_SCENES = ("voxel_size", "classes", "labels_per_class", "unit", "fully_labelled")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from point2vec import ops
 from point2vec.cloud import (
+    NOT_PROJECTED,
     Attributes,
     Channel,
     Cloud,
@@ -117,7 +118,7 @@ class Preprocessing:
         """Refuse what a model of objects could only get wrong."""
         (across, up), points = cloud.metres, cloud.points
         if across is None or up is None:
-            raise UserError(f"{name}: has x and y in degrees. Project it to metres first.")
+            raise UserError(f"{name}: {NOT_PROJECTED}. Project it to metres first.")
         if not self.scale and len(points) <= MOST_POINTS:
             return
         # By the quartiles, which stray points do not move.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from point2vec.cloud import Cloud
+from point2vec.cloud import NOT_PROJECTED, UNLABELLED, Cloud
 from point2vec.formats import arrays, base, gltf, las, meshes, pcd, ply, scanners, text
-from point2vec.formats.attributes import standardize
+from point2vec.formats.attributes import field_name, standardize
 from point2vec.formats.base import MAX_POINTS, Columns, Geometry, ReadOptions, Units, read_text
 from point2vec.utils.errors import NoPoints, UserError, require, warn
 from point2vec.utils.files import file_state
@@ -28,6 +28,8 @@ __all__ = [
     "read_points",
     "read_scan",
     "read_text",
+    "read_with",
+    "with_labels",
 ]
 
 LAS_SUFFIXES = las.SUFFIXES
@@ -94,22 +96,26 @@ def read_cloud(
         attributes: Whether to read colour, normals and the other fields.
     """
     given = columns if columns is None or isinstance(columns, str) else tuple(columns)
-    options = ReadOptions(given, label_column, attributes)
+    return read_with(path, ReadOptions(given, label_column, attributes))
+
+
+def read_with(path: str | os.PathLike[str], options: ReadOptions) -> Cloud:
     with base.blaming(path), np.errstate(all="ignore"):  # damage gives any number; checks follow
-        return _checked_cloud(_read_geometry(Path(path), options), path, attributes)
+        return _checked_cloud(_read_geometry(Path(path), options), path, options)
 
 
-def read_scan(path: Path, options: ReadOptions) -> Iterator[Cloud]:
+def read_scan(path: Path, options: ReadOptions, in_metres: bool = True) -> Iterator[Cloud]:
     """A scene's points in pieces and in metres. Only LAS and LAZ are never whole in memory.
 
     `parts` are the field or the text column `label_column`, and by default the classification.
+    An empty cell is -1.
     """
     labels = options.label_column
     if path.suffix.lower() not in text.SUFFIXES:  # the labels are then among the attributes
         options = replace(options, label_column=None, attributes=options.attributes or bool(labels))
     with suppress(NoPoints), base.blaming(path), np.errstate(all="ignore"):
-        for piece in _pieces(path, options):
-            yield piece if piece.parts is not None else _with_labels(piece, labels)
+        for piece in _pieces(path, options, in_metres):
+            yield piece if piece.parts is not None else with_labels(piece, labels)
 
 
 def is_companion(path: str | os.PathLike[str]) -> bool:
@@ -155,7 +161,7 @@ def _warn_of_unused_columns(suffix: str, options: ReadOptions) -> None:
         warn(f"--columns does not apply to {suffix} files, which say where their coordinates are.")
 
 
-def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
+def _checked_cloud(geometry: Geometry, path: object, options: ReadOptions) -> Cloud:
     base.check_count(len(geometry.vertices))
     finite, total = _finite_rows(geometry.vertices), len(geometry.vertices)
     dropped = 0 if finite is None else total - np.count_nonzero(finite)
@@ -165,19 +171,19 @@ def _checked_cloud(geometry: Geometry, path: object, attributes: bool) -> Cloud:
             f"is ambiguous: it has faces, but {unused} of its {total} vertices belong to no face. "
             "Export it without faces to read the points, or without those vertices for the mesh.",
         )
-        cloud = meshes.sample_surface(geometry, attributes)
+        cloud = meshes.sample_surface(geometry, options.attributes)
     else:
         is_zero = _at_origin(geometry.vertices)
         if _PILE <= (zeros := np.count_nonzero(is_zero)) < total - dropped:
             finite = ~is_zero if finite is None else finite & ~is_zero
             warn(f"{path}: dropped {zeros} of {total} points at 0 0 0, which marks invalid pixels")
-        cloud = _point_cloud(geometry, finite)
+        cloud = _point_cloud(geometry, finite, options.verbatim)
     if dropped > geometry.placeholders:
         what = "points" if cloud.kind == "points" else "vertices and their faces"
         warn(f"{path}: dropped {dropped} of {total} {what} as non-finite (empty, NaN or infinite)")
     across, up = (unit.metres for unit in geometry.units)
     metres = (None if _looks_geographic(cloud.points) else across, up)
-    return replace(cloud, name=str(path), metres=metres)
+    return replace(cloud, name=str(path), metres=metres, unit=_name_of(geometry.units))
 
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
@@ -191,7 +197,7 @@ def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
     return finite
 
 
-def _point_cloud(geometry: Geometry, finite: np.ndarray | None) -> Cloud:
+def _point_cloud(geometry: Geometry, finite: np.ndarray | None, verbatim: bool) -> Cloud:
     kept = slice(None) if finite is None else finite
     points = np.ascontiguousarray(geometry.vertices[kept])
     require(
@@ -199,8 +205,8 @@ def _point_cloud(geometry: Geometry, finite: np.ndarray | None) -> Cloud:
         "is degenerate: it has only one distinct point",
     )
     labels = None if geometry.labels is None else _whole_numbers(geometry.labels[kept])
-    attributes = standardize({name: values[kept] for name, values in geometry.fields.items()})
-    return Cloud(points, parts=labels, attributes=attributes, finite=finite)
+    fields = {name: values[kept] for name, values in geometry.fields.items()}
+    return Cloud(points, parts=labels, attributes=standardize(fields, verbatim), finite=finite)
 
 
 def _whole_numbers(values: np.ndarray) -> np.ndarray:
@@ -210,35 +216,61 @@ def _whole_numbers(values: np.ndarray) -> np.ndarray:
     return labels
 
 
-def _pieces(path: Path, options: ReadOptions) -> Iterator[Cloud]:
+def _pieces(path: Path, options: ReadOptions, in_metres: bool) -> Iterator[Cloud]:
+    def converted(geometry: Geometry) -> tuple[Geometry, str | None]:
+        return _in_metres(geometry, options.unit) if in_metres else (geometry, None)
+
     if path.suffix.lower() not in LAS_SUFFIXES:
-        cloud = _checked_cloud(_in_metres(_read_geometry(path, options)), path, options.attributes)
+        geometry, unit = converted(_read_geometry(path, options))
+        if geometry.labels is not None:
+            geometry = replace(geometry, labels=np.nan_to_num(geometry.labels, nan=UNLABELLED))
+        cloud = _checked_cloud(geometry, path, options)
         require(cloud.kind == "points", "is a mesh, such as an object. A scene is a scan's points.")
-        yield cloud
+        yield replace(cloud, unit=unit)
         return
     _warn_of_unused_columns(path.suffix.lower(), options)
     with path.open("rb") as file:
         for block in las.Blocks(file, path).read(options.attributes):
             # Whether 16 bits hold 8-bit colours shows only in the whole file; see `file_scaling`.
             colors = {name: block.fields[name] / 65535 for name in _COLORS if name in block.fields}
-            yield Cloud(_in_metres(block).vertices, attributes=standardize(block.fields | colors))
+            geometry, unit = converted(block)
+            attributes = standardize(block.fields | colors)
+            yield Cloud(geometry.vertices, attributes=attributes, unit=unit)
 
 
-def _in_metres(geometry: Geometry) -> Geometry:
-    across, up = (unit.metres for unit in geometry.units)
+def _in_metres(geometry: Geometry, given: str | None) -> tuple[Geometry, str | None]:
+    """And the name of the unit that it had, if the file or the user has told."""
+    units = geometry.units
+    if given is not None:
+        require(
+            units.across in (base.UNSTATED, unit := base.UNITS[given]),
+            f"is in {units.across.name}, as it says itself, and not in {unit.name}. The unit that "
+            "you give is for files that state none.",
+        )
+        units = Units(unit, unit) if units.across == base.UNSTATED else units
+    across, up = (unit.metres for unit in units)
     if across is None or up is None or _looks_geographic(geometry.vertices):
         raise UserError(
-            "has x and y in degrees, and a scene is cut up by the metre. Project it first, as "
-            "with `pdal translate` and its reprojection filter."
+            f"{NOT_PROJECTED}, and a scene is cut up by the metre. Project it first, as with "
+            "`pdal translate` and its reprojection filter."
         )
     points = geometry.vertices if across == up == 1 else geometry.vertices * [across, across, up]
-    return replace(geometry, vertices=points, units=Units())
+    return replace(geometry, vertices=points, units=Units()), _name_of(units)
 
 
-def _with_labels(cloud: Cloud, field: int | str | None) -> Cloud:
-    name = "classification" if field is None else str(field).lower()
-    codes = cloud.attributes.get(name)
-    is_whole = codes is not None and codes.ndim == 1 and (np.nan_to_num(codes) % 1 == 0).all()
+def _name_of(units: Units) -> str | None:
+    names = dict.fromkeys(unit.name for unit in units)
+    return None if units.across == base.UNSTATED else ", z in ".join(names)
+
+
+def with_labels(cloud: Cloud, field: int | str | None) -> Cloud:
+    """With this field, or else with any classification, as its `parts`."""
+    name = "classification" if field is None else field_name(str(field))
+    codes = cloud.attributes.get("classification" if name == "class" else name)
+    is_whole = codes is not None and codes.ndim == 1
+    if codes is not None and codes.dtype.kind not in "biu":
+        codes = np.nan_to_num(codes, nan=UNLABELLED)
+        is_whole = is_whole and (codes % 1 == 0).all()
     if codes is None or not is_whole:
         require(
             field is None,
@@ -246,7 +278,7 @@ def _with_labels(cloud: Cloud, field: int | str | None) -> Cloud:
             f"{', '.join(cloud.attributes) or 'none'}.",
         )
         return cloud
-    return replace(cloud, parts=np.nan_to_num(codes.astype(np.float64), nan=-1).astype(np.int64))
+    return replace(cloud, parts=codes.astype(np.int64))
 
 
 def _count_unused(mesh: Geometry) -> int:

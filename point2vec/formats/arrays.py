@@ -215,6 +215,10 @@ def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOption
         names = rename([""] * width, options.naming)
     else:
         check_one_point_a_row(count, width)
+    if options.verbatim:
+        names = [
+            name or f"column_{i}" for i, name in enumerate(names + [""] * (width - len(names)))
+        ]
     others = [i for i, name in enumerate(names) if options.attributes and name not in ("", *AXES)]
     wanted = [*map(names.index, AXES), *others]
     loaded = 0 if array.load_part else array.nbytes

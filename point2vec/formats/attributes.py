@@ -11,7 +11,7 @@ from point2vec.formats.base import Fields
 
 Value = TypeVar("Value")
 
-# Each alternative lists the fields that make up an attribute, spelled as `_key` does.
+# Each alternative lists the fields that make up an attribute, spelled as `letters_of` does.
 _COLORS = [
     "red green blue", "r g b", "rf gf bf", "diffusered diffusegreen diffuseblue",
     "colorred colorgreen colorblue", "colorr colorg colorb", "rgb0 rgb1 rgb2", "rgba0 rgba1 rgba2",
@@ -51,26 +51,31 @@ def named_fields(pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
     return fields
 
 
-def standardize(fields: Fields) -> Fields:
-    """The attributes of a `Cloud`, from the fields of a file."""
+def field_name(given: str) -> str:
+    """What `standardize` calls a field that a file, or a user, spells like this."""
+    return _PREFIX.sub("", "_".join(bare(given).split()))
+
+
+def standardize(fields: Fields, verbatim: bool = False) -> Fields:
+    """The attributes of a `Cloud`, from the fields of a file. `verbatim` rescales none."""
     if not fields:
         return {}
-    rest = named_fields((_PREFIX.sub("", name), values) for name, values in fields.items())
+    rest = named_fields((field_name(name), values) for name, values in fields.items())
     attributes = {}
     if (color := _take(rest, _COLORS, widths=(3, 4))) is not None:
         # LAS has 16 bits a channel, but many programs fill in 8-bit values.
-        attributes["color"] = to_unit_range(
-            color[:, :3], (0, 255) if color.dtype == np.uint8 else None
-        )
-    elif (harmonics := _take(rest, ["fdc0 fdc1 fdc2"], widths=(3,))) is not None:
+        limits = (0, 255) if color.dtype == np.uint8 else None
+        attributes["color"] = color if verbatim else to_unit_range(color[:, :3], limits)
+    elif not verbatim and (harmonics := _take(rest, ["fdc0 fdc1 fdc2"], widths=(3,))) is not None:
         attributes["color"] = (0.5 + _SPLAT_BASIS * harmonics).clip(0, 1).astype(np.float32)
     if (normal := _take(rest, _NORMALS, widths=(3,))) is not None:
-        attributes["normal"] = normal.astype(np.float32)
+        attributes["normal"] = normal if verbatim else normal.astype(np.float32)
     if (intensity := _take(rest, _INTENSITIES, widths=(1,))) is not None:
-        limits = _TYPE_RANGES.get(intensity.dtype.name)
-        attributes["intensity"] = to_unit_range(intensity[:, 0], limits)
+        intensity, limits = intensity[:, 0], _TYPE_RANGES.get(intensity.dtype.name)
+        attributes["intensity"] = intensity if verbatim else to_unit_range(intensity, limits)
     if (returns := _take(rest, _RETURNS, widths=(2,))) is not None:
-        attributes["returns"] = np.nan_to_num(returns).clip(0, 255).astype(np.uint8)
+        whole = np.nan_to_num(returns).clip(0, 255).astype(np.uint8)
+        attributes["returns"] = returns if verbatim else whole
     if (classes := _take(rest, _CLASSES, widths=(1,))) is not None:
         classes = np.nan_to_num(classes[:, 0], nan=-1)
         whole = classes.astype(np.int32)
@@ -103,7 +108,7 @@ def _usual_range(values: np.ndarray) -> tuple[float, float]:
 
 def _take(fields: Fields, alternatives: list[str], widths: tuple[int, ...]) -> np.ndarray | None:
     """Remove the first alternative that `fields` has in a fitting width. Return it as (N, w)."""
-    names = {_key(name): name for name in reversed(fields)}
+    names = {letters_of(name): name for name in reversed(fields)}
     for keys in map(str.split, alternatives):
         if all(key in names and fields[names[key]].ndim <= 2 for key in keys):
             table = np.column_stack([fields[names[key]] for key in keys])
@@ -123,7 +128,7 @@ def _unpack_colors(packed: np.ndarray) -> np.ndarray:
     return (whole >> np.array([16, 8, 0], np.uint8)).astype(np.uint8)
 
 
-def _key(name: str) -> str:
+def letters_of(name: str) -> str:
     return re.sub(r"[\W_]", "", name)
 
 

@@ -61,8 +61,11 @@ class ReadOptions:
     columns: Columns = None
     label_column: int | str | None = None
     attributes: bool = True
+    unit: str | None = None  # of a scan that states none: a key of UNITS
+    verbatim: bool = False  # for a copy: attributes keep their values, and unnamed columns count
 
     def __post_init__(self) -> None:
+        require(self.unit in (None, *UNITS), f"The unit must be one of {', '.join(UNITS)}.")
         _ = self.naming  # so that a slip is reported once, not for every file
 
     @cached_property
@@ -100,20 +103,22 @@ def parse_columns(columns: str | Sequence[str | int]) -> Naming:
 
 class Unit(NamedTuple):
     name: str
-    metres: float | None  # None for an angle
+    metres: float | None  # None where no factor gives lengths along the ground
 
 
 METRES, FEET, DEGREES = Unit("metres", 1.0), Unit("feet", 0.3048), Unit("degrees", None)
+UNSTATED = Unit("metres (assumed)", 1.0)
+UNITS = {"m": METRES, "ft": FEET, "cm": Unit("centimetres", 1e-2), "mm": Unit("millimetres", 1e-3)}
 
 
 class Units(NamedTuple):
-    across: Unit = METRES  # of x and y
-    up: Unit = METRES
+    across: Unit = UNSTATED  # of x and y
+    up: Unit = UNSTATED
 
     @classmethod
     def stated(cls, across: Unit | None, up: Unit | None) -> Self:
         """An axis without a unit is taken to match the other, and a file without any as metres."""
-        across = across or up or METRES
+        across = across or up or UNSTATED
         return cls(across, up or (METRES if across == DEGREES else across))
 
 

@@ -1,12 +1,10 @@
-"""Reads LAS and LAZ through laspy, and the units of their coordinate systems through pyproj."""
+"""Reads LAS and LAZ through laspy."""
 
 import io
-import math
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO, Self
@@ -18,11 +16,10 @@ from point2vec.formats.base import (
     Fields,
     Geometry,
     ReadOptions,
-    Unit,
-    Units,
     check_bytes_left,
     read_struct,
 )
+from point2vec.formats.las_units import stated_units
 from point2vec.utils.errors import UserError, import_extra, require, warn
 
 SUFFIXES = (".las", ".laz")
@@ -31,18 +28,13 @@ _BLOCK_BYTES = 1 << 24
 _EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
 _SPARE_CHUNK_BYTES = 8  # more than any encoder adds after the last point
 _UNCHUNKED = b"\1\0"  # at the start of LASzip's settings
+_ITEMS_AT, _NEWEST_COMPRESSION = 34, 3
 _VLR_HEADER_BYTES = 54
 _WKT_RECORD = 2112
-_DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
+DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
 _UNDERCOUNTED = (
     "has more points than the {:,} that its header counts. Export it again, or correct the count."
 )
-
-# GeoTIFF's keys, and its codes for units.
-_MODEL, _PROJECTED, _PROJECTED_UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 3072, 3076, 4096, 4099
-_GEOGRAPHIC_MODEL = 2
-_UNIT_CODES = {9001: base.METRES, 9002: base.FEET, 9003: base.FEET}
-_LAST_EPSG_CODE = 32766
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
@@ -103,8 +95,9 @@ class Blocks:
             base.check_count(self.header.point_count or _count_points(file, self.header, path))
         self.count = self.header.point_count = _count_points(file, self.header, path)
         start = file.tell()
-        self.units = _stated_units(_find_wkt(file, self.header), _geo_keys(self.header))
+        self.units = stated_units(_find_wkt(file, self.header), self.header)
         file.seek(start)
+        self._no_data = _describe_extra_fields(self.header)
 
     def records(self) -> Iterator[Any]:
         """As laspy has them."""
@@ -129,7 +122,8 @@ class Blocks:
                     "is damaged: it has points far outside the bounds in its header. Copy it "
                     "again, or if they are real, correct the bounds.",
                 )
-            yield Geometry(points, fields=_fields(block) if attributes else {}, units=self.units)
+            fields = _fields(block, self._no_data) if attributes else {}
+            yield Geometry(points, fields=fields, units=self.units)
         if has_strays:
             warn(f"{self._path}: has points outside the bounds in its header. They are kept.")
 
@@ -143,8 +137,10 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
         require(count, "holds no points, or its header does not count them. Export it again.")
         lazrs, start = import_extra("lazrs", "las", "reading LAZ"), file.tell()
         base.check_unpacked_size(count * base.POINT_BYTES, path)
-        _check_chunk_count(file)
-        require(not _has_more_points(file, header, lazrs), _UNDERCOUNTED.format(count))
+        if not (settings := _compression(header)).startswith(_UNCHUNKED):
+            _check_chunk_count(file)
+            has_more = _has_more_points(file, header, lazrs, settings)
+            require(not has_more, _UNDERCOUNTED.format(count))
         file.seek(start)
         return count
     check_bytes_left(file, count * point_bytes)
@@ -173,13 +169,23 @@ def _beyond(points: np.ndarray, header: Any, margin: float = 0) -> np.ndarray:
     return (points < header.mins - reach) | (points > header.maxs + reach)
 
 
-def _has_more_points(file: BinaryIO, header: Any, lazrs: ModuleType) -> bool:
-    """Whether the chunks of a LAZ file hold more than its header counts."""
-    point_bytes, found = header.point_format.size, header.vlrs.get("LasZipVlr")
+def _compression(header: Any) -> bytes:
+    """LASzip's settings, which end with the kind, size and version of each part of a point."""
+    found = header.vlrs.get("LasZipVlr")
     require(found, "is damaged: it does not say how it is compressed")
     settings = found[0].record_data
-    if settings.startswith(_UNCHUNKED):
-        return False
+    version = max(settings[_ITEMS_AT + 4 :: 6], default=0)
+    require(
+        version <= _NEWEST_COMPRESSION,
+        f"has version {version} of LAZ compression, and lazrs reads up to {_NEWEST_COMPRESSION}. "
+        "Convert it with `laszip -i FILE.laz -o FILE.las`.",
+    )
+    return settings
+
+
+def _has_more_points(file: BinaryIO, header: Any, lazrs: ModuleType, settings: bytes) -> bool:
+    """Whether the chunks of a LAZ file hold more than its header counts."""
+    point_bytes = header.point_format.size
     with _Watched(file).parsing() as watched:
         laszip = lazrs.LazVlr(settings)
         chunks = lazrs.read_chunk_table(watched, laszip)
@@ -200,21 +206,31 @@ def _has_more_points(file: BinaryIO, header: Any, lazrs: ModuleType) -> bool:
     return False
 
 
-def _fields(block: Any) -> Fields:
+def _describe_extra_fields(header: Any) -> Fields:
+    """Add those beyond the first list, which laspy leaves out. Returns their values for no data."""
+    lists, dimensions = header.vlrs.get("ExtraBytesVlr"), header.point_format.dimensions
+    with base.parsing("LAS or LAZ"):
+        further = [one for record in lists[1:] for one in record.type_of_extra_dims()]
+        size = sum(one.type.itemsize for one in further)
+        if dimensions[-1].name == "ExtraBytes" and dimensions[-1].num_elements == size:
+            dimensions.pop()
+            for one in further:
+                header.point_format.add_extra_dimension(one)
+        fields = [one for record in lists for one in record.extra_bytes_structs if one.data_type]
+        return {one.format_name(): one.no_data for one in fields if one.no_data is not None}
+
+
+def _fields(block: Any, no_data: Fields) -> Fields:
     with base.parsing("LAS or LAZ"):
         names = [*block.point_format.dimension_names][3:]
         fields = {name: np.asarray(block[name]) for name in names}
+    for name in no_data.keys() & fields.keys():
+        fields[name] = np.where(block.array[name] == no_data[name], np.nan, fields[name])
     if block.point_format.id < 6:
         fields["scan_angle"] = fields.pop("scan_angle_rank").astype(np.float32)
     else:
-        fields["scan_angle"] = fields["scan_angle"] * np.float32(_DEGREES_A_STEP)
+        fields["scan_angle"] = fields["scan_angle"] * np.float32(DEGREES_A_STEP)
     return fields
-
-
-def _geo_keys(header: Any) -> dict[int, int]:
-    directories = header.vlrs.get("GeoKeyDirectoryVlr")
-    keys = [key for directory in directories for key in directory.geo_keys]
-    return {key.id: key.value_offset for key in keys if not key.tiff_tag_location}
 
 
 def _find_wkt(file: BinaryIO, header: Any) -> str | None:
@@ -254,38 +270,3 @@ def _check_chunk_count(file: BinaryIO) -> None:
     _, chunks = read_struct(file, "<II")
     require(chunks <= table_start - data_start, "is damaged: it has too many chunks for its size")
     file.seek(data_start)
-
-
-def _stated_units(wkt: str | None, geo_keys: dict[int, int]) -> Units:
-    across, up = _units(wkt) if wkt else (None, None)
-    if across is None and geo_keys.get(_MODEL) == _GEOGRAPHIC_MODEL:
-        across = base.DEGREES
-    across = across or _of_keys(geo_keys, _PROJECTED_UNIT, _PROJECTED)
-    return Units.stated(across, up or _of_keys(geo_keys, _VERTICAL_UNIT, _VERTICAL))
-
-
-def _of_keys(geo_keys: dict[int, int], unit_key: int, system_key: int) -> Unit | None:
-    if unit := _UNIT_CODES.get(geo_keys.get(unit_key, 0)):
-        return unit
-    code = geo_keys.get(system_key, 0)
-    return _units(f"EPSG:{code}")[0] if 0 < code <= _LAST_EPSG_CODE else None
-
-
-@lru_cache(maxsize=64)  # the tiles of a survey share one system
-def _units(system: str) -> tuple[Unit | None, Unit | None]:
-    """Those of the first axis and of any third."""
-    pyproj = import_extra("pyproj", "las", "reading the coordinate system of LAS and LAZ")
-    try:
-        crs = pyproj.CRS.from_user_input(system)
-    except pyproj.exceptions.CRSError:
-        return None, None  # many programs write a broken one, which says as much as none
-    units = [*map(_of_axis, crs.axis_info), None, None, None]
-    return base.DEGREES if crs.is_geographic else units[0], units[2]
-
-
-def _of_axis(axis: Any) -> Unit:
-    metres = axis.unit_conversion_factor
-    for unit in (base.METRES, base.FEET):  # surveyors' feet differ by millionths
-        if unit.metres and math.isclose(metres, unit.metres, rel_tol=0.01):
-            return unit
-    return Unit(axis.unit_name, metres)

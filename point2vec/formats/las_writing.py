@@ -1,21 +1,19 @@
-"""Writes a scan with its classes as LAS or LAZ.
+"""Copies a LAS or LAZ file with new classes.
 
-A LAS or LAZ file is copied byte by byte, since laspy would recompute the header and rewrite the
+It is copied byte by byte, since laspy would recompute the header and rewrite the
 records that it knows. Field positions are those of the LAS 1.4 specification, revision 15.
 """
 
 import struct
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from point2vec.cloud import Cloud
-from point2vec.formats.las import LONG_RECORD, SUFFIXES, Blocks
-from point2vec.utils.errors import UserError, import_extra, require
+from point2vec.formats.las import LONG_RECORD, Blocks
+from point2vec.utils.errors import import_extra, require
 
 _RECORD = struct.Struct("<H16sHH32s")  # the head of a variable-length record
 _LASZIP, _EXTRA_BYTES = (b"laszip encoded", 22204), (b"LASF_Spec", 4)
@@ -27,9 +25,8 @@ _DESCRIPTOR = struct.Struct("<2xBB32s124x32s")  # of an extra field: type, optio
 _UNDOCUMENTED, _FLOAT = 0, 9
 _MOST_UNDOCUMENTED = 7  # bytes in one field; laspy takes the bits of a larger size for flags
 _TYPE_SIZES = (1, 1, 2, 2, 4, 4, 8, 8, 4, 8)
-_NEAREST_TYPES = {"bool": "u1", "float16": "f4"}  # for those that LAS lacks
-_FINEST_STEP = 1e-4
-_WITH_COLOR, _WITHOUT_COLOR = 7, 6  # point formats
+# lazrs calls it version 2, which LASzip refuses. The bytes are those of version 1.
+_WAVE_PACKET_VERSIONS = struct.pack("<3H", 9, 29, 2), struct.pack("<3H", 9, 29, 1)
 
 
 class VariableRecord(NamedTuple):
@@ -48,25 +45,20 @@ class VariableRecord(NamedTuple):
         return _RECORD.pack(*self[:3], len(self.data), self.description) + self.data
 
 
-class CodeRoom(NamedTuple):
-    point_format: int
-    largest_code: int
-
-
-def room_for_codes(source: Path) -> CodeRoom:
-    """Which codes fit into the LAS or LAZ file that is written for a scan of any format."""
-    point_format = _WITHOUT_COLOR
-    if source.suffix.lower() in SUFFIXES:
-        with suppress(UserError, OSError), source.open("rb") as file:  # reading it reports these
-            point_format = Blocks(file, source).header.point_format.id
-    # The older formats keep three flags in the same byte.
-    return CodeRoom(point_format, 31 if point_format < 6 else 255)
+def require_copyable(blocks: Blocks, target: Path) -> None:
+    if blocks.header.point_format.id >= 9 and target.suffix.lower() == ".laz":
+        channels = {one for block in blocks.records() for one in np.unique(block.scanner_channel)}
+        require(
+            channels <= {0},
+            "has waveforms of several scanner channels, which lazrs cannot compress without "
+            "loss. Write a .las file.",
+        )
 
 
 def write_classified(
-    source: Path, target: Path, codes: np.ndarray, confidence: np.ndarray | None
+    source: Path, target: Path, codes: np.ndarray, confidence: np.ndarray | None, suffix: str = ""
 ) -> None:
-    """`target`'s suffix decides whether it is compressed. `confidence` becomes an extra field."""
+    """The suffix, by default `target`'s, says whether to compress. `confidence` is a new field."""
     with source.open("rb") as file, source.open("rb") as of_points, target.open("w+b") as copy:
         blocks = Blocks(of_points, source)
         point_format = blocks.header.point_format
@@ -77,10 +69,11 @@ def write_classified(
             records = _with_confidence(records, extra_bytes)
             extra_bytes += 4
         laszip = None
-        if target.suffix.lower() == ".laz":
+        if (suffix or target.suffix).lower() == ".laz":
             lazrs = import_extra("lazrs", "las", "writing LAZ")
             laszip = lazrs.LazVlr.new_for_compression(point_format.id, extra_bytes)
-            records.append(VariableRecord(0, *_LASZIP, b"lazrs", laszip.record_data()))
+            settings = laszip.record_data().replace(*_WAVE_PACKET_VERSIONS)
+            records.append(VariableRecord(0, *_LASZIP, b"lazrs", settings))
 
         start = header + b"".join(record.packed() for record in records) + padding
         format_byte = point_format.id | (0 if laszip is None else _COMPRESSED)
@@ -186,44 +179,3 @@ def _copy_long_records(file: BinaryIO, copy: BinaryIO, header: Any, start: bytea
                 require(written, "is truncated: a record after its points is cut off.")
     if header.number_of_evlrs:
         struct.pack_into("<QI", start, _LONG_RECORDS_AT, places[0] if places else 0, len(places))
-
-
-def write_as_las(
-    cloud: Cloud, target: Path, codes: np.ndarray, confidence: np.ndarray | None
-) -> None:
-    """For a scan of another format. Attributes that LAS has no place for become extra fields."""
-    laspy = import_extra("laspy", "las", "writing LAS and LAZ")
-    rest = {name: of for name, of in cloud.attributes.items() if of.dtype.kind in "biuf"}
-    point_format = _WITH_COLOR if "color" in rest else _WITHOUT_COLOR
-    header = laspy.LasHeader(version="1.4", point_format=point_format)
-    low, high = cloud.points.min(0), cloud.points.max(0)
-    header.offsets = ((low + high) / 2).round()
-    header.scales = np.maximum(10 ** np.ceil(np.log10((high - low + 2) / 2**32)), _FINEST_STEP)
-    scan = laspy.LasData(header)
-    scan.x, scan.y, scan.z = cloud.points.T
-    scan.classification = codes
-    rest.pop("classification", None)
-    if "color" in rest:
-        scan.red, scan.green, scan.blue = _16_bits(rest.pop("color")).T
-    if "intensity" in rest:
-        scan.intensity = _16_bits(rest.pop("intensity"))
-    if "returns" in rest:
-        scan.return_number, scan.number_of_returns = rest.pop("returns").clip(max=15).T
-
-    fields = {} if confidence is None else {"confidence": confidence.astype(np.float32)}
-    for name, values in rest.items():
-        columns = values.reshape(len(values), -1).T
-        for index, column in enumerate(columns):
-            own = name if len(columns) == 1 else f"{name}_{index}"
-            is_taken = own in fields or own in scan.point_format.dimension_names
-            fields[f"raw_{own}" if is_taken else own] = column
-    for name, values in fields.items():
-        require(len(name.encode()) <= 32, f"has the field {name}, whose name is too long for LAS.")
-        kind = _NEAREST_TYPES.get(values.dtype.name, values.dtype)
-        scan.add_extra_dim(laspy.ExtraBytesParams(name, kind))
-        scan[name] = values.astype(kind)
-    scan.write(target)
-
-
-def _16_bits(shares: np.ndarray) -> np.ndarray:
-    return (np.nan_to_num(shares) * 65535).round().astype(np.uint16)

@@ -110,6 +110,9 @@ def find_layout(preamble: list[str], sample: list[str], name: str, options: Read
     if (label := options.label_column) is not None:
         required.append(_label_index(label, names, shape.filled))
         require(required[3] not in axes, f"has a coordinate in label column {label!r}")
+    if options.verbatim:
+        names = [*names, *[""] * (shape.width - len(names))]
+        names = [name or f"column_{i}" for i, name in enumerate(names)]
     fields = {
         i: field
         for i, field in enumerate(names if options.attributes else [])

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -24,8 +24,8 @@ from point2vec.model.seen import Seen, spread_out
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
 from point2vec.nn.heads import Segmenter
-from point2vec.scenes.predict import SceneRunner, temporary_tile
-from point2vec.scenes.tile import Tile
+from point2vec.scenes.codes import Keeping
+from point2vec.scenes.predict import SceneRunner
 from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import replacing
@@ -251,15 +251,33 @@ class Model(nn.Module):
 class SceneModel(Model):
     """A model of scenes. It gives results for each point, and none for a whole cloud."""
 
-    def embed_points(self, cloud: CloudLike) -> np.ndarray:
-        with self._tile(cloud) as tile:
-            return self.runner().features_in_file_order(tile)
+    def embed_points(self, cloud: CloudLike, *, unit: str | None = None) -> np.ndarray:
+        """Points that are withheld or marked as noise get NaN. `unit` is as for `segment`."""
+        count, pieces = self.runner().embed(_as_scan(cloud), ReadOptions(unit=unit))
+        features, done = np.empty((count, self.encoder.width), np.float32), 0
+        for piece in pieces:
+            features[done : (done := done + len(piece))] = piece
+        return features
 
-    def segment(self, cloud: CloudLike, category: str | int | None = None) -> np.ndarray:
+    def segment(
+        self,
+        cloud: CloudLike,
+        category: str | int | None = None,
+        *,
+        keep: Iterable[int] = (),
+        reclassify: bool = False,
+        unit: str | None = None,
+    ) -> np.ndarray:
+        """Each point's code, as `point2vec predict` writes it: int64 (N,).
+
+        A point keeps its classification if that is in `keep`, or is above 1 and of no class of
+        the model's. `reclassify` keeps none. `unit` is m, ft, cm or mm, if the scan states none.
+        """
         self._require_task("segment_scenes", "segment")
         require(category is None, "A model of scenes takes no category.")
-        with self._tile(cloud) as tile:
-            return np.array([*self.codes.values()], np.int64)[self.runner().classes(tile)[0]]
+        keeping = Keeping(self.manifest.scene_classes or {}, tuple(keep), reclassify)
+        result = self.runner().classify(_as_scan(cloud), ReadOptions(unit=unit), keeping)
+        return result.codes.astype(np.int64)
 
     @property
     def codes(self) -> dict[str, int]:
@@ -269,9 +287,9 @@ class SceneModel(Model):
     def runner(self, crops_at_once: int | None = None) -> SceneRunner:
         return SceneRunner(self.encoder, self.head, self.manifest.preprocessing, crops_at_once)
 
-    def _tile(self, cloud: CloudLike) -> AbstractContextManager[Tile]:
-        scan = Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
-        return temporary_tile(scan, self.manifest.preprocessing, ReadOptions())
+
+def _as_scan(cloud: CloudLike) -> Path | Cloud:
+    return Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
 
 
 @torch.no_grad()

@@ -14,22 +14,44 @@ from torch import Tensor
 
 from point2vec.cloud import Cloud
 from point2vec.data.preprocessing import SCENE_SCALE, turn_y_up
+from point2vec.scenes.noise import is_apart
 from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of, cells_of_keys, key_of, ranges
 
-# In voxels. Points that a gap above or below sets apart are noise if they are few or far off.
-_GAP, _FEWEST, _FARTHEST = 10, 8, 200
 # In cells. A morphological opening takes away whatever is narrower, and leaves slopes as they are.
 OPENINGS = (3, 9, 21)
 MARGIN = max(OPENINGS) + 1  # the cells beyond a point that can bear on its heights
 _WELL_INSIDE = 0.9  # of a crop's radius
 
 
+class Asked(NamedTuple):
+    """Points of a crop that are to be given a class."""
+
+    rows: np.ndarray  # (Q,), in the tile
+    anchors: np.ndarray  # (Q,): the shown point that stands for each
+    weights: np.ndarray  # (Q,): from 1 at the crop's centre down to almost 0 at its rim
+
+
 class Crop(NamedTuple):
     centre: np.ndarray  # (2,)
     shown: np.ndarray  # (N,): the tile's points that the encoder sees
-    asked: np.ndarray  # (Q,): all of its points within the crop, which are given a class
-    anchors: np.ndarray  # (Q,): the shown point that stands for each of those
-    weights: np.ndarray  # (Q,): from 1 at the centre down to almost 0 at the rim
+    voxels: np.ndarray  # (V,): those that it answers for. The rest has a value for each.
+    firsts: np.ndarray  # of their points
+    ends: np.ndarray
+    anchors: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def size(self) -> int:
+        """The number of points that it answers for."""
+        return int((self.ends - self.firsts).sum())
+
+    def asked(self, places: np.ndarray | None = None) -> Asked:
+        """All of those, or the ones at some places among them."""
+        places = np.arange(self.size) if places is None else places
+        passed = (self.ends - self.firsts).cumsum()
+        voxels = passed.searchsorted(places, side="right")
+        rows = (self.ends - passed)[voxels] + places
+        return Asked(rows, self.anchors[voxels], self.weights[voxels])
 
 
 class Surroundings(NamedTuple):
@@ -76,44 +98,29 @@ def cut(
     enough = count if sparser is None else round(count / sparser.share)
     radius = max(around.radius_of(enough, most), covering) + 1.5 * cell_size
     cells, starts = around.numbers[around.distances <= radius], tile.array("cell_starts")
-    voxels, starts = ranges(starts[cells], starts[cells + 1]), tile.array("voxel_starts")
-    firsts, ends = starts[voxels], starts[voxels + 1]
+    voxels = ranges(starts[cells], starts[cells + 1])
+    lows = tile.array("cell_lows")[cells].repeat(starts[cells + 1] - starts[cells])
+    firsts, ends = tile.array("voxel_starts")[[voxels, voxels + 1]]
     if sparser is not None:
-        firsts, ends = sparser.apply(firsts, ends)
+        firsts = sparser.lowest_left(firsts, ends)
+        voxels, lows, firsts, ends = (of[firsts < ends] for of in (voxels, lows, firsts, ends))
 
     points = tile.array("points")[firsts]
     distances = np.hypot(*(points[:, :2] - centre).T)
     order = distances.argsort(kind="stable")
-    shown = order[~_is_noise(points[order, 2] / tile.voxel_size)][:count]
+    if (is_above := points[order, 2].astype(np.float32) >= lows[order]).any():
+        order = order[is_above]
+    shown = order[~is_apart(points[order, 2] / tile.voxel_size)][:count]
     rim = distances[shown[-1]]
     inside = np.flatnonzero(distances <= max(rim, covering))
     anchors = np.full(len(points), -1)
     anchors[shown] = np.arange(len(shown))
     if (others := inside[anchors[inside] < 0]).size:
         anchors[others] = KDTree(points[shown]).query(points[others])[1]
-    weights = (1 - (distances[inside] / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
-
-    repeated, sizes = np.arange(count) % len(shown), (ends - firsts)[inside]
-    return Crop(
-        centre,
-        firsts[shown][repeated],
-        ranges(firsts[inside], ends[inside]),
-        anchors[inside].repeat(sizes),
-        weights.astype(np.float32).repeat(sizes),
-    )
-
-
-def _is_noise(heights: np.ndarray) -> np.ndarray:
-    """Heights (N,) are in voxels. They fall into layers, of which the fullest is the scene."""
-    order = heights.argsort()
-    ascending = heights[order]
-    layer = np.r_[0, np.diff(ascending) > _GAP].cumsum()
-    sizes = np.bincount(layer)
-    main = ascending[layer == sizes.argmax()]
-    is_far = (ascending < main[0] - _FARTHEST) | (ascending > main[-1] + _FARTHEST)
-    is_noise = np.empty(len(heights), bool)
-    is_noise[order] = is_far | (sizes[layer] < min(_FEWEST, sizes.max()))
-    return is_noise
+    weights = (1 - (distances / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
+    of_voxels = voxels, firsts, ends, anchors, weights.astype(np.float32)
+    repeated = np.arange(count) % len(shown)
+    return Crop(centre, firsts[shown][repeated], *(of[inside] for of in of_voxels))
 
 
 class Sparser(NamedTuple):
@@ -123,11 +130,12 @@ class Sparser(NamedTuple):
     kept: int
     random: np.random.Generator
 
-    def apply(self, firsts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def lowest_left(self, firsts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Each voxel's first point. In one that has none left, it lies beyond the end."""
         lowest = firsts + self.random.geometric(self.share, len(firsts)) - 1
         holds_kept = (firsts <= self.kept) & (self.kept < ends)
         lowest[holds_kept] = lowest[holds_kept].clip(max=self.kept)
-        return lowest[lowest < ends], ends[lowest < ends]
+        return lowest
 
 
 def crop_cloud(tile: Tile, rows: np.ndarray, origin: np.ndarray) -> Cloud:

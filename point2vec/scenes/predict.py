@@ -1,17 +1,12 @@
 """From a scan to a class, or a feature, for each of its points."""
 
-import struct
-import tempfile
-import traceback
-import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,35 +14,32 @@ from torch import Tensor
 
 from point2vec.cloud import Cloud, by_file_row
 from point2vec.data.preprocessing import Preprocessing, with_channels
-from point2vec.formats import LAS_SUFFIXES, ReadOptions, read_cloud
-from point2vec.formats.las_writing import room_for_codes, write_as_las, write_classified
+from point2vec.formats import ReadOptions
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
-from point2vec.scenes.crops import Crop, Spot, cover, crop_cloud, crop_heights, cut, reach
-from point2vec.scenes.head import SceneHead, centred
-from point2vec.scenes.tile import (
-    MOST_CELLS,
-    VOXELS_A_CELL,
-    Tile,
-    build_tile,
-    cell_of,
-    cells_of_keys,
-    key_of,
-)
-from point2vec.utils.display import progress
-from point2vec.utils.errors import Point2VecWarning, UserError, require
-from point2vec.utils.files import replacing
+from point2vec.scenes.blending import Answer, Averages, blend
+from point2vec.scenes.codes import NOISE, Keeping
+from point2vec.scenes.crops import Asked, Crop, Spot, cover, crop_cloud, crop_heights, cut
+from point2vec.scenes.head import Described, SceneHead, centred
+from point2vec.scenes.sorting import temporary_tile
+from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
+from point2vec.utils.errors import require
 
-OUTPUT_SUFFIXES = (*LAS_SUFFIXES, ".txt")
-_ROWS_AT_ONCE = 1_000_000
-Runs = Iterator[tuple[slice, np.ndarray]]  # of a tile's points in its own order, with their values
-_OBJECT_CELLS = 4  # the most that a shape in the unit sphere can touch
-_OBJECT_POINTS = 100
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
+_FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
 OVERLAP = 2.5
-T = TypeVar("T")
-R = TypeVar("R")
-Compute = Callable[[Tile, list[Crop]], Iterable[np.ndarray]]  # (Q, C) for each crop's asked points
+Compute = Callable[[Asked], Tensor]
+
+
+class Classified(NamedTuple):
+    """A scan's points in the file's order."""
+
+    codes: np.ndarray
+    confidence: np.ndarray  # 1 where a code was kept
+    finite: np.ndarray | None  # which of the file's rows they are
+    changes: Counter[tuple[int, int]]  # how many points the model took from a code to a code
+    kept: Counter[int]
+    unit: str | None
 
 
 @dataclass(frozen=True)
@@ -62,88 +54,121 @@ class SceneRunner:
             not self.encoder.training, "The model is in training mode: call model.eval() first."
         )
 
-    def classify_file(
-        self,
-        source: Path,
-        options: ReadOptions,
-        codes: Sequence[int],
-        target: Path | None,
-        with_confidence: bool,
-    ) -> np.ndarray:
-        """Read, cut, run, blend and write. It returns how many points each class has."""
-        with temporary_tile(source, self.how, options) as tile:
-            classes, confidence = self.classes(tile)
-            finite = tile.finite()
-        if target is not None:
-            found = np.array(codes, np.uint8 if is_las(target) else np.int32)[classes]
-            _write(source, options, target, found, confidence if with_confidence else None, finite)
-        return np.array([np.count_nonzero(classes == label) for label in range(len(codes))])
+    def classify(self, scan: Path | Cloud, options: ReadOptions, keeping: Keeping) -> Classified:
+        """Read and sort, cut, run and blend, and lay the classes over the scan's own codes."""
+        written = np.array([own[0] for own in keeping.classes.values()], np.int32)
+        with temporary_tile(scan, self.how, options, keeping.hidden) as tile:
+            codes, changes = tile.file_codes(), Counter[tuple[int, int]]()
+            confidence, kept = np.ones(len(codes), np.float32), _counted(codes)
+            with self.probabilities(tile) as probabilities:
+                for points, shares in probabilities.runs():
+                    rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
+                    is_open = ~keeping.keeps(codes[rows])
+                    rows, shares = rows[is_open], shares[is_open]
+                    before, after = codes[rows], written[shares.argmax(1)]
+                    for code in written.tolist():
+                        taken = _counted(before[after == code])
+                        changes.update({(old, code): count for old, count in taken.items()})
+                        kept -= taken
+                    codes[rows], confidence[rows] = after, shares.max(1)
+            return Classified(codes, confidence, tile.finite(), changes, kept, tile.unit)
 
-    def embed_file(self, source: Path, options: ReadOptions) -> np.ndarray:
-        """A row for each of the file's, with NaN where it has no point."""
-        with temporary_tile(source, self.how, options) as tile:
-            return by_file_row(self.features_in_file_order(tile), tile.finite(), np.nan)
-
-    def classes(self, tile: Tile) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's likeliest class and its probability, in the file's order."""
-        assert self.head is not None
-        classes = np.empty(tile.point_count, np.min_scalar_type(len(self.head.shift)))
-        confidence = np.empty(tile.point_count, np.float32)
-        for points, scores in self.probabilities(tile):
-            rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
-            classes[rows], confidence[rows] = scores.argmax(1), scores.max(1)
-        return classes, confidence
-
-    def probabilities(self, tile: Tile) -> Runs:
+    def probabilities(self, tile: Tile) -> Averages:
+        """Of each class, for the tile's points in its own order."""
         assert self.head is not None
         shift = self.head.shift
-        return self._blend(
-            tile, lambda tile, crops: ((x + shift).softmax(1) for x in self.logits(tile, crops))
-        )
 
-    def logits(self, tile: Tile, crops: list[Crop]) -> Iterator[Tensor]:
-        """Those of each crop's asked points."""
+        def of_crops(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
+            for crop, logits in zip(crops, self.logits(tile, crops), strict=True):
+                yield crop, partial(lambda of, asked: (of(asked) + shift).softmax(1), logits)
+
+        return self._blend(tile, of_crops, tile.point_count, len(shift))
+
+    def logits(self, tile: Tile, crops: list[Crop]) -> list[Compute]:
+        """For each crop, a function of any of its points."""
         assert self.head is not None
         heights = torch.stack([crop_heights(tile, crop) for crop in crops]).to(self._device)
         described = self.head.describe(self.encoder, self._shown(tile, crops), heights)
-        for index, crop in enumerate(crops):
-            anchors = torch.from_numpy(crop.anchors + index * len(crop.shown)).to(self._device)
-            asked = self._inputs(tile, crop, crop.asked)
-            yield in_pieces(partial(self.head.classify, described), asked, anchors)
+        return [partial(self._logits, tile, described, *one) for one in enumerate(crops)]
 
-    def features(self, tile: Tile) -> Runs:
-        """Those of the three nearest patches, as for an object's points."""
+    def _logits(self, tile: Tile, of: Described, index: int, crop: Crop, asked: Asked) -> Tensor:
+        assert self.head is not None
+        anchors = torch.from_numpy(asked.anchors + index * len(crop.shown)).to(self._device)
+        points = self._inputs(tile, crop, asked.rows)
+        return in_pieces(partial(self.head.classify, of), points, anchors)
 
-        def compute(tile: Tile, crops: list[Crop]) -> Iterator[Tensor]:
+    def features(self, tile: Tile) -> Averages:
+        """For each voxel those of the three nearest patches, as for an object's points."""
+
+        def of_crops(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
             points = centred(self._shown(tile, crops))
             patches = self.encoder.group(points)
             spread = interpolate(patches.centres, self.encoder(patches).final, points[..., :3])
-            return (own[crop.anchors] for own, crop in zip(spread, crops, strict=True))
+            for crop, own in zip(crops, spread, strict=True):
+                by_voxel = crop._replace(firsts=crop.voxels, ends=crop.voxels + 1)
+                yield by_voxel, partial(lambda of, asked: of[asked.anchors], own)
 
-        return self._blend(tile, compute)
+        return self._blend(tile, of_crops, tile.voxel_count, self.encoder.width)
 
-    def features_in_file_order(self, tile: Tile) -> np.ndarray:
-        features = np.empty((tile.point_count, self.encoder.width), np.float32)
-        for points, run in self.features(tile):
-            features[tile.array("rows")[points]] = run
-        return features
+    def embed(
+        self, scan: Path | Cloud, options: ReadOptions, by_row: bool = False
+    ) -> tuple[int, Iterator[np.ndarray]]:
+        """The number of points and their features, in the file's order and in pieces.
+
+        Marked noise gets NaN. So do, `by_row`, the rows of the file that hold no point.
+        """
+        with temporary_tile(scan, self.how, options, NOISE) as tile:
+            features, voxels = self.features(tile), np.full(tile.row_count, -1)
+            for first in range(0, tile.point_count, POINTS_AT_ONCE):
+                points = np.arange(first, min(first + POINTS_AT_ONCE, tile.point_count))
+                voxels[tile.array("rows")[points]] = tile.voxels_of(points)
+            voxels = by_file_row(voxels, tile.finite() if by_row else None, -1)
+
+        def pieces() -> Iterator[np.ndarray]:
+            with features:
+                for first in range(0, max(len(voxels), 1), _FEATURES_AT_ONCE):
+                    some = voxels[first : first + _FEATURES_AT_ONCE]
+                    piece = np.full((len(some), features.width), np.nan, np.float32)
+                    if (is_point := some >= 0).any():
+                        piece[is_point] = features[some[is_point]]
+                    yield piece
+
+        return len(voxels), pieces()
 
     @property
     def _device(self) -> torch.device:
         return next(self.encoder.parameters()).device
 
-    def _blend(self, tile: Tile, compute: Callable[[Tile, list[Crop]], Iterable[Tensor]]) -> Runs:
-        on_gpu = self._device.type == "cuda"
+    def _blend(
+        self,
+        tile: Tile,
+        of_crops: Callable[[list[Crop]], Iterable[tuple[Crop, Compute]]],
+        length: int,
+        width: int,
+    ) -> Averages:
+        device, count = self._device, self.how.num_points
+        on_gpu = device.type == "cuda"
 
-        def in_worker(tile: Tile, crops: list[Crop]) -> list[np.ndarray]:
-            with torch.no_grad(), torch.cuda.device(self._device) if on_gpu else nullcontext():
-                return [values.float().cpu().numpy() for values in compute(tile, crops)]
+        @contextmanager
+        def computing() -> Iterator[None]:  # each thread has settings of its own
+            with torch.no_grad(), torch.cuda.device(device) if on_gpu else nullcontext():
+                yield
 
-        crops_at_once = self.crops_at_once or (32 if on_gpu else 4)
-        most_threads = _THREADS_ON_A_GPU if on_gpu else None
-        runs = blend(tile, self.how.num_points, in_worker, crops_at_once, most_threads)
-        tile.readers.add(runs)
-        return runs
+        @computing()
+        def answer(compute: Compute, asked: Asked) -> np.ndarray:
+            return compute(asked).float().cpu().numpy()
+
+        @computing()
+        def look(spots: list[Spot]) -> list[tuple[Crop, Answer]]:
+            crops = [cut(tile, spot.centre, count, spot.covering) for spot in spots]
+            return [(crop, partial(answer, compute)) for crop, compute in of_crops(crops)]
+
+        at_once = self.crops_at_once or (32 if on_gpu else 4), _THREADS_ON_A_GPU if on_gpu else None
+        with ExitStack() as on_failure:
+            averages = on_failure.enter_context(Averages(length, width))
+            blend(cover(tile, count, OVERLAP), look, averages, tile.name, *at_once)
+            on_failure.pop_all()
+        return averages
 
     def _shown(self, tile: Tile, crops: list[Crop]) -> Tensor:
         return torch.stack([self._inputs(tile, crop, crop.shown) for crop in crops])
@@ -155,153 +180,6 @@ class SceneRunner:
         return with_channels(points, attributes, self.how.channels)
 
 
-@contextmanager
-def temporary_tile(scan: Path | Cloud, how: Preprocessing, options: ReadOptions) -> Iterator[Tile]:
-    name = "cloud" if isinstance(scan, Cloud) else str(scan)
-    with tempfile.TemporaryDirectory(prefix="point2vec-") as folder:
-        try:
-            tile = build_tile(scan, how, options, Path(folder))
-        except OSError as error:
-            raise UserError(
-                f"{name}: cannot be sorted in {folder} ({error.strerror or error}). Set TMPDIR to "
-                "a folder with about 100 free bytes for each point."
-            ) from error
-        require(
-            not _is_an_object(tile),
-            f"{name}: is under {2 * VOXELS_A_CELL * tile.voxel_size:g} m wide, and this is a model "
-            "of scenes. If it is a single object, use a model of objects. If not, its unit must be "
-            "the metre.",
-        )
-        # Windows and NFS cannot delete a folder while one of its files is mapped.
-        try:
-            yield tile
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold views of the files
-            raise
-        finally:
-            tile.close()
-
-
-def _is_an_object(tile: Tile) -> bool:
-    """A scan's edge tile may be as small, but it has few points or lies out on a map."""
-    if tile.point_count < _OBJECT_POINTS or len(keys := tile.array("cell_keys")) > _OBJECT_CELLS:
-        return False
-    return bool(abs(cells_of_keys(keys)).max() <= _OBJECT_CELLS)
-
-
-def blend(
-    tile: Tile, count: int, compute: Compute, crops_at_once: int, most_threads: int | None = None
-) -> Generator[tuple[slice, np.ndarray], None, None]:
-    """Cut overlapping crops, and average their results (n, C) without seams.
-
-    A crop's weight falls to nothing at its rim. Crops run from south to north, which is also the
-    order of the tile's points, so only a band of the tile has sums in memory.
-    """
-
-    def work(spots: list[Spot]) -> list[tuple[Crop, np.ndarray]]:
-        crops = [cut(tile, spot.centre, count, spot.covering) for spot in spots]
-        return list(zip(crops, compute(tile, crops), strict=True))
-
-    spots = cover(tile, count, OVERLAP)
-    groups = [spots[first : first + crops_at_once] for first in range(0, len(spots), crops_at_once)]
-    start, sums = 0, np.zeros((0, 1), np.float32)  # the last column sums the weights
-    for results in _in_threads(work, progress(groups, tile.name), most_threads):
-        for crop, values in results:
-            if (end := crop.asked.max() + 1) > start + len(sums):
-                done = _first_point_in_reach(tile, crop.centre, count)
-                finished, rest = np.split(sums, [done - start])
-                yield from _averages(start, finished)
-                length = min(2 * (end - done), tile.point_count - done)
-                start, sums = done, np.zeros((length, values.shape[1] + 1), np.float32)
-                sums[: len(rest)] = rest
-            sums[crop.asked - start] += np.c_[values * crop.weights[:, None], crop.weights]
-    yield from _averages(start, sums)
-
-
-def _averages(start: int, sums: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    if len(sums):
-        yield slice(start, start + len(sums)), sums[:, :-1] / sums[:, -1:]
-
-
-def _first_point_in_reach(tile: Tile, centre: np.ndarray, count: int) -> int:
-    """No crop at or north of `centre` holds an earlier point."""
-    row = cell_of(centre - reach(tile, count), tile.voxel_size)[1] - 3
-    cell = tile.array("cell_keys").searchsorted(key_of(-MOST_CELLS, row))
-    return int(tile.array("voxel_starts")[tile.array("cell_starts")[cell]])
-
-
-def _in_threads(work: Callable[[T], R], items: Iterable[T], most: int | None) -> Iterator[R]:
-    """Each core takes whole items. That is faster than all of them sharing each operation."""
-    cores = torch.get_num_threads()
-    threads = min(cores, most or cores)
-    waiting: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        for item in items:
-            waiting.append(pool.submit(work, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(cores)  # which is also the number that new threads start with
-
-
-# Writing
-
-
-def is_las(path: Path) -> bool:
-    return path.suffix.lower() in LAS_SUFFIXES
-
-
-def require_room_for_codes(codes: Mapping[str, int], source: Path, target: Path) -> None:
-    if not is_las(target):
-        return
-    point_format, largest_code = room_for_codes(source)
-    for name, code in codes.items():
-        remedy = "convert it to LAS 1.4, or " if point_format < 6 else ""
-        require(
-            code <= largest_code,
-            f"{source}: the class {name} is written as {code}, but LAS point format "
-            f"{point_format} holds codes up to {largest_code}. To keep that code, "
-            f"{remedy}write a .txt file.",
-        )
-
-
-def _write(
-    source: Path,
-    options: ReadOptions,
-    target: Path,
-    codes: np.ndarray,
-    confidence: np.ndarray | None,
-    finite: np.ndarray | None,
-) -> None:
-    if is_las(target) and not is_las(source):
-        with warnings.catch_warnings(action="ignore", category=Point2VecWarning):  # said already
-            cloud = read_cloud(source, columns=options.columns)
-    with replacing(target) as draft:
-        try:
-            if not is_las(target):
-                _write_text(draft, codes, confidence, finite)
-            elif is_las(source):
-                write_classified(source, draft, codes, confidence)
-            else:
-                write_as_las(cloud, draft, codes, confidence)
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from error
-        except struct.error as error:
-            raise UserError(f"{source}: its records are damaged. Export it again.") from error
-
-
-def _write_text(
-    target: Path, codes: np.ndarray, confidence: np.ndarray | None, finite: np.ndarray | None
-) -> None:
-    """A line for each row of the file, with -1 where it has no point."""
-    columns = [by_file_row(codes, finite, -1)]
-    if confidence is not None:
-        columns.append(by_file_row(confidence, finite, 0))
-    with target.open("w") as file:
-        for first in range(0, len(columns[0]), _ROWS_AT_ONCE):
-            rows = np.column_stack([column[first : first + _ROWS_AT_ONCE] for column in columns])
-            np.savetxt(file, rows, fmt=["%d", "%.4f"][: len(columns)])
+def _counted(codes: np.ndarray) -> Counter[int]:
+    found, counts = np.unique(codes, return_counts=True)
+    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from functools import partial
 from os import PathLike
 from typing import Any, Protocol, Self, cast
 
@@ -26,6 +25,7 @@ from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.manifest import Manifest
 from point2vec.model.seen import Seen
 from point2vec.nn.encoder import Encoder
+from point2vec.scenes.codes import as_in_model
 from point2vec.scenes.dataset import open_scenes
 from point2vec.train.schedule import Plan, count_batches
 from point2vec.utils.cpu import usable_cpus
@@ -39,10 +39,12 @@ _ABOUT_ANY_DATA = {
 _ABOUT_FOLDERS = {field.name for field in fields(DataConfig)} - {"data_dir", "probes"}
 
 
-def open_corpus(config: DataConfig, usual: Preprocessing, seed: int) -> Corpus[Any]:
-    """`usual` counts where the config is silent."""
+def open_corpus(
+    config: DataConfig, usual: Preprocessing, seed: int, is_new: bool = False
+) -> Corpus[Any]:
+    """`usual` counts where the config is silent. `is_new` says that the model is yet to be made."""
     if config.voxel_size or usual.voxel_size:
-        return open_scenes(config, usual)
+        return open_scenes(config, usual, is_new)
     if config.data_dir == PROCEDURAL:
         from point2vec.data.procedural import open_procedural  # imports numba
 
@@ -102,17 +104,27 @@ class DataModule(LightningDataModule):
         """For data that is open already."""
         module = cls(str(config.data_dir), seed=seed)
         module.config, module.corpus = config, corpus
-        module._opened[corpus.preprocessing, repr(config.classes)] = corpus
+        module._remember(corpus)
         return module
 
-    def open(self, usual: Preprocessing, classes: dict[str, Any] | None) -> Corpus[Any]:
+    def open(
+        self, usual: Preprocessing, classes: dict[str, Any] | None, is_new: bool = False
+    ) -> Corpus[Any]:
         """The arguments are a task's, and count where our own settings are silent."""
-        config = replace(self.config, classes=self.config.classes or classes)
-        if (key := (usual, repr(config.classes))) not in self._opened:
-            opener = partial(open_arrays, self._arrays) if self._arrays else open_corpus
-            corpus = self._opened[key] = opener(config, usual, self.seed)
-            self._opened[corpus.preprocessing, key[1]] = corpus  # as the task will ask for it
-        return self._opened[key]
+        config = replace(self.config, classes=as_in_model(self.config.class_codes, classes))
+        if is_new or (usual, repr(config.class_codes)) not in self._opened:
+            if self._arrays:
+                corpus = open_arrays(self._arrays, config, usual, self.seed)
+            else:
+                corpus = open_corpus(config, usual, self.seed, is_new)
+            self._remember(corpus, usual)
+            return corpus
+        return self._opened[usual, repr(config.class_codes)]
+
+    def _remember(self, corpus: Corpus[Any], *asked_with: Preprocessing) -> None:
+        """Also as the task will ask for it."""
+        for how in (corpus.preprocessing, *asked_with):
+            self._opened[how, repr(getattr(corpus.train, "classes", None))] = corpus
 
     def setup(self, stage: str) -> None:
         self.serve(as_task(self.trainer.lightning_module), trains=stage == "fit")

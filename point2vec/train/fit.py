@@ -16,6 +16,7 @@ from point2vec.data.corpus import Corpus
 from point2vec.data.downloads import how_to_get
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import RUN_KEY
+from point2vec.scenes.codes import as_in_model
 from point2vec.train import ranks
 from point2vec.train.callbacks import (
     ExactResume,
@@ -136,9 +137,15 @@ def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Pat
 
 
 def open_data(settings: Settings) -> Corpus[Any]:
-    return open_corpus(
-        settings.data_config, settings.preprocessing, settings.config.seed_everything
+    config, stored, seed = (
+        settings.data_config,
+        settings.checkpoint,
+        settings.config.seed_everything,
     )
+    if stored is not None:
+        classes = as_in_model(config.class_codes, stored.manifest.scene_classes)
+        config = replace(config, classes=classes)
+    return open_corpus(config, settings.preprocessing, seed, is_new=stored is None)
 
 
 def build_task(

@@ -25,7 +25,7 @@ from point2vec.utils.errors import Point2VecWarning, UserError, require, warn
 
 T = TypeVar("T")
 R = TypeVar("R")
-_CACHE_VERSION = 8  # raise it when the same files would be packed or embedded differently
+_CACHE_VERSION = 9  # raise it when the same files would be packed or embedded differently
 _IN_USE = 5, 32  # Windows' codes for a file that another program has open
 _TRIES, _PAUSE = 150, 0.2
 _KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last used
@@ -39,12 +39,12 @@ _marks_to_leave: dict[Path, str] = {}
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, draft: Path | None = None) -> Iterator[Path]:
     """Yield a path to write to, which replaces `target` once it is complete and on disk."""
     # Beside the target, since a move between file systems is a copy, and can stop halfway.
-    draft = target.with_name(f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}")
+    draft = draft or target.with_name(f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.parent.mkdir(parents=True, exist_ok=True)
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""`point2vec predict` on large tiles, from file to file. The weights do not bear on the speed."""
+"""`predict` and `embed` on large tiles, from file to file. The weights do not bear on the speed."""
 
 import math
 import os
@@ -12,7 +12,7 @@ import point2vec
 from measuring.figures import Figure
 from measuring.workload import CHECKOUT, Workload
 
-SIZES = 2_000_000, 20_000_000
+SCANS = (2_000_000, None), (20_000_000, None), (20_000_000, 20)  # points, and metres a side
 CLASSES = {"other": 1, "ground": 2, "vegetation": 5, "building": 6}
 
 
@@ -22,29 +22,35 @@ def measure(workload: Workload) -> Iterator[Figure]:
         "segment_scenes", overrides={"data.classes": CLASSES}
     )
     task.to_model().save(model)
-    seconds = []
-    for size in SIZES:
-        write_repeated(workload.tile, tile, size)
-        output = workload.folder / f"classified_{size}.laz"
-        command = ["-m", "point2vec", "predict", model, tile, "-o", output]
-        command += ["--device", str(workload.device)]
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *map(str, command)], cwd=CHECKOUT, stdout=sys.stderr
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds.append(time.perf_counter() - began)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, process.args)
-        name = f"predict, {size // 10**6} million points"
-        yield Figure(f"{name}: points a second", size / seconds[-1])
-        yield Figure(f"{name}: peak GB", usage.ru_maxrss * 1024 / 1e9)
-    yield Figure("predict: time for ten times the points", seconds[1] / seconds[0])
+    for size, side in SCANS:
+        write_repeated(workload.tile, tile, size, side)
+        commands = {"predict": ["-o", workload.folder / "classified.laz"]}
+        if size == 20_000_000:
+            commands["embed"] = ["--per", "point", "-o", workload.folder / "features.npy"]
+        for name, flags in commands.items():
+            seconds, peak = run(
+                name, model, tile, *flags, "--overwrite", "--device", workload.device
+            )
+            what = f"{name}, {size // 10**6} million points" + (
+                f" in {side} x {side} m" * bool(side)
+            )
+            yield Figure(f"{what}: points a second", size / seconds)
+            yield Figure(f"{what}: peak GB", peak)
 
 
-def write_repeated(source: Path | None, target: Path, size: int) -> None:
-    """Copies of a tile side by side in a square, cut off at `size` points."""
+def run(*arguments: object) -> tuple[float, float]:
+    """The seconds and the peak gigabytes of a command of point2vec."""
+    command, began = [sys.executable, "-m", "point2vec", *map(str, arguments)], time.perf_counter()
+    process = subprocess.Popen(command, cwd=CHECKOUT, stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+
+
+def write_repeated(source: Path | None, target: Path, size: int, side: int | None) -> None:
+    """Copies of a tile side by side in a square, cut off at `size` points. Or all within `side`."""
     import laspy  # an extra, which the other parts do without
     from write_scenes import as_las, generate
 
@@ -59,4 +65,7 @@ def write_repeated(source: Path | None, target: Path, size: int) -> None:
             points = scan.points[: size - index * len(scan)].copy()
             points.X += index % columns * steps[0]
             points.Y += index // columns * steps[1]
+            if side is not None:  # a centimetre apart, so that no two points are the same
+                points.x = scan.x.min() + (points.x - scan.x.min() + index / 100) % side
+                points.y = scan.y.min() + (points.y - scan.y.min()) % side
             writer.write_points(points)

@@ -12,6 +12,7 @@ import torch
 
 import point2vec
 from point2vec.scenes import crops
+from point2vec.scenes.blending import Averages
 from point2vec.scenes.predict import SceneRunner
 from tests.support import scenes
 from tests.support.runs import cli
@@ -37,19 +38,19 @@ def test_a_gpu_holds_two_batches_however_many_cores_there_are(
 ):
     threads, everyone = set(), threading.Event()
 
-    def compute(tile, crops):
+    def compute(crops):
         threads.add(threading.get_ident())
         if len(threads) >= expected:
             everyone.set()
         assert everyone.wait(60)
         time.sleep(0.01)  # a pool starts another thread only while all are busy
-        return [torch.ones(len(crop.asked), 1) for crop in crops]
+        return [(crop, lambda asked: torch.ones(len(asked.rows), 1)) for crop in crops]
 
     monkeypatch.setattr(SceneRunner, "_device", torch.device(device))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     tile = scenes.tile_of(scenes.scene(), tmp_path / "tile")
-    runs = model.runner(1)._blend(tile, compute)
-    assert sum(len(values) for _, values in runs) == tile.point_count
+    with model.runner(1)._blend(tile, compute, tile.point_count, 1) as averages:
+        assert (averages[:] == 1).all()
     assert (len(threads), torch.get_num_threads()) == (expected, 6)
 
 
@@ -84,19 +85,17 @@ def test_no_file_of_a_tile_is_mapped_when_it_is_deleted(scene_model, workdir, le
 
 
 def test_nor_after_an_error_in_a_thread(model, left_open, monkeypatch):
-    monkeypatch.setattr(crops, "_is_noise", lambda _: 1 / 0)
+    monkeypatch.setattr(crops, "is_apart", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.segment(scenes.scene())
     assert left_open == [(0, 0)]
 
 
 def test_nor_after_an_interruption_between_two_runs_of_points(model, left_open, monkeypatch):
-    def interrupted(runner, tile):
-        runs = runner.features(tile)
-        next(runs)
+    def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(SceneRunner, "features_in_file_order", interrupted)
+    monkeypatch.setattr(Averages, "add", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model.embed_points(scenes.scene(side=72))
     assert left_open == [(0, 0)]

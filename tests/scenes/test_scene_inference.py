@@ -109,7 +109,7 @@ def test_predict_a_folder(scene_model, workdir, tile, cloud, capsys):
     assert "0.laz: is truncated" in refused(
         capsys, "predict", scene_model, "tiles/0.laz", tile, "-o", "new"
     )
-    assert [path.name for path in workdir.glob("new/*")] == ["a.laz"]
+    assert [path.name for path in workdir.glob("new/*.la?")] == ["a.laz"]
 
 
 @pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")

@@ -14,7 +14,7 @@ import point2vec
 from point2vec import Point2VecWarning
 from point2vec.data.config import DataConfig
 from point2vec.nn.fast.pointnet import neighbour_maximum
-from point2vec.scenes.dataset import CropBatches
+from point2vec.scenes.batches import CropBatches
 from point2vec.scenes.head import local_shape
 from point2vec.train.tasks.segment_scenes import prior_shift, soft_miou
 from tests.support import scenes
@@ -272,4 +272,4 @@ def test_a_site_with_test_tiles_only_is_scored_but_not_trained_on(
 
 def test_rare_classes_of_a_classified_tile_are_not_sparse_labels(tiles):
     everything = crop_batches(tiles).scenes
-    assert replace(everything, classes=((1,), (6,))).labelled_share() == 1
+    assert replace(everything, classes={"other": (1,), "building": (6,)}).labelled_share() == 1

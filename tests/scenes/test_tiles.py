@@ -2,6 +2,7 @@
 
 import doctest
 from dataclasses import replace
+from functools import partial
 
 import laspy
 import numpy as np
@@ -12,10 +13,9 @@ from pyproj import CRS
 
 from point2vec import Cloud, UserError
 from point2vec.formats import ReadOptions, las, read_scan
-from point2vec.scenes import crops
+from point2vec.scenes import blending, crops, extent, sorting
 from point2vec.scenes import tile as tiles
 from point2vec.scenes.crops import cover
-from point2vec.scenes.predict import blend
 from tests.support import scenes
 
 
@@ -41,12 +41,12 @@ def test_a_tile_holds_every_point_and_each_voxel_begins_with_its_lowest(tmp_path
 
 def test_a_tile_is_the_same_in_any_pieces_and_any_order(tmp_path, monkeypatch):
     cloud = scenes.scene()
-    monkeypatch.setattr(tiles, "_SAMPLE", 200)
+    monkeypatch.setattr(extent, "_SAMPLE", 200)
     whole = scenes.tile_of(cloud, tmp_path / "whole", "intensity")
-    monkeypatch.setattr(tiles, "POINTS_AT_ONCE", 300)
-    sizes, sort = [], tiles._in_voxel_order
+    monkeypatch.setattr(sorting, "POINTS_AT_ONCE", 300)
+    sizes, sort = [], sorting._in_voxel_order
     monkeypatch.setattr(
-        tiles, "_in_voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
+        sorting, "_in_voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
     )
     shuffled = cloud.take(np.random.default_rng(0).permutation(len(cloud.points)))
     pieces = scenes.tile_of(shuffled, tmp_path / "pieces", "intensity")
@@ -114,7 +114,8 @@ def test_a_crop_is_the_nearest_voxels_whatever_the_density(tmp_path):
         crop = crops.cut(tile, np.array([15.0, 15.0]), 400)
         points = tile.array("points")
         assert len(set(crop.shown)) == 400
-        assert np.array_equal(points[crop.asked] // 0.5, points[crop.shown[crop.anchors]] // 0.5)
+        rows, anchors, _ = crop.asked()
+        assert np.array_equal(points[rows] // 0.5, points[crop.shown[anchors]] // 0.5)
         radii.append(np.hypot(*(points[crop.shown, :2] - 15).T).max())
     assert radii == pytest.approx([(400 * 0.25 / np.pi) ** 0.5] * 2, abs=0.1)
 
@@ -123,7 +124,7 @@ def test_noise_is_asked_about_but_not_shown(tmp_path):
     tile = scenes.tile_of(scenes.with_noise(scenes.scene()), tmp_path / "tile")
     crop = crops.cut(tile, np.array([12.0, 12.0]), 8192)
     assert tile.array("points")[crop.shown, 2].max() < 30
-    assert len(crop.asked) == tile.point_count
+    assert crop.size == tile.point_count
 
 
 def test_a_wire_is_no_noise(tmp_path):
@@ -148,35 +149,47 @@ def test_a_roof_wider_than_the_crop_is_still_above_the_hillside(tmp_path):
     assert np.abs(hill).max() < 0.7
 
 
+def blended(tile, count, answer):
+    def look(spots):
+        cut = [crops.cut(tile, spot.centre, count, spot.covering) for spot in spots]
+        return [(crop, partial(answer, crop)) for crop in cut]
+
+    with blending.Averages(tile.point_count, 1) as averages:
+        blending.blend(cover(tile, count, 2.5), look, averages, "tile", 3)
+        return np.concatenate([values[:, 0] for _, values in averages.runs()])
+
+
 @pytest.mark.parametrize("shape", ["scene", "corridor", "islands", "tower", "speck"])
-def test_blending_gives_every_point_its_value_once(tmp_path, shape):
+def test_blending_gives_every_point_its_value_once(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr(blending, "POINTS_AT_ONCE", 200)
     random = np.random.default_rng(0)
     points = {
         "scene": scenes.with_noise(scenes.scene(side=50, density=2)).points,
         "corridor": random.uniform(0, [2, 400, 1], (3000, 3)),
-        "islands": np.r_[flat(6), flat(3) + 4e6, random.uniform(0, 900, (30, 3))],
+        "islands": np.r_[
+            flat(6), flat(3) + np.array([4e6, 4e6, 0]), random.uniform(0, 900, (30, 3))
+        ],
         "tower": random.uniform(0, [1.9, 1.9, 60], (3000, 3)),
         "speck": np.array([[1.0, 2, 3]]),
     }[shape]
     tile, threads = scenes.tile_of(Cloud(points), tmp_path / "tile"), torch.get_num_threads()
-    runs = list(blend(tile, 128, lambda tile, cut: [c.asked[:, None] for c in cut], 3))
-    assert [run.start for run, _ in runs] == [0, *(run.stop for run, _ in runs[:-1])]
-    found = np.concatenate([values[:, 0] for _, values in runs])
+    sizes = []
+    found = blended(
+        tile, 128, lambda _, asked: sizes.append(len(asked.rows)) or asked.rows[:, None]
+    )
     np.testing.assert_allclose(found, np.arange(len(points)), rtol=1e-5)
     assert torch.get_num_threads() == threads
-    if shape == "corridor":  # only a band is in memory
-        assert max(len(values) for _, values in runs) < len(points) / 4
+    assert max(sizes) <= 200
 
 
 def test_crops_that_disagree_leave_no_seam(tmp_path):
     tile = scenes.tile_of(Cloud(flat(40, 0.5)), tmp_path / "tile")
 
-    def opinions(tile, cut):
-        return [np.full((len(c.asked), 1), (c.centre // 7).sum() % 2) for c in cut]
+    def opinion(crop, asked):
+        return np.full((len(asked.rows), 1), (crop.centre // 7).sum() % 2)
 
     image = np.zeros((80, 80))
-    for run, values in blend(tile, 512, opinions, 4):
-        image[*(tile.array("points")[run, :2] // 0.5).astype(int).T] = values[:, 0]
+    image[*(tile.array("points")[:, :2] // 0.5).astype(int).T] = blended(tile, 512, opinion)
     assert np.ptp(image) > 0.9
     assert max(np.abs(np.diff(image, axis=axis)).max() for axis in (0, 1)) < 0.3
     assert 2 < len(cover(tile, 512, 2.5)) * 512 / tile.voxel_count < 3.5

@@ -8,7 +8,7 @@ from write_scenes import as_las, generate
 from point2vec.data.config import DataConfig
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions
-from point2vec.scenes.tile import build_tile
+from point2vec.scenes.sorting import build_tile
 from tests.support.runs import Run, cli
 
 CLASSES = "{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}"

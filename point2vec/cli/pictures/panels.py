@@ -1,7 +1,7 @@
 """Objects and scenes as the coloured panels of a picture: by features, parts, classes or errors."""
 
 import colorsys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.formats import ReadOptions
 from point2vec.model.model import Model, SceneModel, interpolate_all
-from point2vec.scenes.dataset import to_classes
-from point2vec.scenes.predict import Runs, temporary_tile
+from point2vec.scenes.codes import noise_codes, to_classes
+from point2vec.scenes.sorting import temporary_tile
 from point2vec.utils.errors import require
 
 Colour = tuple[int, int, int]
@@ -102,8 +102,8 @@ class TileSample(NamedTuple):
 
 
 def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) -> TileSample:
-    runner = model.runner()
-    with temporary_tile(path, runner.how, options) as tile:
+    runner, hidden = model.runner(), noise_codes(model.manifest.scene_classes)
+    with temporary_tile(path, runner.how, options, hidden) as tile:
         require(tile.point_count, f"{path}: holds no points")
         require(
             show != "errors" or tile.code_counts,
@@ -112,8 +112,10 @@ def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) 
         )
         rows = thinned_rows(tile.point_count, _MOST_OF_A_TILE)
         rows = rows[_is_in_view(tile.array("points")[rows, 2])]
-        runs = runner.features(tile) if show == "features" else runner.probabilities(tile)
-        values = np.concatenate([*_at_rows(runs, rows)])
+        of_voxels = show == "features"
+        with runner.features(tile) if of_voxels else runner.probabilities(tile) as averages:
+            pieces = np.array_split(tile.voxels_of(rows) if of_voxels else rows, 100)
+            values = np.concatenate([averages[piece] for piece in pieces])
         return TileSample(path, tile.array("points")[rows], tile.array("codes")[rows], values)
 
 
@@ -145,11 +147,6 @@ def _is_in_view(heights: np.ndarray) -> np.ndarray:
     low, high = np.percentile(heights, [2, 98])
     margin = 2 * (high - low) + 10
     return (heights >= low - margin) & (heights <= high + margin)
-
-
-def _at_rows(runs: Runs, rows: np.ndarray) -> Iterator[np.ndarray]:
-    for points, values in runs:
-        yield values[rows[slice(*rows.searchsorted([points.start, points.stop]))] - points.start]
 
 
 # Colours

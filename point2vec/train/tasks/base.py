@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from point2vec.cloud import Cloud, Parts
 from point2vec.data.augmentation import AUGMENTATIONS, Augmentation, draw_rows
 from point2vec.data.batches import Batch, prepared_batch
-from point2vec.data.config import codes_of
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import MANIFEST_KEY, SEEN_KEY, SETTINGS_KEY, Manifest, upgrade
@@ -29,6 +28,7 @@ from point2vec.nn.encoder import Encoder
 from point2vec.nn.lora import add_adapters
 from point2vec.objectives.base import Objective
 from point2vec.objectives.teacher import Teacher
+from point2vec.scenes.codes import with_rest
 from point2vec.train.callbacks import FreezeTransformer
 from point2vec.train.config import Settings, settings_for_script
 from point2vec.train.config_schema import STOCK_CLASSES, FineTuneConfig, TaskConfig
@@ -106,23 +106,22 @@ class Task(LightningModule, Generic[Config, Result]):
         """
         plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
         settings = settings_for_script(cls.name, configs, overrides or {}, plugins)
-        how, codes = settings.preprocessing, settings.data_config.classes
+        how, codes = settings.preprocessing, settings.data_config.class_codes
         if data is not None:
             require(
                 classes is None and parts is None, "`data` already tells the classes and parts."
             )
             if data.config.channels is not None:  # they take the place of the configs'
                 how = replace(how, channels=settings.trained_channels)
-            corpus = data.open(how, codes)
+            corpus = data.open(how, codes, is_new=how.voxel_size is not None)
             return cls.from_settings(
                 settings, corpus.preprocessing, corpus.class_names, corpus.parts
             )
         if how.voxel_size is None:
             return cls.from_settings(settings, how, *_given_labels(classes, parts))
         require(classes is None and parts is None, "The classes of scenes are data.classes.")
-        return cls.from_settings(
-            settings, how, (*(codes or ()),), codes_of(codes) if codes else None
-        )
+        codes = with_rest(codes) if codes else {}  # the data may hold points of no class
+        return cls.from_settings(settings, how, (*codes,), (*codes.values(),) or None)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -14,7 +14,8 @@ from point2vec.data.batches import Batch
 from point2vec.data.config import EXAMPLE_CLASSES
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
-from point2vec.scenes.dataset import CropBatches, WholeTiles, to_classes
+from point2vec.scenes.batches import CropBatches, WholeTiles
+from point2vec.scenes.codes import REST, to_classes
 from point2vec.scenes.head import SceneHead
 from point2vec.scenes.predict import SceneRunner
 from point2vec.scenes.tile import Tile
@@ -83,21 +84,23 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
 
     def evaluate(self, batch: Any, seed: int) -> list[Confusion]:
         runner = SceneRunner(self.encoder, self.head, self.preprocessing, batch.crops_at_once)
-        return [self._confusion(runner, tile).tolist() for tile in batch.tiles]
+        return [self._confusion(runner, *one).tolist() for one in batch.tiles]
 
-    def _confusion(self, runner: SceneRunner, tile: Tile) -> np.ndarray:
-        codes = self.manifest.parts or ()
+    def _confusion(self, runner: SceneRunner, tile: Tile, codes: Parts) -> np.ndarray:
         counts = np.zeros((len(codes),) * 2, np.int64)
-        for points, probabilities in runner.probabilities(tile):
-            truth = to_classes(tile.array("codes")[points], codes)
-            known = truth != UNLABELLED
-            predicted = probabilities.argmax(1)
-            counts += metrics.confusion_matrix(truth[known], predicted[known], len(counts))
+        with runner.probabilities(tile) as probabilities:
+            for points, shares in probabilities.runs():
+                truth = to_classes(tile.array("codes")[points], codes)
+                known = truth != UNLABELLED
+                counts += metrics.confusion_matrix(
+                    truth[known], shares[known].argmax(1), len(codes)
+                )
         return counts
 
     def summarise(self, results: list[Confusion]) -> dict[str, float]:
         counts = np.sum(results, axis=0)
-        ious = metrics.class_scores(counts)["iou"]
+        is_the_users = [name != REST for name in self.manifest.class_names]
+        ious = metrics.class_scores(counts)["iou"][is_the_users]
         accuracy = np.trace(counts) / max(counts.sum(), 1)
         return {"miou": metrics.mean_of_known(ious), "point_acc": float(accuracy)}
 
@@ -155,8 +158,9 @@ class EstimateClassShares(Callback):
         with evaluating(task):
             runner = SceneRunner(task.encoder, head, task.preprocessing)
             for _ in range(_CROPS):
-                tile, crop = batches.anywhere(random, _POINTS_A_CROP)
-                logits += runner.logits(tile, [crop])
+                tile, crop = batches.anywhere(random)
+                asked = crop.asked(random.integers(crop.size, size=_POINTS_A_CROP))
+                logits.append(runner.logits(tile, [crop])[0](asked))
         head.shift.copy_(prior_shift(torch.cat(logits).float(), head.labels_seen))
 
 

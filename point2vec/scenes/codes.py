@@ -1,0 +1,80 @@
+"""What a scan's class codes mean: which are noise, which are kept, and which are no label at all.
+
+The numbers are those of the LAS specification (ASPRS, 2019).
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from point2vec.cloud import UNLABELLED, Parts
+from point2vec.utils.errors import require
+
+Classes = Mapping[str, Sequence[int]]
+UNCLASSIFIED = UNLABELLED, 0, 1  # an empty cell, and the two codes that LAS has for it
+GROUND, NOISE = 2, (7, 18)
+REST = "other codes"  # the class that we add for all that the user's classes leave out
+_LAST_STANDARD = 22
+_MAY_BE_GROUND = 8, 9, 10, 11, 12, 20  # key points, water, rails, roads, overlap, ignored ground
+
+
+def to_classes(codes: np.ndarray, classes: Parts) -> np.ndarray:
+    """Each code's class, or -1 for a code of none."""
+    labels = np.full(len(codes), UNLABELLED)
+    for label, own in enumerate(classes):
+        labels[np.isin(codes, own)] = label
+    return labels
+
+
+def noise_codes(classes: Classes | None, learns: bool = False) -> tuple[int, ...]:
+    """Those whose points the model must not see. A user may have given them another meaning."""
+    taken = [own for name, own in (classes or {}).items() if learns or "noise" not in name.lower()]
+    return tuple(code for code in NOISE if not any(code in own for own in taken))
+
+
+def rest_codes(found: Collection[int], classes: Classes, is_standard: bool) -> list[int]:
+    """Those of `found` that are in no class, and whose points are surely of none.
+
+    They are taught as the class of code 1. Where that is one of the user's, it may mean anything
+    unless the codes are the standard ones.
+    """
+    listed = {code for own in classes.values() for code in own}
+    rest = [code for code in found if code not in (*listed, *UNCLASSIFIED, *NOISE)]
+    if is_standard:
+        return [code for code in rest if code not in _MAY_BE_GROUND and code <= _LAST_STANDARD]
+    return rest if REST in classes else []
+
+
+def with_rest(classes: Classes) -> dict[str, tuple[int, ...]]:
+    """With a class that is written as 1, if that code is free."""
+    own = {name: tuple(codes) for name, codes in classes.items()}
+    return own if any(1 in codes for codes in own.values()) else own | {REST: (1,)}
+
+
+def as_in_model(given: Classes | None, of_model: Classes | None) -> Any:
+    """The classes that the user gives, with the one that was added when the model was made."""
+    return of_model if not given or with_rest(given) == of_model else given
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """Which of a file's own codes outlast a model's opinion."""
+
+    classes: Classes
+    also: tuple[int, ...] = ()
+    reclassify: bool = False
+
+    def __post_init__(self) -> None:
+        require(not (self.also and self.reclassify), "Keep codes or reclassify all, but not both.")
+
+    @property
+    def hidden(self) -> tuple[int, ...]:
+        return () if self.reclassify else noise_codes(self.classes)
+
+    def keeps(self, codes: np.ndarray) -> np.ndarray:
+        if self.reclassify:
+            return np.zeros(len(codes), bool)
+        known = [*UNCLASSIFIED, *(code for own in self.classes.values() for code in own)]
+        return np.isin(codes, [code for code in known if code not in self.also], invert=True)
