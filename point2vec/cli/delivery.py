@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save
 
 from point2vec.cli import Parser, whole
@@ -82,8 +83,8 @@ def classify_delivery(model: SceneModel, options: argparse.Namespace) -> None:
 
     def classify(tile: Path) -> Record:
         """Read, run and write."""
-        writer = ScanWriter(tile, everything.options, targets[tile]) if targets else None
-        result = runner.classify(tile, everything.options, keeping)
+        writer = ScanWriter(tile, reading, targets[tile]) if targets else None
+        result = runner.classify(tile, reading, keeping)
         record = _record(result, model.codes)
         if writer is not None:
             receipt = {"source": receipts.digest_of(tile), "settings": settings, "record": record}
@@ -93,6 +94,8 @@ def classify_delivery(model: SceneModel, options: argparse.Namespace) -> None:
         return record
 
     keep_freed_memory()
+    os.environ.setdefault("RAYON_NUM_THREADS", str(torch.get_num_threads()))  # those of lazrs
+    reading = replace(everything.options, in_threads=True)
     runner, problems = model.runner(options.batch_size), dict[Path, str]()
     files = replace(everything, paths=left, others=len(everything.paths) - len(left))
     try:

@@ -25,9 +25,11 @@ CloudLike = np.ndarray | Tensor | Cloud | str | PathLike[str]
 class Asked(NamedTuple):
     """Labelled points of a scene. They are the last Q of their crop's points in the batch."""
 
-    heights: Tensor  # (B, N, H), above the ground, of the points before them
-    anchors: Tensor  # (B, Q): which of those stands for each
+    anchors: Tensor  # (B, Q): which of the points before them stands for each
     labels: Tensor  # (B, Q), or -1 where a crop has too few
+    heights: Tensor  # and the rest of the crops' `Ground`
+    map: Tensor
+    places: Tensor
 
 
 class Batch(NamedTuple):

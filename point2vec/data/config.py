@@ -11,7 +11,7 @@ from point2vec.data.preprocessing import SCENE_SCALE, Axis, Preprocessing
 from point2vec.formats import Columns
 from point2vec.utils.errors import require
 
-PROCEDURAL = "procedural"
+PROCEDURAL, SIMULATED = "procedural", "simulated"
 EXAMPLE_CLASSES = "--data.classes '{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}'"
 _OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced", "label_fraction")
 
@@ -21,7 +21,8 @@ class DataConfig:
     """The data, and how it is batched."""
 
     data_dir: str | None = None
-    """A benchmark's folder or your own. "procedural" is endless random shapes to pretrain on, and
+    """A benchmark's folder or your own. "procedural" is endless random shapes to pretrain on,
+    "simulated" is endless labelled airborne scans, and
     "generated" or "generated:COUNT" is the demo's labelled shapes."""
     variant: str | None = None
     """ShapeNet55: train_25, train_50 or train_75. ScanObjectNN: such as OBJ-BG or split1/PB-T25."""

@@ -230,7 +230,7 @@ def _pieces(path: Path, options: ReadOptions, in_metres: bool) -> Iterator[Cloud
         return
     _warn_of_unused_columns(path.suffix.lower(), options)
     with path.open("rb") as file:
-        for block in las.Blocks(file, path).read(options.attributes):
+        for block in las.Blocks(file, path, in_threads=options.in_threads).read(options.attributes):
             # Whether 16 bits hold 8-bit colours shows only in the whole file; see `file_scaling`.
             colors = {name: block.fields[name] / 65535 for name in _COLORS if name in block.fields}
             geometry, unit = converted(block)

@@ -62,6 +62,7 @@ class ReadOptions:
     label_column: int | str | None = None
     attributes: bool = True
     unit: str | None = None  # of a scan that states none: a key of UNITS
+    in_threads: bool = False  # decompress LAZ on all cores; a process that will fork must not
     verbatim: bool = False  # for a copy: attributes keep their values, and unnamed columns count
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ _EMPTY_CHUNK_TABLE_BYTES = 32  # at most, with the offset to it
 _SPARE_CHUNK_BYTES = 8  # more than any encoder adds after the last point
 _UNCHUNKED = b"\1\0"  # at the start of LASzip's settings
 _ITEMS_AT, _NEWEST_COMPRESSION = 34, 3
+_CHUNK = 50_000  # points, as LASzip has it by default
 _VLR_HEADER_BYTES = 54
 _WKT_RECORD = 2112
 DEGREES_A_STEP = 0.006  # of the scan angle, from point format 6 on
@@ -83,10 +84,12 @@ class _Watched:
 class Blocks:
     """A file's points, a few megabytes at a time. With `is_limited`, at most MAX_POINTS."""
 
-    def __init__(self, file: BinaryIO, path: Path, is_limited: bool = False) -> None:
+    def __init__(
+        self, file: BinaryIO, path: Path, is_limited: bool = False, in_threads: bool = False
+    ) -> None:
         laspy = import_extra("laspy", "las", "reading LAS and LAZ")
         _check_record_count(file)
-        backend = laspy.LazBackend.Lazrs  # the parallel one's threads would not survive a fork
+        backend = laspy.LazBackend.Lazrs
         with _Watched(file).parsing() as self._file:
             self._reader = laspy.LasReader(self._file, laz_backend=backend, read_evlrs=False)
         self._path, self.header = path, self._reader.header
@@ -94,6 +97,10 @@ class Blocks:
         if is_limited:
             base.check_count(self.header.point_count or _count_points(file, self.header, path))
         self.count = self.header.point_count = _count_points(file, self.header, path)
+        if in_threads and self.header.are_points_compressed and self.count:
+            settings = _compression(self.header)  # each thread holds a whole chunk
+            if settings[:2] != _UNCHUNKED and struct.unpack_from("<12xI", settings)[0] <= _CHUNK:
+                self._reader.laz_backend = laspy.LazBackend.LazrsParallel
         start = file.tell()
         self.units = stated_units(_find_wkt(file, self.header), self.header)
         file.seek(start)

@@ -56,11 +56,16 @@ def require_copyable(blocks: Blocks, target: Path) -> None:
 
 
 def write_classified(
-    source: Path, target: Path, codes: np.ndarray, confidence: np.ndarray | None, suffix: str = ""
+    source: Path,
+    target: Path,
+    codes: np.ndarray,
+    confidence: np.ndarray | None,
+    suffix: str = "",
+    in_threads: bool = False,
 ) -> None:
     """The suffix, by default `target`'s, says whether to compress. `confidence` is a new field."""
     with source.open("rb") as file, source.open("rb") as of_points, target.open("w+b") as copy:
-        blocks = Blocks(of_points, source)
+        blocks = Blocks(of_points, source, in_threads=in_threads)
         point_format = blocks.header.point_format
         header, records, padding = _read_start(file)
         extra_bytes = point_format.num_extra_bytes
@@ -91,7 +96,8 @@ def write_classified(
         if laszip is None:
             copy.writelines(points)
         else:
-            compressor = lazrs.LasZipCompressor(copy, laszip)
+            kind = lazrs.ParLasZipCompressor if in_threads else lazrs.LasZipCompressor
+            compressor = kind(copy, laszip)
             for block in points:
                 compressor.compress_many(block)
             compressor.done()

@@ -69,6 +69,7 @@ class ScanWriter:
 
     def __init__(self, source: Path, options: ReadOptions, target: Path) -> None:
         self._source, self._target, self._converted = source, target, None
+        self._in_threads = options.in_threads
         if is_las(target) and not is_las(source):
             with warnings.catch_warnings(action="ignore", category=Point2VecWarning):  # said later
                 cloud = read_with(source, replace(options, label_column=None, verbatim=True))
@@ -91,7 +92,8 @@ class ScanWriter:
             if not is_las(self._target):
                 _write_text(draft, codes, confidence, finite)
             elif self._converted is None:
-                write_classified(self._source, draft, codes.astype(np.uint8), confidence, suffix)
+                codes = codes.astype(np.uint8)
+                write_classified(self._source, draft, codes, confidence, suffix, self._in_threads)
             else:
                 require(
                     codes.max(initial=0) <= 255,

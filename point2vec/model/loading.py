@@ -203,6 +203,7 @@ def _least_weights(manifest: Manifest) -> float:
         count += head.width**2 / 2 + (head.width / 2 + classes / 8) * labels
     elif isinstance(head, SceneHeadConfig):
         count += head.depth * (head.width**2 + _BYTES_OF_KEYS) + head.width * classes
+        count += 100 * head.wide_view**2
     return count + count_columns(manifest.preprocessing.channels)
 
 

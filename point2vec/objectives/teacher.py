@@ -28,7 +28,7 @@ class TeacherConfig:
     def __post_init__(self) -> None:
         require(
             0 <= self.decay_start <= 1 and 0 <= self.decay_end <= 1,
-            "model.objective.teacher: the decays must lie between 0 and 1.",
+            "The teacher's decays must lie between 0 and 1.",
         )
 
 

@@ -28,6 +28,7 @@ DISTANCES_WORTH_A_PART = 2**21
 PARTS_PER_THREAD = 4  # so that the others make up for a thread that starts late
 
 BUCKET = 128  # points in a bucket
+WORTH_BUCKETS = 3000  # queries and points, from which sorting into buckets pays in kNN
 BLOCK = 32  # keys that share one stored minimum
 TOGETHER = 4  # queries whose tournaments take turns, since each round waits for the one before
 INT32_MAX = 2**31 - 1  # above every distance and every index
@@ -44,7 +45,8 @@ def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:
 
 
 def knn(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    return _search(find_nearest, queries, points, k)
+    is_large = min(queries.shape[1], points.shape[1]) >= WORTH_BUCKETS and k <= BLOCK
+    return _search(find_nearest_in_buckets if is_large else find_nearest, queries, points, k)
 
 
 def ball_query(queries: Tensor, points: Tensor, k: int, radius: float) -> Tensor:
@@ -292,6 +294,62 @@ def find_nearest(
                 for t in range(together):
                     block = groups[cloud, q + t, rank] // BLOCK
                     block_minima[t, block] = _minimum(block_keys[t, block])
+
+
+@kernel
+def find_nearest_in_buckets(
+    queries: np.ndarray, points: np.ndarray, groups: np.ndarray, first: int, stop: int
+) -> None:
+    """The same, but it looks only into buckets whose box is nearer than the `k`th point so far."""
+    _, query_count, k = groups.shape
+    best, distances = np.empty(k, np.int64), np.empty(BUCKET, np.int32)
+    near = np.empty(BUCKET, np.int32)
+    for cloud in range(first // query_count, (stop - 1) // query_count + 1):
+        xyz, priorities, _ = _fill_buckets(points[cloud], _morton_ranks(points[cloud]))
+        low, high = _bounding_boxes(xyz)
+        to_boxes = np.empty(len(xyz), np.int64)
+        for q in _queries_among_rows(cloud, query_count, first, stop):
+            x, y, z = queries[cloud, q, 0], queries[cloud, q, 1], queries[cloud, q, 2]
+            for b in range(len(xyz)):
+                gaps = _gap(x, low[0, b], high[0, b]), _gap(y, low[1, b], high[1, b])
+                to_box = _distance_bits(gaps[0], gaps[1], _gap(z, low[2, b], high[2, b]))
+                to_boxes[b] = np.int64(to_box) << 32 | b
+            best[:], limit = NO_POINT, np.int32(INT32_MAX)
+            nearest = _minimum(to_boxes)
+            while nearest != NO_POINT and nearest >> 32 <= limit:
+                b = nearest & INT32_MAX
+                for i in range(BUCKET):
+                    bits = _distance_bits(x - xyz[b, 0, i], y - xyz[b, 1, i], z - xyz[b, 2, i])
+                    distances[i] = bits if priorities[b, i] else INT32_MAX  # for padding
+                if limit == INT32_MAX:
+                    limit = _just_enough(distances, k)
+                found = 0
+                for i in range(BUCKET):  # without a branch
+                    near[found] = i
+                    found += distances[i] <= limit
+                for place in range(found):
+                    i = near[place]
+                    key = np.int64(distances[i]) << 32 | INT32_MAX - priorities[b, i]
+                    for rank in range(k - 1, 0, -1):
+                        best[rank] = max(best[rank - 1], min(best[rank], key))
+                    best[0] = min(best[0], key)
+                limit = min(limit, np.int32(best[k - 1] >> 32))
+                to_boxes[b] = NO_POINT
+                nearest = _minimum(to_boxes)
+            for rank in range(k):
+                groups[cloud, q, rank] = best[rank] & INT32_MAX
+
+
+@subroutine
+def _just_enough(distances: np.ndarray, k: int) -> np.int32:
+    """A limit that `k` of the distances, or a few more, lie within."""
+    limit = np.int32(INT32_MAX)
+    for bit in range(30, 20, -1):
+        lower, within = np.int32(limit - (1 << bit)), np.int32(0)
+        for i in range(BUCKET):
+            within = np.int32(within + (distances[i] <= lower))
+        limit = lower if within >= k else limit
+    return limit
 
 
 @kernel

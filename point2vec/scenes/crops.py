@@ -3,24 +3,23 @@
 So it has the same number of points in a forest as on a field, and its size in metres varies.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from scipy import ndimage
 from scipy.spatial import KDTree
-from torch import Tensor
 
 from point2vec.cloud import Cloud
 from point2vec.data.preprocessing import SCENE_SCALE, turn_y_up
 from point2vec.scenes.noise import is_apart
 from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of, cells_of_keys, key_of, ranges
 
-# In cells. A morphological opening takes away whatever is narrower, and leaves slopes as they are.
-OPENINGS = (3, 9, 21)
-MARGIN = max(OPENINGS) + 1  # the cells beyond a point that can bear on its heights
 _WELL_INSIDE = 0.9  # of a crop's radius
+_OVERLAP = 2.5  # how many round crops a point is in
+_FULLEST_BLOCK = 0.86  # the share of a crop that it answers for; the rest is a margin
+_WIDEST_BLOCK, _MARGIN = 30, 4  # in cells, so that the crop lies well within its map
+SQUARE = np.zeros(2)
 
 
 class Asked(NamedTuple):
@@ -73,13 +72,31 @@ def reach(tile: Tile, count: int) -> float:
     return 1.4 * count**0.5 * tile.voxel_size
 
 
-def surroundings(tile: Tile, centre: np.ndarray, radius: float) -> Surroundings:
-    cell_size = tile.voxel_size * VOXELS_A_CELL
-    low, high = cell_of(np.stack([centre - radius, centre + radius]), tile.voxel_size)
+def cells_within(tile: Tile, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers (M,) and the places (M, 2) of the tile's cells from one corner to another."""
     keys, rows = tile.array("cell_keys"), np.arange(low[1], high[1] + 1)
-    index = ranges(*(keys.searchsorted(key_of(x, rows)) for x in (low[0], high[0] + 1)))
-    cells = cells_of_keys(keys[index])
-    distances = np.hypot(*((cells + 0.5) * cell_size - centre).T)
+    numbers = ranges(*(keys.searchsorted(key_of(x, rows)) for x in (low[0], high[0] + 1)))
+    return numbers, cells_of_keys(keys[numbers])
+
+
+def distances_of(offsets: np.ndarray, shape: np.ndarray | None) -> np.ndarray:
+    """Those of offsets (N, 2) from a crop's centre. Its `shape` is None for a disc.
+
+    For a rectangle, it is how much longer each half side is than the shorter one.
+    """
+    if shape is None:
+        return np.hypot(*offsets.T)
+    return np.maximum(*(np.abs(offsets) - shape).T)
+
+
+def surroundings(
+    tile: Tile, centre: np.ndarray, radius: float, shape: np.ndarray | None = None
+) -> Surroundings:
+    cell_size, half = tile.voxel_size * VOXELS_A_CELL, radius + (0 if shape is None else shape)
+    index, cells = cells_within(
+        tile, *cell_of(np.stack([centre - half, centre + half]), tile.voxel_size)
+    )
+    distances = distances_of((cells + 0.5) * cell_size - centre, shape)
     order, starts = distances.argsort(), tile.array("cell_starts")
     index = index[order]
     return Surroundings(index, cells[order], distances[order], starts[index + 1] - starts[index])
@@ -91,12 +108,17 @@ def cut(
     count: int,
     covering: float = 0.0,
     sparser: "Sparser | None" = None,
+    shape: np.ndarray | None = None,
 ) -> Crop:
     """Show `count` points, and ask about at least those that lie within `covering` metres."""
     cell_size, most = tile.voxel_size * VOXELS_A_CELL, max(reach(tile, count), covering)
-    around = surroundings(tile, centre, most + 2 * cell_size)
+    if shape is not None:
+        most = max(min(most, (_WIDEST_BLOCK / 2 + _MARGIN) * cell_size - shape.max()), covering)
+    around = surroundings(tile, centre, most + 2 * cell_size, shape)
     enough = count if sparser is None else round(count / sparser.share)
-    radius = max(around.radius_of(enough, most), covering) + 1.5 * cell_size
+    radius = (
+        max(around.radius_of(enough, most), covering) + (1.5 if shape is None else 1) * cell_size
+    )
     cells, starts = around.numbers[around.distances <= radius], tile.array("cell_starts")
     voxels = ranges(starts[cells], starts[cells + 1])
     lows = tile.array("cell_lows")[cells].repeat(starts[cells + 1] - starts[cells])
@@ -106,7 +128,7 @@ def cut(
         voxels, lows, firsts, ends = (of[firsts < ends] for of in (voxels, lows, firsts, ends))
 
     points = tile.array("points")[firsts]
-    distances = np.hypot(*(points[:, :2] - centre).T)
+    distances = distances_of(points[:, :2] - centre, shape)
     order = distances.argsort(kind="stable")
     if (is_above := points[order, 2].astype(np.float32) >= lows[order]).any():
         order = order[is_above]
@@ -117,7 +139,7 @@ def cut(
     anchors[shown] = np.arange(len(shown))
     if (others := inside[anchors[inside] < 0]).size:
         anchors[others] = KDTree(points[shown]).query(points[others])[1]
-    weights = (1 - (distances / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
+    weights = (1 - (distances.clip(0) / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
     of_voxels = voxels, firsts, ends, anchors, weights.astype(np.float32)
     repeated = np.arange(count) % len(shown)
     return Crop(centre, firsts[shown][repeated], *(of[inside] for of in of_voxels))
@@ -147,73 +169,65 @@ def crop_cloud(tile: Tile, rows: np.ndarray, origin: np.ndarray) -> Cloud:
     return Cloud(turn_y_up(points.astype(np.float32), "z"), attributes=attributes)
 
 
-def crop_heights(tile: Tile, crop: Crop) -> Tensor:
-    """Those (N, H) of the shown points above the ground, which a crop of a roof could not tell."""
-    points, cell_size = tile.array("points")[crop.shown], tile.voxel_size * VOXELS_A_CELL
-    radius = np.abs(points[:, :2] - crop.centre).max() + MARGIN * cell_size
-    around = surroundings(tile, crop.centre, radius)
-    lows = tile.array("cell_lows")[around.numbers]
-    metres = heights_above_ground(points, around.cells, lows, tile.voxel_size)
-    return torch.from_numpy(metres / (SCENE_SCALE * tile.voxel_size)).float()
-
-
-def heights_above_ground(
-    points: np.ndarray, cells: np.ndarray, lows: np.ndarray, voxel_size: float
-) -> np.ndarray:
-    """Points (N, 3) -> (N, openings), given the cells (M, 2) around them and their lows (M,)."""
-    own = cell_of(points[:, :2], voxel_size)
-    corner, end = own.min(0) - MARGIN, own.max(0) + MARGIN + 1
-    near = ((cells >= corner) & (cells < end)).all(1)
-    raster = np.full(end - corner, np.inf, np.float32)
-    raster[*(cells[near] - corner).T] = lows[near]
-    third_lowest = ndimage.rank_filter(raster, 2, size=3)  # an echo from underground makes a pit
-    raster = np.maximum(raster, third_lowest, where=np.isfinite(third_lowest), out=raster)
-
-    at = (points[:, :2] / (voxel_size * VOXELS_A_CELL) - corner - 0.5).T
-    heights = []
-    for size in OPENINGS:
-        eroded = ndimage.minimum_filter(raster, size)
-        eroded[np.isinf(raster)] = -np.inf  # beyond the scan, or a roof at its edge would stay
-        ground = ndimage.maximum_filter(eroded, size)
-        ground[np.isinf(ground)] = 0  # too far from any point to be read
-        heights.append(points[:, 2] - ndimage.map_coordinates(ground, at, order=1))
-    return np.stack(heights, axis=1)
-
-
 # Covering a tile, so that every point lies well inside a crop
 
 
 class Spot(NamedTuple):
     centre: np.ndarray  # (2,)
     covering: float  # the distance to the farthest point that this crop answers for
+    shape: np.ndarray | None = None
+    cells: np.ndarray | None = None  # of a block: the sorted numbers of those that it answers for
+
+    def cut(self, tile: Tile, count: int) -> Crop:
+        crop = cut(tile, self.centre, count, self.covering, shape=self.shape)
+        if self.cells is None:
+            return crop
+        cells = tile.array("cell_starts").searchsorted(crop.voxels, side="right") - 1
+        is_own = np.isin(cells, self.cells)
+        return Crop(crop.centre, crop.shown, *(of[is_own] for of in crop[2:]))
 
 
-def cover(tile: Tile, count: int, overlap: float) -> list[Spot]:
-    """Spots for crops of `count` points, from south to north. A point is in about `overlap`."""
+def cover(tile: Tile, count: int, in_blocks: bool = False) -> list[Spot]:
+    """Spots for crops of `count` points: discs that overlap, or blocks that lie side by side."""
     if not tile.point_count:
         return []
     cells = cells_of_keys(tile.array("cell_keys")).astype(np.int32)
     sizes = np.diff(tile.array("cell_starts")).astype(np.int32)
-    return sorted(_split(tile, cells, sizes, count, overlap), key=lambda spot: spot.centre[1])
+    if in_blocks:
+        return list(_blocks(tile, np.c_[cells, np.arange(len(cells))], sizes, count))
+    return sorted(_discs(tile, cells, sizes, count), key=lambda spot: spot.centre[1])
 
 
-def _split(
-    tile: Tile, cells: np.ndarray, sizes: np.ndarray, count: int, overlap: float
-) -> Iterator[Spot]:
-    """Cut across the longer side, into parts with equally many voxels, until each fits a crop."""
+def _discs(tile: Tile, cells: np.ndarray, sizes: np.ndarray, count: int) -> Iterator[Spot]:
     cell_size = tile.voxel_size * VOXELS_A_CELL
-    low, high = cells.min(0), cells.max(0)
-    parts = max(round(sizes.sum() * overlap / count), 1)
+    parts = max(round(sizes.sum() * _OVERLAP / count), 1)
     if parts == 1 or len(cells) == 1:
-        centre = (low.astype(float) + high + 1) / 2 * cell_size
+        centre = (cells.min(0).astype(float) + cells.max(0) + 1) / 2 * cell_size
         farthest = np.hypot(*((cells + 0.5) * cell_size - centre).T).max()
         most = reach(tile, count)
         if farthest <= _WELL_INSIDE * surroundings(tile, centre, most).radius_of(count, most):
             yield Spot(centre, farthest + 0.71 * cell_size)
             return
         parts = 2
-    along = cells[:, (high - low).argmax()]
-    order = along.argsort(kind="stable")
+    for half in _halves(cells, sizes, parts):
+        yield from _discs(tile, cells[half], sizes[half], count)
+
+
+def _blocks(tile: Tile, cells: np.ndarray, sizes: np.ndarray, count: int) -> Iterator[Spot]:
+    """`cells` (M, 3) have their numbers in the last column."""
+    low, end = cells[:, :2].min(0), cells[:, :2].max(0) + 1
+    parts = math.ceil(sizes.sum() / (_FULLEST_BLOCK * count))
+    if len(cells) == 1 or (parts == 1 and max(end - low) <= _WIDEST_BLOCK):
+        centre, half = np.array([low + end, end - low]) / 2 * tile.voxel_size * VOXELS_A_CELL
+        yield Spot(centre, half.min() + 1e-6, half - half.min(), np.sort(cells[:, 2]))
+        return
+    # A little to spare, or uneven halves would each need one more cut.
+    for side in _halves(cells[:, :2], sizes, max(2, math.ceil(1.03 * parts - 0.9))):
+        yield from _blocks(tile, cells[side], sizes[side], count)
+
+
+def _halves(cells: np.ndarray, sizes: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Cut across the longer side, on the way to `parts` with equally many voxels."""
+    order = cells[:, np.ptp(cells, axis=0).argmax()].argsort(kind="stable")
     before = sizes[order].cumsum().searchsorted(sizes.sum() * (parts // 2) / parts)
-    for half in np.split(order, [np.clip(before, 1, len(order) - 1)]):
-        yield from _split(tile, cells[half], sizes[half], count, overlap)
+    return np.split(order, [np.clip(before, 1, len(order) - 1)])

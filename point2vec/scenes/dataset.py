@@ -74,6 +74,7 @@ class SceneSet(Split):
     is_held_out: bool
     labels_per_class: int | None = None
     labelling: Labelling = field(default_factory=Labelling)
+    is_wide: bool = False  # whether the head has a wide view
     is_endless = True
 
     def codes_in(self, tile: Tile) -> Parts:

@@ -6,10 +6,11 @@ from scipy.spatial import KDTree
 from point2vec.cloud import ODD_NUMBERS
 
 _SAMPLE = 100_000  # points, or up to twice as many
-_NEIGHBOURS, _PROBES = 8, 2000
+_NEIGHBOURS, _FOR_DENSITY = 8, (30_000, 1000)  # at most: points to search, and to search from
 _FEW, _MANY = 100, 5000  # points. A survey's edge tile may have a few, in any arrangement.
 _HIGHEST, _MOST_RELIEF = 9000, 2500  # metres
 _POLE, _LAST_ZONE = 1.05e7, 6.2e7  # an easting may begin with the number of its zone
+HASH_BITS = 24
 SPARSEST = 8  # voxels between two points
 
 
@@ -26,7 +27,7 @@ class Sample:
         while self.count > 2 * _SAMPLE * self.stride:
             self.stride *= 2
         hashes = position_hash(points)
-        old, new = self._hashes % self.stride == 0, hashes % self.stride == 0
+        old, new = (self._hashes & self.stride - 1 == 0, hashes & self.stride - 1 == 0)
         self.values = np.concatenate([self.values[old], values[new]]) if old.any() else values[new]
         self._hashes = np.r_[self._hashes[old], hashes[new]]
 
@@ -34,15 +35,16 @@ class Sample:
 def position_hash(points: np.ndarray) -> np.ndarray:
     millimetres = (points * 1000).round().astype(np.int64).view(np.uint64)
     mixed = millimetres @ ODD_NUMBERS
-    return (mixed ^ mixed >> 29) * ODD_NUMBERS[0] >> 40
+    return (mixed ^ mixed >> 29) * ODD_NUMBERS[0] >> 64 - HASH_BITS
 
 
 def density_of(sample: np.ndarray, stride: int) -> float:
     """Points a square metre where there are any, from every so many points (N, 3) of a scan."""
     if (count := min(_NEIGHBOURS, len(sample) - 1)) < 1:
         return 0.0
-    xy = sample[:, :2]
-    probes = xy[np.lexsort(xy.T)[:: 1 + len(xy) // _PROBES]]
+    hashes = position_hash(sample) // stride
+    xy, probes = (sample[hashes % (1 + len(sample) // most) == 0, :2] for most in _FOR_DENSITY)
+    stride *= 1 + len(sample) // _FOR_DENSITY[0]
     radius = np.median(KDTree(xy, balanced_tree=False).query(probes, [count + 1])[0])
     return stride * count / (np.pi * max(radius, 1e-6) ** 2)
 

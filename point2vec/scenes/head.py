@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec import ops
+from point2vec.cloud import Parts
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import Linear, without_autocast
 from point2vec.nn.fast.pointnet import neighbour_maximum
-from point2vec.nn.transformer import dense
+from point2vec.scenes.ground import HEIGHTS, WIDE_HEIGHTS, Ground
+from point2vec.scenes.wide_view import WideView
 from point2vec.utils.errors import require
 
-HEIGHTS = 3  # above the ground, as it is estimated at three scales
+_COPIES_APART = 4  # in the encoder's unit
 MEASURES = 7  # of a point's surroundings, which turning about y leaves alone
 
 
@@ -33,11 +36,15 @@ class SceneHeadConfig:
     """Number of layers that mix neighbours, both before and after the patches' features join."""
     dropout: float = 0.0
     """Dropout on the patches' features."""
+    wide_view: int = 0
+    """Width of a U-Net on a map of 192 x 192 voxels around each crop, or 0 for none. With it,
+    crops need not overlap, so prediction is faster."""
 
     def __post_init__(self) -> None:
         for name in ("width", "neighbours", "depth"):
             require(getattr(self, name) > 0, f"model.head.{name} must be positive.")
         require(0 <= self.dropout < 1, "model.head.dropout must be in [0, 1).")
+        require(self.wide_view >= 0, "model.head.wide_view must not be negative.")
 
 
 class Described(NamedTuple):
@@ -46,26 +53,32 @@ class Described(NamedTuple):
     positions: Tensor  # (B * N, 3), in voxels
     features: Tensor  # (B * N, width)
     slopes: Tensor  # (B * N, 2), of the plane through its neighbours
-    levels: Tensor  # (B * N, HEIGHTS + 2): of the ground, that plane and the lowest neighbour
+    levels: Tensor  # (B * N, H + 2): of the ground, that plane and the lowest neighbour
 
 
 class SceneHead(nn.Module):
     """`voxel` is a voxel's side in the encoder's units, and `columns` those of the channels."""
 
     labels_seen: Tensor  # (classes,): how many of each training has shown
-    shift: Tensor  # (classes,): added to the logits outside training; see callbacks/class_shares.py
+    shift: Tensor  # (classes,): added to the logits outside training; see EstimateClassShares
 
     def __init__(
         self, config: SceneHeadConfig, dim: int, columns: int, classes: int, voxel: float
     ) -> None:
         super().__init__()
         self.config, self.voxel = config, voxel
-        width, of_point = config.width, columns + HEIGHTS + 2
-        self.embed = nn.Sequential(*dense(of_point + MEASURES, width))
-        self.before = nn.ModuleList(EdgeBlock(width) for _ in range(config.depth))
+        width, self.is_wide = config.width, config.wide_view > 0
+        of_point = columns + (WIDE_HEIGHTS if self.is_wide else HEIGHTS) + 2
+        # A few crops of forest and town give a batch no steady statistics.
+        norm = nn.LayerNorm if self.is_wide else nn.BatchNorm1d
+        self.embed = nn.Sequential(
+            Linear(of_point + MEASURES, width, bias=False), norm(width), nn.ReLU(inplace=True)
+        )
+        self.before = nn.ModuleList(EdgeBlock(width, norm) for _ in range(config.depth))
         self.from_patches = nn.Sequential(nn.Dropout(config.dropout), Linear(dim, width))
-        self.after = nn.ModuleList(EdgeBlock(width) for _ in range(config.depth))
-        self.finish = nn.Sequential(nn.BatchNorm1d(width), Linear(width, width))
+        self.wide_view = WideView(width, config.wide_view) if self.is_wide else None
+        self.after = nn.ModuleList(EdgeBlock(width, norm) for _ in range(config.depth))
+        self.finish = nn.Sequential(norm(width), Linear(width, width))
         self.register_buffer("labels_seen", torch.zeros(classes))
         self.register_buffer("shift", torch.zeros(classes))
         self.from_point = Linear(of_point + 2, width)
@@ -74,33 +87,38 @@ class SceneHead(nn.Module):
         )
 
     def forward(
-        self, encoder: Encoder, points: Tensor, heights: Tensor, asked: Tensor, anchors: Tensor
+        self, encoder: Encoder, points: Tensor, ground: Ground, asked: Tensor, anchors: Tensor
     ) -> Tensor:
         """The logits (B, Q, classes) of points (B, Q, 3 + C), whose `anchors` are (B, Q)."""
-        described = self.describe(encoder, points, heights)
+        described = self.describe(encoder, points, ground)
         firsts = torch.arange(len(points), device=points.device)[:, None] * points.shape[1]
         logits = self.classify(described, asked.flatten(0, 1), (anchors + firsts).flatten())
         return logits.unflatten(0, anchors.shape)
 
-    def describe(self, encoder: Encoder, points: Tensor, heights: Tensor) -> Described:
-        """Thinned crops (B, N, 3 + C), with their heights (B, N, HEIGHTS) in the same unit."""
+    def describe(self, encoder: Encoder, points: Tensor, ground: Ground) -> Described:
+        """Thinned crops (B, N, 3 + C), with the ground of each."""
         xyz, rest, for_encoder = points[..., :3], points[..., 3:], centred(points)
         patches = encoder.group(for_encoder)
         of_patches = self.from_patches(encoder(patches).final)
         context = interpolate(patches.centres, of_patches, for_encoder[..., :3]).flatten(0, 1)
 
-        neighbours = nearest_rows(xyz, self.config.neighbours)
+        # A crop with too few points repeats them. Copies are set apart, so as not to be neighbours.
+        apart = xyz + _COPIES_APART * ground.places[..., 2:] if self.is_wide else xyz
+        neighbours = nearest_rows(apart, self.config.neighbours)
         positions = xyz.flatten(0, 1) / self.voxel
         with without_autocast(points):
             shape, slopes, above = local_shape(positions, neighbours)
-        above = torch.cat([heights.flatten(0, 1) / self.voxel, above], dim=1)
+        above = torch.cat([ground.heights.flatten(0, 1) / self.voxel, above], dim=1)
 
         features = self.embed(torch.cat([rest.flatten(0, 1), squash(above), shape], dim=1))
-        for block in self.before:
-            features = block(features, positions, neighbours)
+        reaches = [neighbours, _farther(neighbours) if self.is_wide else neighbours]
+        for index, block in enumerate(self.before):
+            features = block(features, positions, reaches[index % 2])
         features = features + context
-        for block in self.after:
-            features = block(features, positions, neighbours)
+        if self.wide_view is not None:
+            features = features + self.wide_view(features, squash(ground.map), ground.places)
+        for index, block in enumerate(self.after):
+            features = block(features, positions, reaches[(len(self.after) - 1 - index) % 2])
         return Described(positions, self.finish(features), slopes, positions[:, 1:2] - above)
 
     def classify(self, described: Described, asked: Tensor, anchors: Tensor) -> Tensor:
@@ -112,6 +130,23 @@ class SceneHead(nn.Module):
         above = positions[:, 1:2] - rise - of_anchor.levels
         own = [asked[:, 3:], squash(torch.cat([above, offsets[:, 1:2], rise], dim=1))]
         return self.decide(of_anchor.features + self.from_point(torch.cat(own, dim=1)))
+
+
+def fitted_weights(
+    weights: dict[str, Tensor], had: Parts | None, wanted: Parts | None, columns: int, widened: int
+) -> dict[str, Tensor]:
+    """A stored head's, for other classes and further channels, which it ignores at first.
+
+    A class starts as the stored one that has its first code, or else as the class of code 1.
+    """
+    by_code = {code: label for label, own in enumerate(had or ()) for code in own}
+    rows = [by_code.get(own[0], by_code.get(1, 0)) for own in wanted or ()]
+    fitted = {name: weights[name][rows] for name in ("head.decide.3.weight", "head.decide.3.bias")}
+    fitted |= {name: torch.zeros(len(rows)) for name in ("head.labels_seen", "head.shift")}
+    for name in ("head.embed.0.weight", "head.from_point.weight"):
+        of_channels, rest = weights[name].tensor_split([columns], dim=1)
+        fitted[name] = torch.cat([F.pad(of_channels, (0, widened - columns)), rest], dim=1)
+    return weights | fitted
 
 
 def centred(points: Tensor) -> Tensor:
@@ -127,11 +162,11 @@ class EdgeBlock(nn.Module):
     point. So it runs once for each point, and not once for each pair.
     """
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, norm: type[nn.Module] = nn.BatchNorm1d) -> None:
         super().__init__()
         self.of_features = Linear(width, width, bias=False)
         self.of_offset = nn.Linear(3, width, bias=False)
-        self.mix = nn.Sequential(nn.BatchNorm1d(width), nn.ReLU(inplace=True), Linear(width, width))
+        self.mix = nn.Sequential(norm(width), nn.ReLU(inplace=True), Linear(width, width))
 
     def forward(self, features: Tensor, positions: Tensor, neighbours: Tensor) -> Tensor:
         of_features = self.of_features(features)
@@ -145,6 +180,11 @@ def nearest_rows(xyz: Tensor, count: int) -> Tensor:
     """Clouds (B, N, 3) -> each point's neighbours (B * N, count), among all clouds end to end."""
     firsts = torch.arange(len(xyz), device=xyz.device)[:, None, None] * xyz.shape[1]
     return (ops.knn(xyz, xyz, count) + firsts).flatten(0, 1)
+
+
+def _farther(neighbours: Tensor) -> Tensor:
+    """The farthest neighbours of each point's farthest neighbours, which cost no search."""
+    return neighbours[:, -3:][neighbours[:, -4:]].flatten(1)
 
 
 def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -19,7 +19,8 @@ from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
 from point2vec.scenes.blending import Answer, Averages, blend
 from point2vec.scenes.codes import NOISE, Keeping
-from point2vec.scenes.crops import Asked, Crop, Spot, cover, crop_cloud, crop_heights, cut
+from point2vec.scenes.crops import Asked, Crop, Spot, cover, crop_cloud
+from point2vec.scenes.ground import Ground, ground_of
 from point2vec.scenes.head import Described, SceneHead, centred
 from point2vec.scenes.sorting import temporary_tile
 from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
@@ -27,7 +28,6 @@ from point2vec.utils.errors import require
 
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 _FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
-OVERLAP = 2.5
 Compute = Callable[[Asked], Tensor]
 
 
@@ -82,13 +82,14 @@ class SceneRunner:
             for crop, logits in zip(crops, self.logits(tile, crops), strict=True):
                 yield crop, partial(lambda of, asked: (of(asked) + shift).softmax(1), logits)
 
-        return self._blend(tile, of_crops, tile.point_count, len(shift))
+        return self._blend(tile, of_crops, tile.point_count, len(shift), self.head.is_wide)
 
     def logits(self, tile: Tile, crops: list[Crop]) -> list[Compute]:
         """For each crop, a function of any of its points."""
         assert self.head is not None
-        heights = torch.stack([crop_heights(tile, crop) for crop in crops]).to(self._device)
-        described = self.head.describe(self.encoder, self._shown(tile, crops), heights)
+        grounds = [ground_of(tile, crop, self.head.is_wide) for crop in crops]
+        ground = Ground(*(torch.stack(of).to(self._device) for of in zip(*grounds, strict=True)))
+        described = self.head.describe(self.encoder, self._shown(tile, crops), ground)
         return [partial(self._logits, tile, described, *one) for one in enumerate(crops)]
 
     def _logits(self, tile: Tile, of: Described, index: int, crop: Crop, asked: Asked) -> Tensor:
@@ -145,6 +146,7 @@ class SceneRunner:
         of_crops: Callable[[list[Crop]], Iterable[tuple[Crop, Compute]]],
         length: int,
         width: int,
+        in_blocks: bool = False,
     ) -> Averages:
         device, count = self._device, self.how.num_points
         on_gpu = device.type == "cuda"
@@ -160,13 +162,13 @@ class SceneRunner:
 
         @computing()
         def look(spots: list[Spot]) -> list[tuple[Crop, Answer]]:
-            crops = [cut(tile, spot.centre, count, spot.covering) for spot in spots]
+            crops = [spot.cut(tile, count) for spot in spots]
             return [(crop, partial(answer, compute)) for crop, compute in of_crops(crops)]
 
         at_once = self.crops_at_once or (32 if on_gpu else 4), _THREADS_ON_A_GPU if on_gpu else None
         with ExitStack() as on_failure:
             averages = on_failure.enter_context(Averages(length, width))
-            blend(cover(tile, count, OVERLAP), look, averages, tile.name, *at_once)
+            blend(cover(tile, count, in_blocks), look, averages, tile.name, *at_once)
             on_failure.pop_all()
         return averages
 

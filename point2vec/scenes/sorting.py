@@ -26,7 +26,14 @@ from point2vec.data.preprocessing import Preprocessing, require_valid
 from point2vec.formats import ReadOptions, read_scan, with_labels
 from point2vec.formats.base import UNITS
 from point2vec.scenes.codes import NOISE
-from point2vec.scenes.extent import SPARSEST, Sample, density_of, position_hash, why_not_metres
+from point2vec.scenes.extent import (
+    HASH_BITS,
+    SPARSEST,
+    Sample,
+    density_of,
+    position_hash,
+    why_not_metres,
+)
 from point2vec.scenes.noise import raise_pits
 from point2vec.scenes.tile import (
     DESCRIPTION,
@@ -225,6 +232,10 @@ class _Spool:
         if not self.count:
             return
         sample = self.sample.values
+        if self.count <= POINTS_AT_ONCE:
+            yield np.fromfile(self.path, sample.dtype)
+            self.path.unlink()
+            return
         keys = np.sort(_cell_keys(sample["points"], self.voxel_size))
         step = max(1, POINTS_AT_ONCE // self.sample.stride)
         borders = np.unique(keys[step::step])
@@ -232,10 +243,10 @@ class _Spool:
         with self.path.open("rb") as file:
             while (records := np.fromfile(file, sample.dtype, POINTS_AT_ONCE)).size:
                 band_of = borders.searchsorted(_cell_keys(records["points"], self.voxel_size))
-                order = band_of.argsort(kind="stable")
+                order = band_of.astype(np.min_scalar_type(len(bands))).argsort(kind="stable")
                 ends = band_of[order].searchsorted(range(len(bands) + 1))
                 for band, (first, end) in zip(bands, pairwise(ends), strict=True):
-                    _append(band, records[order[first:end]])
+                    _append(band, records.take(order[first:end]))
         self.path.unlink()
         for band in bands:
             records = np.fromfile(band, sample.dtype)
@@ -259,12 +270,16 @@ def _cell_keys(points: np.ndarray, voxel_size: float) -> np.ndarray:
 
 
 def _in_voxel_order(records: np.ndarray, voxel_size: float) -> np.ndarray:
+    """By one key of 63 bits, which is several times faster than sorting by each of its parts."""
     points, side = records["points"], VOXELS_A_CELL
-    _, cell = np.unique(_cell_keys(points, voxel_size), return_inverse=True)
-    across, along = (voxel_of(points[:, :2], voxel_size) % side).T
-    column = (cell * side + along) * side + across
-    tie_break = position_hash(points)  # or the file's order would choose among equal heights
-    return records[np.lexsort([tie_break, points[:, 2], column])]
+    cells, within = np.divmod(voxel_of(points[:, :2], voxel_size), side)
+    cell = np.unique(key_of(*cells.T), return_inverse=True)[1]
+    heights, height = np.unique(points[:, 2], return_inverse=True)
+    keys = ((cell * side + within[:, 1]) * side + within[:, 0]) * len(heights) + height
+    spare = min(63 - int(keys.max()).bit_length(), HASH_BITS)
+    # Without the hash, the file's order would choose among equal heights.
+    tie_break = position_hash(points).view(np.int64) >> HASH_BITS - spare
+    return records.take((keys << spare | tie_break).argsort())
 
 
 def _index(folder: Path, points: np.ndarray, voxel_size: float, before: int, voxels: int) -> int:
@@ -276,6 +291,8 @@ def _index(folder: Path, points: np.ndarray, voxel_size: float, before: int, vox
     _append(folder / "voxel_starts", starts + before)
     _append(folder / "cell_starts", cell_starts + voxels)
     _append(folder / "cell_keys", keys[cell_starts])
+    highs = np.maximum.reduceat(points[:, 2], starts[cell_starts])
+    _append(folder / "cell_highs", highs.astype(np.float32))
     _append(folder / "cell_lows", lows.astype(np.float32))
     return len(starts)
 
@@ -286,7 +303,7 @@ def _changes(rows: np.ndarray) -> np.ndarray:
 
 def _append(path: Path, values: np.ndarray | np.generic) -> None:
     with path.open("ab") as file:
-        file.write(np.ascontiguousarray(values).tobytes())
+        file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
 
 def _upright(cloud: Cloud, how: Preprocessing, name: str) -> Cloud:

@@ -5,7 +5,7 @@ It is sorted by a grid of square cells on the ground, each over columns of voxel
 
 import json
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ _ARRAYS: dict[str, Any] = OF_POINTS | {
     "voxel_starts": np.dtype(np.int64),  # each voxel's first point, and then the number of points
     "cell_starts": np.dtype(np.int64),  # each cell's first voxel, and then the number of voxels
     "cell_keys": np.dtype(np.int64),
+    "cell_highs": np.dtype(np.float32),
     "cell_lows": np.dtype(np.float32),  # the height of each cell's lowest point that is no noise
 }
 VOXELS_A_CELL = 4  # along a side
@@ -47,17 +48,24 @@ class Tile:
     code_counts: dict[int, int]
     channels: dict[str, tuple[str, list[float], list[float]]]  # file, and its centre and spread
     unit: str | None
+    files: dict[str, bytes] | None = field(default=None, compare=False, repr=False)  # if in memory
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         values = json.loads((folder / DESCRIPTION).read_text())
         return cls(folder, **values | {"code_counts": dict(values["code_counts"])})
 
+    def in_memory(self) -> Self:
+        """A copy that outlasts the folder."""
+        return replace(self, files={path.name: path.read_bytes() for path in self.folder.iterdir()})
+
     def array(self, name: str) -> np.ndarray:
         return self._map(name, _ARRAYS[name])
 
     def _map(self, name: str, dtype: Any) -> np.ndarray:
         """Anew each time, so that no open files and read pages pile up. np.memmap is slower."""
+        if self.files is not None:
+            return np.frombuffer(self.files[name], dtype)
         with open(f"{self.folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
             return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
 

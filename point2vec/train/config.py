@@ -43,7 +43,13 @@ _OF_THE_TASK = ("model", *STOCK_CLASSES, *(f"data.{name}" for name in _OF_THE_MO
 Rule = tuple[Sequence[str], str]  # keys or groups without an effect, and why
 _OF_TRAINING = (
     *("model.optimizer", "model.compile", "model.cuda_graphs", "model.frozen_epochs"),
-    *("model.iou_weight", "model.estimate_shares", "model.head.dropout", "model.objective.teacher"),
+    *(
+        "model.iou_weight",
+        "model.adapt",
+        "model.estimate_shares",
+        "model.head.dropout",
+        "model.objective.teacher",
+    ),
     *(f"model.encoder.{name}" for name in DROPOUTS),
     *("data.global_batch_size", "data.batch_size", "data.num_workers", "data.balanced"),
     *("data.label_fraction", "data.labels_per_class"),
@@ -368,5 +374,9 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
             [f"model.objective.crop.{x}" for x in _OF_THE_CROP],
             "model.objective.crop.weight is 0.",
         )
+    if not of_model("adapt.weight"):
+        yield ["model.adapt.temperature", "model.adapt.teacher"], "model.adapt.weight is 0."
+    else:
+        yield ["data.labels_per_class", "data.fully_labelled"], "adapting reads no labels."
     if not of_model("objective.global_weight"):
         yield ["model.objective.global_temperature"], "model.objective.global_weight is 0."

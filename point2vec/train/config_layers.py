@@ -81,7 +81,8 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
         if checkpoint.settings:
             beneath = _continue(beneath, files, early, checkpoint.run)
     elif pretrained is not None:
-        beneath = _architecture(pretrained, with_head=False) | beneath
+        takes_head = given.get("task") == pretrained.manifest.task == "segment_scenes"
+        beneath = _architecture(pretrained, takes_head) | beneath
     elif given.get("task") == "segment_scenes":
         beneath = overlay(without_replaced(_usual_scene_model(), early), beneath)
     beneath = overlay(beneath, early)

@@ -12,6 +12,7 @@ from point2vec.nn.encoder import ENCODERS, EncoderConfig, TransformerEncoderConf
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import LoraConfig
 from point2vec.objectives import OBJECTIVES
+from point2vec.objectives.adaptation import AdaptConfig
 from point2vec.objectives.base import ObjectiveConfig
 from point2vec.objectives.point2vec import Point2VecConfig
 from point2vec.scenes.head import SceneHeadConfig
@@ -37,7 +38,7 @@ class TaskConfig:
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     pretrained_ckpt_path: str | None = None
-    """Start from this file's encoder: its weights and its architecture."""
+    """Start from this file's encoder, and in a model of scenes from its head too."""
     compile: bool = False
     """Compile the training step with torch.compile."""
     cuda_graphs: bool = False
@@ -95,6 +96,7 @@ class SegmentScenesConfig(FineTuneConfig):
     """A class for every point of a scene."""
 
     head: SceneHeadConfig = field(default_factory=SceneHeadConfig)
+    adapt: AdaptConfig = field(default_factory=AdaptConfig)
     iou_weight: float = 1.0
     """Weight of a loss on the mean IoU, in which each class counts alike, beside cross-entropy."""
     label_smoothing: float = 0.0
@@ -106,6 +108,10 @@ class SegmentScenesConfig(FineTuneConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(0 <= self.label_smoothing < 1, "model.label_smoothing must be in [0, 1).")
+        require(
+            self.pretrained_ckpt_path or not self.adapt.weight,
+            "model.adapt needs a model to adapt: give model.pretrained_ckpt_path.",
+        )
         require(self.iou_weight >= 0, "model.iou_weight must not be negative.")
         require(
             self.head.neighbours <= self.num_points,

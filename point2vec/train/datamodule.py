@@ -18,7 +18,7 @@ from point2vec.data.batches import (
     make_loader,
     stop_workers,
 )
-from point2vec.data.config import PROCEDURAL, DataConfig
+from point2vec.data.config import PROCEDURAL, SIMULATED, DataConfig
 from point2vec.data.corpus import Corpus, open_arrays, open_objects
 from point2vec.data.held_out import as_in_training, with_classes_of, without_trained
 from point2vec.data.preprocessing import Preprocessing
@@ -27,6 +27,8 @@ from point2vec.model.seen import Seen
 from point2vec.nn.encoder import Encoder
 from point2vec.scenes.codes import as_in_model
 from point2vec.scenes.dataset import open_scenes
+from point2vec.scenes.head import SceneHead
+from point2vec.scenes.simulated import SimulatedSet, open_simulated
 from point2vec.train.schedule import Plan, count_batches
 from point2vec.utils.cpu import usable_cpus
 from point2vec.utils.errors import UserError, did_you_mean, require
@@ -43,6 +45,8 @@ def open_corpus(
     config: DataConfig, usual: Preprocessing, seed: int, is_new: bool = False
 ) -> Corpus[Any]:
     """`usual` counts where the config is silent. `is_new` says that the model is yet to be made."""
+    if config.data_dir == SIMULATED:
+        return open_simulated(config, usual, is_new)
     if config.voxel_size or usual.voxel_size:
         return open_scenes(config, usual, is_new)
     if config.data_dir == PROCEDURAL:
@@ -136,6 +140,11 @@ class DataModule(LightningDataModule):
         """Set `corpus` for this task, so that it is never scored on a cloud that it has learnt."""
         manifest, seen = task.manifest, task.seen
         corpus = self.open(manifest.preprocessing, manifest.scene_classes)
+        if trains and isinstance(task.head, SceneHead):
+            train = replace(corpus.train, is_wide=task.head.is_wide)
+            adapts = getattr(task, "adaptation", None) is not None
+            train = SimulatedSet.beside(train, corpus.preprocessing) if adapts else train
+            corpus = replace(corpus, train=train)
         if trains:
             validated = corpus.val.fingerprints if corpus.val else seen.validated
             seen = task.seen = seen.after(corpus.training_fingerprints, validated)
@@ -278,6 +287,7 @@ class HasEncoder(Protocol):
     """All that the DataModule and the callbacks know of a task."""
 
     encoder: Encoder
+    head: Any
     manifest: Manifest
     seen: Seen
     plan: Plan

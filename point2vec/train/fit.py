@@ -306,7 +306,7 @@ def _check_settings(stored: Stored, settings: Settings) -> None:
     require(
         stored.resumable,
         f"{stored.path}: holds weights, but no training state of `point2vec fit` to resume. "
-        "To start from its encoder, pass it as --model.pretrained_ckpt_path.",
+        "To start from it, pass it as --model.pretrained_ckpt_path.",
     )
     then, now = stored.settings | settings.sources.remembered, settings.flat
     keys = [*_FIXED_KEYS, *STOCK_CLASSES]

@@ -241,13 +241,14 @@ class Muon(Optimizer):
     ) -> None:
         by_shape = defaultdict(list)
         for weight in matrices:
-            by_shape[weight.shape].append(weight)
+            by_shape[weight.flatten(1).shape].append(weight)
         for shape, weights in by_shape.items():
             directions = orthogonalize(
-                torch.stack([self._averaged(weight, momentum) for weight in weights])
+                torch.stack([self._averaged(weight, momentum).flatten(1) for weight in weights])
             )
+            steps = [one.reshape(of.shape) for one, of in zip(directions, weights, strict=True)]
             torch._foreach_mul_(weights, 1 - lr * weight_decay)
-            torch._foreach_add_(weights, directions.unbind(), alpha=-lr * 0.2 * max(shape) ** 0.5)
+            torch._foreach_add_(weights, steps, alpha=-lr * 0.2 * max(shape) ** 0.5)
 
     def _averaged(self, weight: Tensor, momentum: float) -> Tensor:
         """The gradient with Nesterov's momentum."""
@@ -260,7 +261,7 @@ class Muon(Optimizer):
 
 
 def _is_hidden(weight: Tensor) -> bool:
-    return weight.ndim == 2 and min(weight.shape) >= _NARROWEST
+    return weight.ndim in (2, 4) and min(weight.flatten(1).shape) >= _NARROWEST
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from point2vec.utils.errors import Point2VecWarning, UserError, require, warn
 
 T = TypeVar("T")
 R = TypeVar("R")
-_CACHE_VERSION = 9  # raise it when the same files would be packed or embedded differently
+_CACHE_VERSION = 10  # raise it when the same files would be packed or embedded differently
 _IN_USE = 5, 32  # Windows' codes for a file that another program has open
 _TRIES, _PAUSE = 150, 0.2
 _KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last used

@@ -10,7 +10,7 @@ import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct, WktCoordinateSystemVlr
 from laspy.vlrs.vlrlist import VLRList
 
-from point2vec.formats import las, read_cloud, read_points, scanners
+from point2vec.formats import las_units, read_cloud, read_points, scanners
 from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import E57_AXES, as_text, random_points, refusal, write_e57_scans
 
@@ -135,7 +135,7 @@ def test_las_with_one_unit_does_not_warn(tmp_path, record):
 
 def test_a_coordinate_system_needs_the_whole_extra(tmp_path, monkeypatch):
     path = save_las(tmp_path / "a.las", [wkt("EPSG:2263+5703")])
-    monkeypatch.setattr(las, "_units", las._units.__wrapped__)
+    monkeypatch.setattr(las_units, "_system", las_units._system.__wrapped__)
     monkeypatch.setitem(sys.modules, "pyproj", None)
     assert 'pip install ".[las]"' in refusal(path)
 

@@ -34,6 +34,13 @@ class TestNumba(BackendContract):
     def test_skipping_buckets_changes_nothing(self, kind, size, count):
         self.check_sample(kind(2, size), count)
 
+    @pytest.mark.parametrize("decimals", [1, 6])
+    def test_nearest_points_are_the_same_from_buckets(self, decimals):
+        points = torch.rand(2, 3001, 3, generator=torch.Generator().manual_seed(0))
+        points = points.round(decimals=decimals)  # with one decimal, most distances are ties
+        expected = ops.knn(points, points, 12, backend="torch")
+        assert torch.equal(ops.knn(points, points, 12, backend="numba"), expected)
+
     def test_large_cloud(self):
         self.check_sample(clouds.scattered(1, 200_000), 50)
 

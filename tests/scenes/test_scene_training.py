@@ -16,7 +16,8 @@ from point2vec.data.config import DataConfig
 from point2vec.nn.fast.pointnet import neighbour_maximum
 from point2vec.scenes.batches import CropBatches
 from point2vec.scenes.head import local_shape
-from point2vec.train.tasks.segment_scenes import prior_shift, soft_miou
+from point2vec.train.scene_callbacks import prior_shift
+from point2vec.train.tasks.segment_scenes import soft_miou
 from tests.support import scenes
 from tests.support.folders import corpus_of
 from tests.support.runs import (

@@ -16,6 +16,7 @@ from point2vec.formats import ReadOptions, las, read_scan
 from point2vec.scenes import blending, crops, extent, sorting
 from point2vec.scenes import tile as tiles
 from point2vec.scenes.crops import cover
+from point2vec.scenes.ground import ground_of
 from tests.support import scenes
 
 
@@ -141,7 +142,7 @@ def test_a_roof_wider_than_the_crop_is_still_above_the_hillside(tmp_path):
     points[0, :] = 15.1, 45.1, -8  # an echo from underground
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
     roof, hill = (
-        10 * crops.crop_heights(tile, crops.cut(tile, np.array([x, 45.0]), 100)).numpy()
+        10 * ground_of(tile, crops.cut(tile, np.array([x, 45.0]), 100), False).heights.numpy()
         for x in (45, 15)
     )
     assert np.abs(roof[:, 0]).max() < 0.1
@@ -155,7 +156,7 @@ def blended(tile, count, answer):
         return [(crop, partial(answer, crop)) for crop in cut]
 
     with blending.Averages(tile.point_count, 1) as averages:
-        blending.blend(cover(tile, count, 2.5), look, averages, "tile", 3)
+        blending.blend(cover(tile, count), look, averages, "tile", 3)
         return np.concatenate([values[:, 0] for _, values in averages.runs()])
 
 
@@ -192,7 +193,7 @@ def test_crops_that_disagree_leave_no_seam(tmp_path):
     image[*(tile.array("points")[:, :2] // 0.5).astype(int).T] = blended(tile, 512, opinion)
     assert np.ptp(image) > 0.9
     assert max(np.abs(np.diff(image, axis=axis)).max() for axis in (0, 1)) < 0.3
-    assert 2 < len(cover(tile, 512, 2.5)) * 512 / tile.voxel_count < 3.5
+    assert 2 < len(cover(tile, 512)) * 512 / tile.voxel_count < 3.5
 
 
 def test_the_las_limit_on_objects_does_not_hold_for_scenes(tmp_path, monkeypatch):

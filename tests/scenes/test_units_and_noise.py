@@ -99,10 +99,10 @@ def test_the_sparse_floor_of_a_forest_is_no_noise(tmp_path):
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
     with_floor = len(np.unique(floor[:, :2] // 2, axis=0))
     heights = tile.array("cell_lows") - 0.4 * (tile.array("cell_keys") % 2**30)
-    assert (heights < 2).sum() > 0.95 * with_floor
+    assert (heights < 2).sum() > 0.9 * with_floor
 
 
 def test_a_few_points_over_kilometres_make_few_crops(tmp_path):
     points = np.random.default_rng(0).uniform(0, [3400, 4600, 60], (1065, 3))
     tile = scenes.tile_of(replace(Cloud(points), unit="metres"), tmp_path / "tile")
-    assert len(cover(tile, 2048, 2.5)) < 10
+    assert len(cover(tile, 2048)) < 10

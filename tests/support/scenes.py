@@ -3,13 +3,14 @@
 import dataclasses
 
 import numpy as np
-from write_scenes import as_las, generate
+from write_scenes import as_las
 
 from point2vec.data.config import DataConfig
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions
 from point2vec.scenes.sorting import build_tile
 from tests.support.runs import Run, cli
+from tests.support.toy_scans import generate
 
 CLASSES = "{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}"
 TINY = {

@@ -1,35 +1,34 @@
 """Self-supervised pretraining, with any objective."""
 
-from typing import Any
-
 import numpy as np
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Tensor, nn
 
 from point2vec.cloud import Parts
 from point2vec.data.augmentation import Augmentation
 from point2vec.data.batches import Batch
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
-from point2vec.model.manifest import UPDATES_KEY, Manifest
+from point2vec.model.manifest import Manifest
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.base import Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.ops import take
 from point2vec.train.config_schema import PretrainConfig
-from point2vec.train.optimizer import Optimization, step_was_skipped
-from point2vec.train.schedule import ramp, seeded
-from point2vec.train.tasks.base import Labels, Task
+from point2vec.train.optimizer import Optimization
+from point2vec.train.schedule import seeded
+from point2vec.train.tasks.base import Labels
+from point2vec.train.tasks.teaching import Teaching
 from point2vec.utils.errors import UserError, require, warn
 
 # Below these spreads over a cloud's patches, the model no longer tells patches apart.
 _HEALTHY = {"prediction_std": 0.01, "target_std": 0.1}
 
 
-class Pretrain(Task[PretrainConfig, float]):
+class Pretrain(Teaching[PretrainConfig, float]):
     """Learns an encoder without labels. Build it with `from_config`."""
 
     name = "pretrain"
+    teacher_group = "objective"
 
     @staticmethod
     def labels_to_learn(how: Preprocessing, names: tuple[str, ...], parts: Parts | None) -> Labels:
@@ -50,7 +49,6 @@ class Pretrain(Task[PretrainConfig, float]):
             self.augmentation if settings is config.augment else type(self.augmentation)(settings)
             for settings in self.objective.view_settings(config.augment)
         ]
-        self.teacher_updates = 0
         self._collapsed: set[str] = set()
         self._check_objective()
 
@@ -71,14 +69,12 @@ class Pretrain(Task[PretrainConfig, float]):
             f"{name} has a teacher, so its Config needs a field `teacher: TeacherConfig`.",
         )
 
-    def _load_weights(self, checkpoint: Stored) -> None:
-        super()._load_weights(checkpoint)
-        self.teacher_updates = checkpoint.teacher_updates
+    def teachers(self) -> list[tuple[Teacher, nn.Module]]:
+        return self.objective.teachers(self.encoder)
 
     def start_from(self, pretrained: Stored) -> None:
         super().start_from(pretrained)
-        for teacher, student in self.objective.teachers(self.encoder):
-            teacher.average.load_state_dict(student.state_dict())
+        self.copy_students()
 
     def forward(self, views: list[View]) -> Outcome:
         outcome = self.objective(self.encoder, views)
@@ -111,45 +107,6 @@ class Pretrain(Task[PretrainConfig, float]):
                     f"should stay above {least}. Unless it recovers, this run learns nothing: "
                     "lower the learning rate, or raise the teacher's decay."
                 )
-
-    # The teacher
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.objective.teachers(self.encoder):
-            epochs = vars(self.config.objective)["teacher"].ramp_epochs
-            name = "model.objective.teacher.ramp_epochs"
-            self._ramp_steps = self.plan.span(name, epochs, at_most=1.0, otherwise=0.25)
-        # Lightning's hooks also fire while gradients accumulate, and after an overflow. The
-        # optimizer is the trainer's, so that this holds for any `configure_optimizers`.
-        self.trainer.optimizers[0].register_step_post_hook(self._update_teachers)
-
-    def _decay(self) -> float:
-        """For the coming update. The first one copies the student."""
-        settings: TeacherConfig = vars(self.config.objective)["teacher"]
-        update, steps = self.teacher_updates, self._ramp_steps
-        return ramp(update, steps, settings.decay_start, settings.decay_end) if update else 0.0
-
-    def _update_teachers(self, optimizer: Optimizer, *_: Any) -> None:
-        pairs = self.objective.teachers(self.encoder)
-        if pairs and not step_was_skipped(optimizer):
-            for teacher, student in pairs:
-                teacher.follow(student, self._decay())
-            self.teacher_updates += 1
-
-    def schedule_metrics(self) -> dict[str, float]:
-        metrics = super().schedule_metrics()
-        if self.objective.teachers(self.encoder):
-            metrics["ema_decay"] = self._decay()
-        return metrics
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[UPDATES_KEY] = self.teacher_updates
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.teacher_updates = checkpoint[UPDATES_KEY]
 
     # Validation
 

@@ -1,45 +1,81 @@
 """A class for every point of a scene."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import Tensor
+from pytorch_lightning import Callback
+from torch import Tensor, nn
 
-from point2vec.cloud import UNLABELLED, Parts
+from point2vec.cloud import UNLABELLED, Parts, count_columns
 from point2vec.data.batches import Batch
 from point2vec.data.config import EXAMPLE_CLASSES
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
-from point2vec.scenes.batches import CropBatches, WholeTiles
+from point2vec.model.loading import Stored
+from point2vec.model.manifest import Manifest
+from point2vec.objectives.adaptation import Adaptation
+from point2vec.objectives.teacher import Teacher
+from point2vec.scenes.batches import WholeTiles
 from point2vec.scenes.codes import REST, to_classes
-from point2vec.scenes.head import SceneHead
+from point2vec.scenes.ground import Ground
+from point2vec.scenes.head import SceneHead, SceneHeadConfig, fitted_weights
 from point2vec.scenes.predict import SceneRunner
 from point2vec.scenes.tile import Tile
-from point2vec.train.callbacks import evaluating, is_last_step
 from point2vec.train.config_schema import SegmentScenesConfig
-from point2vec.train.logging import is_validating_in_fit
+from point2vec.train.optimizer import Optimization
+from point2vec.train.scene_callbacks import SAMPLE, EstimateClassShares, ShowChanges
 from point2vec.train.tasks.base import FineTune, Labels
+from point2vec.train.tasks.teaching import Teaching
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
 
 Confusion = list[list[int]]  # rows are the true classes
-SPARSE = 0.1  # the share of labelled points below which they are taken to be picked by class
-_CROPS, _POINTS_A_CROP, _ITERATIONS = 100, 500, 30
-_LEAST_SHARE = 1e-3  # so that no class is ruled out
 
 
-class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
+class SegmentScenes(
+    Teaching[SegmentScenesConfig, Confusion], FineTune[SegmentScenesConfig, Confusion]
+):
     """Learns a class for each point of a scan. Build it with `from_config`."""
 
     name = "segment_scenes"
     best_by = "val_miou"
     evaluates = "tile(s)"
+    teacher_group = "adapt"
     head: SceneHead
+
+    def __init__(
+        self, config: SegmentScenesConfig, manifest: Manifest, optimization: Optimization
+    ) -> None:
+        super().__init__(config, manifest, optimization)
+        self.adaptation = None
+        if config.adapt.weight:
+            self.adaptation = Adaptation(config.adapt, self.encoder, self.head, SAMPLE)
+
+    def teachers(self) -> list[tuple[Teacher, nn.Module]]:
+        own = self.adaptation
+        return [] if own is None else [(own.encoder, self.encoder), (own.head, self.head)]
+
+    def start_from(self, pretrained: Stored) -> None:
+        super().start_from(pretrained)
+        theirs, ours = pretrained.manifest, self.manifest
+        if isinstance(theirs.head, SceneHeadConfig):
+            require(
+                replace(theirs.head, dropout=self.config.head.dropout) == self.config.head,
+                f"{pretrained.path}: has another model.head. Leave those settings out.",
+            )
+            columns = [count_columns(of.preprocessing.channels) for of in (theirs, ours)]
+            weights = fitted_weights(pretrained.weights, theirs.parts, ours.parts, *columns)
+            replace(pretrained, weights=weights).load_into(self.head, "head")
+        require(
+            theirs.head or self.adaptation is None,
+            f"{pretrained.path}: is only pretrained, and has no classes to adapt.",
+        )
+        self.copy_students()
 
     @staticmethod
     def labels_to_learn(how: Preprocessing, names: tuple[str, ...], parts: Parts | None) -> Labels:
@@ -53,23 +89,41 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
 
     def configure_callbacks(self) -> list[Callback]:
         estimates = self.config.estimate_shares
-        own = [] if estimates is False else [EstimateClassShares(always=bool(estimates))]
-        return [*super().configure_callbacks(), *own]
+        own: list[Callback] = (
+            [] if estimates is False else [EstimateClassShares(always=bool(estimates))]
+        )
+        return [
+            *super().configure_callbacks(),
+            *(own if self.adaptation is None else [ShowChanges()]),
+        ]
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
         return batch if isinstance(batch, WholeTiles) else super().on_before_batch_transfer(batch)
 
-    def forward(self, points: Tensor, heights: Tensor, asked: Tensor, anchors: Tensor) -> Tensor:
-        return self.head(self.encoder, points, heights, asked, anchors).float()
+    def forward(self, points: Tensor, ground: Ground, asked: Tensor, anchors: Tensor) -> Tensor:
+        return self.head(self.encoder, points, ground, asked, anchors).float()
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         assert batch.asked is not None
-        heights, anchors, labels = batch.asked
-        shown, asked = self.augment(batch.inputs(self.preprocessing)).split(
-            [heights.shape[1], labels.shape[1]], 1
-        )
-        logits = self.training_forward(self, shown, heights, asked, anchors).flatten(0, 1)
-        labels = labels.flatten()
+        anchors, labels, *ground = batch.asked
+        inputs, sizes = batch.inputs(self.preprocessing), [ground[0].shape[1], labels.shape[1]]
+
+        def view(crops: slice, points: Tensor) -> tuple[Tensor, Ground, Tensor, Tensor]:
+            shown, asked = points.split(sizes, 1)
+            return shown, Ground(*(of[crops] for of in ground)), asked, anchors[crops]
+
+        if self.adaptation is None:
+            logits = self.training_forward(self, *view(slice(None), self.augment(inputs)))
+            return {"train_loss": self._of_labels(logits, labels)}
+        third = len(inputs) // 3  # simulated crops, thinned real ones, and the same ones whole
+        for_student, for_teacher = slice(2 * third), slice(2 * third, None)
+        logits = self.training_forward(self, *view(for_student, self.augment(inputs[for_student])))
+        of_teacher = self.adaptation(logits[third:], *view(for_teacher, inputs[for_teacher]))
+        loss = self._of_labels(logits[:third], labels[:third]) + of_teacher
+        return {"train_loss": loss, "teacher_loss": of_teacher}
+
+    def _of_labels(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits, labels = logits.flatten(0, 1), labels.flatten()
         is_class = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
         self.head.labels_seen += is_class.sum(0)
         loss = F.cross_entropy(
@@ -80,7 +134,7 @@ class SegmentScenes(FineTune[SegmentScenesConfig, Confusion]):
             label_smoothing=self.config.label_smoothing,
         )
         loss = loss / (labels != UNLABELLED).sum().clamp_min(1)
-        return {"train_loss": loss + self.config.iou_weight * (1 - soft_miou(logits, labels))}
+        return loss + self.config.iou_weight * (1 - soft_miou(logits, labels))
 
     def evaluate(self, batch: Any, seed: int) -> list[Confusion]:
         runner = SceneRunner(self.encoder, self.head, self.preprocessing, batch.crops_at_once)
@@ -126,48 +180,3 @@ def soft_miou(logits: Tensor, labels: Tensor) -> Tensor:
     predicted = logits.softmax(1) * is_known
     both = (truth * predicted).sum(0)
     return ((both + 1) / ((truth + predicted).sum(0) - both + 1)).mean()
-
-
-class EstimateClassShares(Callback):
-    """Sets the head's `shift`, which corrects for labels that are no fair sample of the points.
-
-    Somebody who clicks on 100 cars and 100 points of ground teaches a model that both are equally
-    common, and it then finds cars everywhere. The true shares follow from its own predictions on
-    unlabelled points, by expectation maximisation (Saerens, Latinne and Decaestecker, 2002).
-    """
-
-    def __init__(self, always: bool) -> None:
-        self._always = always
-
-    def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
-        if is_last_step(trainer, task):
-            self._estimate(trainer, task)
-
-    def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
-        if is_validating_in_fit(trainer):
-            self._estimate(trainer, task)
-
-    @torch.no_grad()
-    def _estimate(self, trainer: Trainer, task: LightningModule) -> None:
-        assert isinstance(task, SegmentScenes)
-        batches, head = getattr(trainer.train_dataloader, "dataset", None), task.head
-        assert isinstance(batches, CropBatches)
-        if not self._always and batches.scenes.labelled_share() >= SPARSE:
-            return
-        random, logits = np.random.default_rng(0), list[Tensor]()
-        with evaluating(task):
-            runner = SceneRunner(task.encoder, head, task.preprocessing)
-            for _ in range(_CROPS):
-                tile, crop = batches.anywhere(random)
-                asked = crop.asked(random.integers(crop.size, size=_POINTS_A_CROP))
-                logits.append(runner.logits(tile, [crop])[0](asked))
-        head.shift.copy_(prior_shift(torch.cat(logits).float(), head.labels_seen))
-
-
-def prior_shift(logits: Tensor, labels_seen: Tensor) -> Tensor:
-    """What to add to logits (N, classes) of a model that was taught these numbers of labels."""
-    taught, shift = labels_seen / labels_seen.sum().clamp_min(1), torch.zeros_like(labels_seen)
-    for _ in range(_ITERATIONS):
-        shares = (logits + shift).softmax(1).mean(0).clamp_min(_LEAST_SHARE)
-        shift = torch.where(taught > 0, (shares / taught).log(), 0)
-    return shift

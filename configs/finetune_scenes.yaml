@@ -1,0 +1,19 @@
+# Teaches point2vec-airborne your own classes. Give --data.data_dir and --data.classes, and for a
+# few hundred labelled points add -c few_labels.
+task: segment_scenes
+model:
+  pretrained_ckpt_path: point2vec-airborne
+  augment:
+    scale: [0.85, 1.15]
+    rotate: true
+    mirror: true
+    slope: 0.1
+    channel_jitter: 0.2
+  optimizer: {name: muon, lr: 1.0e-3}
+data:
+  global_batch_size: 4
+  eval_batch_size: 4
+trainer:
+  max_steps: 2000
+  check_val_every_n_epoch: 10
+  log_every_n_steps: 50

@@ -1,0 +1,32 @@
+# The recipe of point2vec-airborne: a model of scenes with a wide view, from simulated scans alone.
+task: segment_scenes
+model:
+  num_points: 4096
+  encoder:
+    num_patches: 48
+    patch_size: 24
+    pointnet_widths: [16, 32, 48]
+    position_width: 32
+    dim: 48
+    depth: 1
+    heads: 2
+    mlp_ratio: 2.0
+  head: {width: 48, neighbours: 12, depth: 2, wide_view: 24}
+  augment:
+    scale: [0.9, 1.1]
+    rotate: true
+    mirror: true
+    channel_drop: 0.25
+  iou_weight: 0.5
+  optimizer: {name: muon, lr: 5.0e-3, warmup_epochs: 0.5}
+data:
+  data_dir: simulated
+  voxel_size: 0.6
+  channels: [returns]
+  classes: {other: [1], ground: [2], vegetation: [5, 3, 4], building: [6], noise: [7, 18]}
+  global_batch_size: 4
+  eval_batch_size: 4
+trainer:
+  max_steps: 12000
+  check_val_every_n_epoch: 10
+  log_every_n_steps: 50
