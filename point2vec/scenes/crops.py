@@ -33,6 +33,7 @@ class Asked(NamedTuple):
 class Crop(NamedTuple):
     centre: np.ndarray  # (2,)
     shown: np.ndarray  # (N,): the tile's points that the encoder sees
+    is_thinned: bool
     voxels: np.ndarray  # (V,): those that it answers for. The rest has a value for each.
     firsts: np.ndarray  # of their points
     ends: np.ndarray
@@ -142,7 +143,9 @@ def cut(
     weights = (1 - (distances.clip(0) / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
     of_voxels = voxels, firsts, ends, anchors, weights.astype(np.float32)
     repeated = np.arange(count) % len(shown)
-    return Crop(centre, firsts[shown][repeated], *(of[inside] for of in of_voxels))
+    return Crop(
+        centre, firsts[shown][repeated], sparser is not None, *(of[inside] for of in of_voxels)
+    )
 
 
 class Sparser(NamedTuple):
@@ -184,7 +187,7 @@ class Spot(NamedTuple):
             return crop
         cells = tile.array("cell_starts").searchsorted(crop.voxels, side="right") - 1
         is_own = np.isin(cells, self.cells)
-        return Crop(crop.centre, crop.shown, *(of[is_own] for of in crop[2:]))
+        return Crop(*crop[:3], *(of[is_own] for of in crop[3:]))
 
 
 def cover(tile: Tile, count: int, in_blocks: bool = False) -> list[Spot]:

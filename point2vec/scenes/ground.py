@@ -48,6 +48,12 @@ def ground_of(tile: Tile, crop: Crop, is_wide: bool, turn: int = 0) -> Ground:
     )
 
 
+def floor_columns(ground: Ground) -> tuple[int, int]:
+    """Those of its heights that are over the lowest point nearby, and over the likeliest ground."""
+    nearby = len(WIDE_OPENINGS) + len(_STEPS) + 1
+    return (nearby, nearby - 1) if ground.heights.shape[-1] == WIDE_HEIGHTS else (0, 1)
+
+
 def _narrow_view(tile: Tile, points: np.ndarray) -> np.ndarray:
     own, margin = cell_of(points[:, :2], tile.voxel_size), max(OPENINGS) + 1
     corner = own.min(0) - margin
@@ -63,7 +69,7 @@ def _wide_view(tile: Tile, crop: Crop, points: np.ndarray, turn: int) -> tuple[n
     size, voxel = MAP + 2 * _MAP_MARGIN, tile.voxel_size
     corner = cell_of(crop.centre, voxel) - size // 2
     rasters = _rasters(tile, corner, np.array([size, size]), "cell_lows", "cell_highs")
-    lows, highs = rasters = (rasters - points[0, 2]).astype(np.float32) / voxel
+    rasters = (rasters - points[0, 2]).astype(np.float32) / voxel
     xy, z = points[:, :2] / voxel - corner * VOXELS_A_CELL, (points[:, 2] - points[0, 2]) / voxel
     for axis in (0, 1):
         if turn >> axis & 1:
@@ -71,7 +77,11 @@ def _wide_view(tile: Tile, crop: Crop, points: np.ndarray, turn: int) -> tuple[n
     if turn & 4:
         rasters, xy = rasters.transpose(0, 2, 1), xy[:, ::-1]
     lows, highs = np.ascontiguousarray(rasters)
-    lows[size // 2, size // 2] = lows[size // 2, size // 2] if np.isfinite(lows).any() else 0
+    if crop.is_thinned or np.isinf(lows).all():  # the map must not know of points that are gone
+        own = tuple((xy // VOXELS_A_CELL).clip(0, size - 1).astype(np.int64).T)
+        lows[own], highs[own] = np.inf, -np.inf
+        np.minimum.at(lows, own, z.astype(np.float32))
+        np.maximum.at(highs, own, z.astype(np.float32))
 
     # Without the hillside's own slope, a wide opening reaches the top of the tile.
     is_filled = np.isfinite(lows)

@@ -67,8 +67,8 @@ def test_crops_follow_from_the_seed_and_favour_rare_classes(tiles):
     assert not batches[[8]].points.equal(crop_batches(tiles, seed=1)[[8]].points)
     counts = batches.scenes.class_counts().sum(0)
     random = np.random.default_rng(0)
-    centres = [batches._draw_point(random) for _ in range(400)]
-    codes = [batches.scenes.tiles[index].array("codes")[row] for index, row in centres]
+    centres = [batches.place(0, random) for _ in range(400)]
+    codes = [tile.array("codes")[row] for tile, row, _ in centres]
     assert counts[0] / counts.sum() < 0.04
     assert codes.count(1) / 400 == pytest.approx(0.2, abs=0.05)
 
@@ -78,7 +78,7 @@ def test_few_labels_are_all_that_training_sees(tiles):
     assert np.bincount(batches.labelled[:, 2]).tolist() == [3] * 4
     assert not np.array_equal(batches.labelled, other.labelled)
     for index, tile in enumerate(batches.scenes.tiles):
-        labels = batches._labels(index, np.arange(tile.point_count))
+        labels = batches.labels(tile, np.arange(tile.point_count))
         _, rows, classes = batches.labelled[batches.labelled[:, 0] == index].T
         assert np.flatnonzero(labels >= 0).tolist() == rows.tolist()
         assert tile.array("codes")[rows].tolist() == np.array([1, 2, 5, 6])[classes].tolist()
@@ -127,7 +127,8 @@ def test_test_scores_every_point_as_predict_labels_it(workdir, tiles, scene_mode
         rows = list(csv.DictReader(file))
     assert [row["class"] for row in rows] == list(CODES)
     for name, total in (("precision", found), ("recall", truth)):
-        assert [float(row[name]) for row in rows] == pytest.approx(both / total.sum(0), abs=1e-3)
+        scores = np.nan_to_num([float(row[name]) for row in rows])  # of a class that is never found
+        assert scores == pytest.approx(both / total.sum(0).clip(1), abs=1e-3)
     counts = np.loadtxt(
         run.folder / "confusion_matrix.csv", delimiter=",", skiprows=1, usecols=(1, 2, 3, 4)
     )

@@ -61,7 +61,7 @@ def test_the_density_is_the_one_asked_for(density):
 
 
 def test_every_kind_of_land_and_every_code_occurs_and_buildings_stand_above_the_ground():
-    scans = [simulate(seed, 90, 1, kind) for seed in range(6) for kind in KINDS]
+    scans = [simulate(seed, 90, 1, kind) for seed, kind in enumerate([*KINDS] * 6)]
     assert set(np.concatenate([scan.parts for scan in scans])) >= {1, 2, 5, 6, 7, 9, 14, 17}
     heights = []
     for scan in scans:

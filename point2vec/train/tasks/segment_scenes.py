@@ -20,7 +20,7 @@ from point2vec.model.manifest import Manifest
 from point2vec.objectives.adaptation import Adaptation
 from point2vec.objectives.teacher import Teacher
 from point2vec.scenes.batches import WholeTiles
-from point2vec.scenes.codes import REST, to_classes
+from point2vec.scenes.codes import GROUND, REST, to_classes
 from point2vec.scenes.ground import Ground
 from point2vec.scenes.head import SceneHead, SceneHeadConfig, fitted_weights
 from point2vec.scenes.predict import SceneRunner
@@ -54,7 +54,8 @@ class SegmentScenes(
         super().__init__(config, manifest, optimization)
         self.adaptation = None
         if config.adapt.weight:
-            self.adaptation = Adaptation(config.adapt, self.encoder, self.head, SAMPLE)
+            (of_ground,) = to_classes(np.array([GROUND]), manifest.parts or ()).tolist()
+            self.adaptation = Adaptation(config.adapt, self.encoder, self.head, SAMPLE, of_ground)
 
     def teachers(self) -> list[tuple[Teacher, nn.Module]]:
         own = self.adaptation
