@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from point2vec.formats import read_cloud, read_points
     from point2vec.model.model import Model, load
     from point2vec.train.datamodule import DataModule
-    from point2vec.train.tasks import Classify, Pretrain, Segment, SegmentScenes
+    from point2vec.train.tasks import Classify, Pretrain, Regress, Segment, SegmentScenes
     from point2vec.utils.errors import Point2VecWarning, UserError
 
 __version__ = "0.2.0"
@@ -26,6 +26,7 @@ __all__ = [
     "Model",
     "Point2VecWarning",
     "Pretrain",
+    "Regress",
     "Segment",
     "SegmentScenes",
     "UserError",
@@ -46,6 +47,7 @@ _HOMES = {
     "Model": "model.model",
     "Point2VecWarning": "utils.errors",
     "Pretrain": "train.tasks",
+    "Regress": "train.tasks",
     "Segment": "train.tasks",
     "SegmentScenes": "train.tasks",
     "UserError": "utils.errors",

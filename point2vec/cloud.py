@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -12,6 +12,8 @@ Parts = tuple[tuple[int, ...], ...]  # each class's part labels, or for scenes i
 UNLABELLED = -1
 Attributes = dict[str, np.ndarray]
 MOST_WIDTH = 64
+# A channel that no file has: the logarithms of the object's radius, height and width.
+SIZE, SIZE_WIDTH, SIZE_SPREAD = "(size)", 3, 5.0
 NOT_PROJECTED = "has x and y in degrees, or in another system that does not follow the ground"
 # For hashing positions. Models store such hashes, so these never change.
 ODD_NUMBERS = np.array([11749869230777074271, 4976686463289251617, 755828109848996025], np.uint64)
@@ -27,7 +29,7 @@ class Cloud:
 
     Attributes:
         points: (N, 3). From a file they are float64, finite, and in its own order and frame.
-        label: The class of the whole cloud, or -1.
+        label: The class of the whole cloud, or -1. For a model of numbers, its number.
         parts: A whole-number label for each point, (N,), if there is one.
         attributes: Further fields by name, such as `color`, each with a row for each point.
         kind: `mesh` if the points are samples of a file's surface.
@@ -122,6 +124,7 @@ STANDARD = {
     "normal": Channel("normal", (0.0,) * 3, (1.0,) * 3),
     "intensity": Channel("intensity"),  # each file is scaled by its own range, before this
     "returns": Channel("returns", (1.0, 1.0), (1.5, 1.5)),
+    SIZE: Channel(SIZE, (0.0,) * SIZE_WIDTH, (SIZE_SPREAD,) * SIZE_WIDTH),
 }
 
 
@@ -146,6 +149,12 @@ def first_column(channels: Sequence[Channel], name: str) -> int | None:
     """Where a channel begins, counted from the x of a point."""
     names = [channel.name for channel in channels]
     return 3 + count_columns(channels[: names.index(name)]) if name in names else None
+
+
+def sizes_in(points: Any, channels: Sequence[Channel]) -> Any:
+    """Those (B, SIZE_WIDTH) of clouds (B, N, 3 + C), or (B, 0) without that channel."""
+    at = first_column(channels, SIZE)
+    return points[:, 0, :0] if at is None else points[:, 0, at : at + SIZE_WIDTH] * SIZE_SPREAD
 
 
 def usual_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -218,7 +227,7 @@ def channel_values(
     attributes: Mapping[str, np.ndarray], names: Sequence[str], of: object
 ) -> Attributes:
     """One cloud's channels as float32 (N, w). Those that it lacks are left out, with a warning."""
-    scaled = {}
+    scaled, names = {}, [name for name in names if name != SIZE]
     for name, values in as_columns(attributes, names, of).items():
         if not is_blank(values):
             centre, spread = file_scaling(name, values)

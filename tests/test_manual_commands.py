@@ -88,6 +88,8 @@ def test_readme(objects, monkeypatch):
 def test_objects(objects):
     write_objects("urban_lidar", ["car", "tree"], range(100, 600, 100))
     shutil.copytree("objects/mug", "mugs")
+    rows = [f"{path},{1 + n / 7}" for n, path in enumerate(Path("urban_lidar").glob("*/*"))]
+    Path("sizes.csv").write_text("\n".join(["file,height", *rows]))
     shutil.copy("mugs/0.xyz", "mug.xyz")
     run_commands("docs/objects.md", run)
     assert Path("model.onnx").exists()

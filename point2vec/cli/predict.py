@@ -1,4 +1,4 @@
-"""With a fine-tuned model, classify objects, label their parts, or classify a scan's points."""
+"""Give objects a class or a number, label their parts, or classify a scan's points."""
 
 import argparse
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from point2vec.cli.delivery import add_delivery_arguments, classify_delivery
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, mirrored
 from point2vec.cli.pictures import save_clouds
 from point2vec.cli.pictures.panels import Panel, label_colours
-from point2vec.cloud import by_file_row
+from point2vec.cloud import Cloud, by_file_row
 from point2vec.formats import LAS_SUFFIXES
-from point2vec.model.model import Model, SceneModel
+from point2vec.model.model import UNKNOWN, Model, SceneModel
 from point2vec.model.seen import spread_out
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
@@ -88,9 +88,9 @@ def _objects(model: Model, options: argparse.Namespace) -> Records:
     outputs = Outputs([options.checkpoint, *files.paths], "predict", options.overwrite)
     outputs.claim(options.json, table)
 
-    if model.task == "classify":
+    if model.task != "segment":
         require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
-        return _classes(model, files, options, table)
+        return (_classes if model.task == "classify" else _numbers)(model, files, options, table)
     places = {} if folder is None else mirrored(files.paths, options.paths, folder)
     for place in dict.fromkeys(places.values()):
         outputs.claim(*(Path(f"{place}{suffix}") for suffix in _PART_FILES))
@@ -116,21 +116,40 @@ def _classes(
     some = spread_out(files.paths)  # once for all batches
     model.check_up_axis(cloud for _, cloud in each_file(some, files.reader(model), "Checking", {}))
     model.checks_up_axis = False
-    paths, logits = files.all_rows(model, model.logits, options.batch_size or 32)
-    names, shares, records = model.class_names, torch.from_numpy(logits).softmax(1).numpy(), []
-    for path, own in zip(paths, shares, strict=True):
+    paths, answers = files.all_rows(model, model.answers, options.batch_size or 32)
+    shares, names = torch.from_numpy(answers[:, :-1]).softmax(1).numpy(), model.class_names
+    nearest = [names[own.argmax()] for own in shares]
+    classes = [UNKNOWN if odd else name for odd, name in zip(answers[:, -1], nearest, strict=True)]
+    records = []
+    for path, own, odd, found in zip(paths, shares, answers[:, -1], classes, strict=True):
         ranked = {names[index]: float(own[index]) for index in np.argsort(-own, kind="stable")}
-        likeliest = islice(ranked.items(), options.top or 3)
-        print(f"{path}: " + ", ".join(f"{name} {share:.1%}" for name, share in likeliest))
+        likeliest = ", ".join(f"{x} {p:.1%}" for x, p in islice(ranked.items(), options.top or 3))
+        first = next(iter(ranked))
+        print(f"{path}: " + (f"{UNKNOWN}, nearest to {first}" if odd else likeliest))
         if options.json:
             records.append(
-                {"path": str(path), "class": next(iter(ranked)), "probabilities": ranked}
+                {"path": str(path), "class": found, "nearest": first, "probabilities": ranked}
             )
     if table is not None:
-        header = ["path", "class", "probability", *(f"p({name})" for name in names)]
-        pairs = zip(paths, shares, strict=True)
-        rows = ([str(path), names[own.argmax()], own.max(), *own] for path, own in pairs)
+        header = ["path", "class", "probability", *(f"p({name})" for name in names), "nearest"]
+        columns = zip(paths, classes, shares, nearest, strict=True)
+        rows = ([str(path), found, own.max(), *own, near] for path, found, own, near in columns)
         write_csv(table, chain([header], rows))
+    return records
+
+
+def _numbers(
+    model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
+) -> Records:
+    def predict(clouds: list[Cloud], size: int) -> np.ndarray:
+        return np.asarray(model.predict(clouds, size))
+
+    (name,), records = model.class_names, Records()
+    for path, value in files.rows(model, predict, options.batch_size or 32):
+        print(f"{path}: {name} {value:.5g}")
+        records.append({"path": str(path), "target": name, "value": float(value)})
+    if table is not None:
+        write_csv(table, [["path", name], *([one["path"], one["value"]] for one in records)])
     return records
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec import ops
-from point2vec.cloud import Channel, first_column
+from point2vec.cloud import SIZE, Channel, first_column
 from point2vec.data.preprocessing import frame_of
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import require
@@ -153,6 +153,9 @@ def augment(
     changed = []
     for channel, own in zip(channels, columns, strict=True):
         values, is_there = normals if channel.name == "normal" else own[..., :-1], own[..., -1:]
+        if channel.name == SIZE:
+            changed.append(own)
+            continue
         if settings.channel_jitter and channel.name not in ("normal", "returns"):
             gain, level = (_draw(xyz, settings.channel_jitter)[..., None] for _ in range(2))
             values = values * (1 + gain) + 2 * level * is_there

@@ -37,6 +37,7 @@ class Catalog:
     version: str = ""  # anything else that the clouds depend on
     problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
     is_unsplit: bool = False  # we chose its test files
+    numbers: dict[str, float] | None = None  # by file, in place of classes
     download: str | None = None  # the name by which a benchmark is fetched
 
 
@@ -50,6 +51,12 @@ class Place(NamedTuple):
 
     split: str | None
     class_name: str | None
+    number: float | None = None
+
+
+def strata(labels: np.ndarray) -> np.ndarray:
+    """The groups that are each shared out in proportion: classes, or all numbers together."""
+    return np.zeros(len(labels), int) if labels.dtype.kind == "f" else labels
 
 
 def choose_held_out(keys: Sequence[str], labels: Iterable[int], fraction: float) -> set[int]:
@@ -81,6 +88,6 @@ def split_entries(entries: list[Entry]) -> dict[str, list[Entry]]:
 
 def stratified_share(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """Indices of `fraction` of each class, and at least one. A larger share includes a smaller."""
-    order = np.random.default_rng(seed).permutation(len(labels))
+    order, labels = np.random.default_rng(seed).permutation(len(labels)), strata(labels)
     members = (order[labels[order] == label] for label in np.unique(labels))
     return np.sort(np.concatenate([own[: max(round(fraction * len(own)), 1)] for own in members]))

@@ -6,14 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from point2vec.cloud import STANDARD, Channel, Parts, channel_names
+from point2vec.cloud import SIZE, STANDARD, Channel, Parts, channel_names
 from point2vec.data.preprocessing import SCENE_SCALE, Axis, Preprocessing
 from point2vec.formats import Columns
 from point2vec.utils.errors import require
 
 PROCEDURAL, SIMULATED = "procedural", "simulated"
 EXAMPLE_CLASSES = "--data.classes '{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}'"
-_OF_OBJECTS = ("variant", "scale", "labels", "probes", "drop_strays", "balanced", "label_fraction")
+_OF_OBJECTS = (
+    "variant",
+    "scale",
+    "labels",
+    "probes",
+    "drop_strays",
+    "balanced",
+    "label_fraction",
+    "target",
+    "with_size",
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,10 @@ class DataConfig:
     """Train on only this share of each class's clouds, drawn by the seed."""
     labels: str | None = None
     """A table such as labels.csv with a file, its class and perhaps its split on each row."""
+    target: str | None = None
+    """The header of a column of numbers in data.labels, to predict in place of a class."""
+    with_size: bool = False
+    """Let an object's size count for its class. It always counts for data.target."""
     columns: Columns = None
     """The columns of x, y and z in text, array and raw binary files that do not say so clearly."""
     label_column: int | str | None = None
@@ -95,6 +109,8 @@ class DataConfig:
             str(self.label_column).lower() not in self.channel_names,
             "data.channels must not name data.label_column: a model would learn to copy it.",
         )
+        if self.target is not None:
+            self.refuse(("balanced",), "classes, and not for data.target")
         if self.classes is not None:
             codes_of(self.classes)
 
@@ -134,6 +150,8 @@ class DataConfig:
             scale = SCENE_SCALE * voxel_size
         drops = usual.drop_strays if self.drop_strays is None else self.drop_strays
         channels = usual.channels if self.channels is None else self._channels_after(usual)
+        if (self.with_size or self.target) and STANDARD[SIZE] not in channels:
+            channels = (*channels, STANDARD[SIZE])
         las_is_z_up = is_benchmark or (usual.las_is_z_up and self.up_axis is None)
         drops = (drops or None) if is_benchmark else drops
         return Preprocessing(
@@ -144,7 +162,7 @@ class DataConfig:
         """Those that weights were trained with keep their place and their scaling."""
         for name in usual.channel_names:
             require(
-                name in self.channel_names,
+                name in (*self.channel_names, SIZE),
                 f"data.channels lacks {name}, which the model has. "
                 "Keep it: files without it still work.",
             )

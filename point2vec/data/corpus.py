@@ -11,7 +11,7 @@ import numpy as np
 from point2vec.cloud import UNLABELLED, Cloud, Parts, fingerprint
 from point2vec.data.batches import Split, as_labelled_cloud, split_item
 from point2vec.data.benchmarks import find_benchmark
-from point2vec.data.catalog import Catalog, choose_held_out, stratified_share
+from point2vec.data.catalog import Catalog, choose_held_out, strata, stratified_share
 from point2vec.data.config import PROCEDURAL, DataConfig
 from point2vec.data.downloads import how_to_get
 from point2vec.data.folders import LAYOUTS, find_own_files
@@ -57,7 +57,8 @@ class Corpus(Generic[S]):
         contents = hashlib.sha256(repr((class_names, parts)).encode())
         for split in sorted(splits):
             values = splits[split].fingerprints
-            values = values + getattr(splits[split], "labels", 0) if len(values) else values
+            if len(values) and hasattr(splits[split], "labels"):
+                values = values + splits[split].labels.view(np.int64)
             contents.update(np.sort(values).tobytes() + b"/")
         facts: Any = {"is_benchmark": is_benchmark, "digest": contents.hexdigest()[:8]}
         return cls(name, how, **splits, class_names=class_names, parts=parts, **facts)
@@ -65,6 +66,11 @@ class Corpus(Generic[S]):
     @property
     def training_fingerprints(self) -> np.ndarray:
         return (self.train if self.all_train is None else self.all_train).fingerprints
+
+    @property
+    def has_numbers(self) -> bool:
+        """Its one class's name is then that of the column."""
+        return isinstance(self.train, CloudSet) and self.train.labels.dtype.kind == "f"
 
     @property
     def may_choose_on_held_out(self) -> bool:
@@ -91,7 +97,8 @@ class Corpus(Generic[S]):
         facts = [split.describe(name) for name, split in splits.items() if split is not None]
         if self.left_out:
             facts.append(f"{self.left_out:,} not scored since they were trained on")
-        facts.append(f"{len(self.class_names)} classes" if self.class_names else "unlabelled")
+        labels = f"{len(self.class_names)} classes" if self.class_names else "unlabelled"
+        facts.append(f"predicting {self.class_names[0]}" if self.has_numbers else labels)
         if self.parts and not how.voxel_size:
             facts.append(f"{len({label for own in self.parts for label in own})} parts")
         facts.append("in any pose" if how.up_axis == "any" else f"{how.up_axis} up")
@@ -116,7 +123,7 @@ def open_objects(config: DataConfig, usual: Preprocessing, seed: int = 0) -> Cor
     require(splits, f"{catalog.root}: has no readable cloud.")
     splits.setdefault("train", next(iter(splits.values())).subset([]))  # `test` needs none
     name = catalog.layout + (f" {catalog.variant}" if catalog.variant else "")
-    labels = catalog.class_names, catalog.parts or parts
+    labels = (config.target,) if config.target else catalog.class_names, catalog.parts or parts
     corpus = Corpus[CloudSet].of(name, how, splits, *labels, catalog.is_benchmark)
     return _with_shares(corpus, config, seed)
 
@@ -173,7 +180,7 @@ def _with_shares(corpus: Corpus[CloudSet], config: DataConfig, seed: int) -> Cor
     if config.val_fraction:
         require(val is None, "data.val_fraction is set, but the data has a val split.")
         keys = [str(index) for index in range(len(train))]
-        chosen = choose_held_out(keys, train.labels.tolist(), config.val_fraction)
+        chosen = choose_held_out(keys, strata(train.labels).tolist(), config.val_fraction)
         require(chosen, "data.val_fraction: no class has two clouds, so none can be held out.")
         val = train.subset(sorted(chosen))
         train = train.subset([index for index in range(len(train)) if index not in chosen])
@@ -197,7 +204,7 @@ def recognise(config: DataConfig) -> Catalog:
     )
     if catalog.is_benchmark:
         meant_for = f"your own folders, but {data_dir} is {catalog.layout}"
-        for option in ("label_column", "columns", "labels"):
+        for option in ("label_column", "columns", "labels", "target"):
             require(getattr(config, option) is None, f"data.{option} is for {meant_for}.")
     return catalog
 

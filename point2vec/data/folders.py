@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from point2vec.cloud import UNLABELLED, Cloud
+from point2vec.cloud import SIZE, UNLABELLED, Cloud
 from point2vec.data import label_table
 from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_entries
 from point2vec.data.config import DataConfig
@@ -107,6 +107,7 @@ def class_folder(path: Path) -> str:
 def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     if marks := [path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")]:
         raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {marks[0].parent}.")
+    require(config.labels or not config.target, "A target needs --labels, or data.labels in `fit`.")
     ReadOptions(config.columns)  # so that a slip is reported once, not for every file
     table = None if config.labels is None else label_table.locate(config.labels, root)
     files = _data_files(root, table, config)
@@ -117,12 +118,12 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
         places = _places_by_folder(root, files)
         _check_unnamed_table(root, places)
     else:
-        places, problems = label_table.read_labels(table, root, files)
+        places, problems = label_table.read_labels(table, root, files, config.target)
         places = _with_split_folders(root, places)
-    names = sorted({name for _, name in places.values() if name is not None})
+    names = sorted({place.class_name for place in places.values() if place.class_name is not None})
     label_of = {name: label for label, name in enumerate(names)}
     splits = defaultdict(list)
-    for path, (split, name) in places.items():
+    for path, (split, name, _) in places.items():
         splits[split or "train"].append(Entry(path, label_of.get(name or "", UNLABELLED)))
     is_unsplit = splits.keys() == {"train"}
     return Catalog(
@@ -135,6 +136,7 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
         version=repr((config.label_column, config.columns)),
         problems=tuple(problems),
         is_unsplit=is_unsplit,
+        numbers={str(path): x.number for path, x in places.items() if x.number is not None} or None,
     )
 
 
@@ -154,7 +156,7 @@ def _check_unnamed_table(root: Path, places: dict[Path, Place]) -> None:
         listed: dict[Path, Place] = {}
         with suppress(UserError):  # then it is a list of another kind
             listed = label_table.read_labels(table, root, [*places])[0]
-        for path, (_, name) in listed.items():
+        for path, (_, name, _) in listed.items():
             require(
                 places[path].class_name in (None, name),
                 f"{path}: its folder says {places[path].class_name}, but {table} says {name}. "
@@ -177,14 +179,14 @@ def _is_no_cloud(path: Path, config: DataConfig) -> bool:
 
 def _places_by_folder(root: Path, files: list[Path]) -> dict[Path, Place]:
     places = dict(zip(files, _places([_folders(root, path) for path in files]), strict=True))
-    kinds = {(split is None, name is None): path for path, (split, name) in places.items()}
+    kinds = {(split is None, name is None): path for path, (split, name, _) in places.items()}
     require(
         len(kinds) == 1,
         f"{root} mixes layouts, as in {' and '.join(map(str, kinds.values()))}. Either every "
         "file or none must be in a class folder, and likewise in a train, val or test folder.",
     )
     require(
-        not {"train", "test"} <= {str(name).lower() for _, name in places.values()},
+        not {"train", "test"} <= {str(name).lower() for _, name, _ in places.values()},
         f"{root}: has other folders with clouds beside train and test. Move them away.",
     )
     return places
@@ -194,7 +196,7 @@ def _with_split_folders(root: Path, places: dict[Path, Place]) -> dict[Path, Pla
     """Where a table gives no splits, the folders train, val and test still do."""
     if any(place.split for place in places.values()):
         return places
-    splits = [split for split, _ in _places([_folders(root, path) for path in places])]
+    splits = [place.split for place in _places([_folders(root, path) for path in places])]
     if not all(splits):
         folders = {name.lower() for path in places for name in _folders(root, path)}
         require(
@@ -204,8 +206,8 @@ def _with_split_folders(root: Path, places: dict[Path, Place]) -> dict[Path, Pla
         )
         return places
     return {
-        path: Place(split, name)
-        for (path, (_, name)), split in zip(places.items(), splits, strict=True)
+        path: place._replace(split=split)
+        for (path, place), split in zip(places.items(), splits, strict=True)
     }
 
 
@@ -226,6 +228,6 @@ def _places(folders: list[tuple[str, ...]]) -> Iterator[Place]:
 
 
 def _read(config: DataConfig, entry: Entry) -> list[Cloud]:
-    with_channels, columns = bool(config.channels), config.columns
+    with_channels, columns = bool({*(config.channels or ())} - {SIZE}), config.columns
     cloud = read_cloud(entry.path, config.label_column, columns=columns, attributes=with_channels)
     return [replace(cloud, label=entry.label)]

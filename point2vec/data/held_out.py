@@ -44,7 +44,7 @@ def with_classes_of(
     corpus: Corpus[Any], names: tuple[str, ...], parts: Parts | None
 ) -> Corpus[Any]:
     """Numbered as a model numbers them, where a user's folder has only some of its classes."""
-    if corpus.is_benchmark or corpus.preprocessing.voxel_size or not names:
+    if corpus.has_numbers or corpus.is_benchmark or corpus.preprocessing.voxel_size or not names:
         return corpus
     own = corpus.class_names or (names if len(names) == 1 else ("",))
     if not set(own) <= set(names):

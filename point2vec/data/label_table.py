@@ -15,7 +15,9 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from point2vec.data.catalog import SPLIT_NAMES, Place
+from point2vec.data.targets import as_numbers, require_classes
 from point2vec.formats import SUFFIXES, read_text
+from point2vec.formats.attributes import bare
 from point2vec.formats.base import blaming
 from point2vec.utils.errors import UserError, require
 
@@ -113,13 +115,19 @@ def without_table(files: list[Path], table: Path) -> list[Path]:
     return [path for path in files if path.name != table.name or path.resolve() != table.resolve()]
 
 
-def read_labels(table: Path, root: Path, files: list[Path]) -> tuple[dict[Path, Place], list[str]]:
-    """Each file's place, and a problem for each file that only the table or the folder has."""
+def read_labels(
+    table: Path, root: Path, files: list[Path], target: str | None = None
+) -> tuple[dict[Path, Place], list[str]]:
+    """Each file's place, and a problem for each file that only the table or the folder has.
+
+    With a `target`, the places have that column's numbers, and no classes.
+    """
     text, names = read_text(table), FileNames(root, files)
     labels: dict[Path, Label] = {}
     problems = []
     with blaming(table):
-        for label in _parse_labels(text, names):
+        title, parsed = _parse_labels(text, names, target)
+        for label in parsed:
             if not (found := names.find(label.file)):
                 problems.append(f"{table}, line {label.line}: {label.file!r} is not in {root}.")
                 continue
@@ -134,14 +142,23 @@ def read_labels(table: Path, root: Path, files: list[Path]) -> tuple[dict[Path, 
                 f"lines {first.line} and {label.line} disagree about {label.file!r}. Delete one.",
             )
         classed = {path: one for path, one in labels.items() if one.class_name not in _NO_VALUE}
-        _check_spellings(list(classed.values()))
+        require(classed, f"gives no file a {target or 'class'}.")
         places = {path: _place(classed[path]) for path in files if path in classed}
-        require(places, "gives no file a class.")
+        if target is not None:
+            cells = [(classed[path].line, classed[path].class_name) for path in places]
+            pairs = zip(places.items(), as_numbers(cells, target), strict=True)
+            places = {path: Place(place.split, None, number) for (path, place), number in pairs}
+        else:
+            is_titled = _letters(title) in {*_CLASS_HEADERS[0], *_CLASS_HEADERS[1]} - {"target"}
+            require_classes([one.class_name for one in classed.values()], title, is_titled)
+            _check_spellings(list(classed.values()))
     for path in files:
         if path not in labels:
             problems.append(f"{path}: is not in {table}.")
         elif path not in places:
-            problems.append(f"{path}: has no class at line {labels[path].line} of {table}.")
+            problems.append(
+                f"{path}: has no {target or 'class'} at line {labels[path].line} of {table}."
+            )
     return places, problems
 
 
@@ -173,13 +190,14 @@ def _place(label: Label) -> Place:
     return Place(SPLIT_NAMES[label.split.casefold()], label.class_name)
 
 
-def _parse_labels(text: str, files: FileNames) -> list[Label]:
+def _parse_labels(text: str, files: FileNames, target: str | None) -> tuple[str, list[Label]]:
+    """The header of the column of labels, if it has one, and the rows."""
     header, rows = _header_and_body(list(_rows(text, _separator(text, files))), files)
-    titles = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    titles = [*map(_letters, header)]
     file = _file_column(rows, files, titles)
     others = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell} - {file})
     others = [column for column in others if not _counts_rows(rows, column)] or others
-    name = _titled(titles, _CLASS_HEADERS, "class")
+    name = _target_column(header, target) if target else _titled(titles, _CLASS_HEADERS, "class")
     split = _titled(titles, _SPLIT_HEADERS, "split")
     if split is None and (name is not None or len(others) > 1):
         split = next((i for i in others[::-1] if i != name and _holds_splits(rows, i)), None)
@@ -188,10 +206,24 @@ def _parse_labels(text: str, files: FileNames) -> list[Label]:
         require(left, f"has no column of classes. {_REMEDY}")
         require(len(left) == 1, f"has {len(left)} columns that could be the class. {_REMEDY}")
         name = left[0]
-    return [
+    return Row(0, header).cell(name), [
         Label(row.line, row.cell(file), row.cell(name), None if split is None else row.cell(split))
         for row in rows
     ]
+
+
+def _letters(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.casefold())
+
+
+def _target_column(header: list[str], target: str) -> int:
+    """`height` finds `Height (m)`."""
+    for spell in (str, _letters, lambda title: _letters(bare(title))):
+        if found := [place for place, title in enumerate(header) if spell(title) == spell(target)]:
+            require(len(found) == 1, f"has {len(found)} columns called {target}. Rename one.")
+            return found[0]
+    has = f"Its columns: {', '.join(header):.200}." if header else "Give it a header."
+    raise UserError(f"has no column {target}. {has}")
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:

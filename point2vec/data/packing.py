@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from point2vec.cloud import Cloud, Parts, attributes_of_each, fingerprint, require_width
+from point2vec.cloud import SIZE, Cloud, Parts, attributes_of_each, fingerprint, require_width
 from point2vec.data.batches import Split
 from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.preprocessing import Preprocessing, fitting_rows, without_strays
@@ -35,7 +35,7 @@ class CloudSet(Split):
 
     open: Callable[[], Cloud]  # all points of the split, usually as memory maps
     spans: np.ndarray  # (clouds, 2): each one's first row there, and one past its last
-    labels: np.ndarray  # (clouds,)
+    labels: np.ndarray  # (clouds,): classes, or as floats the numbers to predict
     sources: np.ndarray  # (clouds, 2): each one's file, and its place among that file's clouds
     files: Sequence[str] = ("",)
     hashes: np.ndarray | None = None  # (clouds,), from `fingerprint`
@@ -69,7 +69,7 @@ class CloudSet(Split):
 
     def cloud(self, index: int) -> Cloud:
         rows = self._joined.take(slice(*self.spans[index]))
-        return replace(rows, points=np.array(rows.points), label=int(self.labels[index]))
+        return replace(rows, points=np.array(rows.points), label=self.labels[index].item())
 
     @property
     def fingerprints(self) -> np.ndarray:
@@ -85,6 +85,9 @@ class CloudSet(Split):
         (firsts, ends), count = self.spans.T, _SAMPLE // max(len(self), 1) or 1
         rows = firsts + np.arange(count)[:, None] * (ends - firsts) // count
         return {name: values[rows.ravel()] for name, values in attributes.items()}
+
+    def sizes(self) -> np.ndarray:
+        return np.array(self._joined.attributes[SIZE][self.spans[:, 0]])
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         return replace(
@@ -131,6 +134,8 @@ def pack(
             spans, labels, sources, hashes = np.split(index, [2, 3, 5], axis=1)
             if catalog.is_benchmark:  # whose splits stay as published, with any twins in them
                 hashes = hashes + np.arange(len(index))[:, None] + (split == "train") * 2**32
+            if catalog.numbers is not None:
+                labels = np.array([catalog.numbers[paths[file]] for file in sources[:, 0]])
             splits[split] = CloudSet(mapped, spans, labels.flatten(), sources, paths, hashes[:, 0])
         seen += contents["parts_seen"]
         problems += [problem for _, problem in contents["problems"]]

@@ -11,6 +11,7 @@ from torch import Tensor
 from point2vec import ops
 from point2vec.cloud import (
     NOT_PROJECTED,
+    SIZE,
     Attributes,
     Channel,
     Cloud,
@@ -28,6 +29,7 @@ MOST_POINTS = 32_768  # longer clouds are thinned before farthest point sampling
 SCENE_SCALE = 20  # voxels in the length that becomes 1, so that a crop's radius is about 1
 IS_STRAY = "is_stray"  # an attribute (N, 1) of a prepared cloud that has such points
 _WIDEST_OBJECT, _HIGHEST_GROUND = 40, 9000  # metres
+FLATTEST = 1e-3  # of the radius, which is added to each size, since it may be 0
 _MOST_SCALES = 200  # between an object's length and `scale`, either way
 _MOST_SPREADS = 4.0  # a wild value counts as this far from the usual ones
 _POSES = 4  # as it is, and after half a turn about x, y or z
@@ -150,7 +152,7 @@ class Preprocessing:
         attributes = channel_values(cloud.attributes, names, name)
         self.require_object(cloud, name)
         across, up = cloud.metres
-        if across != up or (self.scale and up != 1):
+        if across != up or ((self.scale or SIZE in names) and up != 1):
             points = points * np.array([across, across, up])
 
         kept: np.ndarray | slice = slice(None)
@@ -161,6 +163,8 @@ class Preprocessing:
         centred = points - centre
         body = centred[kept]
         turn = _principal_axes(body) if self.up_axis == "any" else self.up_axis_of(cloud)
+        if SIZE in names:
+            attributes[SIZE] = np.tile(_sizes(turn_y_up(body, turn)), (len(points), 1))
         centred /= self.scale or np.sqrt(np.einsum("ij,ij->i", body, body).max()) or 1
         if "normal" in attributes:
             attributes["normal"] = turn_y_up(attributes["normal"], turn)
@@ -224,6 +228,14 @@ def without_strays(cloud: Cloud) -> Cloud:
     if (is_stray := attributes.pop(IS_STRAY, None)) is None:
         return cloud
     return replace(cloud, attributes=attributes).take(is_stray[:, 0] != 1)
+
+
+def _sizes(centred: np.ndarray) -> np.ndarray:
+    """Of points that are y up. None changes when the object turns about that axis."""
+    across = centred[:, 0] ** 2 + centred[:, 2] ** 2
+    radius = np.sqrt((across + centred[:, 1] ** 2).max())
+    sizes = np.array([radius, np.ptp(centred[:, 1]), 2 * np.sqrt(across.max())])
+    return np.log(sizes + FLATTEST * radius).astype(np.float32)
 
 
 def _is_surveyed(cloud: Cloud) -> bool:

@@ -1,4 +1,4 @@
-"""Accuracy and IoU, as fractions, and the confusion matrix."""
+"""Accuracy, IoU and R², as fractions, and the confusion matrix."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +26,25 @@ def accuracies(truth: np.ndarray, ranked: np.ndarray) -> dict[str, float]:
         "mean_class_acc": float(np.mean(list(class_means(correct, truth).values()))),
         "top3_acc": float((ranked == truth[:, None]).any(1).mean()),
     }
+
+
+def interval(accuracy: float, count: int) -> tuple[float, float]:
+    """Wilson's, in which the accuracy on all such clouds lies 19 times in 20."""
+    from scipy.stats import binomtest  # slow to import
+
+    low, high = binomtest(round(accuracy * count), count).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def interval_text(accuracy: float, count: int) -> str:
+    return "({:.1f} to {:.1f})".format(*100 * np.array(interval(accuracy, count))) if count else ""
+
+
+def regression_scores(truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """R² is the share of the variance that is explained, and 0 if there is none to explain."""
+    errors, variance = predicted - truth, truth.var()
+    r2 = 1 - np.mean(errors**2) / variance if variance else 0.0
+    return {"r2": float(r2), "mean_error": float(np.abs(errors).mean())}
 
 
 def class_scores(counts: np.ndarray) -> dict[str, np.ndarray]:

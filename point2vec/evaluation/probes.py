@@ -4,28 +4,30 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.svm import SVC, LinearSVC
 from sklearn.utils import gen_batches
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
+from point2vec.cloud import SIZE_WIDTH, sizes_in
 from point2vec.data.batches import evaluation_batches
-from point2vec.data.catalog import stratified_share
+from point2vec.data.catalog import strata, stratified_share
 from point2vec.data.corpus import Corpus
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
+from point2vec.evaluation.regression import fit_line
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import Manifest
 from point2vec.model.model import Model, build, run_in_batches
-from point2vec.model.seen import Seen
+from point2vec.model.seen import Seen, of_every_class
 from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.heads import ClassifierConfig
 from point2vec.utils.display import progress
@@ -39,6 +41,7 @@ MOST_EXACT_ROWS = 20_000  # for libsvm, whose time grows with their square
 _MOST_PAIRED_CLASSES = 200  # with more, one call of libsvm for all of the pairs is faster
 _NUMBERS_AT_ONCE = 2**29 / 24  # half a gigabyte, as liblinear takes 24 bytes for each
 _QUERIES_AT_ONCE = 256
+_MOST_FOLDS, _FEWEST_NUMBERS = 20, 4
 
 
 class Embedded(NamedTuple):
@@ -46,8 +49,44 @@ class Embedded(NamedTuple):
     labels: np.ndarray  # (clouds,)
 
 
+class Trial(NamedTuple):
+    fitted: Embedded
+    scored: Embedded
+
+    def with_share(self, share: float, seed: int) -> "Trial":
+        """With only this share of the labels to fit on."""
+        return Trial(
+            _rows(self.fitted, stratified_share(self.fitted.labels, share, seed)), self.scored
+        )
+
+
+def _rows(clouds: Embedded, rows: np.ndarray) -> Embedded:
+    return Embedded(clouds.embeddings[rows], clouds.labels[rows])
+
+
+def joined(parts: list[Embedded]) -> Embedded:
+    return Embedded(*map(np.concatenate, zip(*parts, strict=True))) if parts[1:] else parts[0]
+
+
+def folds_of(clouds: Embedded, twins: np.ndarray, count: int, seed: int) -> list[Trial]:
+    """Each class is spread over the folds. Clouds with the same fingerprint stay together."""
+    most = np.unique(strata(clouds.labels), return_counts=True)[1].max()
+    most = min(most, len(np.unique(twins)), _MOST_FOLDS)
+    require(count <= most, f"--folds can be at most {most} for these clouds.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")  # it is still scored
+        folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+        splits = list(folds.split(twins, strata(clouds.labels), twins))
+    return [Trial(_rows(clouds, rest), _rows(clouds, own)) for rest, own in splits if len(own)]
+
+
 def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
     """The clouds to fit on, and those to score."""
+    if corpus.has_numbers:
+        require(
+            len(corpus.train) >= _FEWEST_NUMBERS, f"{name}: has too few clouds to fit a number."
+        )
+        return corpus.train, corpus.to_evaluate(prefer)
     held_out, classes = corpus.held_out(prefer), len(np.unique(corpus.train.labels))
     require(
         classes <= MOST_CLASSES,
@@ -67,7 +106,7 @@ def embed_with(
     """By each of several encoders of one architecture. They share the work of sampling."""
 
     def embed(points: Tensor) -> Tensor:
-        return torch.stack([how.over_poses(one.embed, points) for one in encoders.values()], dim=1)
+        return torch.stack([_embedded(one, how, points) for one in encoders.values()], dim=1)
 
     device = next(next(iter(encoders.values())).parameters()).device
     indices = progress(evaluation_batches(len(clouds), batch_size, 0, 1), "Embedding")
@@ -75,6 +114,10 @@ def embed_with(
     batches = (clouds.subset(some).batches(how.num_points)[[*range(len(some))]] for some in indices)
     rows = run_in_batches(embed, batches, len(clouds), how, device)
     return {name: Embedded(rows[:, place], clouds.labels) for place, name in enumerate(encoders)}
+
+
+def _embedded(encoder: Encoder, how: Preprocessing, points: Tensor) -> Tensor:
+    return torch.cat([how.over_poses(encoder.embed, points), sizes_in(points, how.channels)], dim=1)
 
 
 def untrained_encoders(
@@ -193,18 +236,41 @@ def score_on_each(
     return accuracies
 
 
-def score_on_share(
-    fitted: Mapping[str, Embedded], scored: Mapping[str, Embedded], share: float, seed: int
-) -> dict[str, float]:
-    """Each encoder's accuracy with a standardised SVM that has only this share of the labels."""
-    chosen = stratified_share(next(iter(fitted.values())).labels, share, seed)
-    few = {name: Embedded(*(of[chosen] for of in train)) for name, train in fitted.items()}
-    scores = {name: score("svm_standardised", few[name], scored[name]) for name in few}
-    return {"clouds": len(chosen), **scores}
+def score_trials(probe: str, trials: list[Trial]) -> float:
+    counts = [len(trial.scored.labels) for trial in trials]
+    return float(np.average([score(probe, *trial) for trial in trials], weights=counts))
 
 
 def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet], seen: Seen) -> Model:
-    """Logistic regression, which unlike an SVM gives probabilities. Each class counts alike."""
+    how, names, device = corpus.preprocessing, corpus.class_names, next(model.parameters()).device
+    if corpus.has_numbers:
+        line = fit_line(*clouds)
+        head: dict[str, Any] = {"layers.0.weight": line.weights[None], "layers.0.bias": [0.0]}
+        head |= {
+            "of_sizes": [0.0] * SIZE_WIDTH,
+            "centre": line.bias,
+            "spread": 1.0,
+            "is_log": line.is_log,
+        }
+    else:
+        weight, bias, classes = _logistic_regression(clouds)
+        head, names = (
+            {"layers.0.weight": weight, "layers.0.bias": bias},
+            tuple(names[x] for x in classes),
+        )
+        remembered = clouds.embeddings[of_every_class(clouds.labels)]
+        seen = seen.with_embeddings(
+            remembered, lambda x: _embedded(model.encoder, how, x.to(device)), how
+        )
+    task, config = "regress" if corpus.has_numbers else "classify", ClassifierConfig(kind="linear")
+    manifest = Manifest(task, model.manifest.encoder, how, config, names)
+    weights = model.encoder.state_dict(prefix="encoder.")
+    weights |= {f"head.{key}": torch.tensor(value) for key, value in head.items()}
+    return build(Stored(Path("probe"), "probe", manifest, weights, seen=seen))
+
+
+def _logistic_regression(clouds: Embedded) -> tuple[np.ndarray, ...]:
+    """Unlike an SVM it gives probabilities. Each class counts alike."""
     scaler = StandardScaler()
     regression = LogisticRegression(C=_REGRESSION_C, class_weight="balanced", max_iter=1000)
     with warnings.catch_warnings():
@@ -214,20 +280,4 @@ def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet], s
     bias = regression.intercept_ - weight @ scaler.mean_
     if len(weight) == 1:  # of two classes, scikit-learn scores the second against the first
         weight, bias = np.r_[-weight, weight] / 2, np.r_[-bias, bias] / 2
-
-    head = {"head.layers.0.weight": weight, "head.layers.0.bias": bias}
-    weights = model.encoder.state_dict(prefix="encoder.")
-    manifest = replace(
-        model.manifest,
-        preprocessing=corpus.preprocessing,
-        task="classify",
-        head=ClassifierConfig(kind="linear"),
-        class_names=tuple(corpus.class_names[label] for label in regression.classes_),
-        parts=None,
-    )
-    weights |= {key: torch.from_numpy(value).float() for key, value in head.items()}
-    return build(
-        Stored(
-            Path("probe"), "probe", manifest, weights, seen=seen.with_embeddings(clouds.embeddings)
-        )
-    )
+    return weight, bias, regression.classes_

@@ -13,12 +13,12 @@ from typing import Any, Self
 from point2vec.cloud import Channel, Parts, count_columns
 from point2vec.data.preprocessing import SCENE_SCALE, Preprocessing
 from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, build_encoder
-from point2vec.nn.heads import Classifier, ClassifierConfig, Segmenter, SegmenterConfig
+from point2vec.nn.heads import Classifier, ClassifierConfig, Regressor, Segmenter, SegmenterConfig
 from point2vec.scenes.head import SceneHead, SceneHeadConfig
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import checked, from_dict
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_KEY = "point2vec_manifest"
 RUN_KEY = "point2vec_run"
 SETTINGS_KEY = "point2vec_settings"
@@ -27,6 +27,7 @@ UPDATES_KEY = "point2vec_teacher_updates"
 _HEADS: dict[str, Any] = {
     "pretrain": None,
     "classify": ClassifierConfig,
+    "regress": ClassifierConfig,
     "segment": SegmenterConfig,
     "segment_scenes": SceneHeadConfig,
 }
@@ -75,7 +76,10 @@ class Manifest:
         columns = count_columns(self.preprocessing.channels)
         encoder = build_encoder(self.encoder, columns)
         if isinstance(head, ClassifierConfig):
-            return encoder, Classifier(head, encoder.width, classes)
+            channels = self.preprocessing.channels
+            if self.task == "regress":
+                return encoder, Regressor(head, encoder.width, channels)
+            return encoder, Classifier(head, encoder.width, classes, channels)
         if isinstance(head, SegmenterConfig):
             return encoder, Segmenter(head, encoder.width, len(encoder.blocks), self.parts or ())
         if isinstance(head, SceneHeadConfig):

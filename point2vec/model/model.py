@@ -1,5 +1,6 @@
 """The model that users hold."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -14,13 +15,14 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from point2vec.cloud import Cloud
+from point2vec.cloud import Channel, Cloud, count_columns
 from point2vec.data.batches import Batch, CloudLike, as_cloud, make_batch
 from point2vec.data.preprocessing import Axis, Preprocessing
 from point2vec.formats import ReadOptions
 from point2vec.model.loading import Stored, read_stored
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
 from point2vec.model.seen import Seen, spread_out
+from point2vec.model.unknown import Unknown
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
 from point2vec.nn.heads import Segmenter
@@ -30,6 +32,7 @@ from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import replacing
 
+UNKNOWN = "unknown"
 Clouds = CloudLike | Sequence[CloudLike]
 
 
@@ -63,6 +66,8 @@ def build(stored: Stored, up_axis: Axis | None = None, drop_strays: bool | None 
     if model.head is not None:
         stored.load_into(model.head, "head")
     model.seen, model.checks_up_axis = stored.seen, up_axis != trained.up_axis
+    if manifest.task == "classify":
+        model.unknown = stored.seen.unknown(model.head.shape_width)
     return model.eval()
 
 
@@ -90,16 +95,17 @@ class Model(nn.Module):
         self.manifest = manifest
         self.encoder, self.head = manifest.build()
         self.seen = Seen()
+        self.unknown: Unknown | None = None
         self.checks_up_axis = True
 
     @property
     def task(self) -> str:
-        """`pretrain`, `classify`, `segment` or `segment_scenes`."""
+        """`pretrain`, `classify`, `regress`, `segment` or `segment_scenes`."""
         return self.manifest.task
 
     @property
     def class_names(self) -> list[str]:
-        """A classifier's or a scene model's classes, or a part segmenter's categories."""
+        """A classifier's or a scene model's classes, a segmenter's categories, or a target."""
         return list(self.manifest.class_names)
 
     def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
@@ -141,9 +147,47 @@ class Model(nn.Module):
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
         self._require_task("classify", "logits")
+        return self.answers(clouds, batch_size)[:, :-1].copy()
+
+    def predict(self, clouds: Clouds, batch_size: int = 32) -> list[str] | np.ndarray:
+        """Each cloud's class, which is "unknown" for one that is unlike the training data.
+
+        A model of numbers gives float32 (B,).
+        """
+        if self.task == "regress":
+            return self._for_each(clouds, self, batch_size)[:, 0]
+        answers = self.answers(clouds, batch_size)
+        return [UNKNOWN if row[-1] else self.class_names[row[:-1].argmax()] for row in answers]
+
+    def answers(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
+        """The logits, and in one more column whether the cloud is unknown. Internal."""
+        self._require_task("classify", "predict")
         listed = _as_list(clouds)
         self.check_up_axis(spread_out(listed))
-        return self._for_each(listed, self, batch_size)
+        return self._for_each(listed, lambda x: torch.column_stack(self.judge(x)), batch_size)
+
+    def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """As `forward`, and whether each cloud is unknown. Internal."""
+
+        def both(posed: Tensor) -> Tensor:
+            pooled = self.head.pool(self.encoder, posed)
+            return torch.cat([self.head.layers(pooled), pooled], dim=1)
+
+        found, classes = self.manifest.preprocessing.over_poses(both, points), len(self.class_names)
+        logits, pooled = found[:, :classes], found[:, classes:]
+        return logits, torch.zeros_like(logits[:, 0]) if self.unknown is None else self.unknown(
+            pooled
+        )
+
+    def with_channels(self, channels: tuple[Channel, ...]) -> "Model":
+        """A copy whose encoder takes these channels too, and ignores them. Internal."""
+        how = self.manifest.preprocessing
+        if channels == how.channels:
+            return self
+        wider = copy.deepcopy(self)
+        wider.encoder.add_channels(count_columns(channels) - count_columns(how.channels))
+        wider.manifest = replace(self.manifest, preprocessing=replace(how, channels=channels))
+        return wider
 
     @torch.no_grad()
     def check_up_axis(self, clouds: Iterable[CloudLike]) -> None:
@@ -162,6 +206,8 @@ class Model(nn.Module):
         if pairs:
             as_read, turned = torch.stack(pairs, dim=1)
             differs = head.layers(as_read).argmax(1) != head.layers(turned).argmax(1)
+            if self.unknown is not None:  # an object of another class is no better on its side
+                differs &= ~self.unknown(turned)
             self.seen.check_up_axis(as_read, turned, differs, (how.up_axis, other))
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from point2vec.cloud import Cloud
+from point2vec.cloud import SIZE, Cloud
 from point2vec.data.preprocessing import farthest_first
 from point2vec.model.manifest import MANIFEST_KEY
 from point2vec.model.model import Model, sample_one
@@ -20,6 +20,7 @@ from point2vec.utils.errors import Point2VecWarning, UserError, import_extra, re
 from point2vec.utils.files import replacing
 
 TOLERANCE = 1e-4
+_OUTPUTS = {"pretrain": "embedding", "regress": "value"}
 Inputs = dict[str, Tensor]
 
 
@@ -30,9 +31,11 @@ class _Graph(nn.Module):
 
     def forward(
         self, points: Tensor, queries: Tensor | None = None, categories: Tensor | None = None
-    ) -> Tensor:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """With `queries`, a segmenter's logits are for those, and not for the encoder's sample."""
         model, points = self.model, farthest_first(points)
+        if model.unknown is not None:
+            return model.judge(points)
         if queries is None or not isinstance(head := model.head, Segmenter):
             return model(points, categories)
         categories = points.new_zeros(1, dtype=torch.int64) if categories is None else categories
@@ -60,6 +63,7 @@ def export_onnx(model: Model, path: Path, raw: bool = False) -> float:
     session, difference = runtime.InferenceSession(proto.SerializeToString()), 0.0
     for inputs, expected in trials:
         found = session.run(None, {name: value.numpy() for name, value in inputs.items()})[0]
+        expected = expected if isinstance(expected, Tensor) else expected[0]
         off = float(abs(found - expected.numpy()).max())
         if not off <= TOLERANCE * max(1.0, expected.abs().max().item()):
             raise UserError(f"{path}: not written, as onnxruntime is {off:.2g} off PyTorch.")
@@ -69,18 +73,20 @@ def export_onnx(model: Model, path: Path, raw: bool = False) -> float:
     return difference
 
 
-def _from_sampled_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]]:
+def _from_sampled_points(model: Model) -> tuple[Any, list[tuple[Inputs, Any]]]:
     """The graph, and inputs to try it on, each with the output that it must give."""
     graph, example, fresh = _Graph(model).eval(), _sampled(model, 2), _sampled(model, 3)
     shapes = {name: {0: torch.export.Dim("batch")} for name in example}
     return _trace(graph, example, shapes), [(fresh, graph(**fresh))]
 
 
-def _from_raw_points(model: Model) -> tuple[Any, list[tuple[Inputs, Tensor]]]:
+def _from_raw_points(model: Model) -> tuple[Any, list[tuple[Inputs, Any]]]:
     from point2vec.model.onnx_ops import OPSET, with_preprocessing  # needs the extra
 
     how = model.manifest.preprocessing
-    require(not how.channels, "--raw takes x, y and z alone, and this model has channels.")
+    require(
+        {*how.channel_names} <= {SIZE}, "--raw takes x, y and z alone, and this model has channels."
+    )
     graph, trials = _Graph(model).eval(), []
     for cloud in _raw_clouds(how.num_points, how.scale or 1):
         everything, sample = sample_one(cloud, how, torch.device("cpu"))
@@ -99,7 +105,8 @@ def _trace(graph: _Graph, example: Inputs, shapes: Any, opset: int | None = None
         graph,
         kwargs=example,
         input_names=list(example),
-        output_names=["embedding" if graph.model.head is None else "logits"],
+        output_names=[_OUTPUTS.get(graph.model.task, "logits")]
+        + ["unknown"] * bool(graph.model.unknown),
         dynamic_shapes=shapes,
         opset_version=opset,
         custom_translation_table=TRANSLATIONS,

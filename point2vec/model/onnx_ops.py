@@ -11,7 +11,8 @@ import torch
 from onnx import TensorProto, inliner, numpy_helper
 from onnxscript import DOUBLE, FLOAT, INT64, opset18, optimizer, script
 
-from point2vec.data.preprocessing import MOST_POINTS, Preprocessing, turn_y_up
+from point2vec.cloud import SIZE_SPREAD
+from point2vec.data.preprocessing import FLATTEST, MOST_POINTS, Preprocessing, turn_y_up
 from point2vec.data.strays import (
     CANDIDATES,
     FARTHEST,
@@ -211,7 +212,19 @@ def _preprocess(raw: Value, num_points: Value, fewest: Value, scale: Value, turn
     radius = op.Where(scale > 0.0, op.CastLike(1.0, reach), reach)
     sample = op.Unsqueeze((sampled - middle) / radius, [0])
     queries = op.Unsqueeze((everything - middle) / radius, [0])
-    return sample, queries
+
+    upright = op.MatMul(op.Cast(centred, to=_TO_FLOAT), rotation)
+    heights = op.Gather(upright, 1, axis=1)
+    longest = op.Sqrt(op.ReduceMax(_squares(upright)))
+    width = 2.0 * op.Sqrt(op.ReduceMax(_squares(upright * op.CastLike([1.0, 0.0, 1.0], upright))))
+    height = op.ReduceMax(heights) - op.ReduceMin(heights)
+    sizes = op.Concat(op.Reshape(longest, [1]), height, op.Reshape(width, [1]), axis=0)
+    sizes = op.Log(sizes + FLATTEST * op.Reshape(longest, [1])) / SIZE_SPREAD
+    channel = op.Concat(sizes, op.CastLike([1.0], sizes), axis=0)
+    sized = op.Concat(
+        sample, op.Expand(channel, op.Concat(op.Shape(sample, end=2), [4], axis=0)), axis=2
+    )
+    return sample, queries, sized
 
 
 def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.ModelProto:
@@ -219,7 +232,11 @@ def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.Model
     double, single = cast(Any, DOUBLE), cast(Any, FLOAT)
     first = _preprocess.to_model_proto(
         input_types=[double["N", 3], INT64, INT64, DOUBLE, double[3, 3]],
-        output_types=[single[1, how.num_points, 3], single[1, "N", 3]],
+        output_types=[
+            single[1, how.num_points, 3],
+            single[1, "N", 3],
+            single[1, how.num_points, 7],
+        ],
         ir_version=model.ir_version,
     )
     first = inliner.inline_local_functions(first)
@@ -234,7 +251,7 @@ def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.Model
     )
     del first.graph.input[1:]
     first = onnx.compose.add_prefix(first, "raw_")
-    sources = {"points": "raw_sample", "queries": "raw_queries"}
+    sources = {"points": "raw_sized" if how.channels else "raw_sample", "queries": "raw_queries"}
     links = [(sources[x.name], x.name) for x in model.graph.input if x.name in sources]
     outputs = [value.name for value in model.graph.output]
     joined = onnx.compose.merge_models(first, model, links, outputs=outputs)

@@ -1,11 +1,12 @@
-"""What a model remembers of its training data, and the two mistakes that this prevents.
+"""What a model remembers of its training data, and the mistakes that this prevents.
 
 Fingerprints keep a cloud that was trained on from being scored as held out. A sample of the
-embeddings shows when clouds are read with another up axis than the training clouds were.
+embeddings shows when clouds are read with another up axis than the training clouds were, and
+when a cloud is unlike all of them.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -14,6 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from point2vec.cloud import SIZE, SIZE_WIDTH, Cloud
+from point2vec.data.batches import make_batch
+from point2vec.data.preprocessing import Preprocessing, with_channels
+from point2vec.model.unknown import Unknown, decoy_clouds
 from point2vec.utils.errors import require, warn
 
 T = TypeVar("T")
@@ -30,6 +35,14 @@ def spread_out(clouds: Sequence[T]) -> Sequence[T]:
     return clouds[:: math.ceil(len(clouds) / _AXIS_SAMPLE)]
 
 
+def of_every_class(labels: np.ndarray) -> np.ndarray:
+    """The rows to remember: the classes take turns, so that a rare one is not left out."""
+    order = np.random.default_rng(0).permutation(len(labels))
+    order = order[labels[order].argsort(kind="stable")]
+    turns = np.arange(len(order)) - labels[order].searchsorted(labels[order])
+    return np.sort(order[turns.argsort(kind="stable")[:MOST_EMBEDDINGS]])
+
+
 def _no_fingerprints() -> np.ndarray:
     return np.empty(0, np.int64)
 
@@ -39,16 +52,37 @@ class Seen:
     trained: np.ndarray = field(default_factory=_no_fingerprints)  # empty if they are not known
     validated: np.ndarray = field(default_factory=_no_fingerprints)
     embeddings: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))
+    decoys: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))  # see Unknown
 
     def after(self, trained: np.ndarray, validated: np.ndarray) -> Self:
         """Once it has also been trained, and validated, on these."""
         trained = np.union1d(self.trained, trained)
         return replace(self, trained=trained, validated=np.union1d(self.validated, validated))
 
-    def with_embeddings(self, embeddings: np.ndarray) -> Self:
-        count = min(len(embeddings), MOST_EMBEDDINGS)
-        rows = np.linspace(0, len(embeddings) - 1, count).round().astype(int)
-        return replace(self, embeddings=embeddings[rows].astype(np.float16))
+    @torch.no_grad()
+    def with_embeddings(
+        self, embeddings: np.ndarray, embed: Callable[[Tensor], Tensor], how: Preprocessing
+    ) -> Self:
+        """`embed` takes sampled points on the CPU, as the model does."""
+        plain = replace(how, up_axis="y", scale=None, channels=(), drop_strays=False)
+        clouds = [plain.prepare(Cloud(one), "") for one in decoy_clouds(how.num_points)]
+        points = plain.sample(make_batch(clouds, how.num_points).points)[0]
+        decoys = (
+            how.over_poses(embed, with_channels(points, {}, how.channels)).float().cpu().numpy()
+        )
+        width = decoys.shape[1] - SIZE_WIDTH * (SIZE in how.channel_names)
+        return replace(
+            self, embeddings=embeddings.astype("f2"), decoys=decoys[:, :width].astype("f2")
+        )
+
+    def unknown(self, width: int) -> Unknown | None:
+        """For a classifier whose embeddings have this width before any sizes."""
+        if not len(self.decoys):
+            return None
+        fits = 0 < len(self.embeddings) <= MOST_EMBEDDINGS >= len(self.decoys)
+        fits = fits and self.decoys.shape[1] == width <= self.embeddings.shape[1]
+        require(fits, "The model's seen.embeddings or seen.decoys are damaged.")
+        return Unknown(self.embeddings, self.decoys)
 
     def to_tensors(self) -> dict[str, Tensor]:
         return {PREFIX + name: torch.tensor(values) for name, values in vars(self).items()}
@@ -56,6 +90,8 @@ class Seen:
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Any], path: Path | str) -> Self:
         blanks = cls().to_tensors()
+        if PREFIX + "decoys" not in tensors:  # before format 4
+            del blanks[PREFIX + "decoys"]
         if blanks.keys().isdisjoint(tensors):
             return cls()
         for name, blank in blanks.items():

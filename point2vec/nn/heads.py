@@ -1,12 +1,14 @@
 """The heads for classes and for parts. Like an objective, a head is handed the encoder to run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from point2vec.cloud import SIZE, SIZE_WIDTH, STANDARD, Channel, sizes_in
 from point2vec.nn.encoder import Encoder, interpolate, pool
 from point2vec.nn.fast.layers import Linear, in_pieces, joined_linear
 from point2vec.nn.transformer import dense, token
@@ -34,14 +36,16 @@ class ClassifierConfig:
 
 
 class Classifier(nn.Module):
-    def __init__(self, config: ClassifierConfig, dim: int, classes: int) -> None:
+    def __init__(
+        self, config: ClassifierConfig, dim: int, classes: int, channels: Sequence[Channel] = ()
+    ) -> None:
         super().__init__()
-        self.pooling = config.pooling.split("+")
-        self.latest: Tensor | None = None
+        self.pooling, self.channels = config.pooling.split("+"), channels
+        self.shape_width = dim * len(self.pooling)
         if "token" in self.pooling:
             self.class_token = token(dim)
             self.class_position = token(dim)
-        inputs, width = dim * len(self.pooling), config.width
+        inputs, width = self.shape_width + SIZE_WIDTH * (STANDARD[SIZE] in channels), config.width
         if config.kind == "linear":
             self.layers = nn.Sequential(Linear(inputs, classes))
         else:
@@ -55,12 +59,10 @@ class Classifier(nn.Module):
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) -> logits (B, classes)."""
-        pooled = self.pool(encoder, points)
-        if self.training:
-            self.latest = pooled.detach()  # the task keeps a sample of these
-        return self.layers(pooled)
+        return self.layers(self.pool(encoder, points))
 
     def pool(self, encoder: Encoder, points: Tensor) -> Tensor:
+        """Each cloud's embedding, followed by its sizes if the model has them."""
         patches = encoder.group(points)
         tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
         if "token" in self.pooling:
@@ -69,7 +71,40 @@ class Classifier(nn.Module):
         features = encoder.transform(tokens, positions).final
         of_patches = features[:, -patches.centres.shape[1] :]
         pooled = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
-        return torch.cat([pooled[name] for name in self.pooling], dim=-1)
+        return torch.cat(
+            [*(pooled[name] for name in self.pooling), sizes_in(points, self.channels)], -1
+        )
+
+
+class Regressor(Classifier):
+    """One number: a line through the object's sizes, and a correction for its shape."""
+
+    of_sizes: Tensor
+    centre: Tensor
+    spread: Tensor  # of the corrections; 0 until it has been fitted
+    is_log: Tensor
+
+    def __init__(self, config: ClassifierConfig, dim: int, channels: Sequence[Channel]) -> None:
+        super().__init__(config, dim, 1, channels)
+        self.register_buffer("of_sizes", torch.zeros(SIZE_WIDTH))
+        self.register_buffer("centre", torch.zeros(()))
+        self.register_buffer("spread", torch.zeros(()))
+        self.register_buffer("is_log", torch.tensor(False))
+
+    def start_at(self, of_sizes: Any, centre: float, is_log: bool, spread: float) -> None:
+        for buffer, value in zip(
+            self.buffers(False), (of_sizes, centre, spread, is_log), strict=True
+        ):
+            buffer.copy_(torch.tensor(value))
+
+    def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
+        """Clouds (B, N, 3 + C) -> numbers (B, 1)."""
+        values = self.on_its_scale(encoder, points)
+        return torch.where(self.is_log, values.exp(), values)
+
+    def on_its_scale(self, encoder: Encoder, points: Tensor) -> Tensor:
+        line = self.centre + (sizes_in(points, self.channels) * self.of_sizes).sum(1, keepdim=True)
+        return line + self.spread * super().forward(encoder, points).float()
 
 
 def _prepend(first: Tensor, sequence: Tensor) -> Tensor:

@@ -38,7 +38,15 @@ _REPLACED_BY = {
     "optimizer": ("name", "lr", "weight_decay", "min_lr", "warmup_epochs"),
     "lr_scheduler": ("min_lr", "warmup_epochs"),
 }
-_OF_THE_MODELS_DATA = "up_axis", "scale", "channels", "voxel_size", "classes", "drop_strays"
+_OF_THE_MODELS_DATA = (
+    "up_axis",
+    "scale",
+    "channels",
+    "voxel_size",
+    "classes",
+    "drop_strays",
+    "with_size",
+)
 _OF_THE_TASK = ("model", *STOCK_CLASSES, *(f"data.{name}" for name in _OF_THE_MODELS_DATA))
 Rule = tuple[Sequence[str], str]  # keys or groups without an effect, and why
 _OF_TRAINING = (
@@ -282,7 +290,10 @@ def settings_for_script(
         )
         meant = read_named_config(str(name)).get("task", task)
         given, wanted = (str(one).title().replace("_", "") for one in (meant, task))
-        require(meant == task, f"{name}: is a config for {given}, not {wanted}.")
+        require(
+            meant == task or (meant, task) == ("classify", "regress"),
+            f"{name}: is a config for {given}, not {wanted}.",
+        )
     values = flatten(overrides)
     for key in values:
         require(

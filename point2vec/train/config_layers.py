@@ -25,7 +25,7 @@ from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import CLASSES, flatten
 
 PRETRAINED = "model.pretrained_ckpt_path"
-_ROOT = "trainer.default_root_dir"
+_ROOT, _TARGET = "trainer.default_root_dir", "data.target"
 # The hardware, loggers and callbacks are chosen anew.
 _OF_THE_TRAINER = (
     *("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches"),
@@ -59,6 +59,8 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
     if command == "fit" and _ROOT not in files | early:
         early |= _root_of((files | early).get("ckpt_path"))
     given = files | early
+    if given.get("task") == "classify" and (given.get(_TARGET) or _TARGET in flag_keys(flags)):
+        early["task"] = given["task"] = "regress"
 
     root = Path(given.get(_ROOT) or DEFAULTS["default_root_dir"])
     own_run = requeued_checkpoint(root, job_tag(arguments)) if command == "fit" else None
@@ -136,6 +138,8 @@ def _architecture(stored: Stored, with_head: bool) -> Flat:
     if not with_head:
         return flatten({"model": model, "data": data})
     data["classes"] = manifest.scene_classes
+    if manifest.task == "regress":
+        data["target"] = manifest.class_names[0]
     if manifest.head is not None:
         model["head"] = asdict(manifest.head)
     elif stored.origin.endswith("data2vec-pc"):

@@ -85,6 +85,13 @@ class ClassifyConfig(FineTuneConfig):
 
 
 @dataclass(frozen=True)
+class RegressConfig(FineTuneConfig):
+    """A number for each cloud."""
+
+    head: ClassifierConfig = field(default_factory=ClassifierConfig)
+
+
+@dataclass(frozen=True)
 class SegmentConfig(FineTuneConfig):
     """Part segmentation."""
 
@@ -128,6 +135,7 @@ class SegmentScenesConfig(FineTuneConfig):
 TASK_CONFIGS: dict[str, type[TaskConfig]] = {
     "pretrain": PretrainConfig,
     "classify": ClassifyConfig,
+    "regress": RegressConfig,
     "segment": SegmentConfig,
     "segment_scenes": SegmentScenesConfig,
 }

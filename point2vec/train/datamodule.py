@@ -37,6 +37,7 @@ from point2vec.utils.settings import from_dict
 _ABOUT_ANY_DATA = {
     *("global_batch_size", "batch_size", "eval_batch_size", "num_workers"),
     *("up_axis", "scale", "val_fraction", "channels", "drop_strays", "balanced", "label_fraction"),
+    "with_size",
 }
 _ABOUT_FOLDERS = {field.name for field in fields(DataConfig)} - {"data_dir", "probes"}
 
@@ -266,6 +267,10 @@ def _require_agreement(corpus: Corpus[Any], manifest: Manifest) -> None:
             found == wanted or (name == "drop_strays" and corpus.is_benchmark and not wanted),
             f"The data has {name} {found}, but the task has {wanted}. {remedy}",
         )
+    require(
+        corpus.has_numbers == (manifest.task == "regress"),
+        "data.target goes with a model of numbers, which -c finetune or `probe` makes from it.",
+    )
     if manifest.task == "pretrain":
         return
     ours, theirs = corpus.class_names or manifest.class_names[:1], manifest.class_names

@@ -66,7 +66,8 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
             return
         task.write_details(folder, clouds)
         split, count = "val" if clouds is corpus.val else "test", len(task.results)
-        print(f"On {count:,} {split} {task.evaluates}: {describe(metrics)}")
+        scores = describe(metrics, 0 if corpus.is_benchmark else count)
+        print(f"On {count:,} {split} {task.evaluates}: {scores}")
         if classes := task.class_table():
             print(aligned(as_percentages(classes)))
         checkpoint = str(settings.checkpoint.path.absolute())

@@ -128,9 +128,10 @@ def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Pat
     results |= {f"best_on_{split}": best} if best else {}
     write_json(folder / "results.json", results)
     task.write_details(folder, corpus.held_out("val"))
-    print(f"Last epoch, on {split}: {describe(last)}")
+    count = 0 if corpus.is_benchmark else len(task.results)
+    print(f"Last epoch, on {split}: {describe(last, count)}")
     if best:
-        print(f"Best on {split}: {describe(best)}")
+        print(f"Best on {split}: {describe(best, count)}")
 
 
 # Putting a run together. Evaluations and few-shot folds use these too.

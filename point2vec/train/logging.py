@@ -18,6 +18,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from point2vec.evaluation.metrics import interval
 from point2vec.train import ranks
 from point2vec.train.trainer import callbacks_of
 from point2vec.utils.errors import UserError, require, warn
@@ -124,11 +125,17 @@ def log_agreed(task: LightningModule, metrics: Mapping[str, float]) -> None:
         )
 
 
-def describe(metrics: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{name} {value}" if isinstance(value, int) else f"{name} {value:.4f}"
-        for name, value in metrics.items()
-    )
+def describe(metrics: Mapping[str, float], clouds: int = 0) -> str:
+    """Given the number of `clouds`, each accuracy that counts clouds has its 95% interval."""
+
+    def told(name: str, value: float) -> str:
+        if isinstance(value, int):
+            return f"{name} {value}"
+        if clouds and name.partition("_")[2] in ("acc", "top3_acc"):
+            return "{} {:.4f} (95%: {:.3f} to {:.3f})".format(name, value, *interval(value, clouds))
+        return f"{name} {value:.4f}"
+
+    return ", ".join(told(*metric) for metric in metrics.items())
 
 
 def evaluation_metrics(logged: Mapping[str, Tensor]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Classification of whole clouds."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,12 @@ from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
 from point2vec.model.manifest import Manifest
-from point2vec.model.seen import Seen
+from point2vec.model.seen import MOST_EMBEDDINGS, Seen, of_every_class
 from point2vec.nn.heads import Classifier
 from point2vec.ops import take
+from point2vec.train.callbacks import evaluating
 from point2vec.train.config_schema import ClassifyConfig
+from point2vec.train.datamodule import DataModule
 from point2vec.train.optimizer import Optimization
 from point2vec.train.tasks.base import FineTune, Labels
 from point2vec.utils.display import Rows
@@ -27,13 +29,14 @@ from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
 
 _MOST_PRINTED_CLASSES = 50
-_REMEMBERED = 512  # embeddings; older ones are of other weights
+_AT_ONCE = 32
 
 
 class Prediction(NamedTuple):
     label: int
     ranked: list[int]  # the three likeliest classes
     loss: float
+    is_unknown: bool = False
 
 
 class Classify(FineTune[ClassifyConfig, Prediction]):
@@ -58,25 +61,41 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
     ) -> None:
         super().__init__(config, manifest, optimization)
         self.compares_clouds = config.head.kind == "mlp"
-        self._latest: Tensor | None = None  # embeddings of the last training clouds
-
-    def seen_so_far(self) -> Seen:
-        if self._latest is None:
-            return self.seen
-        return replace(self.seen, embeddings=self._latest.cpu().numpy())
-
-    def _remember(self, embeddings: Tensor) -> None:
-        before = embeddings[:0] if self._latest is None else self._latest.to(embeddings.device)
-        self._latest = torch.cat([before, embeddings])[-_REMEMBERED:]
+        self._samples: dict[bytes, Tensor] = {}  # of training clouds, as evaluation would see them
+        self._unknown: Callable[[Tensor], Tensor] | None = None
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self._latest is None and len(self.seen.embeddings):
-            self._latest = torch.tensor(self.seen.embeddings, device=self.device)
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, DataModule):
+            train, self._samples = data.corpus.train, {}
+            rows, batches = of_every_class(train.labels), train.batches(self.config.num_points)
+            for first in range(0, len(rows), _AT_ONCE):
+                self._remember(batches[rows[first : first + _AT_ONCE].tolist()])
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._latest = None
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Batch:
+        batch = super().on_before_batch_transfer(batch)
+        if self.training and batch.indices is None:  # from a loader of the user's
+            self._remember(batch)
+        return batch
+
+    def _remember(self, batch: Batch) -> None:
+        keys = [points[:8].cpu().numpy().tobytes() for points in batch.points]
+        if len(self._samples) < MOST_EMBEDDINGS and not self._samples.keys() >= {*keys}:
+            samples, _ = self.preprocessing.sample(batch.inputs(self.preprocessing))
+            self._samples |= zip(keys, samples.cpu(), strict=True)
+
+    def seen_so_far(self) -> Seen:
+        """With the training clouds as the present weights see them."""
+        if not self._samples:
+            return self.seen
+        samples, how = torch.stack([*self._samples.values()][:MOST_EMBEDDINGS]), self.preprocessing
+        with evaluating(self), torch.no_grad():
+            pooled = [how.over_poses(self._pool, some) for some in samples.split(_AT_ONCE)]
+            return self.seen.with_embeddings(torch.cat(pooled).cpu().numpy(), self._pool, how)
+
+    def _pool(self, points: Tensor) -> Tensor:
+        return self.head.pool(self.encoder, points.to(self.device)).float()
 
     def forward(self, points: Tensor) -> Tensor:
         return self.head(self.encoder, points).float()
@@ -87,8 +106,6 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         points = self.augment(take(batch.inputs(self.preprocessing), self.draw_rows(batch)))
         logits = self.training_forward(self, points)
-        if self.training and self.head.latest is not None:
-            self._remember(self.head.latest.half())
         return {
             "train_loss": self._cross_entropy(logits, batch.labels).mean(),
             "train_acc": (logits.argmax(1) == batch.labels).float().mean(),
@@ -98,8 +115,22 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         smoothing = self.config.label_smoothing
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
 
+    def on_test_start(self) -> None:
+        unknown = self.seen_so_far().unknown(self.head.shape_width)
+        self._unknown = unknown and unknown.to(self.device).forward
+
+    def on_test_end(self) -> None:
+        self._unknown = None
+
     def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
-        return self.predictions(batch, self.config.votes if self.trainer.testing else 1)
+        how = self.preprocessing
+        found = self.predictions(batch, self.config.votes if self.trainer.testing else 1)
+        if self._unknown is None:
+            return found
+        are_unknown = self._unknown(how.over_poses(self._pool, how.sample(batch.inputs(how))[0]))
+        return [
+            x._replace(is_unknown=odd) for x, odd in zip(found, are_unknown.tolist(), strict=True)
+        ]
 
     def predictions(self, batch: Batch, votes: int) -> list[Prediction]:
         how = self.preprocessing
@@ -111,15 +142,16 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         return list(map(Prediction, batch.labels.tolist(), ranked.tolist(), losses.tolist()))
 
     def summarise(self, results: list[Prediction]) -> dict[str, float]:
-        truth, ranked, losses = map(np.array, zip(*results, strict=True))
-        return {**metrics.accuracies(truth, ranked), "loss": float(losses.mean())}
+        truth, ranked, losses, are_unknown = map(np.array, zip(*results, strict=True))
+        scores = {**metrics.accuracies(truth, ranked), "loss": float(losses.mean())}
+        return scores if self._unknown is None else scores | {"unknown": float(are_unknown.mean())}
 
     def class_table(self) -> Rows:
         table = self._class_scores()
         return table if len(table) <= 1 + _MOST_PRINTED_CLASSES else []
 
     def _counts(self) -> np.ndarray:
-        truth, ranked, _ = map(np.array, zip(*self.results, strict=True))
+        truth, ranked, *_ = map(np.array, zip(*self.results, strict=True))
         return metrics.confusion_matrix(truth, ranked[:, 0], len(self.manifest.class_names))
 
     def _class_scores(self) -> Rows:
@@ -129,6 +161,7 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         columns = {"class": self.manifest.class_names, "clouds": counts.sum(1)}
         columns |= {"correct": counts.diagonal(), "accuracy": scores["recall"]}
         columns |= {name: scores[name] for name in ("precision", "recall", "f1")}
+        columns["95% interval"] = [*map(metrics.interval_text, scores["recall"], counts.sum(1))]
         return [tuple(columns), *compress(zip(*columns.values(), strict=True), occurs)]
 
     def write_details(self, folder: Path, evaluated: CloudSet) -> None:
@@ -136,7 +169,7 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         write_csv(folder / "per_class.csv", self._class_scores())
         mistakes = [
             (*evaluated.source(index), names[label], names[ranked[0]])
-            for index, (label, ranked, _) in enumerate(self.results)
+            for index, (label, ranked, *_) in enumerate(self.results)
             if ranked[0] != label
         ]
         write_csv(

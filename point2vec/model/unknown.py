@@ -1,0 +1,74 @@
+"""Tells whether an embedding is unlike those of a classifier's training clouds.
+
+It is if its nearest ones are farther away than nearly all of them are from their own (Sun et al.,
+2022). Shapeless noise looks like a tree by that measure, so it is also compared with decoys.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+NEIGHBOURS = 3
+_KNOWN = 0.96  # the share of new clouds like the training clouds that is meant to pass
+_SIZE_WEIGHT = 0.7  # of the logarithm of the radius, beside a spread of 1 in shape
+_MOST_LOST = 0.005  # the share of the training clouds that a decoy may attract
+
+
+def decoy_clouds(num_points: int) -> Iterator[np.ndarray]:
+    random = np.random.default_rng(0)
+    for count in (num_points // 4 + 2, num_points, 2 * num_points, 8 * num_points):
+        for _ in range(3):
+            yield random.normal(size=(count, 3))
+        yield random.uniform(size=(count, 3))
+
+
+class Unknown(nn.Module):
+    """`embeddings` (M, D + S) end with S logarithms of sizes, and `decoys` (K, D) have none."""
+
+    known: Tensor
+    decoys: Tensor
+
+    def __init__(self, embeddings: np.ndarray, decoys: np.ndarray) -> None:
+        super().__init__()
+        self.width = decoys.shape[1]
+        distinct = torch.tensor(np.unique(embeddings, axis=0)).float()
+        self.count = max(min(NEIGHBOURS, len(distinct) - 1), 1)
+        shapes = F.normalize(distinct[:, : self.width], dim=1)
+        self.size_weight = _SIZE_WEIGHT * shapes.var(0, correction=0).sum().sqrt().item()
+        self.register_buffer("known", self._placed(distinct), persistent=False)
+
+        itself = 9 * torch.eye(len(distinct))
+        to_others = self._nearest(_distances(self.known, self.known) + itself).sort().values
+        self.limit = to_others[min(int(_KNOWN * (len(distinct) + 1)), len(distinct) - 1)].item()
+        tried = F.normalize(torch.tensor(decoys).float(), dim=1)
+        attracts = (
+            _distances(shapes, tried) < self._nearest(_distances(shapes, shapes) + itself)[:, None]
+        )
+        is_safe = attracts.float().mean(0) <= _MOST_LOST
+        self.register_buffer(
+            "decoys", tried * is_safe[:, None] + 9 * ~is_safe[:, None], persistent=False
+        )
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        """(B, D + S) -> bool (B,)."""
+        placed = self._placed(embeddings.float())
+        shapes = placed[:, : self.width]
+        to_shapes = self._nearest(_distances(shapes, self.known[:, : self.width]))
+        is_noise = _distances(shapes, self.decoys).amin(1) < to_shapes
+        return is_noise | (self._nearest(_distances(placed, self.known)) > self.limit)
+
+    def _placed(self, embeddings: Tensor) -> Tensor:
+        shapes, radius = embeddings[:, : self.width], embeddings[:, self.width : self.width + 1]
+        return torch.cat([F.normalize(shapes, dim=1), self.size_weight * radius], dim=1)
+
+    def _nearest(self, distances: Tensor) -> Tensor:
+        return distances.topk(self.count, largest=False).values.mean(1)
+
+
+def _distances(rows: Tensor, others: Tensor) -> Tensor:
+    """ONNX has no `cdist`."""
+    squares = rows.square().sum(1, keepdim=True) + others.square().sum(1) - 2 * rows @ others.T
+    return squares.clamp_min(0).sqrt()
