@@ -40,6 +40,8 @@ git -C repository -c user.name=check -c user.email=check@localhost commit --quie
 install "git+file://$work/repository"
 install "point2vec[las]"  # apart, since pip 23 refuses "name[extra] @" before a file URL
 point2vec predict classifier.safetensors shapes/chair
+point2vec predict point2vec-airborne tiles/test/tile_5.laz -o airborne.laz
+point2vec score airborne.laz tiles/test/tile_5.laz
 point2vec fit -c segment_scenes --data.data_dir tiles --trainer.max_steps 3 \
     --data.classes '{ground: [2], building: [6]}'
 point2vec predict runs/*-segment_scenes/checkpoints/last.ckpt tiles/test/tile_5.laz -o classified.laz

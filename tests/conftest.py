@@ -99,3 +99,15 @@ def scene_encoder(tmp_path_factory, tiles):
 def scene_model(tmp_path_factory, tiles):
     flags = "--trainer.max_steps", 80, "--model.optimizer.lr", 0.02
     return scenes.fit(tmp_path_factory.mktemp("scene_model"), "segment_scenes", tiles, *flags).last
+
+
+@pytest.fixture
+def small_scans(monkeypatch):
+    """Simulating and sampling at full size would take most of a short run's time."""
+    from point2vec.scenes.simulator import simulate
+
+    monkeypatch.setattr(
+        "point2vec.scenes.simulated.simulate", lambda seed, _: simulate(seed, 24, 3)
+    )
+    monkeypatch.setattr("point2vec.train.scene_callbacks._CROPS", 4)
+    monkeypatch.setattr("point2vec.train.scene_callbacks._POINTS_A_CROP", 12_500)

@@ -76,6 +76,7 @@ def test_no_page_is_left_out():
     assert [name for name in names if name not in globals()] == []
 
 
+@pytest.mark.usefixtures("small_scans")
 def test_readme(objects, monkeypatch):
     for seed, path in enumerate(["tiles/train/a.laz", "tiles/val/b.laz", "tile.laz"]):
         scenes.write(Path(path), scenes.scene(seed))
@@ -96,6 +97,7 @@ def test_objects(objects):
     assert len(Path("labels/mug.xyz.labels.txt").read_text().split()) == 200
 
 
+@pytest.mark.usefixtures("small_scans")
 def test_scenes(workdir):
     for _ in range(2):
         run_commands("docs/scenes.md", run, **{"py tiles": "py tiles --side 30"})
@@ -103,8 +105,7 @@ def test_scenes(workdir):
     assert Path("classes.png").stat().st_size > 10_000
 
 
-def test_deliveries(workdir, scene_model, tiles):
-    shutil.copy(scene_model, "scenes.ckpt")
+def test_deliveries(workdir, tiles):
     shutil.copytree(tiles, "tiles")
     for _ in range(2):
         run_commands("docs/deliveries.md", run)
@@ -160,10 +161,11 @@ def test_extending(objects, monkeypatch):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.usefixtures("small_scans")
 def test_models(workdir):
     run_commands("docs/models.md", run)
-    made, shipped = point2vec.load("point2vec-small.safetensors"), point2vec.load("point2vec-small")
-    assert made.manifest == shipped.manifest
+    for name in ("point2vec-small", "point2vec-airborne"):
+        assert point2vec.load(f"{name}.safetensors").manifest == point2vec.load(name).manifest
 
 
 def test_results(objects, classifier, monkeypatch):

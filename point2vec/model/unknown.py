@@ -19,7 +19,7 @@ _MOST_LOST = 0.005  # the share of the training clouds that a decoy may attract
 
 def decoy_clouds(num_points: int) -> Iterator[np.ndarray]:
     random = np.random.default_rng(0)
-    for count in (num_points // 4 + 2, num_points, 2 * num_points, 8 * num_points):
+    for count in (8 + num_points * np.array([0.1, 0.25, 0.5, 1, 2, 8])).astype(int):
         for _ in range(3):
             yield random.normal(size=(count, 3))
         yield random.uniform(size=(count, 3))

@@ -110,16 +110,19 @@ def parts(stage: Stage) -> str:
 
 
 def scenes(stage: Stage) -> str:
-    """Pretrain, fine-tune, validate and predict. The tiles are arrays, which need no extra."""
+    """Pretrain, fine-tune, adapt and predict. The tiles are arrays, which need no extra."""
     count = _write_tiles(stage.folder / "tiles", 60 if stage.machine.has_gpu else 20)
     both = ["--data.data_dir=tiles", _small_batches(stage), "--trainer.limit_val_batches=1"]
     pretrain = _fit(stage, "pretrain_scenes", *both, "--trainer.default_root_dir=pretrained")
     classes = "--data.classes={other: [1], ground: [2], tree: [5], building: [6]}"
     start = "--model.pretrained_ckpt_path", _latest("pretrained")
     fit = _fit(stage, "segment_scenes", *both, classes, *start)
-    predict = "predict", _latest("runs"), "tiles/val/tile.npz", "--confidence"
+    adapt = _fit(stage, "adapt_scenes", *both, "--trainer.default_root_dir=adapted")
+    adapt += [] if stage.machine.has_gpu else ["--model.num_points=256"]
+    predict = "predict", _latest("adapted"), "tiles/val/tile.npz", "--confidence"
     on_each = ([*predict, f"--device={one}", f"--output={one}.txt"] for one in _devices(stage))
-    _commands(stage, pretrain[2:], fit[2:], *on_each)
+    _commands(stage, pretrain[2:], fit[2:], adapt[2:], *on_each)
+    _describe_losses(stage.folder / "adapted", STEPS)
     _describe_losses(stage.folder / "pretrained", STEPS)
     found = {one: np.loadtxt(stage.folder / f"{one}.txt")[:, 1] for one in _devices(stage)}
     if len(found["cpu"]) != count or not (found["cpu"] > 0).all():

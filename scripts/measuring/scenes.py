@@ -1,4 +1,4 @@
-"""`predict` and `embed` on large tiles, from file to file. The weights do not bear on the speed."""
+"""`predict` and `embed` on large tiles, from file to file."""
 
 import math
 import os
@@ -8,20 +8,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import point2vec
 from measuring.figures import Figure
 from measuring.workload import CHECKOUT, Workload
 
 SCANS = (2_000_000, None), (20_000_000, None), (20_000_000, 20)  # points, and metres a side
-CLASSES = {"other": 1, "ground": 2, "vegetation": 5, "building": 6}
 
 
 def measure(workload: Workload) -> Iterator[Figure]:
-    model, tile = workload.folder / "scenes.safetensors", workload.folder / "large.laz"
-    task = point2vec.SegmentScenes.from_config(
-        "segment_scenes", overrides={"data.classes": CLASSES}
-    )
-    task.to_model().save(model)
+    model, tile = "point2vec-airborne", workload.folder / "large.laz"
     for size, side in SCANS:
         write_repeated(workload.tile, tile, size, side)
         commands = {"predict": ["-o", workload.folder / "classified.laz"]}

@@ -39,6 +39,7 @@ def test_every_shipped_config_takes_a_step_with_its_own_settings(workdir, own_fi
     assert math.isfinite(loss)
     saved, shrunk = (read_named_config(str(path)) for path in (run.folder / "config.yaml", TINY))
     own = {k: v for k, v in read_named_config(name).items() if k not in shrunk}
+    own = {key: value for key, value in own.items() if f"--{key}" not in flags}
     own.pop("trainer.logger", None)  # it is saved with all of its class's defaults
     assert {key: saved[key] for key in own} == own
 

@@ -200,3 +200,23 @@ def test_a_stored_model_still_knows_what_it_has_seen(workdir, name, drops):
     cli("test", "--ckpt_path", path, "--data.data_dir", "moved")
     with (Run.only("runs").folder / "per_class.csv").open() as file:
         assert sum(int(row["clouds"]) for row in csv.DictReader(file)) == 3
+
+
+def test_stored_models_of_unknowns_and_numbers_give_their_answers():
+    stored = HERE / "format_4"
+    expected = np.load(stored / "expected.npz")
+    model, clouds = point2vec.load(stored / "classify.safetensors", up_axis="y"), expected["clouds"]
+    np.testing.assert_allclose(model.logits(clouds), expected["logits"], atol=1e-5)
+    assert model.predict(clouds) == expected["classes"].tolist()
+    numbers = point2vec.load(stored / "regress.ckpt").predict(clouds)
+    np.testing.assert_allclose(numbers, expected["numbers"], rtol=1e-4)
+
+
+@pytest.mark.usefixtures("small_scans")
+def test_a_stored_adaptation_gives_its_codes_and_resumes(workdir, capsys):
+    path, scan = HERE / "format_4/adapted.ckpt", scenes.scene(3, 30, 2)
+    expected = np.load(HERE / "format_4/expected.npz")["codes"]
+    assert (point2vec.load(path).segment(scan) == expected).mean() > 0.995
+    scenes.write(Path("tiles/a.laz"), scan)
+    cli("fit", "--ckpt_path", path, "--trainer.max_steps", 3)
+    assert "changed class" in capsys.readouterr().out

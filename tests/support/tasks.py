@@ -3,11 +3,12 @@
 import torch
 import yaml
 
+import point2vec
 from point2vec.train.config import Settings
 from point2vec.train.datamodule import open_corpus
 from point2vec.train.fit import build_task
 from tests.support import scenes
-from tests.support.runs import REPOSITORY, tiny
+from tests.support.runs import REPOSITORY, TINY, tiny
 
 OBJECTIVES = {
     "point2vec": ("pretrain",),
@@ -60,11 +61,19 @@ def with_data(recipe, own_files):
     configs, *flags = recipe
     if configs == "segment":
         flags += ["--data.data_dir", own_files / "parts"]
-    if "scenes" in configs:
+    if configs in ("adapt_scenes", "finetune_scenes"):
+        flags += ["--model.pretrained_ckpt_path", _tiny_airborne(own_files)]
+    if "scenes" in configs or "airborne" in configs:
         flags += ["--data.data_dir", own_files / "tiles"]
     if "segment_scenes" in configs:
         flags += ["--data.classes", scenes.CLASSES]
     return configs, *flags
+
+
+def _tiny_airborne(folder):
+    if not (path := folder / "airborne.safetensors").exists():
+        point2vec.SegmentScenes.from_config("pretrain_airborne", TINY).to_model().save(path)
+    return path
 
 
 def settings_of(configs, *flags):
@@ -74,8 +83,8 @@ def settings_of(configs, *flags):
 def task_and_batch(configs, *flags):
     settings = settings_of(configs, *flags)
     corpus = open_corpus(settings.data_config, settings.preprocessing, seed=0)
-    task, _ = build_task(settings, corpus, seed=0)
-    batch = corpus.train.batches(task.config.num_points)[[0, 5, 10, 15]]
+    task, data = build_task(settings, corpus, seed=0)
+    batch = data.corpus.train.batches(task.config.num_points)[[0, 5, 10, 15]]
     made_up = {  # the generated data lacks most channels
         channel.name: torch.rand(*batch.points.shape[:2], channel.width)
         for channel in task.preprocessing.channels

@@ -1,0 +1,158 @@
+"""The wide view, the shipped model, and adapting and fine-tuning it."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import laspy
+import numpy as np
+import pytest
+import torch
+
+import point2vec
+from point2vec import Cloud, Point2VecWarning
+from point2vec.model.loading import shipped_models
+from point2vec.scenes.crops import SQUARE, cover, cut
+from point2vec.scenes.ground import ground_of
+from point2vec.scenes.simulator import simulate
+from tests.scenes.test_tiles import flat
+from tests.support import scenes
+from tests.support.runs import Run, cli, refused, spy
+
+SMALL = "--model.num_points", 512, "--data.global_batch_size", 2, "--trainer.accelerator", "cpu"
+
+
+@pytest.fixture(scope="module")
+def airborne():
+    return point2vec.load("point2vec-airborne")
+
+
+@pytest.fixture(scope="module")
+def village():
+    return simulate([7, 7], 60, 6, "suburb")
+
+
+def fit(root, config, *flags):
+    cli("fit", "-c", config, *SMALL, "--trainer.default_root_dir", root, *flags)
+    return Run.only(root)
+
+
+def test_blocks_answer_once_for_each_point_and_are_mostly_full(tmp_path):
+    tile = scenes.tile_of(simulate(3, 80, 8, "village in woods"), tmp_path / "tile")
+    spots = cover(tile, 2048, in_blocks=True)
+    rows = np.concatenate([spot.cut(tile, 2048).asked().rows for spot in spots])
+    assert np.array_equal(np.sort(rows), np.arange(tile.point_count))
+    assert len(spots) * 2048 < 1.5 * tile.voxel_count
+
+
+@pytest.mark.parametrize("turn", range(8))
+def test_the_ground_follows_a_ridge_and_not_a_hall(tmp_path, turn):
+    points = flat(160, 1.0)
+    points[:, 2] = (12 - 0.3 * abs(points[:, 0] - 40)).clip(0)
+    points[(np.abs(points[:, :2] - [120, 80]) < 25).all(1), 2] = 6
+    tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
+    ridge, hall = (
+        10 * ground_of(tile, cut(tile, np.array([x, 80]), 100, shape=SQUARE), True, turn).heights
+        for x in (40.0, 120.0)
+    )
+    assert ridge[:, 3].min() > 3  # the widest opening cuts it off
+    assert ridge[:, 4].abs().max() < 0.7
+    assert 4.5 < hall[:, 4].min() <= hall[:, 4].max() < 7
+
+
+def test_the_shipped_model_is_small_and_is_that_of_its_recipe(airborne):
+    assert shipped_models()["point2vec-airborne"].stat().st_size < 8e6
+    recipe = point2vec.SegmentScenes.from_config("pretrain_airborne").manifest
+    assert (airborne.manifest.encoder, airborne.manifest.head) == (recipe.encoder, recipe.head)
+    assert airborne.codes == {"other": 1, "ground": 2, "vegetation": 5, "building": 6, "noise": 7}
+
+
+def test_it_classifies_a_scan_with_or_without_returns(airborne, village, workdir):
+    scenes.write(workdir / "a.laz", replace(village, parts=0 * village.parts))
+    cli("predict", "point2vec-airborne", "a.laz", "-o", "b.laz")
+    assert (np.array(laspy.read("b.laz").classification) == village.parts).mean() > 0.9
+    with pytest.warns(Point2VecWarning, match="has no returns"):
+        assert (airborne.segment(village.points) == village.parts).mean() > 0.9
+
+
+def test_it_finds_noise_under_the_ground(airborne, village):
+    count = len(village.points)
+    noisy = village.take(np.r_[:count, np.flatnonzero(village.parts == 2)[::300]])
+    noisy.points[count:, 2] -= np.linspace(3, 30, len(noisy.points) - count)
+    found = airborne.segment(noisy)
+    assert (found[count:] == 7).mean() > 0.9
+    assert (found[:count] == airborne.segment(village)).mean() > 0.99
+
+
+def test_it_classifies_a_real_tile(airborne, eval_data):
+    path = eval_data / "data/lidar_world/australia_fusa.laz"
+    truth, found = np.array(laspy.read(path).classification), airborne.segment(path)
+    for code in (2, 5, 6):
+        assert (found[truth == code] == code).mean() > 0.9
+
+
+@pytest.mark.usefixtures("small_scans")
+def test_training_on_simulated_scans_repeats(workdir, capsys):
+    runs = [fit(name, "pretrain_airborne", "--trainer.max_steps", 3) for name in "ab"]
+    assert runs[0].column("val_miou") == runs[1].column("val_miou")
+    assert "endless train scans" in capsys.readouterr().out
+    flags = "-c", "pretrain_airborne", "--data.channels", "[color]"
+    assert "only channel" in refused(capsys, "fit", *flags)
+
+
+@pytest.mark.usefixtures("small_scans")
+def test_adapting_reads_no_labels_and_shows_what_changed(airborne, village, workdir, capsys):
+    models = []
+    for name, codes in (("true", village.parts), ("blank", 0 * village.parts)):
+        is_clean = village.parts != 7
+        scenes.write(workdir / name / "a.laz", replace(village, parts=codes).take(is_clean))
+        flags = "--data.data_dir", name, "--trainer.max_steps", 4, "--model.optimizer.lr", 0.02
+        run = fit(f"run_{name}", "adapt_scenes", *flags)
+        models.append(point2vec.load(run.last).state_dict())
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+    assert min(run.column("teacher_loss")) > 0
+    assert re.search(r"[1-9][\d,]* \(.*%\) changed class", capsys.readouterr().out)
+
+    weights = torch.load(run.last, weights_only=True)["state_dict"]
+    name = "decide.1.weight"
+    teacher, student = weights[f"adaptation.head.average.{name}"], weights[f"head.{name}"]
+    start = airborne.head.state_dict()[name]
+    assert 0 < (teacher - start).norm() < 0.7 * (student - start).norm()
+    cli("test", "--ckpt_path", run.last, "--data.data_dir", "true")
+    assert "On 1 test tile" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("small_scans")
+def test_adapting_resumes_exactly(village, workdir, capsys):
+    scenes.write(workdir / "tiles/a.laz", village)
+    flags = "--data.data_dir", "tiles", "--trainer.max_steps", 4
+    whole = fit("whole", "adapt_scenes", *flags)
+    told = re.search("Of 50,000.*", capsys.readouterr().out)[0]
+    with pytest.raises(SystemExit, match="143"):
+        fit("stopped", "adapt_scenes", *flags, *spy("Signal", step=2))
+    capsys.readouterr()
+    cli("fit", "--ckpt_path", Run.only("stopped").last, "--trainer.default_root_dir", "resumed")
+    assert told in capsys.readouterr().out
+    ends = (torch.load(run.last, weights_only=True) for run in (whole, Run.only("resumed")))
+    torch.testing.assert_close(*(end["state_dict"] for end in ends), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_adapting_on_two_devices(village, workdir):
+    scenes.write(workdir / "tiles/a.laz", village)
+    flags = "--data.data_dir", "tiles", "--trainer.max_steps", 2, "--trainer.devices", 2
+    command = [sys.executable, "-m", "point2vec", "fit", "-c", "adapt_scenes", *SMALL, *flags]
+    done = subprocess.run(map(str, command), capture_output=True, text=True, check=True)
+    assert done.stdout.count("changed class") == 1
+    assert "on 2 x cpu" in done.stdout
+
+
+def test_fine_tuning_starts_from_the_head(airborne, village):
+    classes = {"roof": 6, "grass": 3, "earth": 2, "car": 64, "rest": 1}
+    overrides = {"data.classes": classes, "data.channels": ["returns", "intensity"]}
+    model = point2vec.SegmentScenes.from_config("finetune_scenes", overrides=overrides).to_model()
+    lit = replace(village, attributes=village.attributes | {"intensity": village.points[:, 0]})
+    before, after = airborne.segment(village), model.segment(lit)
+    for old, new in ((2, {2}), (5, {3}), (6, {6}), (1, {1, 64})):
+        assert {*after[before == old]} - {1} == new - {1}
