@@ -155,11 +155,9 @@ def _named(place: Path) -> Path:
 def _settings(model: SceneModel, keeping: Keeping, options: argparse.Namespace) -> str:
     """A digest of all that decides the output, apart from the tile."""
     weights = {name: weight.cpu().contiguous() for name, weight in model.state_dict().items()}
-    flags = keeping.also, keeping.reclassify, options.confidence, options.unit, options.columns
+    flags = keeping, options.confidence, options.unit, options.columns
     how = model.manifest.preprocessing
-    return hashlib.sha256(
-        save(weights) + repr((model.codes, how.up_axis, flags)).encode()
-    ).hexdigest()
+    return hashlib.sha256(save(weights) + repr((how.up_axis, flags)).encode()).hexdigest()
 
 
 def _finished(tile: Path, target: Path, settings: str) -> Record | None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 NEIGHBOURS = 3
 _KNOWN = 0.96  # the share of new clouds like the training clouds that is meant to pass
 _SIZE_WEIGHT = 0.7  # of the logarithm of the radius, beside a spread of 1 in shape
+_LEAST_LIMIT = 0.01  # well above what storing the embeddings in float16 moves them by
 _MOST_LOST = 0.005  # the share of the training clouds that a decoy may attract
 
 
@@ -43,6 +44,7 @@ class Unknown(nn.Module):
         itself = 9 * torch.eye(len(distinct))
         to_others = self._nearest(_distances(self.known, self.known) + itself).sort().values
         self.limit = to_others[min(int(_KNOWN * (len(distinct) + 1)), len(distinct) - 1)].item()
+        self.limit = max(self.limit, _LEAST_LIMIT)
         tried = F.normalize(torch.tensor(decoys).float(), dim=1)
         attracts = (
             _distances(shapes, tried) < self._nearest(_distances(shapes, shapes) + itself)[:, None]

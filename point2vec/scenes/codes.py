@@ -28,9 +28,13 @@ def to_classes(codes: np.ndarray, classes: Parts) -> np.ndarray:
     return labels
 
 
+def is_noise(class_name: str) -> bool:
+    return "noise" in class_name.lower()
+
+
 def noise_codes(classes: Classes | None, learns: bool = False) -> tuple[int, ...]:
     """Those whose points the model must not see. A user may have given them another meaning."""
-    taken = [own for name, own in (classes or {}).items() if learns or "noise" not in name.lower()]
+    taken = [own for name, own in (classes or {}).items() if learns or not is_noise(name)]
     return tuple(code for code in NOISE if not any(code in own for own in taken))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from point2vec.cloud import UNLABELLED, Parts
+from point2vec.cloud import UNLABELLED
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import Corpus
 from point2vec.data.preprocessing import Preprocessing
@@ -129,9 +129,11 @@ class SimulatedBatches(CropBatches):
             rows = rows[labels == random.choice(np.unique(labels))]
         return tile, rows[0], None
 
+    def any_point(self, random: np.random.Generator) -> tuple[Tile, int]:
+        return super().any_point(random) if self.scenes.tiles else self.place(0, random)[:2]
+
     def labels(self, tile: Tile, rows: np.ndarray) -> np.ndarray:
-        codes: Parts = self.scenes.codes_in(tile)
-        return to_classes(tile.array("codes")[rows], codes)
+        return to_classes(tile.array("codes")[rows], self.scenes.codes_in(tile))
 
     def _two_views(self, number: int) -> tuple[Example, Example]:
         random = np.random.default_rng([self.seed, 2, number])

@@ -54,12 +54,12 @@ def test_classes_as_a_table_in_which_formulas_stay_text(files):
     model.save(Path("model.safetensors"))
     cli("predict", "model.safetensors", *files, "-o", "out.csv", "--json", "out.json")
     header, *rows = table("out.csv")
-    assert header == ["path", "class", "probability", *(f"p({name})" for name in names)]
+    assert header == ["path", "class", "probability", *(f"p({name})" for name in names), "nearest"]
     assert [row[0] for row in rows] == ["'=1+1.xyz", "a, b.xyz"]
     for row, result in zip(rows, json.loads(Path("out.json").read_text()), strict=True):
-        assert row[1] == "'" + result["class"]
+        assert row[1] == row[-1] == "'" + result["class"]
         expected = [result["probabilities"][name] for name in (result["class"], *names)]
-        assert list(map(float, row[2:])) == pytest.approx(expected)
+        assert list(map(float, row[2:-1])) == pytest.approx(expected)
 
 
 @pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")

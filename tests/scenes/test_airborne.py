@@ -156,3 +156,21 @@ def test_fine_tuning_starts_from_the_head(airborne, village):
     before, after = airborne.segment(village), model.segment(lit)
     for old, new in ((2, {2}), (5, {3}), (6, {6}), (1, {1, 64})):
         assert {*after[before == old]} - {1} == new - {1}
+
+
+def test_noise_that_the_truth_does_not_mark_is_left_out_of_the_mean(village, workdir):
+    scan = village.take(np.flatnonzero(np.isin(village.parts, [1, 2, 5, 6])))
+    scan.points[np.flatnonzero(scan.parts == 2)[::2000], 2] -= 20
+    scenes.write(workdir / "tiles/a.laz", scan)
+    cli("test", "--ckpt_path", "point2vec-airborne", "--data.data_dir", "tiles")
+    run = Run.only("runs")
+    ious = np.loadtxt(run.folder / "per_class.csv", delimiter=",", skiprows=1, usecols=2)
+    assert (ious[4], run.results["test_miou"]) == (0, pytest.approx(ious[:4].mean()))
+
+
+@pytest.mark.usefixtures("small_scans")
+def test_pretraining_takes_simulated_scans_too(workdir):
+    flags = "--trainer.limit_val_batches", 1, "--data.channels", "[returns]"
+    assert (
+        len(scenes.fit(workdir, "pretrain_scenes", "simulated", *flags).column("train_loss")) == 3
+    )

@@ -85,11 +85,4 @@ def _with_noise(land: Land, echoes: np.ndarray) -> np.ndarray:
             noise[:, 2] = land.at(land.heights, *noise[:, :2].T) + sign * away
             noise[:, 3], noise[:, 4] = _NOISE, noise[:, 5] if sign < 0 else 1
             parts.append(noise)
-    if land.chance(0.12):  # glass or water mirrors a patch of the scene to below the ground
-        offsets = echoes[:, :2] - random.choice(echoes)[:2]
-        is_near = np.hypot(*offsets.T) < land.between(1, 6)
-        ghost = echoes[is_near & (random.random(len(echoes)) < land.between(0.03, 0.5))]
-        ghost[:, 2] = 2 * land.at(land.heights, *ghost[:, :2].T) - ghost[:, 2] - land.between(3, 25)
-        ghost[:, 3] = _NOISE
-        parts.append(ghost)
     return np.concatenate(parts)

@@ -20,7 +20,7 @@ from point2vec.model.manifest import Manifest
 from point2vec.objectives.adaptation import Adaptation
 from point2vec.objectives.teacher import Teacher
 from point2vec.scenes.batches import WholeTiles
-from point2vec.scenes.codes import GROUND, REST, to_classes
+from point2vec.scenes.codes import GROUND, REST, is_noise, to_classes
 from point2vec.scenes.ground import Ground
 from point2vec.scenes.head import SceneHead, SceneHeadConfig, fitted_weights
 from point2vec.scenes.predict import SceneRunner
@@ -154,7 +154,9 @@ class SegmentScenes(
 
     def summarise(self, results: list[Confusion]) -> dict[str, float]:
         counts = np.sum(results, axis=0)
-        is_the_users = [name != REST for name in self.manifest.class_names]
+        # Few references mark their noise, so finding some is no reason to average in a 0.
+        sizes = zip(self.manifest.class_names, counts.sum(1), strict=True)
+        is_the_users = [name != REST and (size > 0 or not is_noise(name)) for name, size in sizes]
         ious = metrics.class_scores(counts)["iou"][is_the_users]
         accuracy = np.trace(counts) / max(counts.sum(), 1)
         return {"miou": metrics.mean_of_known(ious), "point_acc": float(accuracy)}
