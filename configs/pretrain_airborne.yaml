@@ -27,6 +27,6 @@ data:
   global_batch_size: 4
   eval_batch_size: 4
 trainer:
-  max_steps: 2500
+  max_steps: 2500  # a much longer run at this rate scores worse
   check_val_every_n_epoch: 10
   log_every_n_steps: 50

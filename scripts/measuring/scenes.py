@@ -59,7 +59,8 @@ def write_repeated(source: Path | None, target: Path, size: int, side: int | Non
             points = scan.points[: size - index * len(scan)].copy()
             points.X += index % columns * steps[0]
             points.Y += index // columns * steps[1]
-            if side is not None:  # a centimetre apart, so that no two points are the same
-                points.x = scan.x.min() + (points.x - scan.x.min() + index / 100) % side
-                points.y = scan.y.min() + (points.y - scan.y.min()) % side
+            if side is not None:  # a step apart, so that no two points are the same
+                across, along = (round(side / scale) for scale in scan.header.scales[:2])
+                points.X = scan.X.min() + (points.X - scan.X.min() + index) % across
+                points.Y = scan.Y.min() + (points.Y - scan.Y.min()) % along
             writer.write_points(points)

@@ -61,7 +61,7 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
     ) -> None:
         super().__init__(config, manifest, optimization)
         self.compares_clouds = config.head.kind == "mlp"
-        self._samples: dict[bytes, Tensor] = {}  # of training clouds, as evaluation would see them
+        self._samples: dict[int, Tensor] = {}  # of training clouds, as evaluation would see them
         self._unknown: Callable[[Tensor], Tensor] | None = None
 
     def on_train_start(self) -> None:
@@ -80,10 +80,9 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         return batch
 
     def _remember(self, batch: Batch) -> None:
-        keys = [points[:8].cpu().numpy().tobytes() for points in batch.points]
-        if len(self._samples) < MOST_EMBEDDINGS and not self._samples.keys() >= {*keys}:
-            samples, _ = self.preprocessing.sample(batch.inputs(self.preprocessing))
-            self._samples |= zip(keys, samples.cpu(), strict=True)
+        if len(self._samples) < MOST_EMBEDDINGS:
+            samples = self.preprocessing.sample(batch.inputs(self.preprocessing))[0].cpu()
+            self._samples |= {hash(one.numpy().tobytes()): one for one in samples}  # each once
 
     def seen_so_far(self) -> Seen:
         """With the training clouds as the present weights see them."""
