@@ -78,4 +78,5 @@ class Regress(FineTune[RegressConfig, Estimate]):
         rows = [(evaluated.source(index)[0], *one) for index, one in enumerate(self.results)]
         write_csv(folder / "predictions.csv", [("file", *Estimate._fields), *rows])
         with replacing(folder / "predicted_against_true.png") as draft:
-            save_scatter(*np.transpose(self.results), self.manifest.class_names[0], draft)
+            truth, predicted = np.transpose(self.results)
+            save_scatter(truth, predicted, self.manifest.class_names[0], draft)
