@@ -180,6 +180,8 @@ def _fit(stage: Stage, config: str, *flags: str) -> list[object]:
     overlay = ["-c", CHECKOUT / "configs/scenes_gpu.yaml"] if "scenes" in config else []
     if not stage.machine.has_gpu:
         overlay += ["-c", Path(__file__).with_name("rehearsal.yaml")]
+    if config == "adapt_scenes":  # the shipped model keeps its architecture
+        overlay = []
     probes = ["--data.probes=[generated:4]"] if config == "pretrain" else []
     return [
         *("-m", "point2vec", "fit", "-c", CHECKOUT / f"configs/{config}.yaml", *overlay),
