@@ -33,6 +33,25 @@ def half(cloud: Cloud, random: Generator) -> Cloud:
     return cloud.take((cloud.points @ random.normal(size=3)).argsort()[: len(cloud.points) // 2])
 
 
+def in_scan_lines(cloud: Cloud, random: Generator) -> Cloud:
+    """As a spinning scanner sees it: every point lies on the nearest of 8 levels."""
+    points = cloud.points.copy()
+    low, step = points[:, 1].min(), np.ptp(points[:, 1]) / 7 + 1e-9
+    points[:, 1] = low + step * np.rint((points[:, 1] - low) / step)
+    return replace(cloud, points=points)
+
+
+def twisted(cloud: Cloud, random: Generator) -> Cloud:
+    turns = Rotation.from_rotvec(cloud.points * [0, random.choice([-1, 1]), 0])
+    return replace(cloud, points=turns.apply(cloud.points))
+
+
+def on_a_floor(cloud: Cloud, random: Generator) -> Cloud:
+    floor = random.uniform(-0.8, 0.8, (len(cloud.points) // 4, 3))
+    floor[:, 1] = cloud.points[:, 1].min()
+    return with_points(cloud, floor, random)
+
+
 def any_pose(cloud: Cloud, random: Generator) -> Cloud:
     return mapped(cloud, Rotation.from_quat(random.normal(size=4)).as_matrix())
 
@@ -43,6 +62,9 @@ DAMAGE: dict[str, Change] = {
     "10 stray points in the unit cube": ten_near_strays,
     "Noise of 0.02 radii": partial(jitter, 2),
     "Half of the shape": half,
+    "On a floor": on_a_floor,
+    "In 8 scan lines": in_scan_lines,
+    "Twisted by a radian for each radius": twisted,
 }
 
 

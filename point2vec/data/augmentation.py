@@ -11,10 +11,14 @@ from torch import Tensor
 
 from point2vec import ops
 from point2vec.cloud import SIZE, Channel, first_column
+from point2vec.data.clutter import with_clutter
 from point2vec.data.preprocessing import frame_of
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import require
 from point2vec.utils.settings import Registry
+
+DAMAGE = "jitter", "crop", "holes", "drop", "tilt", "stretch", "clutter"
+_HOLES = 8
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,22 @@ class AugmentConfig:
     """Put each cloud on a hillside of up to this gradient. What is upright stays so."""
     tumble: float = 0.0
     """Share of the clouds that are rotated in any way at all."""
+    often: float = 0.5
+    """Share of the clouds that get each of the next seven kinds of damage."""
     jitter: float = 0.0
-    """Half of the clouds get noise, with a standard deviation of up to this, after normalising."""
+    """Noise with a standard deviation of up to this, after normalising."""
     crop: float = 0.0
-    """Half of the clouds lose up to this share of their points, beyond a random plane."""
+    """Lose up to this share of the points, beyond a random plane."""
+    holes: float = 0.0
+    """Lose up to this share of the points, around a few random ones."""
     drop: float = 0.0
-    """Half of the clouds lose up to this share of their points, anywhere."""
+    """Lose up to this share of the points, anywhere."""
+    tilt: float = 0.0
+    """Turn by up to about this many degrees about each axis."""
+    stretch: float = 1.0
+    """Stretch or squeeze each axis by up to this factor."""
+    clutter: float = 0.0
+    """Up to this share of the points become floor, wall, neighbour, clumps or haze."""
     channel_drop: float = 0.2
     """Share of the clouds in which a channel goes missing, drawn for each channel."""
     channel_jitter: float = 0.0
@@ -55,10 +69,12 @@ class AugmentConfig:
             0 < self.scale[0] <= self.scale[1],
             "model.augment.scale must be [low, high] with 0 < low <= high.",
         )
-        for name in ("crop", "drop", "channel_drop"):
+        for name in ("crop", "holes", "drop", "clutter", "channel_drop"):
             require(0 <= getattr(self, name) < 1, f"model.augment.{name} must be in [0, 1).")
         require(0 <= self.tumble <= 1, "model.augment.tumble must be in [0, 1].")
-        for name in ("slope", "jitter", "channel_jitter"):
+        require(0 < self.often <= 1, "model.augment.often must be in (0, 1].")
+        require(self.stretch >= 1, "model.augment.stretch must be at least 1.")
+        for name in ("slope", "tilt", "jitter", "channel_jitter"):
             require(getattr(self, name) >= 0, f"model.augment.{name} must not be negative.")
 
 
@@ -113,19 +129,29 @@ AUGMENTATIONS = Registry[Augmentation](
 
 def draw_rows(points: Tensor, lengths: Tensor, count: int, settings: AugmentConfig) -> Tensor:
     """Crop, thin and sample padded clouds (B, N, 3) of `lengths` (B,) into rows (B, count)."""
-    if not (settings.crop or settings.drop):
+    if not (settings.crop or settings.holes or settings.drop):
         return sample_for_training(points, lengths, count, settings.sampling)
     places = torch.arange(points.shape[1], device=points.device)
     rows, kept = places.expand(points.shape[:2]), lengths[:, None]
     depths = (points * torch.randn_like(points[:, :1])).sum(-1)
-    for most, keys in ((settings.crop, depths), (settings.drop, torch.rand_like(depths))):
+    losses = [(settings.crop, depths), (settings.drop, torch.rand_like(depths))]
+    if settings.holes:
+        losses.append((settings.holes, -_to_holes(points, lengths)))
+    for most, keys in losses:
         rows = rows.gather(1, keys.gather(1, rows).where(places < kept, torch.inf).argsort(1))
-        kept = (kept * (1 - _for_half(points, most))).ceil().long()
+        kept = (kept * (1 - _for_some(points, most, settings))).ceil().long()
     rows = rows.gather(1, places % kept)  # a cloud that has become too short repeats its points
     lengths = kept[:, 0].clamp_min(count)
     return rows.gather(
         1, sample_for_training(take(points, rows), lengths, count, settings.sampling)
     )
+
+
+def _to_holes(points: Tensor, lengths: Tensor) -> Tensor:
+    """Each point's distance (B, N) to the nearest of up to `_HOLES` random ones."""
+    drawn = torch.randint(2**62, (len(points), 2, _HOLES), device=points.device)
+    rows = drawn[:, 0].gather(1, drawn[:, 1] % (1 + drawn[:, 1, :1] % _HOLES)) % lengths[:, None]
+    return (points[:, :, None] - take(points, rows)[:, None]).square().sum(-1).amin(-1)
 
 
 def sample_for_training(points: Tensor, lengths: Tensor, count: int, how: str) -> Tensor:
@@ -173,6 +199,9 @@ def _move(
     """
     normals = points[:, :0] if normals is None else normals
     scale = points.new_empty(len(points), 1, 3).uniform_(*settings.scale)
+    if settings.stretch > 1:
+        most = _for_some(points, math.log(settings.stretch), settings)[..., None]
+        scale *= (torch.empty_like(scale).uniform_(-1, 1) * most).exp()
     if settings.mirror:
         scale[..., 0] = scale[..., 0].copysign(_draw(points, 1.0))
     if not settings.scale_last:
@@ -197,8 +226,15 @@ def _move(
         is_tumbled = torch.rand(len(points), 1, 1, device=points.device) < settings.tumble
         quaternions[..., 1:] *= is_tumbled
         points, normals = _rotate(points, quaternions), _rotate(normals, quaternions)
+    if settings.tilt:
+        most = _for_some(points, math.radians(settings.tilt) / 2, settings)[..., None]
+        quaternions = F.pad(torch.empty_like(scale).uniform_(-1, 1) * most, (1, 0), value=1.0)
+        points, normals = _rotate(points, quaternions), _rotate(normals, quaternions)
+    if settings.clutter:
+        points = with_clutter(points, settings.clutter, settings.often, unit_sphere)
     if settings.jitter:
-        points = points + torch.randn_like(points) * _for_half(points, settings.jitter)[..., None]
+        deviation = _for_some(points, settings.jitter, settings)[..., None]
+        points = points + torch.randn_like(points) * deviation
     if settings.shift:
         points = points + torch.empty_like(scale).uniform_(-settings.shift, settings.shift)
     return points, F.normalize(normals, dim=-1)
@@ -217,9 +253,9 @@ def _rotate(vectors: Tensor, quaternions: Tensor) -> Tensor:
     return vectors + w * across + torch.linalg.cross(axis, across)
 
 
-def _for_half(clouds: Tensor, most: float) -> Tensor:
-    """A number (B, 1) up to `most` for half of the clouds, and 0 for the others."""
-    return _draw(clouds, most).clamp_min(0)
+def _for_some(clouds: Tensor, most: float, settings: AugmentConfig) -> Tensor:
+    """A number (B, 1) up to `most` for the share `often` of the clouds, and 0 for the others."""
+    return clouds.new_empty(len(clouds), 1).uniform_(most - most / settings.often, most).relu()
 
 
 def _draw(clouds: Tensor, most: float) -> Tensor:

@@ -1,6 +1,6 @@
 """The pretraining objectives, by the name that `model.objective.name` takes. Internal."""
 
-from point2vec.objectives import byol, data2vec, maskfeat, point2vec, point_mae
+from point2vec.objectives import byol, data2vec, maskfeat, point2vec, point_mae, restore
 from point2vec.objectives.base import Objective
 from point2vec.utils.settings import Registry
 
@@ -13,5 +13,6 @@ OBJECTIVES = Registry[Objective](
         "point_mae": point_mae.PointMae,
         "byol": byol.Byol,
         "maskfeat": maskfeat.MaskFeat,
+        "restore": restore.Restore,
     },
 )

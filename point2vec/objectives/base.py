@@ -15,7 +15,7 @@ class ObjectiveConfig:
     """The objective."""
 
     name: str = "point2vec"
-    """point2vec, data2vec, point_mae, byol, maskfeat, or an import path. Each has its settings."""
+    """point2vec, data2vec, point_mae, byol, maskfeat, restore, or an import path."""
 
 
 class View(NamedTuple):

@@ -6,6 +6,7 @@ computes for the others.
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,7 @@ from point2vec.utils.errors import require
 
 @dataclass(frozen=True)
 class DamagedViewConfig:
-    """A second view, cut and noisy, whose embedding must be nearest to that of its own cloud."""
+    """A second view, damaged, whose embedding must be nearest to that of its own cloud."""
 
     weight: float = 0.0
     """Weight of that contrastive loss. 0 leaves the view out."""
@@ -35,6 +36,10 @@ class DamagedViewConfig:
     """As model.augment.jitter, for that view."""
     tumble: float = 0.0
     """As model.augment.tumble, for that view."""
+    tilt: float = 0.0
+    """As model.augment.tilt, for that view."""
+    clutter: float = 0.0
+    """As model.augment.clutter, for that view."""
     share: float = 1.0
     """Share of that view's patches that the student sees."""
 
@@ -44,7 +49,8 @@ class DamagedViewConfig:
         require(0 < self.share <= 1, "model.objective.crop.share must be in (0, 1].")
 
     def augmentation(self, usual: AugmentConfig) -> AugmentConfig:
-        return replace(usual, crop=self.cut, jitter=self.jitter, tumble=self.tumble)
+        own: dict[str, Any] = {x: getattr(self, x) for x in ("jitter", "tumble", "tilt", "clutter")}
+        return replace(usual, crop=self.cut, **own)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import jsonargparse
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from torch.optim import Optimizer
 
+from point2vec.data.augmentation import DAMAGE, AugmentConfig
 from point2vec.data.config import DataConfig
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.loading import Stored
@@ -68,7 +69,7 @@ _OF_TRAINING = (
     *("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"),
     *("trainer.num_sanity_val_steps", "trainer.log_every_n_steps", "trainer.enable_checkpointing"),
 )
-_OF_THE_CROP = "temperature", "cut", "jitter", "tumble", "share"
+_OF_THE_CROP = "temperature", "cut", "jitter", "tumble", "tilt", "clutter", "share"
 jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
 
 
@@ -368,6 +369,9 @@ def _rules(command: str, sources: Sources, settings: Flat) -> Iterator[Rule]:
         yield ["save_every_minutes"], "this run writes no checkpoints."
     if settings["data.batch_size"]:
         yield ["data.global_batch_size"], "data.batch_size is set."
+    is_whole = all(of_model(f"augment.{x}") == getattr(AugmentConfig, x) for x in DAMAGE)
+    if is_whole and not of_model("objective.crop.weight"):
+        yield ["model.augment.often"], "no kind of damage is set."
     if not settings["data.channels"]:
         yield (
             [f"model.augment.channel_{x}" for x in ("drop", "jitter")],

@@ -60,6 +60,18 @@ class PretrainConfig(TaskConfig):
 
     objective: ObjectiveConfig = field(default_factory=Point2VecConfig)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.pretrained_ckpt_path or self.objective.name != "restore",
+            "The objective restore needs a teacher that knows something already: give "
+            "model.pretrained_ckpt_path.",
+        )
+        require(
+            not (self.augment.clutter and getattr(self.objective, "patch_weight", 0)),
+            "model.objective.patch_weight cannot pair the patches of model.augment.clutter.",
+        )
+
 
 @dataclass(frozen=True)
 class FineTuneConfig(TaskConfig):
@@ -97,6 +109,10 @@ class SegmentConfig(FineTuneConfig):
 
     head: SegmenterConfig = field(default_factory=SegmenterConfig)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(not self.augment.clutter, "model.augment.clutter would belong to no part.")
+
 
 @dataclass(frozen=True)
 class SegmentScenesConfig(FineTuneConfig):
@@ -124,12 +140,12 @@ class SegmentScenesConfig(FineTuneConfig):
             self.head.neighbours <= self.num_points,
             "model.head.neighbours must not exceed model.num_points.",
         )
-        require(
-            self.augment.sampling == AugmentConfig.sampling
-            and not (self.augment.crop or self.augment.drop or self.augment.tumble),
-            "model.augment.sampling, crop, drop and tumble are not for segment_scenes, which uses "
-            "each crop whole and upright.",
-        )
+        for name in ("sampling", "crop", "holes", "drop", "tumble", "tilt", "stretch", "clutter"):
+            require(
+                getattr(self.augment, name) == getattr(AugmentConfig, name),
+                f"model.augment.{name} is not for segment_scenes, which uses each crop whole and "
+                "upright.",
+            )
 
 
 TASK_CONFIGS: dict[str, type[TaskConfig]] = {

@@ -27,6 +27,7 @@ from tests.support.runs import cli
         ("test", "trainer.limit_val_batches", "1"),
         ("fit", "trainer.limit_test_batches", "1"),
         ("fit", "model.augment.channel_drop", "0.5"),
+        ("fit", "model.augment.often", "0.3"),
         ("fewshot --frozen", "model.head.kind", "linear"),
     ],
 )

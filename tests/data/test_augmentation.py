@@ -9,7 +9,7 @@ import point2vec
 from point2vec.data.augmentation import AugmentConfig, augment, draw_rows
 from point2vec.data.batches import TrainingSampler
 from tests.support import folders
-from tests.support.runs import fit
+from tests.support.runs import fit, refused, tiny
 
 BALL = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
 
@@ -43,6 +43,55 @@ def test_a_crop_takes_one_side_and_a_drop_any_points(kind):
     assert 40 <= min(map(len, kept)) < 60
     offsets = torch.stack([BALL[own].mean(0).norm() for own in kept if len(own) < 100])
     assert (offsets > 0.6).all() if kind == "crop" else (offsets < 0.6).all()
+
+
+@pytest.mark.parametrize("kind", ["jitter", "tilt", "stretch"])
+def test_often_is_the_share_that_a_damage_reaches(kind):
+    changes = torch.sub(*moved(often=0.15, **{kind: 1.5})).flatten(1).abs().amax(1)
+    assert 5 < (changes > 1e-5).sum() < 28
+
+
+def test_a_tilt_is_a_small_rotation():
+    after, before = moved(tilt=20, often=1.0)
+    maps = torch.linalg.lstsq(before, after).solution
+    torch.testing.assert_close(maps @ maps.mT, torch.eye(3).expand_as(maps), atol=1e-4, rtol=0)
+    assert 15 < np.abs(Rotation.from_matrix(maps.numpy()).as_rotvec(degrees=True)).max() < 21
+
+
+def test_holes_are_whole_neighbourhoods():
+    line = torch.cat([torch.arange(200.0)[:, None].expand(-1, 3), torch.zeros(50, 3)])
+    settings = AugmentConfig(holes=0.6, often=1.0)
+    rows = draw_rows(line.expand(100, -1, -1), torch.full((100,), 200), 200, settings)
+    kept = [own.unique() for own in rows]
+    assert rows.max() < 200
+    assert 80 <= min(map(len, kept)) < 95
+    assert 3 < max((own.diff() > 1).sum() for own in kept) <= 8
+
+
+def test_clutter_takes_the_last_rows_and_includes_floors():
+    points = BALL.expand(400, -1, -1)
+    before, after = (augment(points, AugmentConfig(clutter=most), False) for most in (0, 0.5))
+    moves = after - before
+    has_moved = (moves - moves[:, :1]).norm(dim=-1) > 1e-4  # the whole is centred anew
+    assert not has_moved[:, :100].any()
+    assert has_moved[:, 105].any()
+    assert 0.05 < 1 - has_moved.any(1).float().mean() < 0.3
+    heights = after[..., 1]
+    on_the_floor = (heights - heights.amin(1, keepdim=True) < 1e-4).sum(1)
+    assert 15 < (on_the_floor > 15).sum() < 100
+
+
+@pytest.mark.parametrize(
+    ("configs", "flag", "cause"),
+    [
+        ("segment_shapenetpart", "augment.clutter=0.2", "no part"),
+        ("pretrain byol", "augment.clutter=0.2", "cannot pair"),
+        ("segment_scenes", "augment.tilt=5", "whole and upright"),
+        ("pretrain", "objective.name=restore", "pretrained_ckpt_path"),
+    ],
+)
+def test_damage_that_a_task_cannot_learn_from_is_refused(tmp_path, capsys, configs, flag, cause):
+    assert cause in refused(capsys, *tiny(tmp_path, configs, f"--model.{flag}"))
 
 
 def test_a_model_for_any_pose_ignores_the_pose(tmp_path, classifier):

@@ -35,6 +35,13 @@ def test_it_resumes_exactly_and_its_checkpoint_gives_the_student(tmp_path, whole
     assert_same_weights(point2vec.load(whole.last).encoder.state_dict(prefix="encoder."), student)
 
 
+def test_restoring_moves_the_student_and_not_the_teacher(whole_run):
+    weights, name = whole_run("restore").weights, "position.fc2.weight"
+    start = point2vec.load("point2vec-small").encoder.state_dict()[name]
+    teacher, student = weights[f"objective.teacher.average.{name}"], weights[f"encoder.{name}"]
+    assert (teacher - start).norm() < 0.01 * (student - start).norm()
+
+
 def test_a_checkpoint_fine_tunes_from_the_student(tmp_path, whole_run):
     whole = whole_run("byol")  # whose teacher is a second whole encoder
     flags = "--model.pretrained_ckpt_path", whole.last, "--model.frozen_epochs", "all"

@@ -45,7 +45,8 @@ def parsers():
         if make := getattr(import_module(f"point2vec.cli.{module}"), f"{name}_parser", None):
             yield name, make()
     for name in OBJECTIVES.built_in:
-        yield f"fit {name}", Settings("fit", ["--model.objective.name", name]).parser
+        flags = ["--model.objective.name", name, "--model.pretrained_ckpt_path", "point2vec-small"]
+        yield f"fit {name}", Settings("fit", flags).parser
     for name in TASK_CONFIGS.keys() - {"pretrain"}:
         yield f"fit {name}", Settings("fit", ["--task", name]).parser
 

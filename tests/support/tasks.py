@@ -10,6 +10,10 @@ from point2vec.train.fit import build_task
 from tests.support import scenes
 from tests.support.runs import REPOSITORY, TINY, tiny
 
+_AS_SHIPPED = [
+    f"--model.encoder.{setting}"
+    for setting in ("pointnet_widths=[32,64,128]", "position_width=64", "dim=192", "heads=4")
+]
 OBJECTIVES = {
     "point2vec": ("pretrain",),
     "point2vec_cpu": ("pretrain_cpu",),
@@ -17,6 +21,7 @@ OBJECTIVES = {
     "point_mae": ("pretrain point_mae",),
     "byol": ("pretrain byol",),
     "maskfeat": ("pretrain", "--model.objective.name", "maskfeat"),
+    "restore": ("pretrain_robust", *_AS_SHIPPED, "--model.optimizer.warmup_epochs=0.5"),
     "pixpro": ("pretrain byol", "--model.objective.global_weight", "0"),
 }
 TASKS = {
@@ -31,7 +36,7 @@ _BASES = {  # of the overlays that are not for pretrain.yaml
     "scenes_gpu": "pretrain_scenes",
 }
 _CHANNELS = "--data.channels", "[color, normal, intensity, returns]"
-_AMOUNTS = "slope", "tumble", "jitter", "crop", "drop", "shift", "channel_jitter"
+_AMOUNTS = "slope", "tumble", "jitter", "crop", "drop", "shift", "channel_jitter", "tilt", "clutter"
 
 
 def _shipped(path):
@@ -40,6 +45,7 @@ def _shipped(path):
 
 
 SHIPPED = {path.stem: _shipped(path) for path in sorted(REPOSITORY.glob("configs/*.yaml"))}
+SHIPPED["pretrain_robust"] = OBJECTIVES["restore"]
 RECIPES = {
     **{f"{name}.yaml": recipe for name, recipe in SHIPPED.items()},
     **{name: recipe for name, recipe in TASKS.items() if recipe not in SHIPPED.values()},

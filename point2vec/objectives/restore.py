@@ -1,0 +1,46 @@
+"""A student embeds a damaged cloud as its teacher embeds the whole one.
+
+The teacher has to know something already, so this continues from a pretrained model.
+"""
+
+from dataclasses import dataclass, field
+
+import torch.nn.functional as F
+from torch import nn
+
+from point2vec.data.augmentation import AugmentConfig
+from point2vec.nn.encoder import Encoder, pool
+from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.teacher import Teacher, TeacherConfig
+
+
+@dataclass(frozen=True)
+class RestoreConfig(ObjectiveConfig):
+    """Seeing through the damage that model.augment does. With decays of 1, the teacher stays."""
+
+    teacher: TeacherConfig = field(default_factory=lambda: TeacherConfig(1.0, 1.0, None))
+
+
+class Restore(Objective):
+    Config = RestoreConfig
+    compares_clouds = True
+
+    def __init__(self, config: RestoreConfig, encoder: Encoder) -> None:
+        super().__init__(config, encoder)
+        self.teacher = Teacher(encoder)
+        # So that each feature counts alike, as it does for a probe.
+        self.statistics = nn.BatchNorm1d(2 * encoder.width, momentum=0.02, affine=False)
+
+    def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
+        return [AugmentConfig(sampling=usual.sampling, channel_drop=0.0), usual]
+
+    def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
+        whole, damaged = (view.points for view in views)
+        targets = pool(self.teacher(encoder.group(whole)).final).float()
+        self.statistics(targets)
+        spread = (self.statistics.get_buffer("running_var") + 1e-6).sqrt()
+        predictions, targets = encoder.embed(damaged).float() / spread, targets / spread
+        return Outcome(F.smooth_l1_loss(predictions, targets), predictions, targets)
+
+    def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
+        return [(self.teacher, encoder)]
