@@ -31,9 +31,7 @@ _POINTS = 1024
 _TRAINING_SHAPES = 200  # of each class; the test split has half as many
 _TAPER = np.array([0.06, 0.22, 0.06])  # the largest, along x, y and z
 _NOISE = 0.005  # standard deviation, for an object whose longest side is 2
-# Vessels
-
-_LEVELS = np.linspace(0, 1, 7)
+_LEVELS = np.linspace(0, 1, 7)  # the heights at which a vessel has a radius
 
 
 def find_generated(data_dir: str) -> Catalog:
@@ -70,11 +68,9 @@ def generate(
     >>> points, parts = generate("chair", 1024, np.random.default_rng(0))
     """
     require(class_name in PARTS, f"There is no shape {class_name!r}. Use {', '.join(PARTS)}.")
-    build, part_names = _CLASSES[class_name]
-    assembly = build(random)
-    pieces = [piece for name in part_names for piece in assembly[name]]
-    triangle_counts = [sum(map(len, assembly[name])) for name in part_names]
-    part_of_triangle = np.repeat(np.arange(len(part_names)), triangle_counts)
+    parts = _BUILDERS[class_name](random).values()
+    pieces = [piece for part in parts for piece in part]
+    part_of_triangle = np.repeat(np.arange(len(parts)), [sum(map(len, part)) for part in parts])
 
     surface = _reproportioned(np.concatenate(pieces), random)
     heading = random.integers(4) * np.pi / 2 + random.uniform(-0.2, 0.2)
@@ -308,6 +304,9 @@ def _fin(span: float, chord: float, sweep: float, taper: float) -> Surface:
     return plate
 
 
+# Vessels
+
+
 def mug(random: Generator) -> Assembly:
     height, foot, rim, bulge = random.uniform([0.8, 0.3, 0.42, -0.04], [1.5, 0.5, 0.6, 0.12])
     body, waist = _body(height, foot, rim, bulge)
@@ -355,19 +354,10 @@ def _handle(random: Generator, waist: float, height: float) -> Surface:
     return loop * [stretch, 1, 1] + [0.95 * waist, 0.55 * height, 0]
 
 
-_CLASSES = {
-    "airplane": (airplane, ("body", "wings", "tail", "engines")),
-    "bed": (bed, ("mattress", "boards", "legs", "pillows")),
-    "bench": (bench, ("seat", "back", "legs", "arms")),
-    "car": (car, ("body", "cabin", "wheels")),
-    "chair": (chair, ("seat", "back", "legs", "arms")),
-    "lamp": (lamp, ("base", "stem", "shade")),
-    "mug": (mug, ("body", "handle", "saucer")),
-    "rocket": (rocket, ("body", "nose", "fins", "boosters")),
-    "stool": (stool, ("seat", "legs", "footrest")),
-    "table": (table, ("top", "legs", "shelf")),
-    "teapot": (teapot, ("body", "handle", "spout", "lid")),
-    "vase": (vase, ("body", "neck", "handles")),
+_BUILDERS = {
+    build.__name__: build
+    for build in (airplane, bed, bench, car, chair, lamp, mug, rocket, stool, table, teapot, vase)
 }
-PARTS: dict[str, tuple[str, ...]] = {name: parts for name, (_, parts) in _CLASSES.items()}
+# Any object shows the parts of its class, since those that it lacks are empty lists.
+PARTS = {name: tuple(build(np.random.default_rng(0))) for name, build in _BUILDERS.items()}
 _FIRST_PARTS = [0, *accumulate(map(len, PARTS.values()))]
