@@ -13,6 +13,7 @@ _LISTS = (
     "https://raw.githubusercontent.com/kabouzeid/point2vec/"
     "17f8ad80b78017f9fc74986a5b20f453abfca9b5/.metadata/ShapeNet55"
 )
+_FOLDS = f"{_DRIVE}/drive/folders/1gqvidcQsvdxP_3MdUr424Vkyjb_gt7TW"
 _PARTS = "shapenetcore_partanno_segmentation_benchmark_v0_normal"
 _HARDEST = "objectdataset_augmentedrot_scale75.h5"
 _WEIGHTS = "pre_point2vec-epoch.799-step.64800.ckpt"
@@ -52,6 +53,10 @@ class Download:
         )
 
 
+def _one_file(address: str, checksum: str | None = None, place: str | None = None) -> tuple[Source]:
+    return (Source(address.rpartition("/")[2], address, checksum, place),)
+
+
 DOWNLOADS = {
     "shapenet55": Download(
         "ShapeNet55 (Chang et al., 2015), with its split lists",
@@ -71,12 +76,9 @@ DOWNLOADS = {
         "modelnet40_ply_hdf5_2048",
         440,
         _OF_MODELNET,
-        (
-            Source(
-                "modelnet40_ply_hdf5_2048.zip",
-                f"{_HUB}/Msun/modelnet40/resolve/main/modelnet40_ply_hdf5_2048.zip",
-                "sha256:f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
-            ),
+        _one_file(
+            f"{_HUB}/Msun/modelnet40/resolve/main/modelnet40_ply_hdf5_2048.zip",
+            "sha256:f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
         ),
         "shape_names.txt",
         {"train": 9840, "test": 2468},
@@ -86,13 +88,10 @@ DOWNLOADS = {
         "modelnet40_normal_resampled",
         1700,
         _OF_MODELNET,
-        (
-            Source(
-                "modelnet40_normal_resampled.tar.gz",
-                f"{_HUB}/Pointcept/modelnet40_normal_resampled-compressed/resolve/main/"
-                "modelnet40_normal_resampled.tar.gz",
-                "md5:46ed374f8ef5f7504ec4870298772ac2",
-            ),
+        _one_file(
+            f"{_HUB}/Pointcept/modelnet40_normal_resampled-compressed/resolve/main/"
+            "modelnet40_normal_resampled.tar.gz",
+            "md5:46ed374f8ef5f7504ec4870298772ac2",
         ),
         "modelnet40_shape_names.txt",
         {"train": 9843, "test": 2468},
@@ -122,12 +121,9 @@ DOWNLOADS = {
         "ScanObjectNN/h5_files",
         13_000,
         _OF_SCANOBJECTNN,
-        (
-            Source(
-                "h5_files.zip",
-                "https://hkust-vgd.ust.hk/scanobjectnn/h5_files.zip",
-                "md5:36876af479f9ad39abad5ebcd89038dd",
-            ),
+        _one_file(
+            "https://hkust-vgd.ust.hk/scanobjectnn/h5_files.zip",
+            "md5:36876af479f9ad39abad5ebcd89038dd",
         ),
         "main_split",
         {"train": 11_416, "test": 2882},
@@ -137,11 +133,7 @@ DOWNLOADS = {
         "ModelNetFewshot",
         2100,
         _OF_MODELNET,
-        (
-            Source(
-                "ModelNetFewshot.zip", f"{_DRIVE}/drive/folders/1gqvidcQsvdxP_3MdUr424Vkyjb_gt7TW"
-            ),
-        ),
+        (Source("ModelNetFewshot.zip", _FOLDS),),
         "*way_*shot",
         {"folds": 40, "points a cloud": 8192},
     ),
@@ -150,12 +142,9 @@ DOWNLOADS = {
         _PARTS,
         710,
         _OF_SHAPENET,
-        (
-            Source(
-                f"{_PARTS}.zip",
-                f"{_HUB}/cminst/ShapeNet/resolve/main/{_PARTS}.zip",
-                "sha256:0e26411700bae2da38ee8ecc719ba4db2e6e0133486e258665952ad5dfced0fe",
-            ),
+        _one_file(
+            f"{_HUB}/cminst/ShapeNet/resolve/main/{_PARTS}.zip",
+            "sha256:0e26411700bae2da38ee8ecc719ba4db2e6e0133486e258665952ad5dfced0fe",
         ),
         "synsetoffset2category.txt",
         {"train": 13_998, "test": 2874},
@@ -174,12 +163,8 @@ DOWNLOADS = {
         _WEIGHTS,
         450,
         "It was trained on ShapeNet, which is for non-commercial research only.",
-        (
-            Source(
-                _WEIGHTS,
-                f"https://github.com/kabouzeid/point2vec/releases/download/paper/{_WEIGHTS}",
-                place="",
-            ),
+        _one_file(
+            f"https://github.com/kabouzeid/point2vec/releases/download/paper/{_WEIGHTS}", place=""
         ),
     ),
 }

@@ -49,23 +49,26 @@ def installing(download: Download, folder: Path, origin: str | None) -> Iterator
     """
     target = folder / download.target
     store = folder / f".{download.target.replace('/', '-')}.download"
+    unpacked = store / "unpacked"
     if is_there(target) and not store.exists():  # which needs no right to write
         yield
         return
     try:
         store.mkdir(parents=True, exist_ok=True)
         with FileLock(store / "lock", timeout=0):
-            is_new = not is_there(target)
-            if is_new:
-                _install(download, origin, store, target)
+            shutil.rmtree(unpacked, ignore_errors=True)
+            is_new = False
             try:
+                if not is_there(target):
+                    _install(download, origin, unpacked, target)
+                    is_new = True
                 yield
             except BaseException:
                 if is_new:
-                    target.rename(store / "unpacked" / "refused")
+                    target.rename(unpacked / "refused")
                 raise
             finally:
-                shutil.rmtree(store / "unpacked", ignore_errors=True)
+                shutil.rmtree(unpacked, ignore_errors=True)
         shutil.rmtree(store)
     except TimeoutError as error:
         raise UserError(f"{target}: another process is downloading it.") from error
@@ -76,26 +79,20 @@ def installing(download: Download, folder: Path, origin: str | None) -> Iterator
         ) from error
 
 
-def _install(download: Download, origin: str | None, store: Path, target: Path) -> None:
-    unpacked = store / "unpacked"
-    shutil.rmtree(unpacked, ignore_errors=True)
+def _install(download: Download, origin: str | None, unpacked: Path, target: Path) -> None:
     unpacked.mkdir()
-    try:
-        top = unpacked / "files"
-        for source in _sources(download, origin):
-            _lay_out(source, _fetched(source, store), top, store)
-        if download.mark is not None:
-            top = _holder_of(download, top, origin)
-        if not any(top.glob("**/train.txt")):
-            for source in _on_mirror(download.lists, origin):
-                _lay_out(source, _fetched(source, store), top, store)
-        target.parent.mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):
-            target.rmdir()  # an empty one
-        top.rename(target)
-    except BaseException:
-        shutil.rmtree(unpacked, ignore_errors=True)
-        raise
+    store, top = unpacked.parent, unpacked / "files"
+    for source in _sources(download, origin):
+        _lay_out(source, top, store)
+    if download.mark is not None:
+        top = _holder_of(download, top, origin)
+    if not any(top.glob("**/train.txt")):
+        for source in _on_mirror(download.lists, origin):
+            _lay_out(source, top, store)
+    target.parent.mkdir(exist_ok=True)
+    with suppress(FileNotFoundError):
+        target.rmdir()  # an empty one
+    top.rename(target)
 
 
 def _sources(download: Download, origin: str | None) -> Sequence[Source]:
@@ -164,8 +161,8 @@ def _problem_with(path: Path, checksum: str | None) -> str | None:
     return None if found == expected else f"has the {algorithm} checksum {found}, not {expected}"
 
 
-def _lay_out(source: Source, fetched: Path, top: Path, store: Path) -> None:
-    if fetched.is_dir():
+def _lay_out(source: Source, top: Path, store: Path) -> None:
+    if (fetched := _fetched(source, store)).is_dir():
         shutil.copytree(fetched, top)
     elif source.place is not None:
         (top / source.place).parent.mkdir(parents=True, exist_ok=True)
@@ -173,15 +170,11 @@ def _lay_out(source: Source, fetched: Path, top: Path, store: Path) -> None:
     else:
         try:
             _unpack(fetched, top)
-        except (_Unsafe, *_DAMAGE) as error:
+        except (UserError, *_DAMAGE) as error:
             if fetched.parent == store:
                 fetched.unlink()
-            cause = error if isinstance(error, _Unsafe) else "is no whole zip or tar archive"
+            cause = error if isinstance(error, UserError) else "is no whole zip or tar archive"
             raise UserError(f"{source.address}: {cause}. Nothing was unpacked.") from error
-
-
-class _Unsafe(Exception):
-    pass
 
 
 def _unpack(archive: Path, folder: Path) -> None:
@@ -193,9 +186,9 @@ def _unpack(archive: Path, folder: Path) -> None:
         for member in members:
             path = PureWindowsPath(name := member.filename if is_zip else member.name)
             if path.anchor or ".." in path.parts:
-                raise _Unsafe(f"holds the path {name!r}, which leaves its folder")
+                raise UserError(f"holds the path {name!r}, which leaves its folder")
             if not (is_zip or member.isfile() or member.isdir()):
-                raise _Unsafe(f"holds {name!r}, a link or a device, which may leave its folder")
+                raise UserError(f"holds {name!r}, a link or a device, which may leave its folder")
         needed = sum(member.file_size if is_zip else member.size for member in members)
         free = shutil.disk_usage(folder.parent).free
         if needed > free:
