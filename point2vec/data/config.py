@@ -8,21 +8,14 @@ from typing import Literal
 
 from point2vec.cloud import SIZE, STANDARD, Channel, Parts, channel_names
 from point2vec.data.preprocessing import SCENE_SCALE, Axis, Preprocessing
-from point2vec.formats import Columns
+from point2vec.formats.base import Columns
 from point2vec.utils.errors import require
 
 PROCEDURAL, SIMULATED = "procedural", "simulated"
 EXAMPLE_CLASSES = "--data.classes '{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}'"
 _OF_OBJECTS = (
-    "variant",
-    "scale",
-    "labels",
-    "probes",
-    "drop_strays",
-    "balanced",
-    "label_fraction",
-    "target",
-    "with_size",
+    *("variant", "scale", "labels", "probes", "drop_strays"),
+    *("balanced", "label_fraction", "target", "with_size"),
 )
 
 
@@ -89,21 +82,13 @@ class DataConfig:
     """Labelled folders on which pretraining fits a linear probe at each validation."""
 
     def __post_init__(self) -> None:
-        for name in (
-            "global_batch_size",
-            "batch_size",
-            "eval_batch_size",
-            "scale",
-            "voxel_size",
-            "labels_per_class",
-        ):
+        batch_sizes = "global_batch_size", "batch_size", "eval_batch_size"
+        for name in (*batch_sizes, "scale", "voxel_size", "labels_per_class"):
             value = getattr(self, name)
             require(value is None or value > 0, f"data.{name} must be positive.")
         require((self.num_workers or 0) >= 0, "data.num_workers must not be negative.")
-        require(
-            self.label_fraction is None or 0 < self.label_fraction <= 1,
-            "data.label_fraction must be in (0, 1].",
-        )
+        if self.label_fraction is not None:
+            require(0 < self.label_fraction <= 1, "data.label_fraction must be in (0, 1].")
         require(0 <= self.val_fraction < 1, "data.val_fraction must be in [0, 1).")
         require(
             str(self.label_column).lower() not in self.channel_names,
@@ -141,9 +126,8 @@ class DataConfig:
         Benchmarks and built-in shapes are y up, and only `any` still holds for them. That their
         stray points are kept says nothing of the clouds that a user will bring.
         """
-        up_axis = self.up_axis or (
-            "y" if is_benchmark and usual.up_axis != "any" else usual.up_axis
-        )
+        usual_axis: Axis = "y" if is_benchmark and usual.up_axis != "any" else usual.up_axis
+        up_axis = self.up_axis or usual_axis
         scale = self.scale or usual.scale
         if voxel_size := self.voxel_size or usual.voxel_size:
             self.refuse(_OF_OBJECTS, "objects, and data.voxel_size makes these files scenes")

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from point2vec.data.catalog import SPLIT_NAMES, Place
 from point2vec.data.targets import as_numbers, require_classes
 from point2vec.formats import SUFFIXES, read_text
-from point2vec.formats.attributes import bare
+from point2vec.formats.attributes import bare, letters_of
 from point2vec.formats.base import blaming
 from point2vec.utils.errors import UserError, require
 
@@ -124,7 +124,7 @@ def read_labels(
     """
     text, names = read_text(table), FileNames(root, files)
     labels: dict[Path, Label] = {}
-    problems = []
+    problems, what = [], target or "class"
     with blaming(table):
         title, parsed = _parse_labels(text, names, target)
         for label in parsed:
@@ -142,23 +142,21 @@ def read_labels(
                 f"lines {first.line} and {label.line} disagree about {label.file!r}. Delete one.",
             )
         classed = {path: one for path, one in labels.items() if one.class_name not in _NO_VALUE}
-        require(classed, f"gives no file a {target or 'class'}.")
+        require(classed, f"gives no file a {what}.")
         places = {path: _place(classed[path]) for path in files if path in classed}
         if target is not None:
             cells = [(classed[path].line, classed[path].class_name) for path in places]
             pairs = zip(places.items(), as_numbers(cells, target), strict=True)
             places = {path: Place(place.split, None, number) for (path, place), number in pairs}
         else:
-            is_titled = _letters(title) in {*_CLASS_HEADERS[0], *_CLASS_HEADERS[1]} - {"target"}
+            is_titled = letters_of(title) in {*_CLASS_HEADERS[0], *_CLASS_HEADERS[1]} - {"target"}
             require_classes([one.class_name for one in classed.values()], title, is_titled)
             _check_spellings(list(classed.values()))
     for path in files:
         if path not in labels:
             problems.append(f"{path}: is not in {table}.")
         elif path not in places:
-            problems.append(
-                f"{path}: has no {target or 'class'} at line {labels[path].line} of {table}."
-            )
+            problems.append(f"{path}: has no {what} at line {labels[path].line} of {table}.")
     return places, problems
 
 
@@ -193,7 +191,7 @@ def _place(label: Label) -> Place:
 def _parse_labels(text: str, files: FileNames, target: str | None) -> tuple[str, list[Label]]:
     """The header of the column of labels, if it has one, and the rows."""
     header, rows = _header_and_body(list(_rows(text, _separator(text, files))), files)
-    titles = [*map(_letters, header)]
+    titles = [*map(letters_of, header)]
     file = _file_column(rows, files, titles)
     others = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell} - {file})
     others = [column for column in others if not _counts_rows(rows, column)] or others
@@ -212,13 +210,9 @@ def _parse_labels(text: str, files: FileNames, target: str | None) -> tuple[str,
     ]
 
 
-def _letters(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.casefold())
-
-
 def _target_column(header: list[str], target: str) -> int:
     """`height` finds `Height (m)`."""
-    for spell in (str, _letters, lambda title: _letters(bare(title))):
+    for spell in (str, letters_of, lambda title: letters_of(bare(title))):
         if found := [place for place, title in enumerate(header) if spell(title) == spell(target)]:
             require(len(found) == 1, f"has {len(found)} columns called {target}. Rename one.")
             return found[0]

@@ -11,26 +11,10 @@ import numpy as np
 from point2vec.cloud import NOT_PROJECTED, UNLABELLED, Cloud
 from point2vec.formats import arrays, base, gltf, las, meshes, pcd, ply, scanners, text
 from point2vec.formats.attributes import field_name, standardize
-from point2vec.formats.base import MAX_POINTS, Columns, Geometry, ReadOptions, Units, read_text
+from point2vec.formats.base import Geometry, ReadOptions, Units
+from point2vec.formats.base import read_text as read_text
 from point2vec.utils.errors import NoPoints, UserError, require, warn
 from point2vec.utils.files import file_state
-
-__all__ = [
-    "LAS_SUFFIXES",
-    "MAX_POINTS",
-    "SUFFIXES",
-    "Columns",
-    "ReadOptions",
-    "cloud_state",
-    "is_companion",
-    "linked_files",
-    "read_cloud",
-    "read_points",
-    "read_scan",
-    "read_text",
-    "read_with",
-    "with_labels",
-]
 
 LAS_SUFFIXES = las.SUFFIXES
 # A reader's UserError continues a sentence that starts with the file's path.
@@ -118,12 +102,11 @@ def read_scan(path: Path, options: ReadOptions, in_metres: bool = True) -> Itera
             yield piece if piece.parts is not None else with_labels(piece, labels)
 
 
-def is_companion(path: str | os.PathLike[str]) -> bool:
+def is_companion(path: Path) -> bool:
     """Whether a folder's listing should pass over this file.
 
     Such are the buffer of a .gltf file beside it, and COLMAP's tables beside its points3D.
     """
-    path = Path(path)
     if path.stem in _COLMAP_TABLES and path.with_stem("points3D").exists():
         return True
     if path.suffix.lower() != ".bin":
@@ -131,14 +114,9 @@ def is_companion(path: str | os.PathLike[str]) -> bool:
     return path.name in gltf.buffers_in(path.parent.absolute(), path.parent.stat().st_mtime_ns)
 
 
-def linked_files(path: str | os.PathLike[str]) -> list[Path]:
-    """The other files on whose contents a cloud depends, even missing ones. It never raises."""
-    return gltf.buffers_of(Path(path)) if Path(path).suffix.lower() in (".glb", ".gltf") else []
-
-
 def cloud_state(path: Path) -> list[object]:
     """What changes when the cloud in a file does."""
-    return [value for file in (path, *linked_files(path)) for value in file_state(file)]
+    return [value for file in (path, *gltf.linked_files(path)) for value in file_state(file)]
 
 
 def _read_geometry(path: Path, options: ReadOptions) -> Geometry:
@@ -147,10 +125,8 @@ def _read_geometry(path: Path, options: ReadOptions) -> Geometry:
     suffix = path.suffix.lower()
     require(suffix in READERS, f"has an unknown format. Readable are {' '.join(sorted(READERS))}")
     require(path.stat().st_size, "is empty")
-    require(
-        options.label_column is None or suffix in text.SUFFIXES,
-        "has no label column: labels are read from text files only",
-    )
+    if options.label_column is not None and suffix not in text.SUFFIXES:
+        raise UserError("has no label column: labels are read from text files only")
     _warn_of_unused_columns(suffix, options)
     return READERS[suffix](path, options)
 
@@ -200,10 +176,8 @@ def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
 def _point_cloud(geometry: Geometry, finite: np.ndarray | None, verbatim: bool) -> Cloud:
     kept = slice(None) if finite is None else finite
     points = np.ascontiguousarray(geometry.vertices[kept])
-    require(
-        (points[-1] != points[0]).any() or (points != points[0]).any(),
-        "is degenerate: it has only one distinct point",
-    )
+    if (points[-1] == points[0]).all() and (points == points[0]).all():
+        raise UserError("is degenerate: it has only one distinct point")
     labels = None if geometry.labels is None else _whole_numbers(geometry.labels[kept])
     fields = {name: values[kept] for name, values in geometry.fields.items()}
     return Cloud(points, parts=labels, attributes=standardize(fields, verbatim), finite=finite)

@@ -210,15 +210,13 @@ def _check_shape(array: StoredArray) -> tuple[int, ...]:
 
 def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOptions) -> Geometry:
     width = array.shape[-1]
-    names = list(AXES)
     if options.naming and width <= base.MAX_COLUMNS:
         names = rename([""] * width, options.naming)
     else:
         check_one_point_a_row(count, width)
+        names = [*AXES, *[""] * (width - 3)]
     if options.verbatim:
-        names = [
-            name or f"column_{i}" for i, name in enumerate(names + [""] * (width - len(names)))
-        ]
+        names = [name or f"column_{i}" for i, name in enumerate(names)]
     others = [i for i, name in enumerate(names) if options.attributes and name not in ("", *AXES)]
     wanted = [*map(names.index, AXES), *others]
     loaded = 0 if array.load_part else array.nbytes
@@ -257,11 +255,8 @@ def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
     others = [i for i, c in enumerate(columns) if i not in axes and c.dtype.kind in "fiub"]
     if is_unnamed and not options.naming and 3 in others:
         check_first_is_x(points, columns[3].ravel(), len(columns))
-    return Geometry(
-        points,
-        fields=named_fields((names[i], columns[i]) for i in others if options.attributes),
-        units=named_units([given[i] for i in axes]),
-    )
+    fields = named_fields((names[i], columns[i]) for i in others if options.attributes)
+    return Geometry(points, fields=fields, units=named_units([given[i] for i in axes]))
 
 
 def _check_is_one_image(pixels: np.ndarray, path: Path) -> None:
@@ -298,21 +293,7 @@ def read_raw(path: Path, options: ReadOptions) -> Geometry:
     size = path.stat().st_size
     with path.open("rb") as file:
         top = file.read(_RAW_SAMPLE_BYTES)
-        recognised = _recognise(top, size, path.name)
-        columns = options.naming or recognised
-        if columns is None:
-            raise UserError(
-                f"is ambiguous: raw binary does not say how long a point is. {_RAW_REMEDY}"
-            )
-        require(
-            columns.layout, f"is raw binary, so columns cannot be picked from it. {_RAW_REMEDY}"
-        )
-        record = _record(columns)
-        if recognised and record.itemsize % _record(recognised).itemsize:
-            raise UserError(
-                f"seems to have {len(recognised.layout)} float32 values a point, but --columns "
-                f"names {record.itemsize} bytes. {_RAW_REMEDY}"
-            )
+        record = _raw_record(options.naming, _recognise(top, size, path.name))
         start = 4 if _starts_with_count(top, size, record.itemsize) else 0
         count, rest = divmod(size - start, record.itemsize)
         require(
@@ -329,8 +310,17 @@ def read_raw(path: Path, options: ReadOptions) -> Geometry:
     return Geometry(points, fields=fields)
 
 
-def _record(columns: Naming) -> np.dtype:
-    return records.record_type(columns.layout, [np.dtype(name) for name in columns.types])
+def _raw_record(given: Naming | None, recognised: Naming | None) -> np.dtype:
+    if (columns := given or recognised) is None:
+        raise UserError(f"is ambiguous: raw binary does not say how long a point is. {_RAW_REMEDY}")
+    require(columns.layout, f"is raw binary, so columns cannot be picked from it. {_RAW_REMEDY}")
+    record = records.record_type(columns.layout, [np.dtype(name) for name in columns.types])
+    if recognised and record.itemsize % (4 * len(recognised.layout)):
+        raise UserError(
+            f"seems to have {len(recognised.layout)} float32 values a point, but --columns "
+            f"names {record.itemsize} bytes. {_RAW_REMEDY}"
+        )
+    return record
 
 
 def _starts_with_count(top: bytes, size: int, point_bytes: int) -> bool:

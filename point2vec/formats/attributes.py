@@ -129,7 +129,7 @@ def _unpack_colors(packed: np.ndarray) -> np.ndarray:
 
 
 def letters_of(name: str) -> str:
-    return re.sub(r"[\W_]", "", name)
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def _own_copy(values: np.ndarray) -> np.ndarray:

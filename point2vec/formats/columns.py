@@ -61,9 +61,8 @@ _ENOUGH_TO_BE_SORTED = 10  # fewer random rows could be in order by chance
 def rename(header: Sequence[str], naming: Naming) -> list[str]:
     """New names for a table's columns, with x, y and z once each. "" stands for no name."""
     layout, types, picks = naming
-    require(
-        set(types) <= {"float32"}, "is not raw binary. In --columns, types are for raw binary only."
-    )
+    if set(types) - {"float32"}:
+        raise UserError("is not raw binary. In --columns, types are for raw binary only.")
     own = [found[0] for found in candidates(header) if len(found) == 1]
     if layout and len(own) == 3 and own != [layout.index(axis) for axis in AXES]:
         # Such as x,y,z for id,x,y,z: the names can only mean the header's own columns.
@@ -184,9 +183,7 @@ def check_first_is_x(first_three: np.ndarray, fourth: np.ndarray, width: int) ->
     `first_three` is (N, 3), and `fourth` has some or all values of the next of `width` columns.
     """
     # The top rows clear most tables. Doubt needs all rows, since a grid's first line also rises.
-    top = [
-        value for value in first_three[:_ENOUGH_TO_BE_SORTED, 0].tolist() if math.isfinite(value)
-    ]
+    top = [*filter(math.isfinite, first_three[:_ENOUGH_TO_BE_SORTED, 0].tolist())]
     is_measured = any(value % 1 and abs(value) < _BEYOND_ANY_MAP for value in top)
     if is_measured and sorted(top) not in (top, top[::-1]):
         return

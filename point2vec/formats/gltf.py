@@ -124,9 +124,8 @@ class Asset:
         return self._buffers[index]
 
     def beside(self, uri: str) -> Path:
-        require(
-            _is_local(uri), f"keeps data outside its folder, at {uri:.80}. Export it as one GLB."
-        )
+        if not _is_local(uri):
+            raise UserError(f"keeps data outside its folder, at {uri:.80}. Export it as one GLB.")
         path = self.path.parent / unquote(uri)
         require(
             path.is_file(),
@@ -276,9 +275,8 @@ def _check_size(asset: Asset, placed: Placed, options: ReadOptions) -> None:
             mode = primitive.get("mode", _TRIANGLES)
             faces += len(matrices) * {_POINTS: 0, _TRIANGLES: corners // 3}.get(mode, corners)
     base.check_count(faces, "faces")
-    base.check_unpacked_size(
-        (rows + faces) * base.POINT_BYTES, asset.path, *map(asset.beside, _uris(asset.description))
-    )
+    linked = map(asset.beside, _uris(asset.description))
+    base.check_unpacked_size((rows + faces) * base.POINT_BYTES, asset.path, *linked)
 
 
 def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) -> Geometry:
@@ -301,9 +299,8 @@ def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) ->
     fields = {}
     for name, accessor in accessors.items() if options.attributes else ():
         values = asset.array(accessor)
-        require(
-            len(values) == len(vertices), f"is damaged: {name:.40} has not a row for each vertex"
-        )
+        if len(values) != len(vertices):
+            raise UserError(f"is damaged: {name:.40} has not a row for each vertex")
         if name == "COLOR_0":
             full = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
             name, values = "color", values[:, :3] / full
@@ -335,11 +332,11 @@ def _place(mesh: Geometry, matrices: np.ndarray) -> Geometry:
     return replace(mesh, vertices=vertices.reshape(-1, 3), triangles=triangles, fields=fields)
 
 
-def buffers_of(path: Path) -> list[Path]:
-    """The other files in which one keeps its data, even those that are missing."""
+def linked_files(path: Path) -> list[Path]:
+    """The other files in which a glTF file keeps its data, even those that are missing."""
     # Reading the file itself reports what is wrong with it.
     with suppress(OSError, ValueError, TypeError, AttributeError, MemoryError):
-        if path.is_file():
+        if path.suffix.lower() in (".glb", ".gltf") and path.is_file():
             with path.open("rb") as file:
                 uris = _uris(_read_description(file))
             return [path.parent / unquote(uri) for uri in uris if _is_local(uri)]
@@ -349,4 +346,4 @@ def buffers_of(path: Path) -> list[Path]:
 @lru_cache(maxsize=64)  # so that a folder of many .bin files is listed once, until it changes
 def buffers_in(folder: Path, modified: int) -> frozenset[str]:
     """The names of the files in which a folder's glTF files keep their data."""
-    return frozenset(one.name for path in folder.glob("*.[gG][lL]*") for one in buffers_of(path))
+    return frozenset(one.name for path in folder.glob("*.[gG][lL]*") for one in linked_files(path))

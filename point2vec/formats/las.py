@@ -12,13 +12,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from point2vec.formats import base
-from point2vec.formats.base import (
-    Fields,
-    Geometry,
-    ReadOptions,
-    check_bytes_left,
-    read_struct,
-)
+from point2vec.formats.base import Fields, Geometry, ReadOptions, check_bytes_left, read_struct
 from point2vec.formats.las_units import stated_units
 from point2vec.utils.errors import UserError, import_extra, require, warn
 
@@ -137,12 +131,12 @@ class Blocks:
 
 def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
     count, point_bytes = header.point_count, header.point_format.size
+    start, size = file.tell(), path.stat().st_size
     if header.are_points_compressed:
-        rest = (header.start_of_first_evlr or path.stat().st_size) - file.tell()
-        if not count and rest <= _EMPTY_CHUNK_TABLE_BYTES:
+        if not count and (header.start_of_first_evlr or size) - start <= _EMPTY_CHUNK_TABLE_BYTES:
             return 0
         require(count, "holds no points, or its header does not count them. Export it again.")
-        lazrs, start = import_extra("lazrs", "las", "reading LAZ"), file.tell()
+        lazrs = import_extra("lazrs", "las", "reading LAZ")
         base.check_unpacked_size(count * base.POINT_BYTES, path)
         if not (settings := _compression(header)).startswith(_UNCHUNKED):
             _check_chunk_count(file)
@@ -151,17 +145,12 @@ def _count_points(file: BinaryIO, header: Any, path: Path) -> int:
         file.seek(start)
         return count
     check_bytes_left(file, count * point_bytes)
-    ends = [
-        path.stat().st_size,
-        header.start_of_first_evlr,
-        header.start_of_waveform_data_packet_record,
-    ]
-    stored, rest = divmod(min(e for e in ends if e >= file.tell()) - file.tell(), point_bytes)
+    ends = size, header.start_of_first_evlr, header.start_of_waveform_data_packet_record
+    stored, rest = divmod(min(end for end in ends if end >= start) - start, point_bytes)
     if not count:
         require(not rest, "is truncated: its header counts no points, and the last one is cut off")
         return stored
     if stored > count:
-        start = file.tell()
         file.seek(count * point_bytes, os.SEEK_CUR)
         spare = np.array(read_struct(file, "<3i"))
         file.seek(start)

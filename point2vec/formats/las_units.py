@@ -28,9 +28,8 @@ def stated_units(wkt: str | None, header: Any) -> Units:
         system = _by_code(keys.get(_PROJECTED, 0))
         across = _MODELS.get(keys.get(_MODEL, 0)) or _UNIT_CODES.get(keys.get(_PROJECTED_UNIT, 0))
     up = up or _UNIT_CODES.get(keys.get(_VERTICAL_UNIT, 0))
-    units = Units.stated(
-        across or _units(system)[0], up or _units(_by_code(keys.get(_VERTICAL, 0)))[0]
-    )
+    up = up or _units(_by_code(keys.get(_VERTICAL, 0)))[0]
+    units = Units.stated(across or _units(system)[0], up)
     return units._replace(across=_on_the_ground(units.across, system, header))
 
 

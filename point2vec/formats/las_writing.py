@@ -83,9 +83,8 @@ def write_classified(
         start = header + b"".join(record.packed() for record in records) + padding
         format_byte = point_format.id | (0 if laszip is None else _COMPRESSED)
         size = point_format.num_standard_bytes + extra_bytes
-        _LAYOUT.pack_into(
-            start, _LAYOUT_AT, len(header), len(start), len(records), format_byte, size
-        )
+        layout = len(header), len(start), len(records), format_byte, size
+        _LAYOUT.pack_into(start, _LAYOUT_AT, *layout)
         if not blocks.is_finished:  # its writer did not get to count the points
             if point_format.id < 6:
                 struct.pack_into("<I", start, _OLD_COUNT_AT, blocks.count)

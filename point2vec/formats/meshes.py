@@ -23,9 +23,7 @@ from point2vec.formats.records import TextRows
 from point2vec.utils.errors import UserError, require
 
 # The prefixes announce further values for each vertex. ModelNet glues the counts on: "OFF490 518".
-_OFF_FIRST_LINE = re.compile(
-    r"(?:ST)?(?P<color>C?)(?P<normal>N?)OFF\s*(?P<counts>.*)", re.IGNORECASE
-)
+_OFF_FIRST_LINE = re.compile(r"(?:ST)?(?P<color>C?)(?P<normal>N?)OFF\s*(?P<counts>.*)", re.I)
 _STL_HEADER_BYTES = 84
 _STL_FACE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("spare", "<u2")])
 _UNCOUNTED = (0, 0xFFFFFFFF)  # a program that writes to a pipe cannot go back to the header
@@ -264,7 +262,11 @@ def sample_surface(mesh: Geometry, attributes: bool) -> Cloud:
     shares = np.column_stack([1 - weights.sum(axis=1), weights[..., 0]])  # (S, 3)
     found = {name: values[chosen] for name, values in standardize(mesh.triangle_fields).items()}
     found |= _interpolate(standardize(mesh.fields), corners, shares)
-    found["normal"] = _unit_normals(found.get("normal"), _normals(vertices, corners))
+    normals = _normals(vertices, corners)
+    if "normal" in found:  # the file's own, wherever it has any
+        lengths = np.linalg.norm(found["normal"], axis=1, keepdims=True)
+        normals = np.where(np.isfinite(lengths) & (lengths > 0), found["normal"], normals)
+    found["normal"] = (normals / np.linalg.norm(normals, axis=1, keepdims=True)).astype(np.float32)
     return Cloud(points, attributes=found, kind="mesh")
 
 
@@ -280,12 +282,3 @@ def _interpolate(attributes: Fields, corners: np.ndarray, shares: np.ndarray) ->
         else:
             blended[name] = values[nearest]
     return blended
-
-
-def _unit_normals(stored: np.ndarray | None, of_triangles: np.ndarray) -> np.ndarray:
-    """The file's normals where it has any, and otherwise those of the surface itself."""
-    normals = of_triangles
-    if stored is not None:
-        lengths = np.linalg.norm(stored, axis=1, keepdims=True)
-        normals = np.where(np.isfinite(lengths) & (lengths > 0), stored, of_triangles)
-    return (normals / np.linalg.norm(normals, axis=1, keepdims=True)).astype(np.float32)

@@ -61,11 +61,8 @@ def _record_types(entries: dict[str, list[str]]) -> tuple[np.dtype, np.dtype]:
         and all(repeats[i] == 1 and f"{kinds[i]}{sizes[i]}" in _TYPES for i in axes),
         "is damaged: SIZE, TYPE and COUNT do not fit FIELDS",
     )
-    width = sum(repeats)
-    require(
-        width <= base.MAX_COLUMNS,
-        f"has {width:,} values a point, and the limit is {base.MAX_COLUMNS:,}",
-    )
+    if (width := sum(repeats)) > base.MAX_COLUMNS:
+        raise UserError(f"has {width:,} values a point, and the limit is {base.MAX_COLUMNS:,}")
     stored, as_text = [], []
     for i, (kind, size, repeat) in enumerate(zip(kinds, sizes, repeats, strict=True)):
         is_number = f"{kind}{size}" in _TYPES and repeat > 0

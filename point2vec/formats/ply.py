@@ -143,10 +143,8 @@ def _checked(elements: list[Element]) -> list[Element]:
         f"has an element with no properties, or with more than the limit of {base.MAX_COLUMNS:,}",
     )
     vertex = elements[names.index("vertex")]
-    require(
-        all(prop.name != "packed_position" for prop in vertex.properties),
-        "holds compressed Gaussian splats. Export them as an uncompressed PLY.",
-    )
+    if any(prop.name == "packed_position" for prop in vertex.properties):
+        raise UserError("holds compressed Gaussian splats. Export them as an uncompressed PLY.")
     vertex.needed()
     return elements
 

@@ -107,16 +107,10 @@ def check_no_more_lines(lines: Iterator[str]) -> None:
 
 def record_type(names: Sequence[str], types: Sequence[np.dtype]) -> np.dtype:
     """A record without gaps. Values called "" or "_" are padding, and repeats get a number."""
-    offsets = [0, *accumulate(dtype.itemsize for dtype in types)]
+    *offsets, size = accumulate((dtype.itemsize for dtype in types), initial=0)
     named = named_fields(zip(names, range(len(names)), strict=True))
-    return np.dtype(
-        {
-            "names": list(named),
-            "formats": [types[i] for i in named.values()],
-            "offsets": [offsets[i] for i in named.values()],
-            "itemsize": offsets[-1],
-        }
-    )
+    formats, starts = [types[i] for i in named.values()], [offsets[i] for i in named.values()]
+    return np.dtype({"names": [*named], "formats": formats, "offsets": starts, "itemsize": size})
 
 
 def runs(starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> np.ndarray:

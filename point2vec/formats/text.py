@@ -42,10 +42,8 @@ def read(path: Path, options: ReadOptions) -> Geometry:
         table = parser.parse(chain([*preamble, *sample][layout.first_line :], file))
 
     found = len(table) - parser.empty_rows
-    require(
-        not counts or sum(counts) in (found, len(table)),
-        f"announces {sum(counts)} points but has {found}. Is it truncated?",
-    )
+    if counts and sum(counts) not in (found, len(table)):
+        raise UserError(f"announces {sum(counts)} points but has {found}. Is it truncated?")
     if layout.fourth is not None:
         check_one_point_a_row(len(table), layout.width)
         check_first_is_x(table[:, :3], layout.fourth, layout.width)

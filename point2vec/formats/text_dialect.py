@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from point2vec.utils.errors import UserError, require
 
-_MSVC = (
-    r"[+-]?1[.,]#(?:QNAN|SNAN|IND|INF|QNB|QO|IO|J|R|\$)\w{0,30}(?:[+-]\d+)?"  # also when rounded
-)
+# As Visual C writes NaN and infinity, also when it has rounded them.
+_MSVC = r"[+-]?1[.,]#(?:QNAN|SNAN|IND|INF|QNB|QO|IO|J|R|\$)\w{0,30}(?:[+-]\d+)?"
 _SPREADSHEET_ERROR = r"#(?:N/A|NV|[A-ZÄÖÜ/0]+[!?])(?=[,;\t|\"]|\s*$)"
 _HASHED_NAN = re.compile(rf"{_MSVC}|(?<!\w){_SPREADSHEET_ERROR}")
 _MISSING = re.compile(r"|n/?a|null|none|[-?.]|[+-]?[qs]?nanq?(\(\w*\))?", re.IGNORECASE)

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from point2vec.formats import MAX_POINTS, SUFFIXES, base, read_cloud, read_points
+from point2vec.formats import SUFFIXES, base, read_cloud, read_points
 from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import (
     MESH_FORMS,
@@ -97,7 +97,7 @@ def test_every_form_keeps_the_limit(tmp_path, monkeypatch, name):
     ],
 )
 def test_a_header_alone_can_exceed_the_limit(tmp_path, name, header):
-    (tmp_path / name).write_bytes(header.format(MAX_POINTS + 1).encode("latin-1"))
+    (tmp_path / name).write_bytes(header.format(base.MAX_POINTS + 1).encode("latin-1"))
     assert "has 100,000,001 points" in refusal(tmp_path / name)
 
 
