@@ -1,6 +1,6 @@
 """The one record of a cloud, and its channels: what a model sees of a point beside its position."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -17,10 +17,7 @@ SIZE, SIZE_WIDTH, SIZE_SPREAD = "(size)", 3, 5.0
 NOT_PROJECTED = "has x and y in degrees, or in another system that does not follow the ground"
 # For hashing positions. Models store such hashes, so these never change.
 ODD_NUMBERS = np.array([11749869230777074271, 4976686463289251617, 755828109848996025], np.uint64)
-_SPELLINGS = {
-    **dict.fromkeys(["colour", "colors", "colours", "rgb"], "color"),
-    "normals": "normal",
-}
+_SPELLINGS = {**dict.fromkeys(["colour", "colors", "colours", "rgb"], "color"), "normals": "normal"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +59,8 @@ class Cloud:
 
 def fingerprint(points: np.ndarray) -> np.ndarray:
     """An int64 (1,) that is the same under any name, format and order. Those of pieces add up."""
-    mixed = (
-        (np.ascontiguousarray(points, np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
-    )
-    mixed = mixed @ ODD_NUMBERS
+    bits = (np.ascontiguousarray(points, np.float32) + np.float32(0)).view(np.uint32)
+    mixed = bits.astype(np.uint64) @ ODD_NUMBERS
     return ((mixed ^ mixed >> 29) * ODD_NUMBERS[0]).sum(keepdims=True).view(np.int64)
 
 
@@ -169,9 +164,7 @@ def usual_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centres, spreads
 
 
-def as_columns(
-    attributes: Mapping[str, np.ndarray], names: Sequence[str], of: object
-) -> Attributes:
+def as_columns(attributes: Attributes, names: Sequence[str], of: object) -> Attributes:
     """Those of the named attributes that a cloud has, as float32 (N, w)."""
     columns = {}
     for name in names:
@@ -223,9 +216,7 @@ def warn_of_missing(missing: Sequence[str], available: Iterable[str], of: object
         warn(f"{of}: has no {' or '.join(missing)}, or only zeros. It counts as missing.{hints}")
 
 
-def channel_values(
-    attributes: Mapping[str, np.ndarray], names: Sequence[str], of: object
-) -> Attributes:
+def channel_values(attributes: Attributes, names: Sequence[str], of: object) -> Attributes:
     """One cloud's channels as float32 (N, w). Those that it lacks are left out, with a warning."""
     scaled, names = {}, [name for name in names if name != SIZE]
     for name, values in as_columns(attributes, names, of).items():

@@ -267,10 +267,7 @@ def evaluation_batches(length: int, batch_size: int, rank: int, world_size: int)
 
 
 def make_loader(
-    batches: Dataset[Any],
-    sampler: Iterable[list[int]],
-    workers: int = 0,
-    pinned: bool = False,
+    batches: Dataset[Any], sampler: Iterable[list[int]], workers: int = 0, pinned: bool = False
 ) -> DataLoader[Batch]:
     return DataLoader(
         batches,

@@ -155,10 +155,8 @@ def _shapenetpart(root: Path, config: DataConfig) -> Catalog | None:
         return None
     rows = [line.split() for line in _read_lines(table)]
     for row in rows:
-        require(
-            len(row) == 2 and row[0] in SHAPENET_PARTS,
-            f"{table}: {' '.join(row)!r} is no category.",
-        )
+        if len(row) != 2 or row[0] not in SHAPENET_PARTS:
+            raise UserError(f"{table}: {' '.join(row)!r} is no category.")
     names, synsets = tuple(row[0] for row in rows), [row[1] for row in rows]
     parts = tuple(tuple(SHAPENET_PARTS[name]) for name in names)
     splits = {
@@ -183,14 +181,14 @@ def _listed_shapes(root: Path, split: str, synsets: list[str]) -> list[Entry]:
 
 
 def _read_parts(parts: Parts, columns: str | None, entry: Entry) -> list[Cloud]:
-    cloud, own = _read_intact(entry.path, label_column=6, columns=columns), parts[entry.label]
+    (cloud,), own = _read_whole(entry, columns, label_column=6), parts[entry.label]
     assert cloud.parts is not None
     strange = sorted(set(cloud.parts.tolist()) - set(own))
     require(
         not strange,
         f"{entry.path}: part label(s) {strange} are out of range; its category has {list(own)}.",
     )
-    return [replace(cloud, label=entry.label)]
+    return [cloud]
 
 
 def _modelnet_hdf5(root: Path, config: DataConfig) -> Catalog | None:
@@ -282,21 +280,18 @@ def _require_files(entries: list[Entry], listing: Path) -> list[Entry]:
     return entries
 
 
-def _read_whole(entry: Entry, columns: str | None = None) -> list[Cloud]:
-    """A file with one cloud."""
-    return [replace(_read_intact(entry.path, columns=columns), label=entry.label)]
+def _read_whole(
+    entry: Entry, columns: str | None = None, label_column: int | None = None
+) -> list[Cloud]:
+    """A file's one cloud. Dropping points would quietly change a benchmark, so it is refused."""
+    cloud = read_cloud(entry.path, label_column, columns=columns, attributes=columns is not None)
+    require(cloud.finite is None, f"{entry.path}: has NaN or infinite coordinates.")
+    return [replace(cloud, label=entry.label)]
 
 
 def _normal_columns(config: DataConfig) -> str | None:
     """Of the benchmarks whose text files have normals, if the model is to see them."""
     return "x,y,z,nx,ny,nz" if "normal" in config.channel_names else None
-
-
-def _read_intact(path: Path, label_column: int | None = None, columns: str | None = None) -> Cloud:
-    """Dropping points would quietly change a benchmark, so here it is an error."""
-    cloud = read_cloud(path, label_column, columns=columns, attributes=columns is not None)
-    require(cloud.finite is None, f"{path}: has NaN or infinite coordinates.")
-    return cloud
 
 
 def read_shard(entry: Entry) -> Iterator[Cloud]:

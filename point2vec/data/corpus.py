@@ -19,10 +19,7 @@ from point2vec.data.generated import find_generated
 from point2vec.data.packing import CloudSet, pack, parts_of_classes
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.utils.errors import UserError, require
-from point2vec.utils.files import (
-    list_problems,
-    require_no_bad_files,
-)
+from point2vec.utils.files import list_problems, require_no_bad_files
 
 S = TypeVar("S", bound=Split)
 _OF_SCENES = ("voxel_size", "classes", "labels_per_class", "unit", "fully_labelled")
@@ -158,17 +155,15 @@ def open_arrays(
         "Either every cloud or none must have a label, and labels count from 0.",
     )
     with_parts = [(x.label, np.unique(x.parts).tolist()) for x in everything if x.parts is not None]
-    require(
-        len(with_parts) in (0, len(everything)), "Only some clouds have a label for each point."
-    )
+    if 0 < len(with_parts) < len(everything):
+        raise UserError("Only some clouds have a label for each point.")
     class_names = tuple(map(str, names or range(max(found) + 1)))
     splits = {
         split: replace(CloudSet.in_memory(of), hashes=np.concatenate(hashes[split]))
         for split, of in clouds.items()
     }
-    corpus = Corpus[CloudSet].of(
-        "arrays", how, splits, class_names, parts_of_classes(with_parts, class_names)
-    )
+    parts = parts_of_classes(with_parts, class_names)
+    corpus = Corpus[CloudSet].of("arrays", how, splits, class_names, parts)
     return _with_shares(corpus, config, seed)
 
 

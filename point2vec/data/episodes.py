@@ -40,25 +40,19 @@ def read_episode(path: Path, way: int, how: Preprocessing) -> Corpus[CloudSet]:
     try:
         with path.open("rb") as file:
             episode = _NumpyUnpickler(file).load()
-        splits = [
-            [(np.asarray(item[0], np.float64)[:, :3], int(item[1])) for item in episode[split]]
+        splits = {
+            split: [Cloud(np.asarray(x[0], np.float64)[:, :3], int(x[1])) for x in episode[split]]
             for split in ("train", "test")
-        ]
+        }
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{path}: is not a readable few-shot episode ({error}).") from error
-    sets = {}
-    for split, items in zip(("train", "test"), splits, strict=True):
-        labels = np.array([label for _, label in items])
-        require(
-            set(labels.tolist()) == set(range(way)),
-            f"{path}: expected labels 0 to {way - 1}, found {sorted(set(labels.tolist()))}.",
-        )
-        without_channels = replace(how, channels=())
-        clouds = [without_channels.prepare(Cloud(points, label), path) for points, label in items]
-        sets[split] = CloudSet.in_memory([*map(without_strays, clouds)])
-    return Corpus[CloudSet].of(
-        "few-shot", how, sets, tuple(map(str, range(way))), is_benchmark=True
-    )
+    sets, plain = {}, replace(how, channels=())
+    for split, clouds in splits.items():
+        found = sorted({cloud.label for cloud in clouds})
+        require(found == [*range(way)], f"{path}: expected labels 0 to {way - 1}, found {found}.")
+        sets[split] = CloudSet.in_memory([without_strays(plain.prepare(x, path)) for x in clouds])
+    names = tuple(map(str, range(way)))
+    return Corpus[CloudSet].of("few-shot", how, sets, names, is_benchmark=True)
 
 
 def draw_episode(corpus: Corpus, way: int, shot: int, seed: list[int]) -> Corpus:

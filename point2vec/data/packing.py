@@ -17,14 +17,8 @@ from point2vec.data.batches import Split
 from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.preprocessing import Preprocessing, fitting_rows, without_strays
 from point2vec.formats import cloud_state
-from point2vec.utils.errors import require
-from point2vec.utils.files import (
-    cache_home,
-    cache_root,
-    cached,
-    each_file,
-    warn_of_first_few,
-)
+from point2vec.utils.errors import UserError, require
+from point2vec.utils.files import cache_home, cache_root, cached, each_file, warn_of_first_few
 
 _SAMPLE = 100_000
 
@@ -43,13 +37,10 @@ class CloudSet(Split):
     @classmethod
     def in_memory(cls, clouds: Sequence[Cloud]) -> Self:
         parts = [cloud.parts for cloud in clouds if cloud.parts is not None]
+        points = np.concatenate([cloud.points for cloud in clouds])
+        attributes = {name: np.concatenate(of) for name, of in attributes_of_each(clouds).items()}
         joined = partial(
-            Cloud,
-            np.concatenate([cloud.points for cloud in clouds]),
-            parts=np.concatenate(parts) if parts else None,
-            attributes={
-                name: np.concatenate(of) for name, of in attributes_of_each(clouds).items()
-            },
+            Cloud, points, parts=np.concatenate(parts) if parts else None, attributes=attributes
         )
         ends = np.cumsum([len(cloud.points) for cloud in clouds])
         spans = np.stack([np.r_[0, ends[:-1]], ends], axis=1)
@@ -112,12 +103,10 @@ def pack(
         entries = sorted(chain(*catalog.splits.values()), key=lambda entry: entry.path.parts)
         whole = replace(catalog, splits={"unsplit": entries}, is_unsplit=False)
         sets, parts, problems = pack(whole, how)
-        file_of = {entry.path: file for file, entry in enumerate(entries)}
         for split, own in catalog.splits.items() if sets else ():
-            row_of = {file: row for row, file in enumerate(sets["unsplit"].sources[:, 0].tolist())}
-            files = (file_of[entry.path] for entry in own)
-            if rows := [row_of[file] for file in files if file in row_of]:
-                sets[split] = sets["unsplit"].subset(rows)
+            packed, paths = sets["unsplit"], {str(entry.path) for entry in own}
+            if rows := [row for row in range(len(packed)) if packed.source(row)[0] in paths]:
+                sets[split] = packed.subset(rows)
         return sets, parts, problems
     splits, seen, problems, notes = {}, [], list(catalog.problems), []
     source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
@@ -208,24 +197,20 @@ class _ChannelFiles:
 
 def _prepared(catalog: Catalog, entry: Entry, how: Preprocessing) -> Iterator[tuple[Cloud, int]]:
     """Each cloud of a file, with its fingerprint."""
-    for index, cloud in enumerate(catalog.read(entry)):
-        label, parts = cloud.label, cloud.parts
+    classes = len(catalog.class_names)
+    for index, raw in enumerate(catalog.read(entry)):
         name = f"{entry.path}, cloud {index}" if index else entry.path
-        classes = len(catalog.class_names)
         require(
-            not classes or 0 <= label < classes,
-            f"{name}: label {label} is out of range; there are {classes} classes.",
+            not classes or 0 <= raw.label < classes,
+            f"{name}: label {raw.label} is out of range; there are {classes} classes.",
         )
-        raw, cloud = cloud.points, how.prepare(cloud, name)
-        if parts is None:  # with parts, every point is kept, because every point is scored
+        cloud = how.prepare(raw, name)
+        if raw.parts is None:  # with parts, every point is kept, because every point is scored
             cloud = without_strays(cloud)
             cloud = cloud.take(fitting_rows(cloud.points, least=0))
-        else:
-            require(
-                parts.min() >= 0 and parts.max() < 2**31,
-                f"{name}: part labels must lie between 0 and 2**31 - 1.",
-            )
-        yield cloud, fingerprint(raw).item()
+        elif raw.parts.min() < 0 or raw.parts.max() >= 2**31:
+            raise UserError(f"{name}: part labels must lie between 0 and 2**31 - 1.")
+        yield cloud, fingerprint(raw.points).item()
 
 
 def _map(folder: Path, channels: list[tuple[str, int]]) -> Cloud:

@@ -84,14 +84,8 @@ class Preprocessing:
     @property
     def cache_key(self) -> list[object]:
         """All that decides what a file is packed as."""
-        return [
-            self.up_axis,
-            self.scale,
-            sorted(self.channel_names),
-            self.voxel_size,
-            bool(self.drop_strays),
-            self.las_is_z_up,
-        ]
+        names, drops = sorted(self.channel_names), bool(self.drop_strays)
+        return [self.up_axis, self.scale, names, self.voxel_size, drops, self.las_is_z_up]
 
     def for_own_clouds(self) -> Self:
         """A user's clouds pass the filter for stray points, unless it has been turned off."""
@@ -210,16 +204,12 @@ class Preprocessing:
 def require_valid(cloud: Cloud, channels: Sequence[str], name: object) -> None:
     """A file's reader has seen to this, but a program may hand over anything."""
     points = cloud.points
-    require(
-        points.ndim == 2 and points.shape[1] == 3,
-        f"{name}: expected points of shape (N, 3), found {points.shape}.",
-    )
+    if points.shape[1:] != (3,):
+        raise UserError(f"{name}: expected points of shape (N, 3), found {points.shape}.")
     require(np.isfinite(points).all(), f"{name}: has NaN or infinite coordinates.")
     for key in cloud.attributes.keys() & channels:
-        require(
-            len(cloud.attributes[key]) == len(points),
-            f"{name}: its {key} lacks a row for each point.",
-        )
+        if len(cloud.attributes[key]) != len(points):
+            raise UserError(f"{name}: its {key} lacks a row for each point.")
 
 
 def without_strays(cloud: Cloud) -> Cloud:

@@ -55,10 +55,8 @@ def find_strays(points: np.ndarray) -> np.ndarray:
 
 def _are_on_islands(links: np.ndarray) -> np.ndarray:
     """Whether each candidate reaches only a few others through `links`, (K, K)."""
-    is_island = (
-        np.count_nonzero(links, axis=0) <= LARGEST_ISLAND
-    )  # seldom true, and only those need following
-    if not is_island.any():
+    is_island = np.count_nonzero(links, axis=0) <= LARGEST_ISLAND
+    if not is_island.any():  # as is usual; only these would need following
         return is_island
     reach, steps = links[is_island].astype(np.float32), links.astype(np.float32)
     for _ in range(LARGEST_ISLAND):
