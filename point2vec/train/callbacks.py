@@ -29,7 +29,13 @@ from point2vec.evaluation import probes
 from point2vec.model.model import run_in_batches
 from point2vec.train import ranks
 from point2vec.train.datamodule import DataModule, as_task, evaluation_loader
-from point2vec.train.logging import describe, is_validating_in_fit, latest_validation, log_agreed
+from point2vec.train.logging import (
+    describe,
+    is_validating_in_fit,
+    latest_validation,
+    log_agreed,
+    merit,
+)
 from point2vec.train.ranks import slurm_job
 from point2vec.train.saver import Saver
 from point2vec.train.schedule import rewrite_progress, seed_from
@@ -291,7 +297,7 @@ class Validations(Callback):
             self.rows.append(latest_validation(trainer))
 
     def best(self, key: str | None) -> dict[str, float]:
-        return max(self.rows, key=lambda row: row[key]) if self.rows and key else {}
+        return max(self.rows, key=lambda row: merit(row, key)) if self.rows and key else {}
 
 
 def is_last_step(trainer: Trainer, task: LightningModule) -> bool:

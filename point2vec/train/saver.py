@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import shutil
 import time
 from contextlib import suppress
@@ -20,7 +19,7 @@ from torch import Tensor
 from point2vec.model.loading import load_restricted
 from point2vec.model.manifest import BEST_KEY, upgrade
 from point2vec.train import ranks
-from point2vec.train.logging import is_validating_in_fit, latest_validation
+from point2vec.train.logging import is_validating_in_fit, latest_validation, merit
 from point2vec.train.trainer import checkpoint_of
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import replacing, write_json
@@ -97,10 +96,7 @@ class Saver(Checkpoint):
         if self.monitor is None or not trainer.is_global_zero:
             return
         require(self.monitor in validation, f"Saver: validation logs no {self.monitor}.")
-        sign = -1 if re.search("loss|err|mce", self.monitor, re.IGNORECASE) else 1
-        if not sign * validation[self.monitor] > sign * self.best.get(
-            self.monitor, -sign * math.inf
-        ):
+        if not merit(validation, self.monitor) > merit(self.best, self.monitor):
             return
         is_saved = validation["step"] == self._last_step
         # A validation may have changed a buffer since the save, as it does a scene head's shift.

@@ -13,7 +13,7 @@ from point2vec import UserError
 from point2vec.callbacks import Saver
 from point2vec.train import saver
 from point2vec.utils import files
-from tests.support import scenes
+from tests.support import folders, scenes
 from tests.support.runs import Run, cli, fit, refused, tiny
 from tests.support.scripts import loader, ragged, stock_trainer, tiny_task
 
@@ -113,6 +113,17 @@ def test_the_best_loss_is_the_lowest(workdir):
     options = {"max_epochs": 3, "num_sanity_val_steps": 0, "enable_checkpointing": True}
     stock_trainer(callbacks=[saver], **options).fit(task, loader(ragged(8)), loader(ragged(4, 1)))
     assert json.loads((workdir / "saved/best.json").read_text())["epoch"] == 1
+
+
+def test_the_best_error_is_the_lowest_without_checkpoints_too(workdir):
+    for seed in range(40):
+        folders.write_cloud(workdir / f"data/{seed}.npy", folders.cloud(seed, seed, 200))
+    Path("t.csv").write_text("file,mass\n" + "".join(f"{n}.npy,{n % 7 + 1}\n" for n in range(40)))
+    flags = "--data.data_dir", "data", "--data.labels", "t.csv", "--data.target", "mass"
+    flags += "--data.val_fraction", 0.2, "--trainer.enable_checkpointing", "false"
+    run = fit("runs", "finetune", *flags)
+    errors = run.column("val_mean_error")
+    assert run.results["best_on_val"]["val_mean_error"] == min(errors) < max(errors)
 
 
 def test_the_best_checkpoint_has_what_its_validation_estimated(workdir):
