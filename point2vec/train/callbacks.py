@@ -271,10 +271,11 @@ def _embed(
 
 
 @contextmanager
-def evaluating(task: LightningModule) -> Iterator[None]:
+def evaluating(*networks: nn.Module) -> Iterator[None]:
     """Afterwards each module is in its own mode again, which for a frozen one is not `train`."""
-    modes = [(module, module.training) for module in task.modules()]
-    task.eval()
+    modes = [(module, module.training) for network in networks for module in network.modules()]
+    for network in networks:
+        network.eval()
     try:
         yield
     finally:

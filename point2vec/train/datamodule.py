@@ -1,14 +1,16 @@
 """The one DataModule, for every layout and task."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
+from numbers import Integral
 from os import PathLike
 from typing import Any, Protocol, Self, cast
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
+from point2vec.cloud import Parts
 from point2vec.data.batches import (
     Batch,
     EvaluationSampler,
@@ -286,6 +288,31 @@ def _require_agreement(corpus: Corpus[Any], manifest: Manifest) -> None:
             and all(set(a) <= set(b) for a, b in zip(corpus.parts, manifest.parts, strict=False)),
             f"The data has the parts {corpus.parts}, but the task has {manifest.parts}. {remedy}",
         )
+
+
+def given_labels(classes: Any, parts: Any) -> tuple[tuple[str, ...], Parts | None]:
+    """The classes and parts that `from_config` is given in place of a DataModule."""
+    require(not isinstance(classes, str), "`classes` must be a number or a list of names.")
+    names = () if classes is None else tuple(map(str, _listed(classes)))
+    require(len(set(names)) == len(names), "`classes` has a name twice.")
+    if parts is None:
+        return names, None
+    lists = _listed(parts)
+    if all(isinstance(label, Integral) for label in lists):  # shared by all categories
+        lists = [lists] * max(len(names), 1)
+    elif not names:
+        names = tuple(map(str, range(len(lists))))
+    require(
+        len(lists) == max(len(names), 1) and all(len(own) for own in lists),
+        "`parts` needs a list of labels for each category.",
+    )
+    return names, tuple(tuple(sorted(map(int, own))) for own in lists)
+
+
+def _listed(count_or_items: Integral | Iterable[Any]) -> list[Any]:
+    if isinstance(count_or_items, Integral):
+        return list(range(int(count_or_items)))
+    return list(count_or_items)
 
 
 class HasEncoder(Protocol):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from point2vec.utils.cpu import share_cpu
 from point2vec.utils.errors import UserError, require
 
 DEFAULTS: dict[str, Any] = {
@@ -57,8 +58,10 @@ class Trainer(pl.Trainer):
             sync_batchnorm: Share BatchNorm statistics between devices. By default on with GPUs.
             use_distributed_sampler: Must stay false: the data is already divided between ranks.
         """
-        on_cuda = _will_use_cuda(kwargs.get("accelerator", "auto"))
-        if kwargs.get("accelerator", "auto") == "auto" and not on_cuda:
+        accelerator = kwargs.get("accelerator", "auto")
+        may_use = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
+        on_cuda = may_use and CUDAAccelerator.is_available()
+        if accelerator == "auto" and not on_cuda:
             kwargs["accelerator"] = "cpu"  # not Apple's GPU, for which we have no kernels
         require(on_cuda or not sync_batchnorm, "trainer.sync_batchnorm needs GPUs; leave it unset.")
         require(
@@ -70,9 +73,8 @@ class Trainer(pl.Trainer):
             "trainer.overfit_batches is not supported. Point --data.data_dir at a few files.",
         )
         for name in ("accumulate_grad_batches", "check_val_every_n_epoch", "val_check_interval"):
-            require(
-                kwargs.get(name) is None or kwargs[name] > 0, f"trainer.{name} must be positive."
-            )
+            value = kwargs.get(name)
+            require(value is None or value > 0, f"trainer.{name} must be positive.")
         chosen: Any = precision or _best_precision(on_cuda)
         require(
             str(chosen) in _PRECISIONS,
@@ -87,10 +89,9 @@ class Trainer(pl.Trainer):
                 use_distributed_sampler=False,
                 **kwargs,
             )
-            if isinstance(self.strategy, DDPStrategy) and self.strategy.cluster_environment:
-                self.strategy.cluster_environment.validate_settings(
-                    self.num_devices, self.num_nodes
-                )
+            strategy = self.strategy
+            if isinstance(strategy, DDPStrategy) and strategy.cluster_environment:
+                strategy.cluster_environment.validate_settings(self.num_devices, self.num_nodes)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"The trainer settings cannot be used: {error}") from error
         require(
@@ -101,14 +102,9 @@ class Trainer(pl.Trainer):
         )
         forks = any(word in str(kwargs.get("strategy")) for word in ("spawn", "fork", "notebook"))
         require(
-            isinstance(self.strategy, SingleDeviceStrategy | DDPStrategy) and not forks,
+            isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not forks,
             "trainer.strategy must be auto or ddp.",
         )
-
-
-def _will_use_cuda(accelerator: object) -> bool:
-    may = accelerator in ("auto", "gpu", "cuda") or isinstance(accelerator, CUDAAccelerator)
-    return may and CUDAAccelerator.is_available()
 
 
 def _best_precision(on_cuda: bool) -> str:
@@ -117,8 +113,15 @@ def _best_precision(on_cuda: bool) -> str:
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
-def ignore_warnings_about_tasks() -> None:
-    """Under any Trainer."""
+def prepare_for_task(trainer: pl.Trainer) -> None:
+    """What a task needs under any Trainer."""
+    precision = trainer.precision
+    require(
+        precision in ("32-true", "bf16-mixed", "16-mixed"),
+        f"The precision is {precision}, but geometry needs 32-true, bf16-mixed or 16-mixed.",
+    )
+    share_cpu(trainer.num_devices)
+    _build_ddp_on_the_steps_stream(trainer)
     for pattern in _IRRELEVANT_TO_TASKS:
         warnings.filterwarnings("ignore", pattern)
 
@@ -180,7 +183,7 @@ def disable_sigterm_broadcast(trainer: pl.Trainer) -> None:
     loop._broadcast_sigterm_tensor = lambda: None
 
 
-def build_ddp_on_the_steps_stream(trainer: pl.Trainer) -> None:
+def _build_ddp_on_the_steps_stream(trainer: pl.Trainer) -> None:
     """Lightning builds DDP on a side stream, which only capturing DDP in a CUDA graph needs.
 
     DDP keeps the gradient accumulators that it makes there. Each backward pass would then have to

@@ -1,11 +1,9 @@
 """What all tasks share: the network, the batch, the optimizer, the log and the checkpoint."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -29,19 +27,15 @@ from point2vec.nn.lora import add_adapters
 from point2vec.objectives.base import Objective
 from point2vec.objectives.teacher import Teacher
 from point2vec.scenes.codes import with_rest
-from point2vec.train.callbacks import FreezeTransformer
+from point2vec.train.callbacks import FreezeTransformer, evaluating
 from point2vec.train.config import Settings, settings_for_script
 from point2vec.train.config_schema import STOCK_CLASSES, FineTuneConfig, TaskConfig
-from point2vec.train.datamodule import DataModule
+from point2vec.train.datamodule import DataModule, given_labels
 from point2vec.train.logging import CloudResults, RunningMeans, log_agreed, log_step
 from point2vec.train.optimizer import Optimization
 from point2vec.train.schedule import Plan, plan_of, seed_from
-from point2vec.train.trainer import (
-    build_ddp_on_the_steps_stream,
-    compiled,
-    ignore_warnings_about_tasks,
-)
-from point2vec.utils.cpu import adapt_spinning, share_cpu
+from point2vec.train.trainer import compiled, prepare_for_task
+from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import UserError, require, warn
 from point2vec.utils.settings import flatten, frozen
@@ -107,19 +101,17 @@ class Task(LightningModule, Generic[Config, Result]):
         plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
         settings = settings_for_script(cls.name, configs, overrides or {}, plugins)
         how, codes = settings.preprocessing, settings.data_config.class_codes
+        has_labels = classes is not None or parts is not None
         if data is not None:
-            require(
-                classes is None and parts is None, "`data` already tells the classes and parts."
-            )
+            require(not has_labels, "`data` already tells the classes and parts.")
             if data.config.channels is not None:  # they take the place of the configs'
                 how = replace(how, channels=settings.trained_channels)
             corpus = data.open(how, codes, is_new=how.voxel_size is not None)
-            return cls.from_settings(
-                settings, corpus.preprocessing, corpus.class_names, corpus.parts
-            )
+            labels = corpus.class_names, corpus.parts
+            return cls.from_settings(settings, corpus.preprocessing, *labels)
         if how.voxel_size is None:
-            return cls.from_settings(settings, how, *_given_labels(classes, parts))
-        require(classes is None and parts is None, "The classes of scenes are data.classes.")
+            return cls.from_settings(settings, how, *given_labels(classes, parts))
+        require(not has_labels, "The classes of scenes are data.classes.")
         codes = with_rest(codes) if codes else {}  # the data may hold points of no class
         return cls.from_settings(settings, how, (*codes,), (*codes.values(),) or None)
 
@@ -183,11 +175,8 @@ class Task(LightningModule, Generic[Config, Result]):
     def to_model(self) -> Model:
         """A copy of the current weights for inference, on the CPU and with any adapters merged."""
         weights = {name: weight.cpu() for name, weight in self.state_dict().items()}
-        return build(
-            Stored(
-                Path(type(self).__name__), "task", self.manifest, weights, seen=self.seen_so_far()
-            )
-        )
+        path = Path(type(self).__name__)
+        return build(Stored(path, "task", self.manifest, weights, seen=self.seen_so_far()))
 
     # What it gives
 
@@ -251,21 +240,14 @@ class Task(LightningModule, Generic[Config, Result]):
     # The schedule
 
     def setup(self, stage: str) -> None:
-        precision = self.trainer.precision
-        require(
-            precision in ("32-true", "bf16-mixed", "16-mixed"),
-            f"The precision is {precision}, but geometry needs 32-true, bf16-mixed or 16-mixed.",
-        )
+        prepare_for_task(self.trainer)
         on_gpu = self.trainer.strategy.root_device.type == "cuda"
         require(
             on_gpu or stage != "fit" or not self.config.cuda_graphs,
             "model.cuda_graphs needs a GPU. Set it to false.",
         )
-        ignore_warnings_about_tasks()
-        share_cpu(self.trainer.num_devices)
         if stage == "fit":
             self.plan = plan_of(self.trainer)
-            build_ddp_on_the_steps_stream(self.trainer)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         teachers = [module for module in self.modules() if isinstance(module, Teacher)]
@@ -293,27 +275,19 @@ class Task(LightningModule, Generic[Config, Result]):
         return self.losses(batch)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        with self._enough_clouds_for_batch_norm(batch, batch_idx):
+        norms = []
+        if self.compares_clouds and len(batch.points) == 1:
+            # A lone cloud that is left over at the end of an epoch uses the running statistics.
+            self.require_two_clouds(batch_idx > 0)
+            kinds = nn.BatchNorm1d | nn.SyncBatchNorm
+            norms = [norm for norm in self.modules() if isinstance(norm, kinds)]
+        with evaluating(*norms):
             metrics = self.losses(batch)
         self.means.add(metrics, len(batch.points))
         trainer = self.trainer
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
             log_step(self, self.global_step + 1)
         return metrics["train_loss"]
-
-    @contextmanager
-    def _enough_clouds_for_batch_norm(self, batch: Batch, batch_idx: int) -> Iterator[None]:
-        """A lone cloud that is left over at the end of an epoch uses the running statistics."""
-        norms = []
-        if self.compares_clouds and len(batch.points) == 1:
-            self.require_two_clouds(batch_idx > 0)
-            kinds = nn.BatchNorm1d | nn.SyncBatchNorm
-            norms = [norm for norm in self.modules() if isinstance(norm, kinds) and norm.training]
-        for norm in norms:
-            norm.eval()
-        yield
-        for norm in norms:
-            norm.train()
 
     def require_two_clouds(self, has_two: bool) -> None:
         require(
@@ -415,28 +389,3 @@ class FineTune(Task[Tuning, Result]):
             f"Each cloud needs a label from 0 to {classes - 1}, as in (cloud, label). "
             f"This batch has {labels.unique().tolist()}, where -1 stands for none.",
         )
-
-
-def _given_labels(classes: Any, parts: Any) -> Labels:
-    """From the arguments of `from_config`."""
-    require(not isinstance(classes, str), "`classes` must be a number or a list of names.")
-    names = () if classes is None else tuple(map(str, _listed(classes)))
-    require(len(set(names)) == len(names), "`classes` has a name twice.")
-    if parts is None:
-        return names, None
-    lists = _listed(parts)
-    if all(isinstance(label, Integral) for label in lists):  # shared by all categories
-        lists = [lists] * max(len(names), 1)
-    elif not names:
-        names = tuple(map(str, range(len(lists))))
-    require(
-        len(lists) == max(len(names), 1) and all(len(own) for own in lists),
-        "`parts` needs a list of labels for each category.",
-    )
-    return names, tuple(tuple(sorted(map(int, own))) for own in lists)
-
-
-def _listed(count_or_items: Integral | Iterable[Any]) -> list[Any]:
-    if isinstance(count_or_items, Integral):
-        return list(range(int(count_or_items)))
-    return list(count_or_items)

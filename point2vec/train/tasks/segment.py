@@ -53,15 +53,11 @@ class Segment(FineTune[SegmentConfig, ShapeScore]):
         super().__init__(config, manifest, optimization)
         self.parts = manifest.parts or ()
         self.compares_clouds = self.head.category is not None
-        self._freeze_unread_layers()
-
-    def _freeze_unread_layers(self) -> None:
-        """The head reads some blocks' outputs only, and DDP must not wait for what comes after."""
+        # The head reads some blocks' outputs only, and DDP must not wait for what comes after.
         read = self.encoder.blocks[: max(self.head.layers) + 1]
         used = {weight for block in read for weight in block.parameters()}
-        for weight in self.encoder.transformer.parameters():
-            if weight not in used:
-                weight.requires_grad_(False)
+        for weight in set(self.encoder.transformer.parameters()) - used:
+            weight.requires_grad_(False)
 
     def check_labels(self, batch: Batch) -> None:
         if len(self.parts) > 1:

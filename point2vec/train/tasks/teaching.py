@@ -32,9 +32,9 @@ class Teaching(Task[Config, Result]):
     def on_train_start(self) -> None:
         super().on_train_start()
         if self.teachers():
-            name, epochs = f"model.{self.teacher_group}.teacher", self._teacher_config.ramp_epochs
-            span = self.plan.span(f"{name}.ramp_epochs", epochs, at_most=1.0, otherwise=0.25)
-            self._ramp_steps = span
+            name = f"model.{self.teacher_group}.teacher.ramp_epochs"
+            epochs = self._teacher_config.ramp_epochs
+            self._ramp_steps = self.plan.span(name, epochs, at_most=1.0, otherwise=0.25)
             # Lightning's hooks also fire while gradients accumulate, and after an overflow. The
             # optimizer is the trainer's, so that this holds for any `configure_optimizers`.
             self.trainer.optimizers[0].register_step_post_hook(self._update_teachers)
@@ -52,9 +52,8 @@ class Teaching(Task[Config, Result]):
             self.teacher_updates += 1
 
     def schedule_metrics(self) -> dict[str, float]:
-        return super().schedule_metrics() | (
-            {"ema_decay": self._decay()} if self.teachers() else {}
-        )
+        decay = {"ema_decay": self._decay()} if self.teachers() else {}
+        return super().schedule_metrics() | decay
 
     def _load_weights(self, checkpoint: Stored) -> None:
         super()._load_weights(checkpoint)
