@@ -36,7 +36,6 @@ from point2vec.train.logging import (
     log_agreed,
     merit,
 )
-from point2vec.train.ranks import slurm_job
 from point2vec.train.saver import Saver
 from point2vec.train.schedule import rewrite_progress, seed_from
 from point2vec.train.trainer import callbacks_of, disable_sigterm_broadcast
@@ -114,7 +113,7 @@ class StopOnSignal(Callback):
 
     def check(self, trainer: Trainer) -> None:
         """Every rank must call this equally often."""
-        (number,) = ranks.largest(self.received)
+        number = ranks.largest(self.received)
         if not number:
             return
         message = f"Stopped by {signal.Signals(number).name} at step {trainer.global_step}."
@@ -126,7 +125,7 @@ class StopOnSignal(Callback):
                     message += shlex.join([*self.resume_command, str(saver.last)])
         if trainer.is_global_zero:
             print(message, file=sys.stderr, flush=True)
-            if number == _REQUEUE and (job := slurm_job()):
+            if number == _REQUEUE and (job := ranks.slurm_job()):
                 subprocess.run(["scontrol", "requeue", job], check=False)
         ranks.largest(0)  # an early exit would get rank 0 killed before it is done
         sys.exit(128 + number)
@@ -163,10 +162,8 @@ class FreezeTransformer(Callback):
 
     def setup(self, trainer: Trainer, task: LightningModule, stage: str) -> None:
         if stage == "fit":
-            transformer = as_task(task).encoder.transformer
-            self._parameters = [
-                weight for weight in transformer.parameters() if weight.requires_grad
-            ]
+            weights = as_task(task).encoder.transformer.parameters()
+            self._parameters = [weight for weight in weights if weight.requires_grad]
             # DDP only ever synchronises what needs a gradient when it wraps the model.
             self._require_gradients(self._epochs != "all")
 
@@ -215,13 +212,11 @@ class LinearProbes(Callback):
         self.open(task)
 
     def open(self, task: LightningModule) -> None:
-        settings = as_task(task).manifest.preprocessing
-        require(
-            settings.voxel_size is None, "A probe classifies objects, and this task has scenes."
-        )
+        how = as_task(task).manifest.preprocessing
+        require(how.voxel_size is None, "A probe classifies objects, and this task has scenes.")
         for name in self._configs.keys() - self._sets.keys():
             config = self._configs[name]
-            corpus = open_objects(config, settings)
+            corpus = open_objects(config, how)
             self._sets[name] = probes.probe_splits(corpus, str(config.data_dir), "val")
 
     def on_validation_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:
@@ -239,13 +234,12 @@ class LinearProbes(Callback):
                 self._probe(trainer, task)
 
     def _probe(self, trainer: Trainer, task: LightningModule) -> None:
-        scores = {}
+        scores, heartbeat = {}, partial(stop_if_signalled, trainer)
         for name, config in self._configs.items():
             sets = [_embed(trainer, task, of, config.eval_batch_size) for of in self._sets[name]]
             for probe in ("svm", "svm_standardised"):
-                scores[f"probe_{name}_{probe}"] = ranks.on_main_rank(
-                    partial(probes.score, probe, *sets), partial(stop_if_signalled, trainer)
-                )
+                score = partial(probes.score, probe, *sets)
+                scores[f"probe_{name}_{probe}"] = ranks.on_main_rank(score, heartbeat)
         log_agreed(task, scores)
 
 
@@ -263,9 +257,8 @@ def _embed(
             stop_if_signalled(trainer)
 
     own = [index for some in loader.sampler for index in some]
-    rows = run_in_batches(
-        partial(how.over_poses, encoder.embed), batches(), len(own), how, task.device
-    )
+    embed = partial(how.over_poses, encoder.embed)
+    rows = run_in_batches(embed, batches(), len(own), how, task.device)
     everyones = ranks.gather_in_order(dict(zip(own, rows, strict=True)))
     return probes.Embedded(np.stack(everyones), clouds.labels)
 
@@ -320,9 +313,6 @@ class RunProgress(ProgressBar):
     def enable(self) -> None:
         self.enabled = True
 
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        print(*args, **kwargs)
-
     def on_train_start(self, trainer: Trainer, task: LightningModule) -> None:
         self.total_steps = as_task(task).plan.total_steps
         self.row = self.bar.add_task("", total=self.total_steps, completed=trainer.global_step)
@@ -345,8 +335,7 @@ class RunProgress(ProgressBar):
             print(describe(latest_validation(trainer)), flush=True)
 
     def on_train_end(self, *_: Any) -> None:
-        if self.bar.live.is_started:
-            self.bar.stop()
+        self.bar.live.stop()
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -77,11 +78,11 @@ def log_step(task: Any, step: int) -> None:
         means, task.means = task.means.over_ranks(step), RunningMeans()
         task.check_health(means, step)
         speed = means.pop("clouds_per_second")
-        log(position(task, step) | means)
+        log(position(task.trainer, step) | means)
         task.log("loss", means["train_loss"], prog_bar=True, logger=False)
         task.log("clouds_per_second", speed, prog_bar=True)
     elif _is_read_between_rows(task.trainer):
-        log(position(task, step))
+        log(position(task.trainer, step))
         task.log_dict(task.means.on_this_rank())
     else:
         return
@@ -94,9 +95,9 @@ def exact(value: float, device: torch.device) -> Tensor:
     return torch.tensor(value, dtype=dtype, device=device)
 
 
-def position(task: LightningModule, step: int) -> dict[str, float]:
+def position(trainer: Trainer, step: int) -> dict[str, float]:
     """Lightning files a row under its `step`. By itself it would count one fewer."""
-    return {"epoch": task.current_epoch, "step": step}
+    return {"epoch": trainer.current_epoch, "step": step}
 
 
 def _is_read_between_rows(trainer: Trainer) -> bool:
@@ -114,16 +115,11 @@ def _is_read_between_rows(trainer: Trainer) -> bool:
 def log_agreed(task: LightningModule, metrics: Mapping[str, float]) -> None:
     """Log, at the end of an evaluation, numbers that every rank has."""
     if task.trainer.state.fn == "fit":
-        metrics = {**position(task, task.global_step), **metrics}
+        metrics = {**position(task.trainer, task.global_step), **metrics}
+    # The maximum of equal numbers is exact, where their mean may be rounded.
+    log = partial(task.log, reduce_fx="max", sync_dist=True)
     for name, value in metrics.items():
-        # The maximum of equal numbers is exact, where their mean may be rounded.
-        task.log(
-            name,
-            exact(value, task.device),
-            prog_bar=name in _SHOWN_IN_THE_BAR,
-            reduce_fx="max",
-            sync_dist=True,
-        )
+        log(name, exact(value, task.device), prog_bar=name in _SHOWN_IN_THE_BAR)
 
 
 def describe(metrics: Mapping[str, float], clouds: int = 0) -> str:
@@ -147,8 +143,7 @@ def evaluation_metrics(logged: Mapping[str, Tensor]) -> dict[str, float]:
 
 def latest_validation(trainer: Trainer) -> dict[str, float]:
     """The epoch, the step and the metrics."""
-    place = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-    return place | evaluation_metrics(trainer.callback_metrics)
+    return position(trainer, trainer.global_step) | evaluation_metrics(trainer.callback_metrics)
 
 
 def merit(metrics: Mapping[str, float], name: str) -> float:
@@ -191,19 +186,13 @@ class CsvLog(Logger):
     While a spreadsheet locks the file, as on Windows, the log goes on in a copy beside it.
     """
 
+    name = version = ""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.path = folder / "metrics.csv"
         self.columns: list[str] = []
         self._file = self.path  # the one with all rows
-
-    @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
 
     @property
     def save_dir(self) -> str:
@@ -278,9 +267,7 @@ def continuing_wandb(folder: Path, resumed: Mapping[str, Any] | None) -> Iterato
     What the user has set, in the environment or on the logger, wins.
     """
     defaults = {"WANDB_DIR": str(folder), "WANDB_RUN_ID": (resumed or {}).get("wandb_id")}
-    ours = {
-        name: str(value) for name, value in defaults.items() if value and name not in os.environ
-    }
+    ours = {key: str(value) for key, value in defaults.items() if value and key not in os.environ}
     was_running, exit_code = _current_run() is not None, 1
     os.environ.update(ours)
     try:
@@ -290,13 +277,12 @@ def continuing_wandb(folder: Path, resumed: Mapping[str, Any] | None) -> Iterato
         if not was_running and _current_run() is not None:
             sys.modules["wandb"].finish(exit_code)
             sys.modules["wandb"].teardown()  # it reads the environment only once
-        for name in ours:
-            os.environ.pop(name, None)
+        for key in ours:
+            os.environ.pop(key, None)
 
 
 def wandb_id(trainer: Trainer) -> str | None:
-    loggers = [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)]
-    return loggers[0].version if loggers else None
+    return next((one.version for one in trainer.loggers if isinstance(one, WandbLogger)), None)
 
 
 def _current_run() -> object:

@@ -62,13 +62,13 @@ def gather_in_order(by_index: dict[int, T]) -> list[T]:
     return [joined[index] for index in sorted(joined)]
 
 
-def largest(*values: int) -> list[int]:
-    """Each value's maximum over the ranks."""
+def largest(value: int) -> int:
+    """The maximum over the ranks."""
     if not dist.is_initialized():
-        return list(values)
-    tensor = torch.tensor(values)
+        return value
+    tensor = torch.tensor([value])
     dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_cpu_group(dist.group.WORLD))
-    return tensor.tolist()
+    return int(tensor)
 
 
 def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
@@ -84,7 +84,7 @@ def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
     is_main = not dist.is_initialized() or dist.get_rank() == 0
     if is_main:
         threading.Thread(target=run, daemon=True).start()
-    while not largest(outcome.done())[0]:
+    while not largest(outcome.done()):
         heartbeat()
         if is_main:
             wait([outcome], timeout=0.2)

@@ -44,7 +44,7 @@ class Saver(Checkpoint):
         self, folder: str | PathLike[str], every_minutes: float = 5.0, best_by: str | None = None
     ) -> None:
         require(every_minutes >= 0, "The minutes between saves must not be negative.")
-        self.last = Path(folder) / "last.ckpt"
+        self.last, self._best_file = Path(folder) / "last.ckpt", Path(folder) / "best.ckpt"
         self._seconds, self.monitor = 60 * every_minutes, best_by
         self.best: dict[str, float] = {}  # the epoch, the step and the metrics
         self._waiting_best: dict[str, Any] | None = None  # a checkpoint, on rank 0
@@ -75,15 +75,14 @@ class Saver(Checkpoint):
         self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
-        if trainer.global_step == self._seen_step:  # still accumulating
-            return
-        self._seen_step = trainer.global_step
-        if ranks.largest(time.monotonic() - self._saved_at >= self._seconds)[0]:
-            self.save(trainer)
+        if trainer.global_step != self._seen_step:  # not while gradients accumulate
+            self._seen_step = trainer.global_step
+            if ranks.largest(time.monotonic() - self._saved_at >= self._seconds):
+                self.save(trainer)
 
     def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
         if is_validating_in_fit(trainer):
-            if ranks.largest(self._validation_seconds > LONG_VALIDATION_SECONDS)[0]:
+            if ranks.largest(self._validation_seconds > LONG_VALIDATION_SECONDS):
                 self.save(trainer)
             self._validation_began = time.monotonic()
 
@@ -133,16 +132,15 @@ class Saver(Checkpoint):
 
     def _write_waiting_best(self) -> None:
         if self._waiting_best is not None:
-            write_checkpoint(self._waiting_best, self.last.with_name("best.ckpt"))
-            self._keep_best(self.best, self.last.with_name("best.ckpt"))
+            write_checkpoint(self._waiting_best, self._best_file)
+            self._keep_best(self.best, self._best_file)
 
     def _keep_best(self, best: dict[str, float], file: Path) -> None:
-        target = self.last.with_name("best.ckpt")
-        if not (target.exists() and target.samefile(file)):
-            with replacing(target) as draft:
+        if not (self._best_file.exists() and self._best_file.samefile(file)):
+            with replacing(self._best_file) as draft:
                 shutil.copyfile(file, draft)
         # Beside the file and not in it, which may have been written before its validation.
-        write_json(target.with_suffix(".json"), best)
+        write_json(self._best_file.with_suffix(".json"), best)
         self.best, self._waiting_best = best, None
 
 
