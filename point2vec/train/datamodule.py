@@ -32,6 +32,7 @@ from point2vec.scenes.dataset import open_scenes
 from point2vec.scenes.head import SceneHead
 from point2vec.scenes.simulated import SimulatedSet, open_simulated
 from point2vec.train.schedule import Plan, count_batches
+from point2vec.train.trainer import callbacks_of
 from point2vec.utils.cpu import usable_cpus
 from point2vec.utils.errors import UserError, did_you_mean, require
 from point2vec.utils.settings import from_dict
@@ -99,9 +100,7 @@ class DataModule(LightningDataModule):
         )
         self.config = from_dict(DataConfig, {**settings, "data_dir": data if is_folder else None})
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        given = (
-            {} if isinstance(data, str | PathLike) else {"train": data, "val": val, "test": test}
-        )
+        given: dict[str, Any] = {} if is_folder else {"train": data, "val": val, "test": test}
         self._arrays = {split: clouds for split, clouds in given.items() if clouds is not None}
         self._opened: dict[tuple[Preprocessing, str], Corpus[Any]] = {}
         self._training_loader: DataLoader[Batch] | None = None
@@ -247,10 +246,9 @@ def evaluation_loader(
 
 
 def _require_no_choice_on_test(corpus: Corpus[Any], trainer: Trainer) -> None:
-    scheduler = getattr(
-        getattr(trainer.lightning_module, "optimization", None), "lr_scheduler", None
-    )
-    monitors = [getattr(callback, "monitor", None) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    optimization = getattr(trainer.lightning_module, "optimization", None)
+    scheduler = getattr(optimization, "lr_scheduler", None)
+    monitors = [getattr(callback, "monitor", None) for callback in callbacks_of(trainer)]
     monitors.append((scheduler or {}).get("init_args", {}).get("monitor"))
     for name in monitors:
         require(

@@ -20,13 +20,8 @@ from point2vec.utils.errors import UserError, require
 
 ClassChoice = dict[str, Any]  # `class_path` and `init_args`, as LightningCLI parses them
 _MUON = {"momentum": 0.95, "uses_muon": True}  # OneCycleLR moves the momentum
-_ADAMW: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "amsgrad": False,
-    "maximize": False,
-}
+_ADAMW = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+_MOMENTS = "mean", "mean_square"
 _NARROWEST = 16  # a narrower matrix reads raw inputs or writes scores, and is better off with AdamW
 _ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)
 
@@ -92,16 +87,13 @@ class Optimization:
             optimizer.register_load_state_dict_pre_hook(_keep_current_settings)
             if self.optimizer is not None:
                 return optimizer
-            warmup = plan.span(
-                "model.optimizer.warmup_epochs", config.warmup_epochs, at_most=0.5, otherwise=0.1
-            )
+            name = "model.optimizer.warmup_epochs"
+            warmup = plan.span(name, config.warmup_epochs, at_most=0.5, otherwise=0.1)
             scheduler = WarmupCosine(optimizer, warmup, plan.total_steps, config.min_lr)
             interval = "step"
         monitor = getattr(scheduler, "monitor", None)
-        return {
-            "optimizer": optimizer,
-            "lr_scheduler": {"scheduler": scheduler, "interval": interval, "monitor": monitor},
-        }
+        schedule: Any = {"scheduler": scheduler, "interval": interval, "monitor": monitor}
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
 
 
 def parameter_groups(
@@ -142,11 +134,8 @@ class WarmupCosine(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        step = min(self.last_epoch, self.total)
-        return [
-            learning_rate(step, self.warmup, self.total, float(peak), self.floor)
-            for peak in self.base_lrs
-        ]
+        place = min(self.last_epoch, self.total), self.warmup, self.total
+        return [learning_rate(*place, float(peak), self.floor) for peak in self.base_lrs]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch}
@@ -208,11 +197,9 @@ class Muon(Optimizer):
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             rates = group["lr"], group["weight_decay"]
-            is_matrix = {weight: group["uses_muon"] and _is_hidden(weight) for weight in weights}
-            self._step_matrices(
-                [weight for weight in weights if is_matrix[weight]], *rates, group["momentum"]
-            )
-            self._step_others([weight for weight in weights if not is_matrix[weight]], *rates)
+            hidden = {weight for weight in weights if group["uses_muon"] and _is_hidden(weight)}
+            self._step_matrices([x for x in weights if x in hidden], *rates, group["momentum"])
+            self._step_others([x for x in weights if x not in hidden], *rates)
         return loss
 
     @torch.no_grad()
@@ -220,20 +207,13 @@ class Muon(Optimizer):
         states = [self.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
             if not state:
-                state.update({name: torch.zeros_like(weight) for name in ("mean", "mean_square")})
+                state.update({name: torch.zeros_like(weight) for name in _MOMENTS})
                 state["step"] = torch.zeros(())
-        adamw(
-            weights,
-            [weight.grad for weight in weights if weight.grad is not None],
-            [state["mean"] for state in states],
-            [state["mean_square"] for state in states],
-            [],
-            [state["step"] for state in states],
-            foreach=True,
-            lr=lr,
-            weight_decay=weight_decay,
-            **_ADAMW,
-        )
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        means, squares = ([state[name] for state in states] for name in _MOMENTS)
+        steps = [state["step"] for state in states]
+        settings: dict[str, Any] = _ADAMW | {"lr": lr, "weight_decay": weight_decay}
+        adamw(weights, gradients, means, squares, [], steps, foreach=True, **settings)
 
     @torch.no_grad()
     def _step_matrices(
@@ -243,9 +223,8 @@ class Muon(Optimizer):
         for weight in matrices:
             by_shape[weight.flatten(1).shape].append(weight)
         for shape, weights in by_shape.items():
-            directions = orthogonalize(
-                torch.stack([self._averaged(weight, momentum).flatten(1) for weight in weights])
-            )
+            averaged = [self._averaged(weight, momentum).flatten(1) for weight in weights]
+            directions = orthogonalize(torch.stack(averaged))
             steps = [one.reshape(of.shape) for one, of in zip(directions, weights, strict=True)]
             torch._foreach_mul_(weights, 1 - lr * weight_decay)
             torch._foreach_add_(weights, steps, alpha=-lr * 0.2 * max(shape) ** 0.5)

@@ -50,9 +50,8 @@ def plan_of(trainer: Trainer) -> Plan:
             "The training loader has no length, so the schedule needs Trainer(max_steps=...) or a "
             "whole number as limit_train_batches.",
         )
-        batches = (
-            limit if isinstance(limit, int) else trainer.max_steps * trainer.accumulate_grad_batches
-        )
+        of_the_run = trainer.max_steps * trainer.accumulate_grad_batches
+        batches = limit if isinstance(limit, int) else of_the_run
     return plan_for(trainer, batches)
 
 
@@ -122,11 +121,7 @@ def seed_from(*position: int) -> None:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """The same draws every time, after which the caller's own draws go on where they were."""
-    if device.type == "cpu":
-        forked = torch.random.fork_rng(devices=[])
-    else:
-        forked = torch.random.fork_rng(devices=[device], device_type=device.type)
-    with forked:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(seed)
         yield
 
