@@ -82,9 +82,8 @@ def read_summary(folder: Path) -> RunSummary:
     try:
         curves = _curves(folder / "metrics.csv")
         if not file.is_file():
-            return RunSummary(
-                folder, settings, {}, curves, _ended_without_validation(folder, curves)
-            )
+            is_finished = _ended_without_validation(folder, curves)
+            return RunSummary(folder, settings, {}, curves, is_finished)
         results = json.loads(file.read_text(encoding="utf-8"))
         split = results.get("validated_on", results.get("split"))
         checkpoint = Path(results["checkpoint"]) if "checkpoint" in results else None
@@ -195,10 +194,8 @@ def _label(groups: list[SeedGroup]) -> None:
     differing = [key for key, own in values.items() if any(value != own[0] for value in own)]
     for group in groups:
         for key in differing:
-            value = (
-                group.runs[0].settings.get(key) if key == PRETRAINED else group.settings.get(key)
-            )
-            group.label[_shortest_name(key, differing)] = _shown(value)
+            settings = group.runs[0].settings if key == PRETRAINED else group.settings
+            group.label[_shortest_name(key, differing)] = _shown(settings.get(key))
     states = {(group.settings["data.data_dir"], group.runs[0].data) for group in groups}
     if len({state for state in states if state[1]}) > len({folder for folder, _ in states}):
         for group in groups:  # a folder has changed between runs
@@ -285,9 +282,8 @@ def save_curves(groups: Sequence[SeedGroup], metrics: Sequence[str], path: Path)
     from matplotlib.figure import Figure  # slow to import
 
     columns, rows = min(len(metrics), _PANELS_A_ROW), -(-len(metrics) // _PANELS_A_ROW)
-    figure = Figure(
-        figsize=(max(3.6 * columns, 6), 2.8 * rows + 0.25 * len(groups)), layout="constrained"
-    )
+    size = max(3.6 * columns, 6), 2.8 * rows + 0.25 * len(groups)
+    figure = Figure(figsize=size, layout="constrained")
     lines = {}
     for place, name in enumerate(metrics, 1):
         panel = figure.add_subplot(rows, columns, place, xlabel="step")
@@ -298,15 +294,12 @@ def save_curves(groups: Sequence[SeedGroup], metrics: Sequence[str], path: Path)
                 steps = reduce(np.intersect1d, [curve[:, 0] for curve in curves])
                 values = np.array([np.interp(steps, *curve.T) for curve in curves])
                 mean, style = values.mean(0), "-" if group.runs[0].is_finished else ":"
-                marker = "o" if len(steps) < 10 else ""
-                (lines[number],) = panel.plot(
-                    steps, mean, style + marker, color=colour, markersize=3
-                )
+                style += "o" if len(steps) < 10 else ""
+                (lines[number],) = panel.plot(steps, mean, style, color=colour, markersize=3)
                 if len(curves) > 1:
                     spread = values.std(0, ddof=1)
-                    panel.fill_between(
-                        steps, mean - spread, mean + spread, color=colour, alpha=0.2, linewidth=0
-                    )
+                    band = mean - spread, mean + spread
+                    panel.fill_between(steps, *band, color=colour, alpha=0.2, linewidth=0)
     titles = [_title(groups[number]) for number in lines]
     legend = figure.legend(lines.values(), titles, loc="outside lower center", frameon=False)
     for text in legend.get_texts():

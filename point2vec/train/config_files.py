@@ -96,7 +96,8 @@ def _load(text: str) -> dict[str, Any]:
         root = loader.get_single_node()
         if root is None:
             return {}
-        _check_size(root)
+        for count, _ in enumerate(_expanded(root, ()), 1):
+            require(count <= MAX_VALUES, _TOO_MANY)
         _check_keys(root, "", {})
         settings = loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
@@ -120,11 +121,6 @@ class _Loader(yaml.SafeLoader):
         require(self.tokens_taken <= _TOKENS_A_VALUE * MAX_VALUES, _TOO_MANY)
         require(self.flow_level + len(self.indents) <= MAX_DEPTH, _TOO_DEEP)
         super().fetch_more_tokens()
-
-
-def _check_size(root: yaml.Node) -> None:
-    for count, _ in enumerate(_expanded(root, ()), 1):
-        require(count <= MAX_VALUES, _TOO_MANY)
 
 
 def _expanded(node: yaml.Node, parents: tuple[yaml.Node, ...]) -> Iterator[yaml.Node]:

@@ -94,10 +94,8 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
         task in list(TASK_CONFIGS),
         f"task is {task!r}; it must be one of {', '.join(TASK_CONFIGS)}.",
     )
-    keys = flag_keys(arguments)
-    return Sources(
-        beneath, flags, keys, files, remembered, task, checkpoint, pretrained, bool(own_run)
-    )
+    keys, requeued = flag_keys(arguments), bool(own_run)
+    return Sources(beneath, flags, keys, files, remembered, task, checkpoint, pretrained, requeued)
 
 
 def _root_of(resumed: str | None) -> Flat:
@@ -274,12 +272,8 @@ def _needs_no_import(choice: Any) -> bool:
     is_stock = f"{module}.".startswith(("torch.optim.", "pytorch_lightning.cli."))
     is_loaded = module in sys.modules and isinstance(vars(sys.modules[module]).get(name), type)
     arguments = choice.get("init_args", {})
-    return (
-        is_stock
-        and is_loaded
-        and isinstance(arguments, dict)
-        and _names_nothing([*arguments.values()])
-    )
+    are_harmless = isinstance(arguments, dict) and _names_nothing([*arguments.values()])
+    return is_stock and is_loaded and are_harmless
 
 
 def _names_nothing(value: Any) -> bool:

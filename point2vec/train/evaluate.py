@@ -45,9 +45,8 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
     stage, stored = "val" if command == "validate" else "test", settings.checkpoint
     if len(stored.seen.trained) and "data.val_fraction" not in settings.sources.given_flags:
         settings.data_config = replace(settings.data_config, val_fraction=0)  # `seen` knows them
-    corpus = with_classes_of(
-        open_data(settings), stored.manifest.class_names, stored.manifest.parts
-    )
+    labels = stored.manifest.class_names, stored.manifest.parts
+    corpus = with_classes_of(open_data(settings), *labels)
     task, data = build_task(settings, corpus, settings.config.seed_everything, trains=False)
     corpus = data.corpus
     say(f"{data.config.data_dir} is {corpus.summary()}")
@@ -70,7 +69,7 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
         print(f"On {count:,} {split} {task.evaluates}: {scores}")
         if classes := task.class_table():
             print(aligned(as_percentages(classes)))
-        checkpoint = str(settings.checkpoint.path.absolute())
+        checkpoint = str(stored.path.absolute())
         results: dict[str, Any] = {"split": split, **metrics, "checkpoint": checkpoint}
         results["data"] = corpus.digest
         if corruptions:
@@ -78,9 +77,8 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
             sets = corruptions.sets(clouds.subset(range(count)), task.preprocessing)
             accuracies = [_accuracy(task, trainer, of, data.config.eval_batch_size) for of in sets]
             results["corruptions"] = corruptions.scores(accuracies)
-            write_csv(
-                folder / "corruptions.csv", table := _corruption_table(results["corruptions"])
-            )
+            table = _corruption_table(results["corruptions"])
+            write_csv(folder / "corruptions.csv", table)
             print(f"Corruptions: {corruptions.source}\n{aligned(as_percentages(table))}")
         write_json(folder / "results.json", results)
         print(f"Results: {folder}")

@@ -77,9 +77,8 @@ class Sweep:
     def _fine_tune(self, episode: Corpus, seed: int) -> Scores:
         task, data = build_task(self._settings, episode, seed)
         validations = Validations()
-        trainer = build_trainer(
-            self._settings, self._folder, [validations], logger=False, enable_progress_bar=False
-        )
+        quiet = {"logger": False, "enable_progress_bar": False}
+        trainer = build_trainer(self._settings, self._folder, [validations], **quiet)
         require(
             trainer.world_size == 1, "A fold trains on one device: leave --trainer.devices at 1."
         )
@@ -102,10 +101,8 @@ class Sweep:
         frozen, stricter = probes.untrained_encoders(config, how, sets[0], seed, device).values()
         if start is not None:
             start.merged().with_channels(how.channels).load_into(frozen, "encoder")
-        encoders, size = (
-            {"frozen": frozen, "stricter_control": stricter},
-            settings.data_config.eval_batch_size,
-        )
+        encoders = {"frozen": frozen, "stricter_control": stricter}
+        size = settings.data_config.eval_batch_size
         train, test = (probes.embed_with(encoders, clouds, how, size) for clouds in sets)
         return {name: probes.score("svm_standardised", train[name], test[name]) for name in train}
 
@@ -115,9 +112,8 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
     if not episodes.holds_published_episodes(root):
         corpus = open_data(settings)
         assert settings.pretrained is not None
-        corpus = without_trained(
-            corpus, np.r_[corpus.train.fingerprints, settings.pretrained.taught]
-        )
+        taught = np.r_[corpus.train.fingerprints, settings.pretrained.taught]
+        corpus = without_trained(corpus, taught)
         print(f"{root} is {corpus.summary()}")
         return lambda fold: episodes.draw_episode(corpus, way, shot, [protocol.seed, fold])
     files = [root / f"{way}way_{shot}shot" / f"{fold}.pkl" for fold in range(folds)]

@@ -79,9 +79,8 @@ def fit(settings: Settings) -> None:
             _check_schedule(resumed, record.values)
             # A run that was stopped during its final validation has no results yet.
             earlier = resumed.path.parent.parent
-            if is_trained and (
-                (earlier / "results.json").exists() or not record.values["validates"]
-            ):
+            lacks_results = record.values["validates"] and not (earlier / "results.json").exists()
+            if is_trained and not lacks_results:
                 ranks.say("That run is finished. Raise --trainer.max_epochs or max_steps for more.")
                 return
             if trainer.is_global_zero and isinstance(trainer.logger, CsvLog):
@@ -138,11 +137,8 @@ def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Pat
 
 
 def open_data(settings: Settings) -> Corpus[Any]:
-    config, stored, seed = (
-        settings.data_config,
-        settings.checkpoint,
-        settings.config.seed_everything,
-    )
+    config, stored = settings.data_config, settings.checkpoint
+    seed = settings.config.seed_everything
     if stored is not None:
         classes = as_in_model(config.class_codes, stored.manifest.scene_classes)
         config = replace(config, classes=classes)
@@ -169,9 +165,8 @@ def build_probes(task: Task, data: DataConfig) -> list[Callback]:
         if config.exists:
             folders.append(replace(config, label_fraction=None))
         else:
-            warn(
-                f"The probe on {name} is skipped: there is no such folder.{how_to_get(config.root)}"
-            )
+            remedy = how_to_get(config.root)
+            warn(f"The probe on {name} is skipped: there is no such folder.{remedy}")
     if not folders:
         return []
     probes = LinearProbes(*folders)
@@ -314,9 +309,9 @@ def _check_settings(stored: Stored, settings: Settings) -> None:
     if has_scheduler := now.get("lr_scheduler"):  # whose state holds the rates, and would win
         keys += [key for key in now if key.startswith("model.optimizer.")]
     for key in keys:
-        before, after = (
-            x.get(key) if has_scheduler else _class_path(x.get(key)) for x in (then, now)
-        )
+        before, after = then.get(key), now.get(key)
+        if not has_scheduler:
+            before, after = _class_path(before), _class_path(after)
         require(
             before == after,
             f"{stored.path}: its run has {key} {before}, which cannot change on resuming.",
