@@ -35,21 +35,21 @@ def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:
 
 
 def knn(queries: Tensor, points: Tensor, k: int) -> Tensor:
-    return _search(find_nearest, queries, points, k)
+    return _search(queries, points, k, 0.0, in_ball=False)
 
 
 def ball_query(queries: Tensor, points: Tensor, k: int, radius: float) -> Tensor:
-    return _search(find_in_ball, queries, points, k, radius * radius)
+    return _search(queries, points, k, radius, in_ball=True)
 
 
-def _search(kernel: Any, queries: Tensor, points: Tensor, k: int, *extra: float) -> Tensor:
+def _search(queries: Tensor, points: Tensor, k: int, radius: float, in_ball: bool) -> Tensor:
     (batch, query_count, _), size = queries.shape, points.shape[1]
     groups = points.new_empty((batch, query_count, k), dtype=torch.int64)
     tile = min(_tile_for(size), DISTANCES_PER_PROGRAM)
     rows = DISTANCES_PER_PROGRAM // tile
     programs = batch * triton.cdiv(query_count, rows)
-    arguments = queries, points, groups, query_count, size, k, *extra
-    _launch(kernel, programs, *arguments, ROWS=rows, TILE=tile, num_warps=8)
+    arguments = queries, points, groups, query_count, size, k, radius * radius
+    _launch(search, programs, *arguments, IN_BALL=in_ball, ROWS=rows, TILE=tile, num_warps=8)
     return groups
 
 
@@ -159,38 +159,7 @@ def _farthest_index(distances: tl.tensor, indices: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["query_count", "size", "k"])
-def find_nearest(
-    queries: tl.tensor,  # (B, query_count, 3)
-    points: tl.tensor,  # (B, size, 3)
-    groups: tl.tensor,  # (B, query_count, k)
-    query_count: tl.int32,
-    size: tl.int32,
-    k: tl.int32,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Each pass finds the smallest key above the one before, so any k fits in registers."""
-    cloud, rows = _own_queries(query_count, ROWS)
-    x, y, z = load_points(queries + cloud * query_count * 3, rows, query_count)  # (ROWS, 1)
-    points += cloud * size * 3
-    groups += (cloud * query_count + rows) * k
-    columns = tl.arange(0, TILE)[None, :]
-
-    # The first tile is the whole of most clouds. Its keys are kept; the others are recomputed.
-    first_keys = _keys(_distances(x, y, z, points, columns, size), columns, size)  # (ROWS, TILE)
-    previous = tl.full([ROWS, 1], -1, tl.int64)
-    for rank in range(k):
-        candidates = tl.where(first_keys > previous, first_keys, NO_POINT)
-        for offset in range(TILE, size, TILE):
-            indices = offset + columns
-            keys = _keys(_distances(x, y, z, points, indices, size), indices, size)
-            candidates = tl.minimum(candidates, tl.where(keys > previous, keys, NO_POINT))
-        previous = tl.min(candidates, axis=1)[:, None]
-        tl.store(groups + rank, previous & INDEX_MASK, mask=rows < query_count)
-
-
-@triton.jit(do_not_specialize=["query_count", "size", "k"])
-def find_in_ball(
+def search(
     queries: tl.tensor,  # (B, query_count, 3)
     points: tl.tensor,  # (B, size, 3)
     groups: tl.tensor,  # (B, query_count, k)
@@ -198,41 +167,49 @@ def find_in_ball(
     size: tl.int32,
     k: tl.int32,
     squared_radius: tl.float32,
+    IN_BALL: tl.constexpr,  # or else the nearest
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    cloud, rows = _own_queries(query_count, ROWS)
+    programs_per_cloud = tl.cdiv(query_count, ROWS)  # only a grid's first axis is long enough
+    cloud = (tl.program_id(0) // programs_per_cloud).to(tl.int64)
+    rows = (tl.program_id(0) % programs_per_cloud * ROWS + tl.arange(0, ROWS))[:, None]
     x, y, z = load_points(queries + cloud * query_count * 3, rows, query_count)  # (ROWS, 1)
     points += cloud * size * 3
     groups += (cloud * query_count + rows) * k
     columns = tl.arange(0, TILE)[None, :]
 
-    found = tl.zeros([ROWS, 1], tl.int32)
-    filler = tl.full([ROWS, 1], NO_POINT, tl.int64)
-    for offset in range(0, size, TILE):
-        indices = offset + columns
-        distances = _distances(x, y, z, points, indices, size)  # (ROWS, TILE)
-        inside = (distances.to(tl.float32, bitcast=True) < squared_radius) & (indices < size)
-        slots = found + tl.cumsum(inside.to(tl.int32), axis=1) - 1
-        tl.store(groups + slots, indices, mask=inside & (slots < k) & (rows < query_count))
-        found += tl.sum(inside.to(tl.int32), axis=1)[:, None]
-        # With members at distance zero, the smallest key is the first member, or else the nearest.
-        keys = _keys(tl.where(inside, 0, distances), indices, size)
-        filler = tl.minimum(filler, tl.min(keys, axis=1)[:, None])
+    if IN_BALL:
+        found = tl.zeros([ROWS, 1], tl.int32)
+        filler = tl.full([ROWS, 1], NO_POINT, tl.int64)
+        for offset in range(0, size, TILE):
+            indices = offset + columns
+            distances = _distances(x, y, z, points, indices, size)  # (ROWS, TILE)
+            inside = (distances.to(tl.float32, bitcast=True) < squared_radius) & (indices < size)
+            slots = found + tl.cumsum(inside.to(tl.int32), axis=1) - 1
+            tl.store(groups + slots, indices, mask=inside & (slots < k) & (rows < query_count))
+            found += tl.sum(inside.to(tl.int32), axis=1)[:, None]
+            # With members at zero distance, the least key is the first member or else the nearest.
+            keys = _keys(tl.where(inside, 0, distances), indices, size)
+            filler = tl.minimum(filler, tl.min(keys, axis=1)[:, None])
 
-    for offset in range(0, k, TILE):
-        spare = offset + columns
-        is_empty = (spare >= found) & (spare < k) & (rows < query_count)
-        tl.store(groups + spare, filler & INDEX_MASK, mask=is_empty)
-
-
-@triton.jit
-def _own_queries(query_count: tl.int32, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's cloud and its (ROWS, 1) queries. Only a grid's first axis is long enough."""
-    programs_per_cloud = tl.cdiv(query_count, ROWS)
-    cloud = tl.program_id(0) // programs_per_cloud
-    rows = tl.program_id(0) % programs_per_cloud * ROWS + tl.arange(0, ROWS)
-    return cloud.to(tl.int64), rows[:, None]
+        for offset in range(0, k, TILE):
+            spare = offset + columns
+            is_empty = (spare >= found) & (spare < k) & (rows < query_count)
+            tl.store(groups + spare, filler & INDEX_MASK, mask=is_empty)
+    else:
+        # Each pass finds the smallest key above the one before, so any k fits in registers.
+        # The first tile is the whole of most clouds. Its keys are kept; the others are recomputed.
+        first_keys = _keys(_distances(x, y, z, points, columns, size), columns, size)
+        previous = tl.full([ROWS, 1], -1, tl.int64)
+        for rank in range(k):
+            candidates = tl.where(first_keys > previous, first_keys, NO_POINT)
+            for offset in range(TILE, size, TILE):
+                indices = offset + columns
+                keys = _keys(_distances(x, y, z, points, indices, size), indices, size)
+                candidates = tl.minimum(candidates, tl.where(keys > previous, keys, NO_POINT))
+            previous = tl.min(candidates, axis=1)[:, None]
+            tl.store(groups + rank, previous & INDEX_MASK, mask=rows < query_count)
 
 
 @triton.jit
