@@ -184,16 +184,9 @@ class TransformerEncoderConfig(EncoderConfig):
         )
 
     def make_transformer(self, depth: int) -> Transformer:
-        return Transformer(
-            self.dim,
-            depth,
-            self.heads,
-            self.mlp_ratio,
-            self.dropout,
-            self.attention_dropout,
-            self.drop_path,
-            self.position_every_block,
-        )
+        sizes = self.dim, depth, self.heads, self.mlp_ratio
+        dropouts = self.dropout, self.attention_dropout, self.drop_path
+        return Transformer(*sizes, *dropouts, self.position_every_block)
 
 
 class PointNet(Folding):

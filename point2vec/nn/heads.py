@@ -71,9 +71,8 @@ class Classifier(nn.Module):
         features = encoder.transform(tokens, positions).final
         of_patches = features[:, -patches.centres.shape[1] :]
         pooled = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
-        return torch.cat(
-            [*(pooled[name] for name in self.pooling), sizes_in(points, self.channels)], -1
-        )
+        shape = [pooled[name] for name in self.pooling]
+        return torch.cat([*shape, sizes_in(points, self.channels)], -1)
 
 
 class Regressor(Classifier):
@@ -92,9 +91,8 @@ class Regressor(Classifier):
         self.register_buffer("is_log", torch.tensor(False))
 
     def start_at(self, of_sizes: Any, centre: float, is_log: bool, spread: float) -> None:
-        for buffer, value in zip(
-            self.buffers(False), (of_sizes, centre, spread, is_log), strict=True
-        ):
+        values = of_sizes, centre, spread, is_log
+        for buffer, value in zip(self.buffers(False), values, strict=True):
             buffer.copy_(torch.tensor(value))
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:

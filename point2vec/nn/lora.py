@@ -42,9 +42,8 @@ class AdaptedLinear(nn.Module):
         self.weight, self.bias = layer.weight, layer.bias
         self.lora_down = nn.Linear(layer.in_features, config.rank).weight
         self.lora_up = nn.Parameter(torch.zeros(layer.out_features, config.rank))
-        self.register_buffer(
-            "lora_scale", torch.tensor((config.alpha or config.rank) / config.rank)
-        )
+        scale = (config.alpha or config.rank) / config.rank
+        self.register_buffer("lora_scale", torch.tensor(scale))
 
     def forward(self, x: Tensor) -> Tensor:
         adapted = F.linear(F.linear(x, self.lora_down), self.lora_scale * self.lora_up)

@@ -14,9 +14,8 @@ from rich.progress import Progress
 
 T = TypeVar("T")
 Rows = Sequence[Sequence[object]]
-_MARKUP = re.compile(
-    r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])"
-)  # not an underscore within a word
+# An underscore within a word is no markup.
+_MARKUP = re.compile(r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def progress(items: Sequence[T], description: str) -> Iterator[T]:
@@ -51,9 +50,8 @@ def aligned(rows: Rows) -> str:
 
 
 def as_markdown(rows: Rows) -> str:
-    return _typeset(
-        [[_MARKUP.sub(r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows], "github"
-    )
+    escaped = [[_MARKUP.sub(r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows]
+    return _typeset(escaped, "github")
 
 
 def as_latex(rows: Rows) -> str:

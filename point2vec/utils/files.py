@@ -81,9 +81,7 @@ def mark_when_written(target: Path, mark: str) -> None:
 def has_mark(path: Path, mark: str) -> bool:
     """Whether the file was written with this mark, and has not changed since."""
     try:
-        entry = _mark_entry(path, mark)
-        keep(entry)
-        return entry.exists()
+        return _mark_entry(path, mark).exists()
     except (OSError, RuntimeError):  # the second is for a user without a home folder
         return False
 
@@ -91,7 +89,6 @@ def has_mark(path: Path, mark: str) -> bool:
 def _leave_mark(path: Path, mark: str) -> None:
     try:
         entry = _mark_entry(path, mark)
-        keep(entry)
         entry.parent.mkdir(parents=True, exist_ok=True)
         entry.touch()
     except (OSError, RuntimeError):
@@ -104,7 +101,8 @@ def _leave_mark(path: Path, mark: str) -> None:
 def _mark_entry(path: Path, mark: str) -> Path:
     status = path.stat()
     facts: list[object] = [mark, str(path.resolve()), status.st_size, status.st_mtime_ns]
-    return cache_root() / _MARKS / _digest(facts)
+    keep(entry := cache_root() / _MARKS / _digest(facts))
+    return entry
 
 
 def require_writable(target: Path) -> None:
@@ -132,11 +130,9 @@ def new_run_folder(root: Path, name: str, tag: str = "") -> Path:
         root.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
             folder = root / f"{stamp}-{name}{f'-{attempt}' if attempt > 1 else ''}{tag}"
-            try:
+            with suppress(FileExistsError):
                 folder.mkdir()  # atomic, so two runs never get the same one
                 break
-            except FileExistsError:
-                continue
     except OSError as error:
         raise UserError(
             f"{root}: a run folder cannot be made here ({error.strerror}). "
@@ -202,9 +198,8 @@ def file_state(path: Path) -> list[object]:
 def _build(build: Callable[[Path], dict[str, Any]], draft: Path, folder: Path) -> dict[str, Any]:
     draft.mkdir()
     try:
-        with warnings.catch_warnings(
-            record=True, action="always", category=Point2VecWarning
-        ) as seen:
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always", Point2VecWarning)
             contents = build(draft)
         contents["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
         contents["warnings"] = [str(warning.message) for warning in seen]
@@ -344,6 +339,4 @@ def _as_text(cell: object) -> object:
 
 
 def write_json(path: Path, values: Any) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-        json.dump(values, file, indent=1)
-        file.write("\n")
+    write_text(path, json.dumps(values, indent=1) + "\n")

@@ -218,12 +218,8 @@ def attention_kernels() -> AbstractContextManager[object]:
 
 def _all_kernels_are_allowed() -> bool:
     cuda = torch.backends.cuda
-    return (
-        cuda.cudnn_sdp_enabled()
-        and cuda.flash_sdp_enabled()
-        and cuda.mem_efficient_sdp_enabled()
-        and cuda.math_sdp_enabled()
-    )
+    others = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
+    return cuda.cudnn_sdp_enabled() and all(others)
 
 
 # What `torch.compiler.assume_constant_result` does, without its seconds of importing the compiler.
