@@ -29,14 +29,8 @@ from point2vec.evaluation import probes
 from point2vec.model.model import run_in_batches
 from point2vec.train import ranks
 from point2vec.train.datamodule import DataModule, as_task, evaluation_loader
-from point2vec.train.logging import (
-    describe,
-    is_validating_in_fit,
-    latest_validation,
-    log_agreed,
-    merit,
-)
-from point2vec.train.saver import Saver
+from point2vec.train.logging import describe, is_validating_in_fit, latest_validation, log_agreed
+from point2vec.train.saver import Saver, merit
 from point2vec.train.schedule import rewrite_progress, seed_from
 from point2vec.train.trainer import callbacks_of, disable_sigterm_broadcast
 from point2vec.utils.errors import UserError, require

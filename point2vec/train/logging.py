@@ -3,7 +3,6 @@
 import csv
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -144,12 +143,6 @@ def evaluation_metrics(logged: Mapping[str, Tensor]) -> dict[str, float]:
 def latest_validation(trainer: Trainer) -> dict[str, float]:
     """The epoch, the step and the metrics."""
     return position(trainer, trainer.global_step) | evaluation_metrics(trainer.callback_metrics)
-
-
-def merit(metrics: Mapping[str, float], name: str) -> float:
-    """Higher is better, so a loss or an error counts negatively."""
-    sign = -1 if re.search("loss|err|mce", name, re.IGNORECASE) else 1
-    return sign * metrics[name] if name in metrics else -math.inf
 
 
 def is_validating_in_fit(trainer: Trainer) -> bool:

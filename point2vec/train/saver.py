@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import shutil
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -19,7 +21,7 @@ from torch import Tensor
 from point2vec.model.loading import load_restricted
 from point2vec.model.manifest import BEST_KEY, upgrade
 from point2vec.train import ranks
-from point2vec.train.logging import is_validating_in_fit, latest_validation, merit
+from point2vec.train.logging import is_validating_in_fit, latest_validation
 from point2vec.train.trainer import checkpoint_of
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import replacing, write_json
@@ -142,6 +144,12 @@ class Saver(Checkpoint):
         # Beside the file and not in it, which may have been written before its validation.
         write_json(self._best_file.with_suffix(".json"), best)
         self.best, self._waiting_best = best, None
+
+
+def merit(metrics: Mapping[str, float], name: str) -> float:
+    """Higher is better, so a loss or an error counts negatively."""
+    sign = -1 if re.search("loss|err|mce", name, re.IGNORECASE) else 1
+    return sign * metrics[name] if name in metrics else -math.inf
 
 
 def _validation_of(best: Path) -> dict[str, float] | None:
