@@ -1,14 +1,16 @@
 """The one DataModule, for every layout and task."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
+from numbers import Integral
 from os import PathLike
 from typing import Any, Protocol, Self, cast
 
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
+from point2vec.cloud import Parts
 from point2vec.data.batches import (
     Batch,
     EvaluationSampler,
@@ -30,6 +32,7 @@ from point2vec.scenes.dataset import open_scenes
 from point2vec.scenes.head import SceneHead
 from point2vec.scenes.simulated import SimulatedSet, open_simulated
 from point2vec.train.schedule import Plan, count_batches
+from point2vec.train.trainer import callbacks_of
 from point2vec.utils.cpu import usable_cpus
 from point2vec.utils.errors import UserError, did_you_mean, require
 from point2vec.utils.settings import from_dict
@@ -97,9 +100,7 @@ class DataModule(LightningDataModule):
         )
         self.config = from_dict(DataConfig, {**settings, "data_dir": data if is_folder else None})
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
-        given = (
-            {} if isinstance(data, str | PathLike) else {"train": data, "val": val, "test": test}
-        )
+        given: dict[str, Any] = {} if is_folder else {"train": data, "val": val, "test": test}
         self._arrays = {split: clouds for split, clouds in given.items() if clouds is not None}
         self._opened: dict[tuple[Preprocessing, str], Corpus[Any]] = {}
         self._training_loader: DataLoader[Batch] | None = None
@@ -245,10 +246,9 @@ def evaluation_loader(
 
 
 def _require_no_choice_on_test(corpus: Corpus[Any], trainer: Trainer) -> None:
-    scheduler = getattr(
-        getattr(trainer.lightning_module, "optimization", None), "lr_scheduler", None
-    )
-    monitors = [getattr(callback, "monitor", None) for callback in trainer.callbacks]  # type: ignore[attr-defined]
+    optimization = getattr(trainer.lightning_module, "optimization", None)
+    scheduler = getattr(optimization, "lr_scheduler", None)
+    monitors = [getattr(callback, "monitor", None) for callback in callbacks_of(trainer)]
     monitors.append((scheduler or {}).get("init_args", {}).get("monitor"))
     for name in monitors:
         require(
@@ -286,6 +286,31 @@ def _require_agreement(corpus: Corpus[Any], manifest: Manifest) -> None:
             and all(set(a) <= set(b) for a, b in zip(corpus.parts, manifest.parts, strict=False)),
             f"The data has the parts {corpus.parts}, but the task has {manifest.parts}. {remedy}",
         )
+
+
+def given_labels(classes: Any, parts: Any) -> tuple[tuple[str, ...], Parts | None]:
+    """The classes and parts that `from_config` is given in place of a DataModule."""
+    require(not isinstance(classes, str), "`classes` must be a number or a list of names.")
+    names = () if classes is None else tuple(map(str, _listed(classes)))
+    require(len(set(names)) == len(names), "`classes` has a name twice.")
+    if parts is None:
+        return names, None
+    lists = _listed(parts)
+    if all(isinstance(label, Integral) for label in lists):  # shared by all categories
+        lists = [lists] * max(len(names), 1)
+    elif not names:
+        names = tuple(map(str, range(len(lists))))
+    require(
+        len(lists) == max(len(names), 1) and all(len(own) for own in lists),
+        "`parts` needs a list of labels for each category.",
+    )
+    return names, tuple(tuple(sorted(map(int, own))) for own in lists)
+
+
+def _listed(count_or_items: Integral | Iterable[Any]) -> list[Any]:
+    if isinstance(count_or_items, Integral):
+        return list(range(int(count_or_items)))
+    return list(count_or_items)
 
 
 class HasEncoder(Protocol):

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -45,7 +46,7 @@ class Saver(Checkpoint):
         self, folder: str | PathLike[str], every_minutes: float = 5.0, best_by: str | None = None
     ) -> None:
         require(every_minutes >= 0, "The minutes between saves must not be negative.")
-        self.last = Path(folder) / "last.ckpt"
+        self.last, self._best_file = Path(folder) / "last.ckpt", Path(folder) / "best.ckpt"
         self._seconds, self.monitor = 60 * every_minutes, best_by
         self.best: dict[str, float] = {}  # the epoch, the step and the metrics
         self._waiting_best: dict[str, Any] | None = None  # a checkpoint, on rank 0
@@ -76,15 +77,14 @@ class Saver(Checkpoint):
         self._saved_at = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
-        if trainer.global_step == self._seen_step:  # still accumulating
-            return
-        self._seen_step = trainer.global_step
-        if ranks.largest(time.monotonic() - self._saved_at >= self._seconds)[0]:
-            self.save(trainer)
+        if trainer.global_step != self._seen_step:  # not while gradients accumulate
+            self._seen_step = trainer.global_step
+            if ranks.largest(time.monotonic() - self._saved_at >= self._seconds):
+                self.save(trainer)
 
     def on_validation_start(self, trainer: Trainer, task: LightningModule) -> None:
         if is_validating_in_fit(trainer):
-            if ranks.largest(self._validation_seconds > LONG_VALIDATION_SECONDS)[0]:
+            if ranks.largest(self._validation_seconds > LONG_VALIDATION_SECONDS):
                 self.save(trainer)
             self._validation_began = time.monotonic()
 
@@ -97,10 +97,7 @@ class Saver(Checkpoint):
         if self.monitor is None or not trainer.is_global_zero:
             return
         require(self.monitor in validation, f"Saver: validation logs no {self.monitor}.")
-        sign = -1 if re.search("loss|err|mce", self.monitor, re.IGNORECASE) else 1
-        if not sign * validation[self.monitor] > sign * self.best.get(
-            self.monitor, -sign * math.inf
-        ):
+        if not merit(validation, self.monitor) > merit(self.best, self.monitor):
             return
         is_saved = validation["step"] == self._last_step
         # A validation may have changed a buffer since the save, as it does a scene head's shift.
@@ -137,17 +134,22 @@ class Saver(Checkpoint):
 
     def _write_waiting_best(self) -> None:
         if self._waiting_best is not None:
-            write_checkpoint(self._waiting_best, self.last.with_name("best.ckpt"))
-            self._keep_best(self.best, self.last.with_name("best.ckpt"))
+            write_checkpoint(self._waiting_best, self._best_file)
+            self._keep_best(self.best, self._best_file)
 
     def _keep_best(self, best: dict[str, float], file: Path) -> None:
-        target = self.last.with_name("best.ckpt")
-        if not (target.exists() and target.samefile(file)):
-            with replacing(target) as draft:
+        if not (self._best_file.exists() and self._best_file.samefile(file)):
+            with replacing(self._best_file) as draft:
                 shutil.copyfile(file, draft)
         # Beside the file and not in it, which may have been written before its validation.
-        write_json(target.with_suffix(".json"), best)
+        write_json(self._best_file.with_suffix(".json"), best)
         self.best, self._waiting_best = best, None
+
+
+def merit(metrics: Mapping[str, float], name: str) -> float:
+    """Higher is better, so a loss or an error counts negatively."""
+    sign = -1 if re.search("loss|err|mce", name, re.IGNORECASE) else 1
+    return sign * metrics[name] if name in metrics else -math.inf
 
 
 def _validation_of(best: Path) -> dict[str, float] | None:
