@@ -219,14 +219,16 @@ class _Tables:
         return results
 
     def _print(self, title: str, rows: dict[str, list[Any]], sign: str = "") -> None:
-        def cell(name: str, accuracy: float) -> str:
-            has_one = self.has_intervals and name != "mCE"
-            return f"{100 * accuracy:.1f}{sign}" + (
-                f" {metrics.interval_text(accuracy, self.count)}" if has_one else ""
-            )
+        def cell(figure: float | str) -> str:
+            if isinstance(figure, str):  # no accuracy, such as the mCE
+                return figure
+            return f"{100 * figure:.1f}{sign}{_bounds(figure, self.count, self.has_intervals)}"
 
-        cells = [(name, *(cell(name, one) for one in row)) for name, row in rows.items()]
-        print(aligned([(title, *_COLUMNS), *cells]))
+        print(aligned([(title, *_COLUMNS), *((x, *map(cell, row)) for x, row in rows.items())]))
+
+
+def _bounds(accuracy: float, count: int, is_wanted: bool) -> str:
+    return f" {metrics.interval_text(accuracy, count)}" if is_wanted else ""
 
 
 def _report(
@@ -242,6 +244,6 @@ def _report(
         found = made.head.layers(torch.from_numpy(held_out.embeddings)).argmax(1).numpy()
         truth = np.array(corpus.class_names)[held_out.labels]
         accuracy = np.mean(np.array(made.class_names)[found] == truth)
-        bounds = "" if corpus.is_benchmark else f" {metrics.interval_text(accuracy, len(truth))}"
+        bounds = _bounds(accuracy, len(truth), not corpus.is_benchmark)
         report += f" and scores {accuracy:.1%}{bounds} on the others"
     print(report)

@@ -106,6 +106,9 @@ def test_the_published_files_are_read(workdir, classifier, capsys):
     scores = Run.only("runs").results["corruptions"]
     assert scores["levels"]["jitter"] == [1, 1, 1, 1, 0]
     assert scores["mCE"] == pytest.approx(0.2 / (1 - 0.684) / 7)
+    cli("probe", classifier, "data", "--corruptions", "c", "--json", "r.json")
+    errors = [own["mCE"] for own in json.loads(Path("r.json").read_text())["corruptions"].values()]
+    assert capsys.readouterr().out.split()[-4:] == ["mCE", *(f"{one:.3f}" for one in errors)]
     assert "40 classes" in refused(capsys, "test", "--ckpt_path", classifier, "--corruptions", "c")
     Path("c/rotate_2.h5").unlink()
     assert "rotate_2.h5: this file of ModelNet-C is missing" in refused(capsys, *command)
