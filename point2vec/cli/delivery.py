@@ -185,15 +185,14 @@ def _is_a_report(path: Path | None) -> bool:
 
 
 def _record(result: Classified, codes: dict[str, int]) -> Record:
-    """A point that had no code comes from 0."""
-    changes, totals = Counter[tuple[int, int]](), Counter[int]()
-    for (before, after), count in result.changes.items():
-        changes[max(before, 0), after] += count
-        totals[after] += count
+    changes = [{"from": a, "to": b, "points": n} for (a, b), n in sorted(result.changes.items())]
+    totals = Counter[int]()
+    for change in changes:
+        totals[change["to"]] += change["points"]
     return {
         "points": {name: totals[code] for name, code in codes.items()},
         "kept": {str(max(code, 0)): count for code, count in sorted(result.kept.items())},
-        "changes": [{"from": a, "to": b, "points": n} for (a, b), n in sorted(changes.items())],
+        "changes": changes,
         "unit": result.unit or UNSTATED.name,
     }
 

@@ -33,6 +33,7 @@ from point2vec.model import loading
 from point2vec.model.loading import is_a_models_name
 from point2vec.model.model import build
 from point2vec.ops import dispatch
+from point2vec.scenes.codes import count_codes
 from point2vec.scenes.extent import Sample, density_of, why_not_metres
 from point2vec.utils.display import aligned, progress
 from point2vec.utils.errors import Point2VecWarning, UserError, require
@@ -167,7 +168,7 @@ def _scenes(root: Path, files: CloudFiles) -> None:
             corners, unit = [*corners, piece.points.min(0), piece.points.max(0)], piece.unit
             filled |= {name: None for name, of in piece.attributes.items() if not is_blank(of)}
             if piece.parts is not None:
-                codes.update(dict(zip(*np.unique(piece.parts, return_counts=True), strict=True)))
+                codes += count_codes(piece.parts)
         if not sample.count:
             return "0", *[""] * 5
         density = density_of(sample.values, sample.stride)

@@ -16,6 +16,7 @@ from point2vec.data.config import EXAMPLE_CLASSES, codes_of
 from point2vec.evaluation import metrics
 from point2vec.formats import LAS_SUFFIXES, SUFFIXES, ReadOptions, read_scan
 from point2vec.formats.las import Blocks
+from point2vec.scenes.codes import count_pairs
 from point2vec.utils.display import aligned, as_percentages
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import each_file, list_problems, write_json
@@ -142,9 +143,7 @@ def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pair
                 "Both must have the same points, in the same order and unit."
             )
         is_scored = (true_codes > 0) & (true.attributes.get("withheld", 0) != 1)
-        both = true_codes[is_scored] << 32 | found_codes[is_scored].clip(0)
-        for key, size in zip(*np.unique(both, return_counts=True), strict=True):
-            pairs[divmod(int(key), 1 << 32)] += int(size)
+        pairs += count_pairs(true_codes[is_scored], found_codes[is_scored])
         done += count
         ours, theirs = (
             piece.take(slice(count, None)) if len(piece.points) > count else next(side, None)
@@ -173,7 +172,7 @@ def _step_of(path: Path) -> float:
 def _report(pairs: Pairs, classes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
     """Only the reference's points of a class count. Any other answer for one of them is wrong."""
     if classes is None:
-        codes = sorted({code for pair in pairs for code in pair} - {0})
+        codes = sorted({code for pair in pairs for code in pair if code > 0})
         require(len(codes) <= _MOST_CODES, f"There are {len(codes):,} codes. Give --classes.")
         classes = {str(code): (code,) for code in codes}
     label_of = {code: label for label, own in enumerate(classes.values()) for code in own}

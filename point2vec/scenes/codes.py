@@ -3,6 +3,7 @@
 The numbers are those of the LAS specification (ASPRS, 2019).
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,19 @@ def to_classes(codes: np.ndarray, classes: Parts) -> np.ndarray:
     for label, own in enumerate(classes):
         labels[np.isin(codes, own)] = label
     return labels
+
+
+def count_codes(codes: np.ndarray) -> Counter[int]:
+    found, counts = np.unique(codes, return_counts=True)
+    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+
+
+def count_pairs(first: np.ndarray, second: np.ndarray) -> Counter[tuple[int, int]]:
+    """Each pair is viewed as one number, since those sort far faster than rows."""
+    pairs = np.stack([first, second], axis=1).astype(np.int32)
+    found, counts = np.unique(pairs.view(np.int64), return_counts=True)
+    keys = map(tuple, found.view(np.int32).reshape(-1, 2).tolist())
+    return Counter(dict(zip(keys, counts.tolist(), strict=True)))
 
 
 def is_noise(class_name: str) -> bool:

@@ -18,7 +18,7 @@ from point2vec.formats import ReadOptions
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
 from point2vec.scenes.blending import Answer, Averages, blend
-from point2vec.scenes.codes import NOISE, Keeping
+from point2vec.scenes.codes import Keeping, count_codes, count_pairs
 from point2vec.scenes.crops import Asked, Crop, Spot, cover, crop_cloud
 from point2vec.scenes.ground import Ground, ground_of
 from point2vec.scenes.head import Described, SceneHead, centred
@@ -59,17 +59,15 @@ class SceneRunner:
         written = np.array([own[0] for own in keeping.classes.values()], np.int32)
         with temporary_tile(scan, self.how, options, keeping.hidden) as tile:
             codes, changes = tile.file_codes(), Counter[tuple[int, int]]()
-            confidence, kept = np.ones(len(codes), np.float32), _counted(codes)
+            confidence, kept = np.ones(len(codes), np.float32), count_codes(codes)
             with self.probabilities(tile) as probabilities:
                 for points, shares in probabilities.runs():
                     rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
                     is_open = ~keeping.keeps(codes[rows])
                     rows, shares = rows[is_open], shares[is_open]
                     before, after = codes[rows], written[shares.argmax(1)]
-                    for code in written.tolist():
-                        taken = _counted(before[after == code])
-                        changes.update({(old, code): count for old, count in taken.items()})
-                        kept -= taken
+                    changes += count_pairs(before.clip(0), after)  # no code counts as 0
+                    kept -= count_codes(before)
                     codes[rows], confidence[rows] = after, shares.max(1)
             return Classified(codes, confidence, tile.finite(), changes, kept, tile.unit)
 
@@ -118,7 +116,7 @@ class SceneRunner:
 
         Marked noise gets NaN. So do, `by_row`, the rows of the file that hold no point.
         """
-        with temporary_tile(scan, self.how, options, NOISE) as tile:
+        with temporary_tile(scan, self.how, options) as tile:
             features, voxels = self.features(tile), np.full(tile.row_count, -1)
             for first in range(0, tile.point_count, POINTS_AT_ONCE):
                 points = np.arange(first, min(first + POINTS_AT_ONCE, tile.point_count))
@@ -180,8 +178,3 @@ class SceneRunner:
         attributes = {name: torch.from_numpy(values) for name, values in cloud.attributes.items()}
         points = torch.from_numpy(cloud.points).to(self._device)
         return with_channels(points, attributes, self.how.channels)
-
-
-def _counted(codes: np.ndarray) -> Counter[int]:
-    found, counts = np.unique(codes, return_counts=True)
-    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))

@@ -25,7 +25,7 @@ from point2vec.cloud import (
 from point2vec.data.preprocessing import Preprocessing, require_valid
 from point2vec.formats import ReadOptions, read_scan, with_labels
 from point2vec.formats.base import UNITS
-from point2vec.scenes.codes import NOISE
+from point2vec.scenes.codes import NOISE, count_codes
 from point2vec.scenes.extent import (
     HASH_BITS,
     SPARSEST,
@@ -208,8 +208,7 @@ class _Spool:
         for name in values:
             records[self.files[name]] = values[name]
         if piece.parts is not None:
-            codes, counts = np.unique(piece.parts, return_counts=True)
-            self.code_counts.update(dict(zip(codes.tolist(), counts.tolist(), strict=True)))
+            self.code_counts += count_codes(piece.parts)
         self.count += len(records)
         self.sample.add(piece.points, records)
         _append(self.path, records)
