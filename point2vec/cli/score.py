@@ -127,6 +127,7 @@ def _by_name(paths: list[Path], root: Path) -> dict[str, Path]:
 
 def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pairs:
     pairs, done = Pairs(), 0
+    lowest = 0 if options.classes else 1  # code 0 is of no class, unless one lists it
     sides = (
         _labelled(result, ReadOptions(options.columns)),
         _labelled(reference, ReadOptions(options.columns, options.label_column)),
@@ -142,7 +143,7 @@ def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pair
                 f"{result}: its point {done + differs.argmax() + 1:,} is not that of {reference}. "
                 "Both must have the same points, in the same order and unit."
             )
-        is_scored = (true_codes > 0) & (true.attributes.get("withheld", 0) != 1)
+        is_scored = (true_codes >= lowest) & (true.attributes.get("withheld", 0) != 1)
         pairs += count_pairs(true_codes[is_scored], found_codes[is_scored])
         done += count
         ours, theirs = (

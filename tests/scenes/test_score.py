@@ -64,6 +64,15 @@ def test_withheld_and_unlabelled_points_do_not_count(truth, workdir):
     assert (found["points"], found["miou"]) == (len(scan) - 80, 1)
 
 
+def test_code_0_counts_in_a_class_that_lists_it(truth, workdir):
+    is_ground = truth.parts == 2
+    scenes.write(workdir / "b.laz", replace(truth, parts=is_ground.astype(int)))
+    scenes.write(workdir / "c.laz", replace(truth, parts=np.ones_like(truth.parts)))
+    found = scores("c.laz", "b.laz", "--classes", "{other: 0, ground: 1}")
+    assert found["confusion"]["other"] == {"other": 0, "ground": (~is_ground).sum()}
+    assert found["accuracy"] == pytest.approx(is_ground.mean())
+
+
 def test_folders_are_matched_by_name(truth, workdir, capsys):
     scenes.write(workdir / "true/east/b.laz", other := scenes.scene(1))
     scenes.write(workdir / "true/out/a.las", truth)
