@@ -13,11 +13,12 @@ from point2vec.cli import MODEL, READING, Parser, positive
 from point2vec.cli.delivery import add_delivery_arguments, classify_delivery
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, mirrored
 from point2vec.cli.pictures import save_clouds
-from point2vec.cli.pictures.panels import Panel, label_colours
+from point2vec.cli.pictures.panels import part_panel
 from point2vec.cloud import Cloud, by_file_row
 from point2vec.formats import LAS_SUFFIXES
 from point2vec.model.model import UNKNOWN, Model, SceneModel
 from point2vec.model.seen import spread_out
+from point2vec.scenes.codes import count_codes
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
 
@@ -165,21 +166,17 @@ def _parts(
     def rows() -> Iterator[list[object]]:
         """Each file is done as its rows are asked for, so that memory does not grow."""
         for path, cloud in files.read(model, "Segmenting"):
-            labels = model.segment(cloud, options.category)
+            panel = part_panel(model, cloud, path.name, options.category)
+            labels = np.asarray(panel.labels)
             by_row = by_file_row(labels, cloud.finite, -1)
-            counts = zip(*np.unique(labels, return_counts=True), strict=True)
+            counts = count_codes(labels).items()
             print(f"{path}: " + ", ".join(f"part {p}: {n:,} points" for p, n in counts))
             if options.json:
                 records.append({"path": str(path), "labels": by_row.tolist()})
             if places:
-                up_axis = model.manifest.preprocessing.up_axis_of(cloud)
-                panel = Panel(
-                    path.name, cloud.points, label_colours(labels), up_axis, labels=labels
-                )
                 with replacing(Path(f"{places[path]}{LABELS_SUFFIX}")) as draft:
                     np.savetxt(draft, by_row, fmt="%d")
-                with replacing(Path(f"{places[path]}{PARTS_SUFFIX}")) as draft:
-                    save_clouds([panel], draft)
+                save_clouds([panel], Path(f"{places[path]}{PARTS_SUFFIX}"))
             if table is not None:
                 for row, point in enumerate(by_file_row(cloud.points, cloud.finite, np.nan)):
                     yield [str(path), row, *point, by_row[row]]

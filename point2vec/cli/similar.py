@@ -17,7 +17,7 @@ from point2vec.cli.pictures import CLOUD_SUFFIXES, picture_check, save_clouds
 from point2vec.cli.pictures.panels import feature_panels
 from point2vec.data.catalog import split_in
 from point2vec.evaluation.similarity import ShapeIndex, close_pairs
-from point2vec.formats import ReadOptions, cloud_state
+from point2vec.formats import cloud_state
 from point2vec.model.model import Model
 from point2vec.utils.errors import require
 from point2vec.utils.files import cache_home, keep, replacing, write_json
@@ -69,7 +69,10 @@ def run_similar(arguments: list[str]) -> None:
     if options.json:
         write_json(options.json, results)
     if output is not None:
-        _draw(model, drawn[:_MOST_PANELS], files.options, output)
+        titles, shown = zip(*drawn[:_MOST_PANELS], strict=True)
+        clouds = CloudFiles([*shown], files.options).read(model, "Drawing")
+        save_clouds(feature_panels(model, [cloud for _, cloud in clouds], titles), output)
+        print(f"Wrote {output}")
 
 
 def _nearest(
@@ -105,22 +108,11 @@ def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -
     oddness = distances.mean(1)
     oddest = [(float(oddness[row]), paths[row]) for row in np.argsort(-oddness)[:top]]
     print("The oddest shapes:", *(f"  {d:.3f}  {path}" for d, path in oddest), sep="\n")
-    drawn = [
-        (f"pair {n}: {Path(p).name}", Path(p))
-        for n, pair in enumerate(shown, 1)
-        for p in pair["paths"]
-    ]
+    twins = [(n, Path(path)) for n, pair in enumerate(shown, 1) for path in pair["paths"]]
+    drawn = [(f"pair {n}: {path.name}", path) for n, path in twins]
     drawn += [(f"odd: {path.name}", path) for _, path in oddest]
     listed = [{"path": str(path), "distance": distance} for distance, path in oddest]
     return {"duplicates": pairs, "oddest": listed}, drawn
-
-
-def _draw(model: Model, drawn: Drawn, options: ReadOptions, output: Path) -> None:
-    clouds = CloudFiles([path for _, path in drawn], options).read(model, "Drawing")
-    panels = feature_panels(model, [cloud for _, cloud in clouds], [title for title, _ in drawn])
-    with replacing(output) as draft:
-        save_clouds(panels, draft)
-    print(f"Wrote {output}")
 
 
 # Each file's embedding is remembered, so that a search embeds only what is new or has changed.
@@ -135,10 +127,7 @@ def embed_folder(
         weights.update(weight.cpu().numpy().tobytes())
     source = [str(folder.resolve()), files.options.columns, weights.hexdigest()]
     store = cache_home("embeddings", source) / "rows.npz"
-    keys = {
-        path: json.dumps([str(path.relative_to(folder)), *cloud_state(path)])
-        for path in files.paths
-    }
+    keys = {x: json.dumps([str(x.relative_to(folder)), *cloud_state(x)]) for x in files.paths}
     keep(store)
     known = _read(store)
     if new := [path for path in files.paths if keys[path] not in known]:

@@ -5,21 +5,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from point2vec.cli import MODEL, READING, Parser, column, positive
+from point2vec.cli import MODEL, READING, Parser, column, pictures, positive
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model
-from point2vec.cli.pictures import (
-    CLOUD_SUFFIXES,
-    MAP_SUFFIXES,
-    picture_check,
-    save_clouds,
-    save_map,
-)
 from point2vec.cli.pictures.panels import feature_panels, part_panel, sample_tile, scene_panels
 from point2vec.data import label_table
 from point2vec.data.folders import class_folder
 from point2vec.model.model import SceneModel
 from point2vec.utils.errors import require
-from point2vec.utils.files import replacing, warn_of_first_few
+from point2vec.utils.files import warn_of_first_few
 
 _PANELS = 12
 _PREDICTIONS = {"segment": "parts", "segment_scenes": "classes"}
@@ -27,9 +20,8 @@ _PREDICTIONS = {"segment": "parts", "segment_scenes": "classes"}
 
 def visualize_parser() -> Parser:
     parser = Parser("visualize", __doc__)
-    parser.add_shared(
-        *MODEL, "--device", "paths", *READING, "--unit", "--category", "--labels", "--overwrite"
-    )
+    parser.add_shared(*MODEL, "--device", "paths", *READING, "--unit", "--category", "--labels")
+    parser.add_shared("--overwrite")
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .png, .html or .ply")
     parser.add_argument(
         "--show",
@@ -53,7 +45,7 @@ def visualize_parser() -> Parser:
 def run_visualize(arguments: list[str]) -> None:
     options = visualize_parser().parse_args(arguments)
     output, is_map = options.output, options.show == "map"
-    picture_check(output, MAP_SUFFIXES if is_map else CLOUD_SUFFIXES)
+    pictures.picture_check(output, pictures.MAP_SUFFIXES if is_map else pictures.CLOUD_SUFFIXES)
     require(options.labels is None or is_map, "--labels is for --show map.")
     files = CloudFiles.find(options.paths, options, earlier_outputs("visualize", output))
     inputs = [options.checkpoint, options.labels, *files.paths]
@@ -81,22 +73,18 @@ def run_visualize(arguments: list[str]) -> None:
         files = replace(files, paths=[files.paths[i * count // limit] for i in range(limit)])
     if is_map:
         mapped, embeddings = files.all_rows(model, model.embed, size=32)
-        with replacing(output) as draft:
-            save_map(embeddings, [*map(str, mapped)], [*map(group_of, mapped)], draft)
+        pictures.save_map(embeddings, [*map(str, mapped)], [*map(group_of, mapped)], output)
     else:
         if isinstance(model, SceneModel):
             sample = partial(sample_tile, model, show, files.options)
             panels = scene_panels(model, show, [one for _, one in files.each(sample, "Reading")])
         elif show == "parts":
-            panels = [
-                part_panel(model, cloud, path.name, options.category)
-                for path, cloud in files.read(model, "Reading")
-            ]
+            read = files.read(model, "Reading")
+            panels = [part_panel(model, cloud, path.name, options.category) for path, cloud in read]
         else:
             paths, clouds = zip(*files.read(model, "Reading"), strict=True)
             panels = feature_panels(model, clouds, [path.name for path in paths])
-        with replacing(output) as draft:
-            save_clouds(panels, draft)
+        pictures.save_clouds(panels, output)
     print(f"Wrote {output}")
 
 

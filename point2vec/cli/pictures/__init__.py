@@ -11,6 +11,7 @@ from point2vec.cli.files import require_suffix
 from point2vec.cli.pictures.maps import lay_out
 from point2vec.cli.pictures.panels import Panel
 from point2vec.utils.errors import import_extra, require
+from point2vec.utils.files import replacing
 
 # Each suffix has a module of its name, with `write_clouds` and, for maps, `write_map`.
 CLOUD_SUFFIXES = (".png", ".html", ".ply")
@@ -19,13 +20,15 @@ MAP_SUFFIXES = (".png", ".html")
 
 def save_clouds(panels: Sequence[Panel], path: Path) -> None:
     """Save clouds as a grid (.png), a page where they can be rotated (.html) or points (.ply)."""
-    _writer(path).write_clouds(panels, path)
+    with replacing(path) as draft:
+        _writer(path).write_clouds(panels, draft)
 
 
 def save_map(embeddings: np.ndarray, names: list[str], groups: list[str], path: Path) -> None:
     """Save a 2-D map of embeddings (B, D), each of which has a name and belongs to a group."""
     require(np.isfinite(embeddings).all(), "Embeddings are not finite. Try an earlier checkpoint.")
-    _writer(path).write_map(lay_out(embeddings, names, groups), path)
+    with replacing(path) as draft:
+        _writer(path).write_map(lay_out(embeddings, names, groups), draft)
 
 
 def _writer(path: Path) -> ModuleType:

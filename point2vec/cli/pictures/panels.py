@@ -77,14 +77,13 @@ def feature_panels(model: Model, clouds: Sequence[Cloud], titles: Sequence[str])
     """Colour the patches and spread that: a feature for each point could fill the memory."""
     patches = [model.embed_patches(cloud) for cloud in clouds]
     # What all patches of a shape share says which shape it is, and would give it a tint of its own.
-    colours = feature_colours([features - features.mean(0) for features, _ in patches])
+    of_each = feature_colours([features - features.mean(0) for features, _ in patches])
     how, panels = replace(model.manifest.preprocessing, channels=()), []
-    for cloud, title, (_, rows), of_patches in zip(clouds, titles, patches, colours, strict=True):
+    for cloud, title, (_, rows), of_patches in zip(clouds, titles, patches, of_each, strict=True):
         queries = torch.from_numpy(how.prepare(cloud, title).points)
         spread = interpolate_all(queries[rows], torch.from_numpy(of_patches).float(), queries)
-        panels.append(
-            Panel(title, cloud.points, spread.round().astype(np.uint8), how.up_axis_of(cloud))
-        )
+        colours = spread.round().astype(np.uint8)
+        panels.append(Panel(title, cloud.points, colours, how.up_axis_of(cloud)))
     return panels
 
 
