@@ -5,7 +5,6 @@ from pathlib import Path
 from point2vec.cli import Parser
 from point2vec.cli.files import Outputs, require_suffix
 from point2vec.train import compare
-from point2vec.train.compare import find_runs, plotted_metrics, read_summary, save_curves
 from point2vec.utils.display import aligned, as_latex, as_markdown
 from point2vec.utils.errors import require
 from point2vec.utils.files import new_run_folder, replacing, write_csv, write_text
@@ -16,10 +15,9 @@ _PICTURES = (".png", ".pdf", ".svg")
 
 def compare_parser() -> Parser:
     parser = Parser("compare", __doc__)
-    parser.add_argument(
-        "runs", type=Path, nargs="+", help="folders of fit, test or validate, or a folder of them"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("runs", type=Path, nargs="+", help="folders of fit, test or validate, or a folder of them")
+    add(
         "-o",
         "--output",
         type=Path,
@@ -30,23 +28,21 @@ def compare_parser() -> Parser:
         help="write the table to a .md, .tex, .csv or .txt, and the curves to a .png, .pdf or .svg "
         "(default: files in a new folder under runs)",
     )
-    parser.add_argument(
-        "--metrics", nargs="+", metavar="NAME", help="columns of metrics.csv (default: the scores)"
-    )
+    add("--metrics", nargs="+", metavar="NAME", help="columns of metrics.csv (default: the scores)")
     parser.add_shared("--overwrite")
     return parser
 
 
 def run_compare(arguments: list[str]) -> None:
     options = compare_parser().parse_args(arguments)
-    folders = find_runs(options.runs)
+    folders = compare.find_runs(options.runs)
     read = [file for folder in folders for file in folder.glob("*.csv")]
     for path in options.output:
         require_suffix(path, [*_AS_TEXT, ".csv", *_PICTURES])
     Outputs(read, "compare", options.overwrite).claim(*options.output)
-    groups = compare.group_runs([*map(read_summary, folders)])
+    groups = compare.group_runs([*map(compare.read_summary, folders)])
     metrics = compare.choose_metrics(groups, options.metrics)
-    plotted = plotted_metrics(groups, metrics)
+    plotted = compare.plotted_metrics(groups, metrics)
     has_picture = any(path.suffix.lower() in _PICTURES for path in options.output)
     require(plotted or not has_picture, "There are no curves to draw: only `fit` logs them.")
 
@@ -59,7 +55,7 @@ def run_compare(arguments: list[str]) -> None:
         suffix = path.suffix.lower()
         if suffix in _PICTURES:
             with replacing(path) as draft:
-                save_curves(groups, plotted, draft)
+                compare.save_curves(groups, plotted, draft)
         elif suffix == ".csv":
             write_csv(path, compare.table(groups, metrics, spread_apart=True))
         else:

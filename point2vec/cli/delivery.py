@@ -124,8 +124,8 @@ def _find(options: argparse.Namespace) -> tuple[CloudFiles, dict[Path, Path]]:
         return files, {}
     if is_folder:
         targets = {x: _named(place) for x, place in mirrored(files.paths, given, output).items()}
-        twice = [target for target, count in Counter(targets.values()).items() if count > 1]
-        require(not twice, f"{twice[:1] and twice[0]}: is named for two outputs. Rename an input.")
+        for target, count in Counter(targets.values()).items():
+            require(count == 1, f"{target}: is named for two outputs. Rename an input.")
         return files, targets
     require(
         output.suffix.lower() in OUTPUT_SUFFIXES,

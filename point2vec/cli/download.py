@@ -12,14 +12,11 @@ from point2vec.utils.errors import UserError, did_you_mean, require, warn
 
 def download_parser() -> Parser:
     parser = Parser("download", __doc__)
-    parser.add_argument("names", nargs="+", metavar="NAME", help=", ".join(DOWNLOADS))
-    parser.add_argument(
-        "--to", type=Path, default=USUAL_FOLDER, help="the folder to put them in (default: data)"
-    )
-    parser.add_argument(
-        "--accept_terms", action="store_true", help="accept their terms of use without being asked"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("names", nargs="+", metavar="NAME", help=", ".join(DOWNLOADS))
+    add("--to", type=Path, default=USUAL_FOLDER, help="the folder to put them in (default: data)")
+    add("--accept_terms", action="store_true", help="accept their terms of use without being asked")
+    add(
         "--from",
         dest="origin",
         metavar="ARCHIVE_OR_URL",

@@ -100,9 +100,8 @@ def _write_arrays(embeddings: Iterable[Embedding], per: Per, target: Path) -> Sh
         shape = offsets[-1], *features.shape[1:]
 
         def save(file: IO[bytes]) -> None:
-            npy.write_array_header_1_0(
-                file, {"descr": "<f4", "fortran_order": False, "shape": shape}
-            )
+            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+            npy.write_array_header_1_0(file, header)
             spool.seek(0)
             shutil.copyfileobj(spool, file)
 

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from point2vec.cli import MODEL, Parser
-from point2vec.cli.files import Outputs, require_suffix
-from point2vec.model.model import load
+from point2vec.cli.files import Outputs, load_model, require_suffix
 from point2vec.model.onnx import export_onnx
 from point2vec.utils.errors import require
 
@@ -18,6 +17,7 @@ def export_parser() -> Parser:
         help="an ONNX graph that takes one cloud of any size, in its own frame",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="a .safetensors or .onnx")
+    parser.set_defaults(device="cpu")
     return parser
 
 
@@ -27,12 +27,7 @@ def run_export(arguments: list[str]) -> None:
     require(options.output.suffix.lower() == ".onnx" or not options.raw, "--raw is for ONNX.")
     outputs = Outputs([options.checkpoint], "export", options.overwrite)
     outputs.claim_model(options.output, options.checkpoint)
-    model = load(
-        options.checkpoint,
-        up_axis=options.up_axis,
-        encoder=options.encoder,
-        drop_strays=options.drop_strays,
-    )
+    model = load_model(options)
     if options.output.suffix.lower() == ".onnx":
         difference = export_onnx(model, options.output, options.raw)
         print(f"Wrote {options.output}; onnxruntime matches PyTorch to {difference:.1e}")

@@ -131,17 +131,10 @@ class CloudFiles:
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    model = load(
-        options.checkpoint,
-        options.device,
-        up_axis=options.up_axis,
-        encoder=options.encoder,
-        drop_strays=options.drop_strays,
-    )
-    require(
-        model.manifest.is_for_scenes or not getattr(options, "unit", None),
-        "--unit is for models of scenes.",
-    )
+    how = {name: getattr(options, name) for name in ("up_axis", "encoder", "drop_strays")}
+    model = load(options.checkpoint, options.device, **how)
+    if getattr(options, "unit", None):
+        require(model.manifest.is_for_scenes, "--unit is for models of scenes.")
     return model
 
 
@@ -210,10 +203,8 @@ class Outputs:
 
 
 def require_suffix(path: Path, suffixes: Collection[str]) -> None:
-    require(
-        path.suffix.lower() in suffixes,
-        f"{path}: the output's name must end in {' or '.join(sorted(suffixes))}.",
-    )
+    listed = " or ".join(sorted(suffixes))
+    require(path.suffix.lower() in suffixes, f"{path}: the output's name must end in {listed}.")
 
 
 def earlier_outputs(command: str, *targets: Path | None) -> Callable[[Path], bool]:

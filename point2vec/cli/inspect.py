@@ -39,6 +39,7 @@ from point2vec.utils.display import aligned, progress
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import cache_root, each_file, list_problems
 
+_INSPECT = "Say what a folder, a file or a checkpoint holds, and what is wrong."
 _SAMPLED_FILES = 25
 _USUAL_VOXEL = 0.5
 _PACKAGES = ("torch", "pytorch-lightning", "numpy", "numba", "triton", "pytorch3d")
@@ -53,9 +54,7 @@ _EXTRAS = {
 
 
 def inspect_parser() -> Parser:
-    parser = Parser(
-        "inspect", "Say what a folder, a file or a checkpoint holds, and what is wrong."
-    )
+    parser = Parser("inspect", _INSPECT)
     parser.add_argument("path", help="a data folder, a point cloud file or a checkpoint")
     parser.add_shared("--variant", "--labels", "--columns", "--encoder", "--unit")
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
@@ -229,9 +228,8 @@ def _described(values: np.ndarray) -> str:
         return f"{kind}, none finite"
     low, high = float(known.min()), float(known.max())
     digits = 6 if values.dtype == np.float32 else 12
-    return f"{kind}, " + (
-        f"all {low:g}" if low == high else f"{low:.{digits}g} to {high:.{digits}g}"
-    )
+    span = f"all {low:g}" if low == high else f"{low:.{digits}g} to {high:.{digits}g}"
+    return f"{kind}, {span}"
 
 
 def _checkpoint(path: Path, encoder: str | None) -> None:

@@ -25,13 +25,7 @@ from point2vec.utils.files import each_file, has_mark, replacing, write_csv, wri
 LABELS_SUFFIX, PARTS_SUFFIX = ".labels.txt", ".parts.ply"
 Records = list[dict[str, Any]]
 _PART_FILES = LABELS_SUFFIX, PARTS_SUFFIX
-_MEANT_FOR = {
-    "category": ("segment", "segmenters of parts"),
-    **dict.fromkeys(
-        ["confidence", "keep", "reclassify", "resume", "shard"],
-        ("segment_scenes", "models of scenes"),
-    ),
-}
+_FOR_SCENES = "confidence", "keep", "reclassify", "resume", "shard"
 
 
 def predict_parser() -> Parser:
@@ -59,11 +53,13 @@ def run_predict(arguments: list[str]) -> None:
         f"(point2vec fit -c {'segment_scenes' if model.manifest.is_for_scenes else 'finetune'}), "
         "make a classifier with `point2vec probe -o`, or use `point2vec embed`.",
     )
-    for flag, (task, kind) in _MEANT_FOR.items():
-        require(not getattr(options, flag) or model.task == task, f"--{flag} is for {kind}.")
+    is_of_parts, is_of_scenes = model.task == "segment", model.task == "segment_scenes"
+    require(is_of_parts or not options.category, "--category is for segmenters of parts.")
+    for flag in _FOR_SCENES:
+        require(is_of_scenes or not getattr(options, flag), f"--{flag} is for models of scenes.")
     if options.top and model.task != "classify":
         warn("--top has no effect: it is for classifiers.")
-    if options.batch_size and model.task == "segment":
+    if options.batch_size and is_of_parts:
         warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
     if isinstance(model, SceneModel):
         classify_delivery(model, options)
@@ -128,9 +124,8 @@ def _classes(
         first = next(iter(ranked))
         print(f"{path}: " + (f"{UNKNOWN}, nearest to {first}" if odd else likeliest))
         if options.json:
-            records.append(
-                {"path": str(path), "class": found, "nearest": first, "probabilities": ranked}
-            )
+            record = {"path": str(path), "class": found, "nearest": first, "probabilities": ranked}
+            records.append(record)
     if table is not None:
         header = ["path", "class", "probability", *(f"p({name})" for name in names), "nearest"]
         columns = zip(paths, classes, shares, nearest, strict=True)

@@ -30,6 +30,7 @@ from point2vec.utils.files import replacing, write_json
 _TITLES = {"svm": "SVM as in the paper", "svm_standardised": "SVM, standardised", "knn": "1-NN"}
 _COLUMNS = "trained", "untrained", "stricter control"
 _FRACTIONS = [0.01, 0.1, 1.0]
+_RIVALS = {"target": ["corruptions", "label_fractions"], "folds": ["corruptions", "val_fraction"]}
 Results = dict[str, Any]
 
 
@@ -58,12 +59,7 @@ def probe_parser() -> Parser:
     add("--seed", type=whole, default=0, help="of the controls and of all draws (default: 0)")
     add("-o", "--output", type=Path, help="write a model to this .safetensors file")
     add("--fit_on_all", action="store_true", help="fit that model on the held-out clouds too")
-    add(
-        "--plot",
-        type=Path,
-        metavar="PNG",
-        help="of --target against the truth (default: beside -o)",
-    )
+    add("--plot", type=Path, metavar="PNG", help="--target against the truth (default: beside -o)")
     parser.set_defaults(batch_size=32)
     return parser
 
@@ -76,9 +72,8 @@ def run_probe(arguments: list[str]) -> None:
     opened = _open(model, options)
     model = model.with_channels(opened.preprocessing.channels)
     taught = Seen(model.seen.trained) if model.head else Seen()  # pretraining shows no labels
-    seen = taught.after(
-        opened.train.fingerprints, opened.val.fingerprints if opened.val else taught.validated
-    )
+    validated = opened.val.fingerprints if opened.val else taught.validated
+    seen = taught.after(opened.train.fingerprints, validated)
     how, corpus = opened.preprocessing, without_trained(opened, seen.trained)
     print(corpus.summary())
     split = "val" if options.val_fraction or opened.test is None else "test"
@@ -127,17 +122,18 @@ def run_probe(arguments: list[str]) -> None:
         fitted = probes.joined([of["trained"] for of in embedded[used]])
         made = probes.with_linear_head(model, fitted, corpus, seen)
         made.save(options.output)
-        _report(made, len(fitted.labels), embedded[1]["trained"], corpus, options)
+        kind = f"a model of {options.target}" if options.target else "a classifier"
+        report = f"Wrote {options.output}, {kind} that is fitted on {len(fitted.labels):,} clouds"
+        if not (options.fit_on_all or options.target):
+            report += f" and scores {_accuracy(made, embedded[1]['trained'], corpus)} on the others"
+        print(report)
 
 
 def _claim_outputs(options: argparse.Namespace) -> None:
     require(options.output or not options.fit_on_all, "--fit_on_all is for the model of -o.")
     require(options.target or not options.plot, "--plot is for --target.")
     require(options.folds != 1, "--folds must be 2 or more.")
-    for flag, rivals in (
-        ("target", ["corruptions", "label_fractions"]),
-        ("folds", ["corruptions", "val_fraction"]),
-    ):
+    for flag, rivals in _RIVALS.items():
         for rival in rivals if getattr(options, flag) else ():
             require(getattr(options, rival) in (None, 0), f"--{rival} does not go with --{flag}.")
     inputs = [options.checkpoint, options.data_dir, options.labels]
@@ -145,9 +141,8 @@ def _claim_outputs(options: argparse.Namespace) -> None:
     if options.output is not None:
         require_suffix(options.output, [".safetensors"])
         data = [str(Path(options.data_dir).expanduser().resolve()), options.variant, options.labels]
-        outputs.claim_model(
-            options.output, options.checkpoint, *data, *filter(None, [options.target])
-        )
+        data += filter(None, [options.target])
+        outputs.claim_model(options.output, options.checkpoint, *data)
         if options.target and not options.plot:
             options.plot = options.output.with_suffix(".png")
     if options.plot:
@@ -188,9 +183,7 @@ class _Tables:
         results, rows = Results(), dict[str, list[float]]()
         for one in options.label_fractions or _FRACTIONS:
             few = {x: [of.with_share(one, options.seed) for of in own] for x, own in trials.items()}
-            scores = {
-                name: probes.score_trials("svm_standardised", own) for name, own in few.items()
-            }
+            scores = {x: probes.score_trials("svm_standardised", own) for x, own in few.items()}
             clouds = len(few["trained"][0].fitted.labels)
             results[f"{one:g}"] = {"clouds": clouds, **scores}
             rows[f"{100 * one:g}% of the labels ({clouds:,})"] = [*scores.values()]
@@ -205,9 +198,7 @@ class _Tables:
     def numbers(self, trials: dict[str, list[Trial]], options: argparse.Namespace) -> Results:
         truth, results = np.concatenate([of.scored.labels for of in trials["trained"]]), Results()
         for name, own in trials.items():
-            found = np.concatenate(
-                [fit_line(*of.fitted).predict(of.scored.embeddings) for of in own]
-            )
+            found = np.concatenate([fit_line(*x.fitted).predict(x.scored.embeddings) for x in own])
             results[name] = metrics.regression_scores(truth, found)
             if options.plot and name == "trained":
                 with replacing(options.plot) as draft:
@@ -231,19 +222,8 @@ def _bounds(accuracy: float, count: int, is_wanted: bool) -> str:
     return f" {metrics.interval_text(accuracy, count)}" if is_wanted else ""
 
 
-def _report(
-    made: Model,
-    count: int,
-    held_out: Embedded,
-    corpus: Corpus[CloudSet],
-    options: argparse.Namespace,
-) -> None:
-    kind = f"a model of {options.target}" if options.target else "a classifier"
-    report = f"Wrote {options.output}, {kind} that is fitted on {count:,} clouds"
-    if not (options.fit_on_all or options.target):
-        found = made.head.layers(torch.from_numpy(held_out.embeddings)).argmax(1).numpy()
-        truth = np.array(corpus.class_names)[held_out.labels]
-        accuracy = np.mean(np.array(made.class_names)[found] == truth)
-        bounds = _bounds(accuracy, len(truth), not corpus.is_benchmark)
-        report += f" and scores {accuracy:.1%}{bounds} on the others"
-    print(report)
+def _accuracy(classifier: Model, held_out: Embedded, corpus: Corpus[CloudSet]) -> str:
+    found = classifier.head.layers(torch.from_numpy(held_out.embeddings)).argmax(1).numpy()
+    truth = np.array(corpus.class_names)[held_out.labels]
+    accuracy = np.mean(np.array(classifier.class_names)[found] == truth)
+    return f"{accuracy:.1%}{_bounds(accuracy, len(truth), not corpus.is_benchmark)}"

@@ -28,16 +28,15 @@ _MOST_CODES = 256
 
 def score_parser() -> Parser:
     parser = Parser("score", __doc__)
-    parser.add_argument("result", type=Path, help="a classified file, or a folder")
-    parser.add_argument("reference", type=Path, help="the same points, with their true classes")
-    parser.add_argument(
+    add = parser.add_argument
+    add("result", type=Path, help="a classified file, or a folder")
+    add("reference", type=Path, help="the same points, with their true classes")
+    add(
         "--classes",
         type=_classes,
         help="each class's codes, as --data.classes of `fit` (default: a class for each code)",
     )
-    parser.add_argument(
-        "--label_column", type=column, help="the reference's field, if not the classification"
-    )
+    add("--label_column", type=column, help="the reference's field, if not the classification")
     parser.add_shared("--columns", "--json", "--overwrite")
     return parser
 
@@ -47,10 +46,8 @@ def _classes(text: str) -> dict[str, tuple[int, ...]]:
         classes = yaml.safe_load(text)
         return dict(zip(map(str, classes), codes_of(classes), strict=True))
     except (yaml.YAMLError, TypeError, AttributeError, UserError) as error:
-        example = EXAMPLE_CLASSES.partition(" ")[2]
-        raise argparse.ArgumentTypeError(
-            f"needs two or more, each code once, as {example}"
-        ) from error
+        message = f"needs two or more, each code once, as {EXAMPLE_CLASSES.partition(' ')[2]}"
+        raise argparse.ArgumentTypeError(message) from error
 
 
 def run_score(arguments: list[str]) -> None:
@@ -150,10 +147,8 @@ def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pair
             piece.take(slice(count, None)) if len(piece.points) > count else next(side, None)
             for piece, side in zip((ours, theirs), sides, strict=True)
         )
-    require(
-        ours is None and theirs is None,
-        f"{result}: has {'fewer' if ours is None else 'more'} points than {reference}.",
-    )
+    which = "fewer" if ours is None else "more"
+    require(ours is None and theirs is None, f"{result}: has {which} points than {reference}.")
     return pairs
 
 

@@ -29,13 +29,7 @@ _FEWSHOT = """Few-shot accuracy: a full fine-tune for each fold, or a probe on f
 
 Further arguments (-c OVERLAY, --model.*, --trainer.*) change configs/fewshot.yaml.
 """
-_DECIDED_HERE = (
-    "--ckpt_path",
-    "--model.pretrained_ckpt_path",
-    "--data.data_dir",
-    "--seed_everything",
-    "--task",
-)
+_NOT_FOR_FEWSHOT = "--ckpt_path", "--seed_everything", "--task"
 
 
 def _settings(command: str, arguments: list[str], description: str) -> Settings:
@@ -72,18 +66,15 @@ def run_test(arguments: list[str]) -> None:
 def fewshot_parser() -> Parser:
     parser = Parser("fewshot", _FEWSHOT)
     parser.add_shared(*MODEL, "--labels", *READING)
-    parser.add_argument("data_dir", help="the published ModelNetFewshot, or any labelled folder")
-    parser.add_argument("--way", type=positive, default=5, help="classes a fold (default: 5)")
-    parser.add_argument("--shot", type=positive, default=10, help="clouds a class (default: 10)")
-    parser.add_argument("--folds", type=positive, default=10, help="folds to run (default: 10)")
-    parser.add_argument("--seed", type=int, default=0, help="of the episodes and runs (default: 0)")
-    parser.add_argument(
-        "--frozen", action="store_true", help="fit a standardised SVM on frozen features instead"
-    )
-    parser.add_argument(
-        "--from_scratch", action="store_true", help="use the architecture without its weights"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("data_dir", help="the published ModelNetFewshot, or any labelled folder")
+    add("--way", type=positive, default=5, help="classes a fold (default: 5)")
+    add("--shot", type=positive, default=10, help="clouds a class (default: 10)")
+    add("--folds", type=positive, default=10, help="folds to run (default: 10)")
+    add("--seed", type=int, default=0, help="of the episodes and runs (default: 0)")
+    add("--frozen", action="store_true", help="fit a standardised SVM on frozen features instead")
+    add("--from_scratch", action="store_true", help="use the architecture without its weights")
+    add(
         "--json",
         type=Path,
         metavar="FILE",
@@ -106,15 +97,15 @@ def _usual(options: argparse.Namespace) -> list[str]:
 def run_fewshot(arguments: list[str]) -> None:
     options, overrides = fewshot_parser().parse_known_args(arguments)
     require(options.way > 1 and options.seed >= 0, "--way must be 2 or more, and --seed 0 or more.")
+    fixed = ["--model.pretrained_ckpt_path", str(options.checkpoint)]
+    fixed += ["--data.data_dir", options.data_dir]
     for flag in overrides:
         require(
-            flag.partition("=")[0] not in _DECIDED_HERE,
+            flag.partition("=")[0] not in (*_NOT_FOR_FEWSHOT, *fixed[::2]),
             f"{flag} does not apply to fewshot, which takes CHECKPOINT, DATA_DIR and --seed.",
         )
     # A sweep continues its results, and tells them from other files by itself.
     Outputs([options.checkpoint, options.data_dir], "fewshot", overwrite=True).claim(options.json)
-    fixed = ["--model.pretrained_ckpt_path", str(options.checkpoint)]
-    fixed += ["--data.data_dir", options.data_dir]
     if options.encoder is not None:
         fixed += ["--model.encoder.name", options.encoder]
     for name in ("up_axis", "drop_strays", "labels", "columns", "skip_bad_files"):
