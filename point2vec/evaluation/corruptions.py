@@ -189,15 +189,12 @@ class Corruptions:
     def scores(self, accuracies: Sequence[float]) -> dict[str, Any]:
         """From the accuracy on each of `sets`."""
         table = np.reshape(accuracies[1:], (len(CORRUPTIONS), len(LEVELS)))
-        levels = {
-            corrupt.__name__: row.tolist() for corrupt, row in zip(CORRUPTIONS, table, strict=True)
-        }
+        levels = dict(zip((one.__name__ for one in CORRUPTIONS), table.tolist(), strict=True))
         scores = {"source": self.source, "clean": accuracies[0], "levels": levels}
         scores["mean"] = float(table.mean())
         if self.folder is not None:
-            scores["mCE"] = float(
-                np.mean((1 - table.mean(1)) / (1 - np.array([*CORRUPTIONS.values()])))
-            )
+            errors_of_dgcnn = 1 - np.array([*CORRUPTIONS.values()])
+            scores["mCE"] = float(np.mean((1 - table.mean(1)) / errors_of_dgcnn))
         return scores
 
 

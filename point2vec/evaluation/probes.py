@@ -48,6 +48,9 @@ class Embedded(NamedTuple):
     embeddings: np.ndarray  # (clouds, D)
     labels: np.ndarray  # (clouds,)
 
+    def take(self, rows: np.ndarray) -> "Embedded":
+        return Embedded(self.embeddings[rows], self.labels[rows])
+
 
 class Trial(NamedTuple):
     fitted: Embedded
@@ -55,13 +58,8 @@ class Trial(NamedTuple):
 
     def with_share(self, share: float, seed: int) -> "Trial":
         """With only this share of the labels to fit on."""
-        return Trial(
-            _rows(self.fitted, stratified_share(self.fitted.labels, share, seed)), self.scored
-        )
-
-
-def _rows(clouds: Embedded, rows: np.ndarray) -> Embedded:
-    return Embedded(clouds.embeddings[rows], clouds.labels[rows])
+        kept = stratified_share(self.fitted.labels, share, seed)
+        return Trial(self.fitted.take(kept), self.scored)
 
 
 def joined(parts: list[Embedded]) -> Embedded:
@@ -77,15 +75,14 @@ def folds_of(clouds: Embedded, twins: np.ndarray, count: int, seed: int) -> list
         warnings.filterwarnings("ignore", "The least populated class")  # it is still scored
         folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
         splits = list(folds.split(twins, strata(clouds.labels), twins))
-    return [Trial(_rows(clouds, rest), _rows(clouds, own)) for rest, own in splits if len(own)]
+    return [Trial(clouds.take(rest), clouds.take(own)) for rest, own in splits if len(own)]
 
 
 def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
     """The clouds to fit on, and those to score."""
     if corpus.has_numbers:
-        require(
-            len(corpus.train) >= _FEWEST_NUMBERS, f"{name}: has too few clouds to fit a number."
-        )
+        is_enough = len(corpus.train) >= _FEWEST_NUMBERS
+        require(is_enough, f"{name}: has too few clouds to fit a number.")
         return corpus.train, corpus.to_evaluate(prefer)
     held_out, classes = corpus.held_out(prefer), len(np.unique(corpus.train.labels))
     require(
@@ -161,8 +158,7 @@ def _svm(train: Embedded, test: np.ndarray) -> np.ndarray:
 
 def _exact_plane(train: Embedded, own: np.ndarray, rival: np.ndarray) -> np.ndarray:
     """The weights and then the bias of a plane that is positive on the `rival` rows."""
-    rows = np.r_[own, rival]
-    machine = SVC(kernel="linear", C=SVM_C).fit(train.embeddings[rows], train.labels[rows])
+    machine = SVC(kernel="linear", C=SVM_C).fit(*train.take(np.r_[own, rival]))
     return np.append(machine.coef_, machine.intercept_)
 
 
@@ -243,27 +239,22 @@ def score_trials(probe: str, trials: list[Trial]) -> float:
 
 def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet], seen: Seen) -> Model:
     how, names, device = corpus.preprocessing, corpus.class_names, next(model.parameters()).device
+    head: dict[str, Any] = {}
     if corpus.has_numbers:
         line = fit_line(*clouds)
-        head: dict[str, Any] = {"layers.0.weight": line.weights[None], "layers.0.bias": [0.0]}
-        head |= {
-            "of_sizes": [0.0] * SIZE_WIDTH,
-            "centre": line.bias,
-            "spread": 1.0,
-            "is_log": line.is_log,
-        }
+        weight, bias = line.weights[None], np.zeros(1)
+        head = {"centre": line.bias, "spread": 1.0, "is_log": line.is_log}
+        head["of_sizes"] = [0.0] * SIZE_WIDTH
     else:
         weight, bias, classes = _logistic_regression(clouds)
-        head, names = (
-            {"layers.0.weight": weight, "layers.0.bias": bias},
-            tuple(names[x] for x in classes),
-        )
+        names = tuple(names[x] for x in classes)
         remembered = clouds.embeddings[of_every_class(clouds.labels)]
         seen = seen.with_embeddings(
             remembered, lambda x: _embedded(model.encoder, how, x.to(device)), how
         )
     task, config = "regress" if corpus.has_numbers else "classify", ClassifierConfig(kind="linear")
     manifest = Manifest(task, model.manifest.encoder, how, config, names)
+    head |= {"layers.0.weight": weight, "layers.0.bias": bias}
     weights = model.encoder.state_dict(prefix="encoder.")
     weights |= {f"head.{key}": torch.tensor(value) for key, value in head.items()}
     return build(Stored(Path("probe"), "probe", manifest, weights, seen=seen))

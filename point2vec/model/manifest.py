@@ -32,6 +32,7 @@ _HEADS: dict[str, Any] = {
     "segment_scenes": SceneHeadConfig,
 }
 BEST_KEY = "point2vec_best"  # only in memory; a run keeps it in best.json
+_OF_BAD_JSON = ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,10 @@ class Manifest:
 
     def build(self) -> tuple[Encoder, Any]:
         """The untrained network, for a task and a `Model` alike: the encoder, and any head."""
-        head, classes = self.head, len(self.class_names)
-        columns = count_columns(self.preprocessing.channels)
+        head, classes, channels = self.head, len(self.class_names), self.preprocessing.channels
+        columns = count_columns(channels)
         encoder = build_encoder(self.encoder, columns)
         if isinstance(head, ClassifierConfig):
-            channels = self.preprocessing.channels
             if self.task == "regress":
                 return encoder, Regressor(head, encoder.width, channels)
             return encoder, Classifier(head, encoder.width, classes, channels)
@@ -127,14 +127,7 @@ class Manifest:
                 checked("class_names", values["class_names"], tuple[str, ...]),
                 checked("parts", values["parts"], Parts | None),
             )
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-            OverflowError,
-            RecursionError,
-        ) as error:
+        except _OF_BAD_JSON as error:
             cause = str(error if isinstance(error, UserError) else repr(error)).removesuffix(".")
             is_whole = isinstance(error, _WrongEncoder)
             message = f"{path}: {'' if is_whole else 'its manifest cannot be used: '}{cause}."

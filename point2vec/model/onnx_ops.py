@@ -33,7 +33,7 @@ from point2vec.data.strays import (
 OPSET = 18
 op: Any = opset18  # its annotations do not admit the Python constants that it accepts
 Value = Any  # a node of the graph that is being built
-_TO_FLOAT, _TO_DOUBLE = TensorProto.FLOAT, TensorProto.DOUBLE
+_TO_FLOAT = TensorProto.FLOAT
 _SQUARINGS = 4  # of the links between candidates, which then reach across the largest island
 _POWERS = 40  # squarings of a matrix, after which only its largest eigenvector is left
 
@@ -230,14 +230,10 @@ def _preprocess(raw: Value, num_points: Value, fewest: Value, scale: Value, turn
 def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.ModelProto:
     """`model` takes sampled `points`, and perhaps `queries`. The result takes raw `points`."""
     double, single = cast(Any, DOUBLE), cast(Any, FLOAT)
+    inputs = [double["N", 3], INT64, INT64, DOUBLE, double[3, 3]]
+    results = [single[1, how.num_points, 3], single[1, "N", 3], single[1, how.num_points, 7]]
     first = _preprocess.to_model_proto(
-        input_types=[double["N", 3], INT64, INT64, DOUBLE, double[3, 3]],
-        output_types=[
-            single[1, how.num_points, 3],
-            single[1, "N", 3],
-            single[1, how.num_points, 7],
-        ],
-        ir_version=model.ir_version,
+        input_types=inputs, output_types=results, ir_version=model.ir_version
     )
     first = inliner.inline_local_functions(first)
     settings = {
@@ -246,9 +242,8 @@ def with_preprocessing(model: onnx.ModelProto, how: Preprocessing) -> onnx.Model
         "scale": np.float64(how.scale or 0),
         "turn": np.zeros((3, 3)) if how.up_axis == "any" else turn_y_up(np.eye(3), how.up_axis),
     }
-    first.graph.initializer.extend(
-        numpy_helper.from_array(np.array(v), k) for k, v in settings.items()
-    )
+    for name, value in settings.items():
+        first.graph.initializer.append(numpy_helper.from_array(np.array(value), name))
     del first.graph.input[1:]
     first = onnx.compose.add_prefix(first, "raw_")
     sources = {"points": "raw_sized" if how.channels else "raw_sample", "queries": "raw_queries"}

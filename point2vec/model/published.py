@@ -112,10 +112,9 @@ _LAYOUTS = [
 
 def convert_published(contents: dict[str, Any], path: Path) -> tuple[str, Manifest, Weights]:
     theirs = contents.get("state_dict") or contents.get("base_model")
+    unknown = f"{path}: is no checkpoint that point2vec knows"
     if not isinstance(theirs, dict) or not all(isinstance(v, Tensor) for v in theirs.values()):
-        raise UserError(
-            f"{path}: is no checkpoint that point2vec knows; it has {first_few(contents)}."
-        )
+        raise UserError(f"{unknown}; it has {first_few(contents)}.")
     theirs = {str(key).removeprefix("module."): value for key, value in theirs.items()}
     for mark, name, task, table in _LAYOUTS:
         if not any(key.startswith(mark) for key in theirs):
@@ -127,9 +126,7 @@ def convert_published(contents: dict[str, Any], path: Path) -> tuple[str, Manife
         except KeyError as error:
             raise UserError(f"{path}: as a {name} file, it lacks or misnames {error}.") from error
         return f"published {name}", manifest, weights
-    raise UserError(
-        f"{path}: is no checkpoint that point2vec knows; its keys are {first_few(theirs)}."
-    )
+    raise UserError(f"{unknown}; its keys are {first_few(theirs)}.")
 
 
 def first_few(keys: Any, most: int = 12) -> str:
