@@ -94,9 +94,8 @@ def surroundings(
     tile: Tile, centre: np.ndarray, radius: float, shape: np.ndarray | None = None
 ) -> Surroundings:
     cell_size, half = tile.voxel_size * VOXELS_A_CELL, radius + (0 if shape is None else shape)
-    index, cells = cells_within(
-        tile, *cell_of(np.stack([centre - half, centre + half]), tile.voxel_size)
-    )
+    corners = cell_of(np.stack([centre - half, centre + half]), tile.voxel_size)
+    index, cells = cells_within(tile, *corners)
     distances = distances_of((cells + 0.5) * cell_size - centre, shape)
     order, starts = distances.argsort(), tile.array("cell_starts")
     index = index[order]
@@ -117,9 +116,8 @@ def cut(
         most = max(min(most, (_WIDEST_BLOCK / 2 + _MARGIN) * cell_size - shape.max()), covering)
     around = surroundings(tile, centre, most + 2 * cell_size, shape)
     enough = count if sparser is None else round(count / sparser.share)
-    radius = (
-        max(around.radius_of(enough, most), covering) + (1.5 if shape is None else 1) * cell_size
-    )
+    margin = (1.5 if shape is None else 1) * cell_size
+    radius = max(around.radius_of(enough, most), covering) + margin
     cells, starts = around.numbers[around.distances <= radius], tile.array("cell_starts")
     voxels = ranges(starts[cells], starts[cells + 1])
     lows = tile.array("cell_lows")[cells].repeat(starts[cells + 1] - starts[cells])
@@ -142,10 +140,8 @@ def cut(
         anchors[others] = KDTree(points[shown]).query(points[others])[1]
     weights = (1 - (distances.clip(0) / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
     of_voxels = voxels, firsts, ends, anchors, weights.astype(np.float32)
-    repeated = np.arange(count) % len(shown)
-    return Crop(
-        centre, firsts[shown][repeated], sparser is not None, *(of[inside] for of in of_voxels)
-    )
+    repeated = np.resize(firsts[shown], count)
+    return Crop(centre, repeated, sparser is not None, *(of[inside] for of in of_voxels))
 
 
 class Sparser(NamedTuple):

@@ -25,15 +25,8 @@ from point2vec.scenes.labelling import Labelling, Survey, survey
 from point2vec.scenes.receipts import without_predictions
 from point2vec.scenes.sorting import build_tile
 from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
+from point2vec.utils import files
 from point2vec.utils.errors import UserError, require, warn
-from point2vec.utils.files import (
-    cache_home,
-    cache_root,
-    cached,
-    each_file,
-    require_no_bad_files,
-    warn_of_first_few,
-)
 
 VOXELS_A_CROP = 2048  # for the length of an epoch, which is about one pass over the tiles
 _SHORTEST_EPOCH, _VALIDATION_CROPS = 1024, 128
@@ -156,9 +149,8 @@ class SceneSet(Split):
                 for label, own in enumerate(ranks):
                     rows = first + np.flatnonzero(labels == label)
                     here = own[slice(*own.searchsorted([seen[label], seen[label] + len(rows)]))]
-                    drawn.append(
-                        np.column_stack(np.broadcast_arrays(index, rows[here - seen[label]], label))
-                    )
+                    chosen = rows[here - seen[label]]
+                    drawn.append(np.column_stack(np.broadcast_arrays(index, chosen, label)))
                     seen[label] += len(rows)
         return np.unique(np.concatenate(drawn), axis=0)
 
@@ -176,13 +168,12 @@ class SceneSet(Split):
 
 def _find_tiles(root: Path, val_fraction: float) -> tuple[dict[str, list[Path]], bool]:
     """Each split's files, and whether the folder has no splits of its own."""
-    require(root.is_dir(), f"{root} is not a folder. Point --data.data_dir at a folder of tiles.")
+    advice = "Point --data.data_dir at a folder of tiles."
+    require(root.is_dir(), f"{root} is not a folder. {advice}")
     splits: dict[str | None, list[Path]] = defaultdict(list)
     for path in without_predictions(cloud_files(root)):
         splits[split_in(path.relative_to(root))].append(path)
-    require(
-        splits, f"{root} holds no point cloud files. Point --data.data_dir at a folder of tiles."
-    )
+    require(splits, f"{root} holds no point cloud files. {advice}")
     if None in splits and len(splits) > 1:
         raise UserError(
             f"{root}: only some tiles lie in a train, val or test folder. Move the others there, "
@@ -209,27 +200,26 @@ def _pack(
     notes, problems, surveys = [], dict[Path, str](), dict[str, Survey]()
 
     def build(path: Path, folder: Path) -> dict[str, Any]:
-        print(f"Packing {path} into {cache_root()}", file=sys.stderr)
+        print(f"Packing {path} into {files.cache_root()}", file=sys.stderr)
         return {"survey": survey(build_tile(path, how, options, folder, hidden))}
 
     def packed(path: Path) -> Tile:
         source = [path.resolve().as_posix(), how.cache_key, repr(options), hidden]
-        folder, contents = cached(
-            cache_home("tile", source), cloud_state(path), partial(build, path)
-        )
+        home = files.cache_home("tile", source)
+        folder, contents = files.cached(home, cloud_state(path), partial(build, path))
         notes.extend(contents["warnings"])
         surveys[str(path)] = Survey(*contents["survey"])
         return replace(Tile.open(folder), name=str(path))
 
     split_of = {path: split for split, paths in splits.items() for path in paths}
     tiles: dict[str, list[Tile]] = {split: [] for split in ("train", *splits)}
-    for path, tile in each_file([*split_of], packed, "Packing", problems):
+    for path, tile in files.each_file([*split_of], packed, "Packing", problems):
         if tile.point_count:
             tiles[split_of[path]].append(tile)
         else:
             notes.append(f"{path}: holds no points, and is passed over.")
-    warn_of_first_few(notes)
-    require_no_bad_files(problems.values(), config.skip_bad_files, config.root)
+    files.warn_of_first_few(notes)
+    files.require_no_bad_files(problems.values(), config.skip_bad_files, config.root)
     require(any(tiles.values()), f"{config.root}: has no tile with points.")
     filled = {split: tuple(of) for split, of in tiles.items() if of or split == "train"}
     return filled, Labelling.of(surveys, config.fully_labelled)

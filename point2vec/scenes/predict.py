@@ -24,7 +24,7 @@ from point2vec.scenes.ground import Ground, ground_of
 from point2vec.scenes.head import Described, SceneHead, centred
 from point2vec.scenes.sorting import temporary_tile
 from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
-from point2vec.utils.errors import require
+from point2vec.utils.errors import UserError
 
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 _FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
@@ -50,9 +50,8 @@ class SceneRunner:
     crops_at_once: int | None = None  # by default what suits the device
 
     def __post_init__(self) -> None:
-        require(
-            not self.encoder.training, "The model is in training mode: call model.eval() first."
-        )
+        if self.encoder.training:
+            raise UserError("The model is in training mode: call model.eval() first.")
 
     def classify(self, scan: Path | Cloud, options: ReadOptions, keeping: Keeping) -> Classified:
         """Read and sort, cut, run and blend, and lay the classes over the scan's own codes."""

@@ -25,15 +25,8 @@ from point2vec.cloud import (
 from point2vec.data.preprocessing import Preprocessing, require_valid
 from point2vec.formats import ReadOptions, read_scan, with_labels
 from point2vec.formats.base import UNITS
+from point2vec.scenes import extent
 from point2vec.scenes.codes import NOISE, count_codes
-from point2vec.scenes.extent import (
-    HASH_BITS,
-    SPARSEST,
-    Sample,
-    density_of,
-    position_hash,
-    why_not_metres,
-)
 from point2vec.scenes.noise import raise_pits
 from point2vec.scenes.tile import (
     DESCRIPTION,
@@ -100,9 +93,8 @@ def build_tile(
     name, voxel_size = "cloud" if isinstance(scan, Cloud) else str(scan), how.voxel_size
     spool, unit = _Spool(folder / "unsorted", name, voxel_size, how.channel_names), None
     (folder / "file_codes").touch()
-    for piece in (
-        [_with_unit(scan, options)] if isinstance(scan, Cloud) else read_scan(scan, options)
-    ):
+    pieces = [_with_unit(scan, options)] if isinstance(scan, Cloud) else read_scan(scan, options)
+    for piece in pieces:
         piece, unit = _upright(piece, how, name), piece.unit
         if piece.finite is not None:  # only a file that is read in one piece has such rows
             _append(folder / "finite", piece.finite)
@@ -112,16 +104,17 @@ def build_tile(
             is_hidden = np.isin(codes, hidden) | (some.attributes.get("withheld", 0) == 1)
             spool.add(some, is_hidden)
     if spool.count:
-        density = density_of(sample := spool.sample.values["points"], spool.sample.stride)
-        oddity = unit is None and why_not_metres(sample, density, voxel_size)
+        density = extent.density_of(sample := spool.sample.values["points"], spool.sample.stride)
+        oddity = unit is None and extent.why_not_metres(sample, density, voxel_size)
         require(
             not oddity,
             f"{name}: states no unit, and does not seem to be in metres: it {oddity}. Give --unit "
             "m, ft, cm or mm (in `fit`, --data.unit; in Python, unit=). If it is in degrees, "
             "project it first. If it is a single object, use a model of objects.",
         )
-        if density and (spacing := density**-0.5) > SPARSEST * voxel_size:
-            voxel_size = spool.voxel_size = 2 * spacing / SPARSEST  # or each point would be a crop
+        if density and (spacing := density**-0.5) > extent.SPARSEST * voxel_size:
+            # Or else each point would be a crop.
+            voxel_size = spool.voxel_size = 2 * spacing / extent.SPARSEST
     done = voxels = 0
     for records in spool.in_bands():
         records = _in_voxel_order(records, voxel_size)
@@ -183,7 +176,7 @@ class _Spool:
         self.code_counts: Counter[int] = Counter()
         self.available: set[str] = set()
         self.filled: set[str] = set()
-        self.sample = Sample()
+        self.sample = extent.Sample()
 
     def add(self, piece: Cloud, is_hidden: np.ndarray) -> None:
         self.fingerprint += fingerprint(piece.points)
@@ -275,9 +268,9 @@ def _in_voxel_order(records: np.ndarray, voxel_size: float) -> np.ndarray:
     cell = np.unique(key_of(*cells.T), return_inverse=True)[1]
     heights, height = np.unique(points[:, 2], return_inverse=True)
     keys = ((cell * side + within[:, 1]) * side + within[:, 0]) * len(heights) + height
-    spare = min(63 - int(keys.max()).bit_length(), HASH_BITS)
+    spare = min(63 - int(keys.max()).bit_length(), extent.HASH_BITS)
     # Without the hash, the file's order would choose among equal heights.
-    tie_break = position_hash(points).view(np.int64) >> HASH_BITS - spare
+    tie_break = extent.position_hash(points).view(np.int64) >> extent.HASH_BITS - spare
     return records.take((keys << spare | tie_break).argsort())
 
 

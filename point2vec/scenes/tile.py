@@ -11,18 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from point2vec.cloud import (
-    Attributes,
-)
+from point2vec.cloud import Attributes
 
 DESCRIPTION = "tile.json"
 # One file each. Points are sorted by cell, then by voxel, and within a voxel from the lowest up.
 OF_POINTS: dict[str, Any] = {
     "points": np.dtype((np.float64, 3)),  # metres, z up
     "codes": np.dtype(np.int32),  # the file's classes
-    "rows": np.dtype(
-        np.int64
-    ),  # its place among the file's points, of which hidden ones are absent
+    "rows": np.dtype(np.int64),  # its place among the file's points, which include hidden ones
 }
 _ARRAYS: dict[str, Any] = OF_POINTS | {
     "voxel_starts": np.dtype(np.int64),  # each voxel's first point, and then the number of points
