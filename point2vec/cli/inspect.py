@@ -33,11 +33,13 @@ from point2vec.model import loading
 from point2vec.model.loading import is_a_models_name
 from point2vec.model.model import build
 from point2vec.ops import dispatch
+from point2vec.scenes.codes import count_codes
 from point2vec.scenes.extent import Sample, density_of, why_not_metres
 from point2vec.utils.display import aligned, progress
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import cache_root, each_file, list_problems
 
+_INSPECT = "Say what a folder, a file or a checkpoint holds, and what is wrong."
 _SAMPLED_FILES = 25
 _USUAL_VOXEL = 0.5
 _PACKAGES = ("torch", "pytorch-lightning", "numpy", "numba", "triton", "pytorch3d")
@@ -52,9 +54,7 @@ _EXTRAS = {
 
 
 def inspect_parser() -> Parser:
-    parser = Parser(
-        "inspect", "Say what a folder, a file or a checkpoint holds, and what is wrong."
-    )
+    parser = Parser("inspect", _INSPECT)
     parser.add_argument("path", help="a data folder, a point cloud file or a checkpoint")
     parser.add_shared("--variant", "--labels", "--columns", "--encoder", "--unit")
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
@@ -167,7 +167,7 @@ def _scenes(root: Path, files: CloudFiles) -> None:
             corners, unit = [*corners, piece.points.min(0), piece.points.max(0)], piece.unit
             filled |= {name: None for name, of in piece.attributes.items() if not is_blank(of)}
             if piece.parts is not None:
-                codes.update(dict(zip(*np.unique(piece.parts, return_counts=True), strict=True)))
+                codes += count_codes(piece.parts)
         if not sample.count:
             return "0", *[""] * 5
         density = density_of(sample.values, sample.stride)
@@ -228,9 +228,8 @@ def _described(values: np.ndarray) -> str:
         return f"{kind}, none finite"
     low, high = float(known.min()), float(known.max())
     digits = 6 if values.dtype == np.float32 else 12
-    return f"{kind}, " + (
-        f"all {low:g}" if low == high else f"{low:.{digits}g} to {high:.{digits}g}"
-    )
+    span = f"all {low:g}" if low == high else f"{low:.{digits}g} to {high:.{digits}g}"
+    return f"{kind}, {span}"
 
 
 def _checkpoint(path: Path, encoder: str | None) -> None:

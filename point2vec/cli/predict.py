@@ -13,24 +13,19 @@ from point2vec.cli import MODEL, READING, Parser, positive
 from point2vec.cli.delivery import add_delivery_arguments, classify_delivery
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, mirrored
 from point2vec.cli.pictures import save_clouds
-from point2vec.cli.pictures.panels import Panel, label_colours
+from point2vec.cli.pictures.panels import part_panel
 from point2vec.cloud import Cloud, by_file_row
 from point2vec.formats import LAS_SUFFIXES
 from point2vec.model.model import UNKNOWN, Model, SceneModel
 from point2vec.model.seen import spread_out
+from point2vec.scenes.codes import count_codes
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
 
 LABELS_SUFFIX, PARTS_SUFFIX = ".labels.txt", ".parts.ply"
 Records = list[dict[str, Any]]
 _PART_FILES = LABELS_SUFFIX, PARTS_SUFFIX
-_MEANT_FOR = {
-    "category": ("segment", "segmenters of parts"),
-    **dict.fromkeys(
-        ["confidence", "keep", "reclassify", "resume", "shard"],
-        ("segment_scenes", "models of scenes"),
-    ),
-}
+_FOR_SCENES = "confidence", "keep", "reclassify", "resume", "shard"
 
 
 def predict_parser() -> Parser:
@@ -58,11 +53,13 @@ def run_predict(arguments: list[str]) -> None:
         f"(point2vec fit -c {'segment_scenes' if model.manifest.is_for_scenes else 'finetune'}), "
         "make a classifier with `point2vec probe -o`, or use `point2vec embed`.",
     )
-    for flag, (task, kind) in _MEANT_FOR.items():
-        require(not getattr(options, flag) or model.task == task, f"--{flag} is for {kind}.")
+    is_of_parts, is_of_scenes = model.task == "segment", model.task == "segment_scenes"
+    require(is_of_parts or not options.category, "--category is for segmenters of parts.")
+    for flag in _FOR_SCENES:
+        require(is_of_scenes or not getattr(options, flag), f"--{flag} is for models of scenes.")
     if options.top and model.task != "classify":
         warn("--top has no effect: it is for classifiers.")
-    if options.batch_size and model.task == "segment":
+    if options.batch_size and is_of_parts:
         warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
     if isinstance(model, SceneModel):
         classify_delivery(model, options)
@@ -127,9 +124,8 @@ def _classes(
         first = next(iter(ranked))
         print(f"{path}: " + (f"{UNKNOWN}, nearest to {first}" if odd else likeliest))
         if options.json:
-            records.append(
-                {"path": str(path), "class": found, "nearest": first, "probabilities": ranked}
-            )
+            record = {"path": str(path), "class": found, "nearest": first, "probabilities": ranked}
+            records.append(record)
     if table is not None:
         header = ["path", "class", "probability", *(f"p({name})" for name in names), "nearest"]
         columns = zip(paths, classes, shares, nearest, strict=True)
@@ -165,21 +161,17 @@ def _parts(
     def rows() -> Iterator[list[object]]:
         """Each file is done as its rows are asked for, so that memory does not grow."""
         for path, cloud in files.read(model, "Segmenting"):
-            labels = model.segment(cloud, options.category)
+            panel = part_panel(model, cloud, path.name, options.category)
+            labels = np.asarray(panel.labels)
             by_row = by_file_row(labels, cloud.finite, -1)
-            counts = zip(*np.unique(labels, return_counts=True), strict=True)
+            counts = count_codes(labels).items()
             print(f"{path}: " + ", ".join(f"part {p}: {n:,} points" for p, n in counts))
             if options.json:
                 records.append({"path": str(path), "labels": by_row.tolist()})
             if places:
-                up_axis = model.manifest.preprocessing.up_axis_of(cloud)
-                panel = Panel(
-                    path.name, cloud.points, label_colours(labels), up_axis, labels=labels
-                )
                 with replacing(Path(f"{places[path]}{LABELS_SUFFIX}")) as draft:
                     np.savetxt(draft, by_row, fmt="%d")
-                with replacing(Path(f"{places[path]}{PARTS_SUFFIX}")) as draft:
-                    save_clouds([panel], draft)
+                save_clouds([panel], Path(f"{places[path]}{PARTS_SUFFIX}"))
             if table is not None:
                 for row, point in enumerate(by_file_row(cloud.points, cloud.finite, np.nan)):
                     yield [str(path), row, *point, by_row[row]]

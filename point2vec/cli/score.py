@@ -16,6 +16,7 @@ from point2vec.data.config import EXAMPLE_CLASSES, codes_of
 from point2vec.evaluation import metrics
 from point2vec.formats import LAS_SUFFIXES, SUFFIXES, ReadOptions, read_scan
 from point2vec.formats.las import Blocks
+from point2vec.scenes.codes import count_pairs
 from point2vec.utils.display import aligned, as_percentages
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import each_file, list_problems, write_json
@@ -27,16 +28,15 @@ _MOST_CODES = 256
 
 def score_parser() -> Parser:
     parser = Parser("score", __doc__)
-    parser.add_argument("result", type=Path, help="a classified file, or a folder")
-    parser.add_argument("reference", type=Path, help="the same points, with their true classes")
-    parser.add_argument(
+    add = parser.add_argument
+    add("result", type=Path, help="a classified file, or a folder")
+    add("reference", type=Path, help="the same points, with their true classes")
+    add(
         "--classes",
         type=_classes,
         help="each class's codes, as --data.classes of `fit` (default: a class for each code)",
     )
-    parser.add_argument(
-        "--label_column", type=column, help="the reference's field, if not the classification"
-    )
+    add("--label_column", type=column, help="the reference's field, if not the classification")
     parser.add_shared("--columns", "--json", "--overwrite")
     return parser
 
@@ -46,10 +46,8 @@ def _classes(text: str) -> dict[str, tuple[int, ...]]:
         classes = yaml.safe_load(text)
         return dict(zip(map(str, classes), codes_of(classes), strict=True))
     except (yaml.YAMLError, TypeError, AttributeError, UserError) as error:
-        example = EXAMPLE_CLASSES.partition(" ")[2]
-        raise argparse.ArgumentTypeError(
-            f"needs two or more, each code once, as {example}"
-        ) from error
+        message = f"needs two or more, each code once, as {EXAMPLE_CLASSES.partition(' ')[2]}"
+        raise argparse.ArgumentTypeError(message) from error
 
 
 def run_score(arguments: list[str]) -> None:
@@ -126,6 +124,7 @@ def _by_name(paths: list[Path], root: Path) -> dict[str, Path]:
 
 def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pairs:
     pairs, done = Pairs(), 0
+    lowest = 0 if options.classes else 1  # code 0 is of no class, unless one lists it
     sides = (
         _labelled(result, ReadOptions(options.columns)),
         _labelled(reference, ReadOptions(options.columns, options.label_column)),
@@ -141,19 +140,15 @@ def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pair
                 f"{result}: its point {done + differs.argmax() + 1:,} is not that of {reference}. "
                 "Both must have the same points, in the same order and unit."
             )
-        is_scored = (true_codes > 0) & (true.attributes.get("withheld", 0) != 1)
-        both = true_codes[is_scored] << 32 | found_codes[is_scored].clip(0)
-        for key, size in zip(*np.unique(both, return_counts=True), strict=True):
-            pairs[divmod(int(key), 1 << 32)] += int(size)
+        is_scored = (true_codes >= lowest) & (true.attributes.get("withheld", 0) != 1)
+        pairs += count_pairs(true_codes[is_scored], found_codes[is_scored])
         done += count
         ours, theirs = (
             piece.take(slice(count, None)) if len(piece.points) > count else next(side, None)
             for piece, side in zip((ours, theirs), sides, strict=True)
         )
-    require(
-        ours is None and theirs is None,
-        f"{result}: has {'fewer' if ours is None else 'more'} points than {reference}.",
-    )
+    which = "fewer" if ours is None else "more"
+    require(ours is None and theirs is None, f"{result}: has {which} points than {reference}.")
     return pairs
 
 
@@ -173,7 +168,7 @@ def _step_of(path: Path) -> float:
 def _report(pairs: Pairs, classes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
     """Only the reference's points of a class count. Any other answer for one of them is wrong."""
     if classes is None:
-        codes = sorted({code for pair in pairs for code in pair} - {0})
+        codes = sorted({code for pair in pairs for code in pair if code > 0})
         require(len(codes) <= _MOST_CODES, f"There are {len(codes):,} codes. Give --classes.")
         classes = {str(code): (code,) for code in codes}
     label_of = {code: label for label, own in enumerate(classes.values()) for code in own}
