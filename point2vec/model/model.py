@@ -170,14 +170,18 @@ class Model(nn.Module):
         """As `forward`, and whether each cloud is unknown. Internal."""
 
         def both(posed: Tensor) -> Tensor:
-            pooled = self.head.pool(self.encoder, posed)
-            return torch.cat([self.head.layers(pooled), pooled], dim=1)
+            return torch.cat(self._logits_and_embeddings(posed), dim=1)
 
         found, classes = self.manifest.preprocessing.over_poses(both, points), len(self.class_names)
-        logits, pooled = found[:, :classes], found[:, classes:]
-        return logits, torch.zeros_like(logits[:, 0]) if self.unknown is None else self.unknown(
-            pooled
-        )
+        logits, embeddings = found[:, :classes], found[:, classes:]
+        if self.unknown is None:
+            return logits, torch.zeros_like(logits[:, 0])
+        return logits, self.unknown(embeddings)
+
+    def _logits_and_embeddings(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The embeddings are of the kind that `seen` holds."""
+        pooled, embeddings = self.head.pool_twice(self.encoder, points, bool(self.seen.is_early))
+        return self.head.layers(pooled), embeddings
 
     def with_channels(self, channels: tuple[Channel, ...]) -> "Model":
         """A copy whose encoder takes these channels too, and ignores them. Internal."""
@@ -192,7 +196,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def check_up_axis(self, clouds: Iterable[CloudLike]) -> None:
         """Refuse clouds that look more like a classifier's training clouds when they are turned."""
-        how, head = self.manifest.preprocessing, self.head
+        how = self.manifest.preprocessing
         if not self.checks_up_axis or not len(self.seen.embeddings) or how.up_axis == "any":
             return
         other: Axis = "z" if how.up_axis == "y" else "y"
@@ -202,10 +206,10 @@ class Model(nn.Module):
             for cloud in clouds:
                 with suppress(UserError):
                     both = [sample_one(cloud, one, device)[1] for one in (how, how.told(other))]
-                    pairs.append(head.pool(self.encoder, torch.cat(both)))
+                    pairs.append(self._logits_and_embeddings(torch.cat(both)))
         if pairs:
-            as_read, turned = torch.stack(pairs, dim=1)
-            differs = head.layers(as_read).argmax(1) != head.layers(turned).argmax(1)
+            logits, (as_read, turned) = (torch.stack(of, dim=1) for of in zip(*pairs, strict=True))
+            differs = logits[0].argmax(1) != logits[1].argmax(1)
             if self.unknown is not None:  # an object of another class is no better on its side
                 differs &= ~self.unknown(turned)
             self.seen.check_up_axis(as_read, turned, differs, (how.up_axis, other))

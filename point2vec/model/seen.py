@@ -24,6 +24,7 @@ from point2vec.utils.errors import require, warn
 T = TypeVar("T")
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
+_SINCE_FORMAT_4 = "decoys", "is_early"
 _AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
 # Upright shapes fail the test about once in twelve, so a few can only be warned of.
 _FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
@@ -53,6 +54,9 @@ class Seen:
     validated: np.ndarray = field(default_factory=_no_fingerprints)
     embeddings: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))
     decoys: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))  # see Unknown
+    # Whether both are from an early block. In the later ones, fine-tuning draws its clouds so
+    # close together that new clouds of the same classes would be unknown.
+    is_early: np.ndarray = field(default_factory=lambda: np.array(False))
 
     def after(self, trained: np.ndarray, validated: np.ndarray) -> Self:
         """Once it has also been trained, and validated, on these."""
@@ -61,18 +65,20 @@ class Seen:
 
     @torch.no_grad()
     def with_embeddings(
-        self, embeddings: np.ndarray, embed: Callable[[Tensor], Tensor], how: Preprocessing
+        self,
+        embeddings: np.ndarray,
+        embed: Callable[[Tensor], Tensor],
+        how: Preprocessing,
+        is_early: bool = False,
     ) -> Self:
         """`embed` takes sampled points on the CPU, as the model does."""
         plain = replace(how, up_axis="y", scale=None, channels=(), drop_strays=False)
         clouds = [plain.prepare(Cloud(one), "") for one in decoy_clouds(how.num_points)]
         points = plain.sample(make_batch(clouds, how.num_points).points)[0]
-        decoys = (
-            how.over_poses(embed, with_channels(points, {}, how.channels)).float().cpu().numpy()
-        )
-        width = decoys.shape[1] - SIZE_WIDTH * (SIZE in how.channel_names)
+        decoys = how.over_poses(embed, with_channels(points, {}, how.channels)).half().cpu().numpy()
+        decoys = decoys[:, : decoys.shape[1] - SIZE_WIDTH * (SIZE in how.channel_names)]
         return replace(
-            self, embeddings=embeddings.astype("f2"), decoys=decoys[:, :width].astype("f2")
+            self, embeddings=embeddings.astype("f2"), decoys=decoys, is_early=np.array(is_early)
         )
 
     def unknown(self, width: int) -> Unknown | None:
@@ -90,18 +96,16 @@ class Seen:
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Any], path: Path | str) -> Self:
         blanks = cls().to_tensors()
-        if PREFIX + "decoys" not in tensors:  # before format 4
-            del blanks[PREFIX + "decoys"]
         if blanks.keys().isdisjoint(tensors):
             return cls()
+        found = {PREFIX + name: blanks[PREFIX + name] for name in _SINCE_FORMAT_4} | {**tensors}
         for name, blank in blanks.items():
-            own = tensors.get(name)
-            is_alike = isinstance(own, Tensor) and (own.dtype, own.ndim) == (
-                blank.dtype,
-                blank.ndim,
+            own = found.get(name)
+            require(
+                isinstance(own, Tensor) and (own.dtype, own.ndim) == (blank.dtype, blank.ndim),
+                f"{path}: is damaged: its {name} is missing or of another type.",
             )
-            require(is_alike, f"{path}: is damaged: its {name} is missing or of another type.")
-        return cls(*(tensors[name].cpu().numpy() for name in blanks))
+        return cls(*(found[name].cpu().numpy() for name in blanks))
 
     def check_up_axis(
         self, as_read: Tensor, turned: Tensor, differs: Tensor, axes: tuple[str, str]

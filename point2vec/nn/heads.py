@@ -63,16 +63,25 @@ class Classifier(nn.Module):
 
     def pool(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Each cloud's embedding, followed by its sizes if the model has them."""
+        return self.pool_twice(encoder, points, early=False)[0]
+
+    def pool_twice(self, encoder: Encoder, points: Tensor, early: bool) -> tuple[Tensor, Tensor]:
+        """As `pool`. If `early`, the second is from the block a third of the way up."""
         patches = encoder.group(points)
         tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
         if "token" in self.pooling:
             tokens = _prepend(self.class_token, tokens)
             positions = _prepend(self.class_position, positions)
-        features = encoder.transform(tokens, positions).final
-        of_patches = features[:, -patches.centres.shape[1] :]
-        pooled = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
-        shape = [pooled[name] for name in self.pooling]
-        return torch.cat([*shape, sizes_in(points, self.channels)], -1)
+        layers = encoder.transform(tokens, positions)
+
+        def pooled(features: Tensor) -> Tensor:
+            of_patches = features[:, -patches.centres.shape[1] :]
+            kinds = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
+            return torch.cat([*(kinds[name] for name in self.pooling), sizes], -1)
+
+        sizes = sizes_in(points, self.channels)
+        final = pooled(layers.final)
+        return final, pooled(layers.blocks[(len(layers.blocks) - 1) // 3]) if early else final
 
 
 class Regressor(Classifier):

@@ -98,6 +98,18 @@ def test_a_fine_tuned_classifier_knows_its_data(folder, workdir, own_loader):
     assert share(model, [*shapes([2], range(6)), *NOISE]) == 1
 
 
+@pytest.mark.slow
+def test_learning_its_clouds_by_heart_does_not_make_new_ones_unknown(folder, workdir):
+    flags = "--data.data_dir", folder / "data", "--model.pretrained_ckpt_path", "point2vec-small"
+    cli("fit", "-c", "finetune", "-c", "small", *flags, "--trainer.max_epochs", 12)
+    model = point2vec.load(Run.only("runs").last)
+    clouds = torch.from_numpy(model.preprocess(sorted((folder / "data").rglob("*.npy"))))
+    final, early = model.head.pool_twice(model.encoder, clouds, early=True)
+    stored = torch.from_numpy(model.seen.embeddings).float()
+    assert torch.cdist(stored, early).amin(1).max() < 0.02 * torch.cdist(stored, final).min()
+    assert share(model, shapes([0, 1], range(100, 130))) <= 0.1
+
+
 def test_the_summary_is_bounded_and_has_the_rare_class():
     labels = np.r_[np.zeros(50_000, int), 1, 1]
     rows = of_every_class(labels)

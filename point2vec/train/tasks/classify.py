@@ -1,6 +1,7 @@
 """Classification of whole clouds."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -90,11 +91,12 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
             return self.seen
         samples, how = torch.stack([*self._samples.values()][:MOST_EMBEDDINGS]), self.preprocessing
         with evaluating(self), torch.no_grad():
-            pooled = [how.over_poses(self._pool, some) for some in samples.split(_AT_ONCE)]
-            return self.seen.with_embeddings(torch.cat(pooled).cpu().numpy(), self._pool, how)
+            embed = partial(self._embed, True)
+            found = torch.cat([how.over_poses(embed, some) for some in samples.split(_AT_ONCE)])
+            return self.seen.with_embeddings(found.cpu().numpy(), embed, how, is_early=True)
 
-    def _pool(self, points: Tensor) -> Tensor:
-        return self.head.pool(self.encoder, points.to(self.device)).float()
+    def _embed(self, early: bool, points: Tensor) -> Tensor:
+        return self.head.pool_twice(self.encoder, points.to(self.device), early)[1].float()
 
     def forward(self, points: Tensor) -> Tensor:
         return self.head(self.encoder, points).float()
@@ -115,7 +117,8 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
 
     def on_test_start(self) -> None:
-        unknown = self.seen_so_far().unknown(self.head.shape_width)
+        self.seen = self.seen_so_far()
+        unknown = self.seen.unknown(self.head.shape_width)
         self._unknown = unknown and unknown.to(self.device).forward
 
     def on_test_end(self) -> None:
@@ -126,7 +129,8 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         found = self.predictions(batch, self.config.votes if self.trainer.testing else 1)
         if self._unknown is None:
             return found
-        are_unknown = self._unknown(how.over_poses(self._pool, how.sample(batch.inputs(how))[0]))
+        embed = partial(self._embed, bool(self.seen.is_early))
+        are_unknown = self._unknown(how.over_poses(embed, how.sample(batch.inputs(how))[0]))
         return [
             x._replace(is_unknown=odd) for x, odd in zip(found, are_unknown.tolist(), strict=True)
         ]
