@@ -221,3 +221,16 @@ def test_a_stored_adaptation_gives_its_codes_and_resumes(workdir, capsys):
     scenes.write(Path("tiles/a.laz"), scan)
     cli("fit", "--ckpt_path", path, "--trainer.max_steps", 3)
     assert "changed class" in capsys.readouterr().out
+
+
+def test_a_stored_restoration_and_its_start_give_their_outputs_and_go_on(workdir):
+    stored = HERE / "format_4"
+    expected = np.load(stored / "early_and_restore.npz")
+    clouds, start = expected["clouds"], stored / "early.safetensors"
+    assert point2vec.load(start, up_axis="y").predict(clouds) == expected["classes"].tolist()
+    embeddings = point2vec.load(stored / "restore.ckpt").embed(clouds)
+    np.testing.assert_allclose(embeddings, expected["embeddings"], atol=1e-5)
+    root = "--trainer.default_root_dir="
+    cli("fit", "--ckpt_path", stored / "restore.ckpt", "--trainer.max_epochs", 3, root + "on")
+    cli("fit", "-c", stored / "restore.yaml", "--model.pretrained_ckpt_path", start, root + "anew")
+    assert [Run.only(name).checkpoint["global_step"] for name in ("on", "anew")] == [12, 8]
