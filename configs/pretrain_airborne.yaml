@@ -16,9 +16,10 @@ model:
     scale: [0.9, 1.1]
     rotate: true
     mirror: true
-    channel_drop: 0.25
+    channel_drop: 0.3
   iou_weight: 0.5
-  optimizer: {name: muon, lr: 5.0e-3, warmup_epochs: 0.5}
+  # The U-Net has no norm, so only the decay keeps its gain near 1. With less, a long run kills it.
+  optimizer: {name: muon, lr: 2.5e-3, weight_decay: 0.2, decay_vectors: false, warmup_epochs: 0.5}
 data:
   data_dir: simulated
   voxel_size: 0.6
@@ -27,6 +28,7 @@ data:
   global_batch_size: 4
   eval_batch_size: 4
 trainer:
-  max_steps: 2500  # a much longer run at this rate scores worse
-  check_val_every_n_epoch: 10
+  max_steps: 12000
+  gradient_clip_val: 1.0
+  check_val_every_n_epoch: 1000  # and at the end
   log_every_n_steps: 50

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from point2vec.train.tasks import Classify, Pretrain, Regress, Segment, SegmentScenes
     from point2vec.utils.errors import Point2VecWarning, UserError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Classify",
     "Cloud",

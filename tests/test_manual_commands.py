@@ -164,7 +164,7 @@ def test_extending(objects, monkeypatch):
 @pytest.mark.usefixtures("small_scans")
 def test_models(workdir):
     run_commands("docs/models.md", run)
-    for name in ("point2vec-small", "point2vec-airborne"):
+    for name in ("point2vec-robust", "point2vec-small", "point2vec-airborne"):
         assert point2vec.load(f"{name}.safetensors").manifest == point2vec.load(name).manifest
 
 

@@ -131,7 +131,7 @@ class Parser(argparse.ArgumentParser):
 _SHARED: dict[str, dict[str, Any]] = {
     "checkpoint": {
         "type": Path,
-        "help": "a checkpoint or export, point2vec-small, or hf://OWNER/REPO/FILE",
+        "help": "a checkpoint or export, point2vec-robust, or hf://OWNER/REPO/FILE",
     },
     "paths": {"type": Path, "nargs": "+", "help": "point cloud files, or folders"},
     "--encoder": {

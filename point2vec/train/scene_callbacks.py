@@ -15,7 +15,8 @@ from point2vec.train.logging import is_validating_in_fit
 from point2vec.utils.display import aligned, as_percentages
 
 SPARSE = 0.1  # the share of labelled points below which they are taken to be picked by class
-_CROPS, _POINTS_A_CROP, _ITERATIONS = 100, 500, 30
+_CROPS, _POINTS_A_CROP = 100, 500
+_ITERATIONS = 5  # with many more, the share of a rare class that is hard to tell dwindles away
 SAMPLE = _CROPS * _POINTS_A_CROP
 _LEAST_SHARE = 1e-3  # so that no class is ruled out
 

@@ -14,6 +14,7 @@ import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
+from point2vec.model.loading import shipped_models
 from point2vec.objectives import OBJECTIVES
 from point2vec.train.config import Settings
 from point2vec.train.config_files import shipped_configs
@@ -183,8 +184,12 @@ def test_a_stored_probe_for_any_pose_and_its_raw_graph_give_their_outputs():
 
 
 def test_the_shipped_weights_never_change():
-    weights = Path(point2vec.__file__).parent / "weights" / "point2vec-small.safetensors"
-    assert hashlib.sha256(weights.read_bytes()).hexdigest().startswith("59eafaaff48465b31ef8d74f")
+    found = {name: hashlib.sha256(path.read_bytes()) for name, path in shipped_models().items()}
+    assert {name: digest.hexdigest()[:24] for name, digest in found.items()} == {
+        "point2vec-small": "59eafaaff48465b31ef8d74f",
+        "point2vec-robust": "7532774c8a7348bfd68e6ee5",
+        "point2vec-airborne": "c952af4f3ce53a20f3d47efe",
+    }
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,10 @@ from point2vec.scenes.simulator.scanner import scan
 from point2vec.scenes.simulator.structures import build
 
 _PULSES = 110_000  # a scan's side is chosen to give about this many
-_DENSITIES = np.log([0.2, 1.5, 4, 12, 30, 60]), [0, 0.17, 0.35, 0.65, 0.9, 1]  # and their quantiles
+_DENSITIES = (
+    np.log([0.15, 1.5, 4, 12, 30, 60]),
+    [0, 0.27, 0.42, 0.68, 0.9, 1],
+)  # at these quantiles
 
 
 def simulate(

@@ -15,16 +15,19 @@ class Kind(NamedTuple):
     roads: int  # at most
     buildings: tuple[float, float]  # tried on each hectare
     woods: tuple[float, float]  # the share of the land
+    cliffs: float = 0.12  # in a scan, on average
 
 
 KINDS = {
-    "city": Kind(0.15, 70, (0.05, 2.5), 4, (15, 60), (0, 0.15)),
-    "suburb": Kind(0.25, 64, (0.05, 6), 3, (10, 60), (0, 0.45)),
-    "industry": Kind(0.1, 120, (0.03, 1), 2, (3, 14), (0, 0.2)),
-    "farmland": Kind(0.13, 70, (0.1, 9), 2, (1, 10), (0, 0.4)),
-    "village in woods": Kind(0.15, 64, (0.5, 12), 2, (4, 25), (0.5, 1)),
-    "forest": Kind(0.14, 60, (0.2, 18), 1, (0, 0), (0.7, 1.2)),
-    "mountains": Kind(0.08, 64, (6, 22), 1, (0, 1), (0, 1.1)),
+    "city": Kind(0.13, 70, (0.05, 3), 4, (15, 60), (0, 0.15)),
+    "suburb": Kind(0.19, 64, (0.05, 5), 3, (10, 60), (0, 0.45)),
+    "hill town": Kind(0.1, 70, (3, 13), 3, (6, 45), (0, 0.6), cliffs=0.4),
+    "industry": Kind(0.09, 120, (0.03, 1), 2, (3, 14), (0, 0.2)),
+    "farmland": Kind(0.11, 70, (0.1, 9), 2, (1, 10), (0, 0.4)),
+    "village in woods": Kind(0.13, 64, (0.5, 14), 2, (4, 25), (0.5, 1)),
+    "forest": Kind(0.12, 60, (0.2, 18), 1, (0, 0), (0.7, 1.2)),
+    "mountains": Kind(0.06, 64, (6, 22), 1, (0, 1), (0, 1.1), cliffs=0.7),
+    "quarry": Kind(0.07, 80, (0.5, 10), 1, (0, 2), (0, 0.3), cliffs=2),
 }
 
 
@@ -51,10 +54,12 @@ class Land:
         self.heights = self._hills()
         self.use = np.full(self.heights.shape, OPEN, np.int8)
         self.roads, self.valleys = list[Road](), list[Road]()
-        for _ in range(random.poisson(0.8)):
+        for _ in range(random.poisson(1.2 * self.hectares**0.5)):
             self._add_earthwork()
-        for x, y in self.places(0.25 * kind.roads * self.hectares):
+        for x, y in self.places(0.35 * kind.roads * self.hectares):
             self._add_platform(x, y)
+        for _ in range(random.poisson(0.1 * kind.roads + 0.6 * kind.cliffs)):
+            self._add_upper_level()
         if self.chance(0.2):
             self._add_valley()
         for _ in range(random.integers(kind.roads // 2, kind.roads + 1)):
@@ -111,14 +116,15 @@ class Land:
         heights = relief * (
             heights + self.patch(0, 0, random.uniform(0, 7)).along * random.normal(0, 0.025)
         )
-        if self.chance(0.25):  # terraces
-            step, sharpness = random.uniform(0.6, 4), self.between(4, 60)
+        if self.chance(0.2 + self.kind.cliffs / 4):  # terraces
+            step, sharpness = random.uniform(0.6, 3 + relief / 2), self.between(4, 60)
             floors, parts = np.divmod(heights / step + self.noise(50) * 0.4, 1)
             stairs = step * (floors + (parts * sharpness).clip(0, 1))
             heights += (stairs - heights) * (self.noise(70) + 0.7).clip(0, 1)
-        if self.chance(relief / 25):  # a cliff or a quarry's face, with rocks
-            edge = self.noise(70) + self.noise(10) * 0.12
-            heights += self.between(1, 14) * np.tanh(edge / self.between(0.02, 0.3))
+        for _ in range(random.poisson(self.kind.cliffs)):  # faces, knolls and pits, with rocks
+            edge = self.noise(self.between(35, 130)) + self.noise(10) * self.between(0.02, 0.15)
+            edge += random.normal(0, 0.6)
+            heights += self.between(0.8, 12) * np.tanh(edge / self.between(0.02, 0.3))
             rocks = abs(self.noise(random.uniform(2, 6))) * self.between(0.05, 0.9)
             heights += rocks * np.exp(-((edge / self.between(0.2, 2)) ** 2))
         return heights
@@ -145,7 +151,15 @@ class Land:
         outside = np.maximum(abs(patch.along) - length, abs(patch.across) - self.between(4, 20))
         ramp = ((length - patch.along) / self.between(3, 25)).clip(0, 1)
         walls = (1 - outside / self.between(0.3, 3)).clip(0, 1)
-        self.heights[patch.where] += self.random.uniform(-3, 3) * ramp * walls
+        self.heights[patch.where] += self.random.normal(0.5, 2.3) * ramp * walls
+
+    def _add_upper_level(self) -> None:
+        """All the land behind a retaining wall, or two that meet. From below it is like a hall."""
+        _, (_, along, across) = self._line(0, 0.05)
+        inside = self.random.choice([-1, 1]) * across + self.noise(25) * self.between(0.1, 6)
+        if self.chance(0.5):
+            inside = np.minimum(inside, self.random.choice([-1, 1]) * along)
+        self.heights += self.between(2, 14) * (inside / self.between(0.3, 4)).clip(0, 1)
 
     def _add_valley(self) -> None:
         """A river, a canal or a sunken road, which roads cross on bridges."""
@@ -166,7 +180,7 @@ class Land:
         else:
             x, y = road.x + stations * np.cos(road.angle), road.y + stations * np.sin(road.angle)
             profile = np.interp(patch.along, stations, self.at(self.heights, x, y))
-            raised = self.random.uniform(-3, 5) if self.chance(0.2) else 0
+            raised = self.random.uniform(-3, 6) if self.chance(0.3) else 0
             kerb = 0.12 * (outside < -self.random.uniform(0, 3))
             self.level(patch, outside, profile + raised - kerb)
         self.use[outside < 0] = ROAD

@@ -56,7 +56,7 @@ def grow(land: Land) -> Plants:
     hedges = random.uniform(0, 8) * land.kind.roads * land.hectares
     clumps += [_hedge(land, x, y) for x, y in land.places(hedges)]
     layers = [_herbs(land)]
-    if land.chance(0.15 + 0.35 * min(share, 1)):
+    if land.chance(0.15 + 0.45 * min(share, 1)):
         layers.append(_thicket(land, (np.quantile(woods, min(share + 0.05, 1)) - woods) * 4))
     return Plants(np.concatenate(clumps), layers)
 

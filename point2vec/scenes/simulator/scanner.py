@@ -19,7 +19,7 @@ def scan(land: Land, solids: list[Solid], plants: Plants, density: float) -> Clo
         between(0.03, 0.25),
         between(0.4, 3),
         int(random.choice([2, 3, 4, 5, 7])),
-        np.interp(density, [6, 15], [0.35, 0.15]),  # a sparse survey cannot tell grass from ground
+        np.interp(density, [6, 15], [0.55, 0.15]),  # a sparse survey cannot tell grass from ground
     )
     error, strips = (
         between(0.008, 0.06) * (1 + (density < 2)),
@@ -70,14 +70,17 @@ def _as_delivered(land: Land, echoes: np.ndarray) -> np.ndarray:
     is_kept &= ~on_water | (land.random.random(len(x)) < land.between(0.003, 1))
     if land.chance(0.15):  # dark roofs and puddles
         is_kept &= (land.at(land.noise(6), x, y) < 1.7) | (codes == rays.VEGETATION)
-    if land.chance(0.1):
-        is_kept &= number == (count if land.chance(0.6) else 1)
+    if land.chance(0.15):  # older surveys kept one return of each pulse
+        is_kept &= number == (count if land.chance(0.75) else 1)
     return echoes[is_kept] if is_kept.sum() > 100 else echoes
 
 
 def _with_noise(land: Land, echoes: np.ndarray) -> np.ndarray:
     """Echoes from underground, and birds or haze."""
     random, parts = land.random, [echoes]
+    if land.chance(0.2):  # weak echoes come a little late, and still count as ground
+        is_late = (echoes[:, 3] == rays.GROUND) & (random.random(len(echoes)) < 0.02)
+        echoes[is_late, 2] -= random.uniform(0, land.between(0.15, 0.7), is_late.sum())
     for sign, nearest, share in ((-1, 1.0, 0.3), (1, 40.0, 0.12)):
         if land.chance(share):
             noise = random.choice(echoes, 1 + int(len(echoes) * land.between(3e-5, 8e-3)))
@@ -85,4 +88,11 @@ def _with_noise(land: Land, echoes: np.ndarray) -> np.ndarray:
             noise[:, 2] = land.at(land.heights, *noise[:, :2].T) + sign * away
             noise[:, 3], noise[:, 4] = _NOISE, noise[:, 5] if sign < 0 else 1
             parts.append(noise)
+    if land.chance(0.12):  # glass or water mirrors a patch of the scene to below the ground
+        offsets = echoes[:, :2] - random.choice(echoes)[:2]
+        is_near = np.hypot(*offsets.T) < land.between(1, 6)
+        ghost = echoes[is_near & (random.random(len(echoes)) < land.between(0.03, 0.5))]
+        ghost[:, 2] = 2 * land.at(land.heights, *ghost[:, :2].T) - ghost[:, 2] - land.between(3, 25)
+        ghost[:, 3] = _NOISE
+        parts.append(ghost)
     return np.concatenate(parts)

@@ -87,6 +87,10 @@ def _site(land: Land, x: float, y: float, storeys: float, flat_roofs: float) -> 
     floor = float(np.percentile(ground, uniform(30, 80)))
     if np.ptp(ground) > height or land.chance(0.5):
         land.level(patch, outside - uniform(0, 5), floor)
+    if land.chance(0.15 * land.kind.woods[1]):  # a plot that is cleared, and not yet built on
+        land.level(patch, outside - 2, floor)
+        land.use[patch.where][outside < 2] = ROAD
+        return []
     land.use[patch.where][outside < 0] = BUILT
 
     plan = Solid(x, y, angle, length, width, floor - 10, floor + height, BUILDING)
