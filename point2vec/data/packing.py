@@ -104,8 +104,8 @@ def pack(
         whole = replace(catalog, splits={"unsplit": entries}, is_unsplit=False)
         sets, parts, problems = pack(whole, how)
         for split, own in catalog.splits.items() if sets else ():
-            packed, paths = sets["unsplit"], {str(entry.path) for entry in own}
-            if rows := [row for row in range(len(packed)) if packed.source(row)[0] in paths]:
+            packed, named = sets["unsplit"], {str(entry.path) for entry in own}
+            if rows := [row for row in range(len(packed)) if packed.source(row)[0] in named]:
                 sets[split] = packed.subset(rows)
         return sets, parts, problems
     splits, seen, problems, notes = {}, [], list(catalog.problems), []

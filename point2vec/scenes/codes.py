@@ -38,7 +38,7 @@ def count_pairs(first: np.ndarray, second: np.ndarray) -> Counter[tuple[int, int
     """Each pair is viewed as one number, since those sort far faster than rows."""
     pairs = np.stack([first, second], axis=1).astype(np.int32)
     found, counts = np.unique(pairs.view(np.int64), return_counts=True)
-    keys = map(tuple, found.view(np.int32).reshape(-1, 2).tolist())
+    keys = [(one, other) for one, other in found.view(np.int32).reshape(-1, 2).tolist()]
     return Counter(dict(zip(keys, counts.tolist(), strict=True)))
 
 

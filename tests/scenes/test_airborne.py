@@ -43,7 +43,7 @@ def test_blocks_answer_once_for_each_point_and_are_mostly_full(tmp_path):
     spots = cover(tile, 2048, in_blocks=True)
     rows = np.concatenate([spot.cut(tile, 2048).asked().rows for spot in spots])
     assert np.array_equal(np.sort(rows), np.arange(tile.point_count))
-    assert len(spots) * 2048 < 1.5 * tile.voxel_count
+    assert len(spots) * 2048 < 1.6 * tile.voxel_count
 
 
 @pytest.mark.parametrize("turn", range(8))

@@ -21,7 +21,7 @@ OBJECTIVES = {
     "point_mae": ("pretrain point_mae",),
     "byol": ("pretrain byol",),
     "maskfeat": ("pretrain", "--model.objective.name", "maskfeat"),
-    "restore": ("pretrain_robust", *_AS_SHIPPED, "--model.optimizer.warmup_epochs=0.5"),
+    "restore": ("pretrain_robust", *_AS_SHIPPED, "--model.optimizer.warmup_epochs", 0.5),
     "pixpro": ("pretrain byol", "--model.objective.global_weight", "0"),
 }
 TASKS = {
