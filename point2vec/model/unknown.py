@@ -15,7 +15,7 @@ NEIGHBOURS = 3
 _KNOWN = 0.96  # the share of new clouds like the training clouds that is meant to pass
 _SIZE_WEIGHT = 0.7  # of the logarithm of the radius, beside a spread of 1 in shape
 _LEAST_LIMIT = 0.01  # well above what storing the embeddings in float16 moves them by
-_MOST_LOST = 0.005  # the share of the training clouds that a decoy may attract
+_MOST_LOST = 0.005  # the share of the training clouds that may pass for noise
 
 
 def decoy_clouds(num_points: int) -> Iterator[np.ndarray]:
@@ -36,7 +36,7 @@ class Unknown(nn.Module):
         super().__init__()
         self.width = decoys.shape[1]
         distinct = torch.tensor(np.unique(embeddings, axis=0)).float()
-        self.count = max(min(NEIGHBOURS, len(distinct) - 1), 1)
+        self.count = max(min(NEIGHBOURS, len(distinct) - 1, len(decoys)), 1)
         shapes = F.normalize(distinct[:, : self.width], dim=1)
         self.size_weight = _SIZE_WEIGHT * shapes.var(0, correction=0).sum().sqrt().item()
         self.register_buffer("known", self._placed(distinct), persistent=False)
@@ -46,21 +46,22 @@ class Unknown(nn.Module):
         self.limit = to_others[min(int(_KNOWN * (len(distinct) + 1)), len(distinct) - 1)].item()
         self.limit = max(self.limit, _LEAST_LIMIT)
         tried = F.normalize(torch.tensor(decoys).float(), dim=1)
-        attracts = (
-            _distances(shapes, tried) < self._nearest(_distances(shapes, shapes) + itself)[:, None]
-        )
-        is_safe = attracts.float().mean(0) <= _MOST_LOST
-        self.register_buffer(
-            "decoys", tried * is_safe[:, None] + 9 * ~is_safe[:, None], persistent=False
-        )
+        self.register_buffer("decoys", tried, persistent=False)
+        ratios = self._decoy_ratio(shapes, _distances(shapes, shapes) + itself).sort().values
+        self.least_ratio = min(ratios[int(_MOST_LOST * len(ratios))].item(), 1.0)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """(B, D + S) -> bool (B,)."""
         placed = self._placed(embeddings.float())
         shapes = placed[:, : self.width]
-        to_shapes = self._nearest(_distances(shapes, self.known[:, : self.width]))
-        is_noise = _distances(shapes, self.decoys).amin(1) < to_shapes
-        return is_noise | (self._nearest(_distances(placed, self.known)) > self.limit)
+        ratios = self._decoy_ratio(shapes, _distances(shapes, self.known[:, : self.width]))
+        is_far = self._nearest(_distances(placed, self.known)) > self.limit
+        return is_far | (ratios < self.least_ratio)
+
+    def _decoy_ratio(self, shapes: Tensor, to_known: Tensor) -> Tensor:
+        """Under 1 for a shape that is nearer to the decoys than to the training clouds."""
+        to_decoys = self._nearest(_distances(shapes, self.decoys))
+        return to_decoys / self._nearest(to_known).clamp_min(1e-6)
 
     def _placed(self, embeddings: Tensor) -> Tensor:
         shapes, radius = embeddings[:, : self.width], embeddings[:, self.width : self.width + 1]

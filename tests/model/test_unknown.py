@@ -46,6 +46,13 @@ def test_another_class_and_noise_are_unknown(folder):
     assert set(model.predict(known[:30])) - {"unknown"} == {"airplane"}
 
 
+def test_noise_is_unknown_to_the_model_that_overlooks_haze(folder, workdir):
+    cli("probe", "point2vec-robust", folder / "data", "-o", "robust.safetensors")
+    model = point2vec.load("robust.safetensors")
+    assert share(model, NOISE) == 1
+    assert share(model, shapes([0, 1], range(100, 130))) <= 0.1
+
+
 def test_the_size_counts_only_when_asked_for(folder):
     giants = shapes([1], range(100, 110), size=10)
     assert share(point2vec.load(folder / "plain.safetensors"), giants) <= 0.2
