@@ -1,5 +1,5 @@
-# Teaches point2vec-airborne your own classes. Give --data.data_dir and --data.classes, and for a
-# few hundred labelled points add -c few_labels.
+# Teaches point2vec-airborne your own classes. Give --data.data_dir and --data.classes. For a
+# few hundred labelled points, take finetune_scenes_few.yaml.
 task: segment_scenes
 model:
   pretrained_ckpt_path: point2vec-airborne

@@ -17,7 +17,7 @@ model:
     name: point2vec
     global_weight: 1.0
     global_temperature: 0.15
-    crop: {weight: 2.0, tilt: 25, clutter: 0.4}
+    crop: {weight: 2.0, tilt: 20, clutter: 0.15}
     mask: {ratio: 0.75, kind: inverse_block}
     decoder: {depth: 1, cross_attention: true}
     target: {layer_norm: batch}

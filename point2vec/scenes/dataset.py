@@ -126,6 +126,10 @@ class SceneSet(Split):
         ]
         return np.array(counts, int).reshape(len(self.tiles), len(self.classes or ()))
 
+    def label_counts(self) -> np.ndarray:
+        """How many labels of each class are trained on."""
+        return self.class_counts().sum(0).clip(0, self.labels_per_class)
+
     def labelled_share(self) -> float:
         """Among the points that may be of a class. One with another real code is not."""
         others = [
@@ -134,8 +138,8 @@ class SceneSet(Split):
             for code, count in tile.code_counts.items()
             if not any(code in own for own in (UNCLASSIFIED, *self.codes_in(tile)))
         ]
-        counts = self.class_counts().sum(0).clip(0, self.labels_per_class)
-        return counts.sum() / (sum(tile.point_count for tile in self.tiles) - sum(others))
+        points = sum(tile.point_count for tile in self.tiles)
+        return self.label_counts().sum() / (points - sum(others))
 
     def draw_labelled(self, most: int, random: np.random.Generator) -> np.ndarray:
         """Up to `most` points of each class, all equally likely, as sorted (tile, row, class)."""

@@ -70,6 +70,15 @@ class EstimateClassShares(Callback):
     def __init__(self, always: bool) -> None:
         self._always = always
 
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        """Start at the labels' shares. Learning those would spoil a pretrained head's features."""
+        if trainer.global_step or not self._is_wanted(trainer):
+            return
+        counts = torch.from_numpy(_batches(trainer).scenes.label_counts()).clamp_min(1)
+        shares = _logits_of_sample(trainer, task).softmax(1).mean(0).clamp_min(_LEAST_SHARE)
+        move = trainer.strategy.broadcast((counts / counts.sum() / shares.cpu()).log().tolist())
+        task.head.decide[-1].bias.data += shares.new_tensor(move)
+
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
         if is_last_step(trainer, task):
             self._estimate(trainer, task)
@@ -78,8 +87,11 @@ class EstimateClassShares(Callback):
         if is_validating_in_fit(trainer):
             self._estimate(trainer, task)
 
+    def _is_wanted(self, trainer: Trainer) -> bool:
+        return self._always or _batches(trainer).scenes.labelled_share() < SPARSE
+
     def _estimate(self, trainer: Trainer, task: Any) -> None:
-        if self._always or _batches(trainer).scenes.labelled_share() < SPARSE:
+        if self._is_wanted(trainer):
             shift = prior_shift(_logits_of_sample(trainer, task), task.head.labels_seen)
             task.head.shift.copy_(shift)
 

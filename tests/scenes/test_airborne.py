@@ -158,6 +158,18 @@ def test_fine_tuning_starts_from_the_head(airborne, village):
         assert {*after[before == old]} - {1} == new - {1}
 
 
+@pytest.mark.slow
+def test_picking_labels_by_class_does_not_itself_change_the_answers(airborne, village, workdir):
+    scenes.write(workdir / "tiles/a.laz", village)
+    flags = "--data.data_dir", "tiles", "--data.classes", scenes.CLASSES, "--trainer.max_steps", 8
+    frozen = "--model.optimizer.lr", 0, "--model.optimizer.min_lr", 0
+    cli("fit", "-c", "finetune_scenes_few", "--data.labels_per_class", 50, *flags, *frozen)
+    tuned = point2vec.load(Run.only("runs").last).head
+    before, after = airborne.head.decide[-1].bias[:4], tuned.decide[-1].bias + tuned.shift
+    assert np.ptp(tuned.shift.numpy()) > 2
+    assert np.ptp((after - before).detach().numpy()) < 1
+
+
 def test_noise_that_the_truth_does_not_mark_is_left_out_of_the_mean(village, workdir):
     scan = village.take(np.flatnonzero(np.isin(village.parts, [1, 2, 5, 6])))
     scan.points[np.flatnonzero(scan.parts == 2)[::2000], 2] -= 20

@@ -67,7 +67,7 @@ def with_data(recipe, own_files):
     configs, *flags = recipe
     if configs == "segment":
         flags += ["--data.data_dir", own_files / "parts"]
-    if configs in ("adapt_scenes", "finetune_scenes"):
+    if configs in ("adapt_scenes", "finetune_scenes", "finetune_scenes_few"):
         flags += ["--model.pretrained_ckpt_path", _tiny_airborne(own_files)]
     if "scenes" in configs or "airborne" in configs:
         flags += ["--data.data_dir", own_files / "tiles"]
