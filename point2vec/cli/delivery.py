@@ -156,8 +156,7 @@ def _settings(model: SceneModel, keeping: Keeping, options: argparse.Namespace) 
     """A digest of all that decides the output, apart from the tile."""
     weights = {name: weight.cpu().contiguous() for name, weight in model.state_dict().items()}
     flags = keeping, options.confidence, options.unit, options.columns
-    how = model.manifest.preprocessing
-    return hashlib.sha256(save(weights) + repr((how.up_axis, flags)).encode()).hexdigest()
+    return hashlib.sha256(save(weights) + f"{model.manifest.to_json()}{flags}".encode()).hexdigest()
 
 
 def _finished(tile: Path, target: Path, settings: str) -> Record | None:

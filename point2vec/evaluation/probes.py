@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -237,8 +238,11 @@ def score_trials(probe: str, trials: list[Trial]) -> float:
     return float(np.average([score(probe, *trial) for trial in trials], weights=counts))
 
 
-def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet], seen: Seen) -> Model:
-    how, names, device = corpus.preprocessing, corpus.class_names, next(model.parameters()).device
+def with_linear_head(
+    model: Model, sets: list[CloudSet], clouds: Embedded, corpus: Corpus[CloudSet], seen: Seen
+) -> Model:
+    """`clouds` are the `sets` end to end, as `model` embeds them."""
+    how, names = corpus.preprocessing, corpus.class_names
     head: dict[str, Any] = {}
     if corpus.has_numbers:
         line = fit_line(*clouds)
@@ -248,16 +252,32 @@ def with_linear_head(model: Model, clouds: Embedded, corpus: Corpus[CloudSet], s
     else:
         weight, bias, classes = _logistic_regression(clouds)
         names = tuple(names[x] for x in classes)
-        remembered = clouds.embeddings[of_every_class(clouds.labels)]
-        seen = seen.with_embeddings(
-            remembered, lambda x: _embedded(model.encoder, how, x.to(device)), how
-        )
     task, config = "regress" if corpus.has_numbers else "classify", ClassifierConfig(kind="linear")
     manifest = Manifest(task, model.manifest.encoder, how, config, names)
     head |= {"layers.0.weight": weight, "layers.0.bias": bias}
     weights = model.encoder.state_dict(prefix="encoder.")
     weights |= {f"head.{key}": torch.tensor(value) for key, value in head.items()}
-    return build(Stored(Path("probe"), "probe", manifest, weights, seen=seen))
+    made = build(Stored(Path("probe"), "probe", manifest, weights, seen=seen))
+    if not corpus.has_numbers:
+        _remember(made.to(next(model.parameters()).device), sets, clouds, model.head is not None)
+    return made.cpu()
+
+
+def _remember(classifier: Model, sets: list[CloudSet], clouds: Embedded, is_tuned: bool) -> None:
+    """A fine-tuned encoder may know these clouds by heart, so an early block judges for it."""
+    how, device = classifier.manifest.preprocessing, next(classifier.parameters()).device
+
+    def embed(points: Tensor) -> Tensor:
+        return classifier.head.pool_twice(classifier.encoder, points.to(device), is_tuned)[1]
+
+    rows = of_every_class(clouds.labels)
+    found = clouds.embeddings[rows]
+    if is_tuned:
+        places = [(of, row) for of in sets for row in range(len(of))]
+        batches = (of.batches(how.num_points)[[row]] for of, row in map(places.__getitem__, rows))
+        found = run_in_batches(partial(how.over_poses, embed), batches, len(rows), how, device)
+    classifier.seen = classifier.seen.with_embeddings(found, embed, how, is_tuned)
+    classifier.unknown = classifier.seen.unknown(classifier.head.shape_width)
 
 
 def _logistic_regression(clouds: Embedded) -> tuple[np.ndarray, ...]:

@@ -115,6 +115,10 @@ def test_learning_its_clouds_by_heart_does_not_make_new_ones_unknown(folder, wor
     stored = torch.from_numpy(model.seen.embeddings).float()
     assert torch.cdist(stored, early).amin(1).max() < 0.02 * torch.cdist(stored, final).min()
     assert share(model, shapes([0, 1], range(100, 130))) <= 0.1
+    cli("probe", Run.only("runs").last, folder / "data", "-o", "b.safetensors", "--fit_on_all")
+    probed = point2vec.load("b.safetensors")
+    assert torch.cdist(torch.from_numpy(probed.seen.embeddings).float(), early).amin(0).max() < 0.1
+    assert probed.seen.is_early
 
 
 def test_the_summary_is_bounded_and_has_the_rare_class():
