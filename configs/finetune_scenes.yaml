@@ -9,7 +9,7 @@ model:
     mirror: true
     slope: 0.1
     channel_jitter: 0.2
-  optimizer: {name: muon, lr: 1.0e-3}
+  optimizer: {name: muon, lr: 4.0e-4}  # a higher rate does worse on new tiles
 data:
   global_batch_size: 4
   eval_batch_size: 4
