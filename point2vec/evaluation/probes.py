@@ -23,7 +23,7 @@ from point2vec.data.batches import evaluation_batches
 from point2vec.data.catalog import strata, stratified_share
 from point2vec.data.corpus import Corpus
 from point2vec.data.packing import CloudSet
-from point2vec.data.preprocessing import Preprocessing
+from point2vec.data.preprocessing import Preprocessing, without_strays
 from point2vec.evaluation.regression import fit_line
 from point2vec.model.loading import Stored
 from point2vec.model.manifest import Manifest
@@ -272,11 +272,14 @@ def _remember(classifier: Model, sets: list[CloudSet], clouds: Embedded, is_tune
 
     rows = of_every_class(clouds.labels)
     found = clouds.embeddings[rows]
+    places = [(of, row) for of in sets for row in range(len(of))]
+    places = [places[row] for row in rows]
+    bodies = (without_strays(of.cloud(row)).points for of, row in places)
+    radii = np.array([np.linalg.norm(body, axis=1).max() for body in bodies])
     if is_tuned:
-        places = [(of, row) for of in sets for row in range(len(of))]
-        batches = (of.batches(how.num_points)[[row]] for of, row in map(places.__getitem__, rows))
+        batches = (of.batches(how.num_points)[[row]] for of, row in places)
         found = run_in_batches(partial(how.over_poses, embed), batches, len(rows), how, device)
-    classifier.seen = classifier.seen.with_embeddings(found, embed, how, is_tuned)
+    classifier.seen = classifier.seen.with_embeddings(found, radii, embed, how, is_tuned)
     classifier.unknown = classifier.seen.unknown(classifier.head.shape_width)
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from point2vec.cloud import SIZE, SIZE_WIDTH, Cloud
+from point2vec.cloud import SIZE, SIZE_WIDTH, STANDARD, Cloud
 from point2vec.data.batches import make_batch
-from point2vec.data.preprocessing import Preprocessing, with_channels
+from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.unknown import Unknown, decoy_clouds
 from point2vec.utils.errors import require, warn
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
 _SINCE_FORMAT_4 = "decoys", "is_early"
+_AT_ONCE = 24  # decoys
 _AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
 # Upright shapes fail the test about once in twelve, so a few can only be warned of.
 _FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
@@ -67,19 +68,25 @@ class Seen:
     def with_embeddings(
         self,
         embeddings: np.ndarray,
+        radii: np.ndarray,
         embed: Callable[[Tensor], Tensor],
         how: Preprocessing,
         is_early: bool = False,
     ) -> Self:
-        """`embed` takes sampled points on the CPU, as the model does."""
-        plain = replace(how, up_axis="y", scale=None, channels=(), drop_strays=False)
-        clouds = [plain.prepare(Cloud(one), "") for one in decoy_clouds(how.num_points)]
-        points = plain.sample(make_batch(clouds, how.num_points).points)[0]
-        decoys = how.over_poses(embed, with_channels(points, {}, how.channels)).half().cpu().numpy()
-        decoys = decoys[:, : decoys.shape[1] - SIZE_WIDTH * (SIZE in how.channel_names)]
-        return replace(
-            self, embeddings=embeddings.astype("f2"), decoys=decoys, is_early=np.array(is_early)
-        )
+        """The clouds' `radii`, and the input of `embed`, are as the encoder gets them."""
+        has_size = SIZE in how.channel_names
+        if how.scale:
+            radii = radii.clip(1 / 50, 50) * how.scale  # well within what `prepare` accepts
+        elif has_size:
+            radii = np.exp(embeddings[:, -SIZE_WIDTH].astype(float))
+        plain = replace(how, up_axis="y", drop_strays=False, channels=(STANDARD[SIZE],) * has_size)
+        noise = decoy_clouds(how.num_points, radii if has_size or how.scale else None)
+        batch = make_batch([plain.prepare(Cloud(one), "") for one in noise], how.num_points)
+        points = how.sample(batch.inputs(how))[0]
+        decoys = torch.cat([how.over_poses(embed, some) for some in points.split(_AT_ONCE)])
+        decoys = decoys[:, : decoys.shape[1] - SIZE_WIDTH * has_size]
+        known, tried = embeddings.astype("f2"), decoys.half().cpu().numpy()
+        return replace(self, embeddings=known, decoys=tried, is_early=np.array(is_early))
 
     def unknown(self, width: int) -> Unknown | None:
         """For a classifier whose embeddings have this width before any sizes."""

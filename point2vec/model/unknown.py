@@ -5,6 +5,7 @@ It is if its nearest ones are farther away than nearly all of them are from thei
 """
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 import torch
@@ -16,14 +17,19 @@ _KNOWN = 0.96  # the share of new clouds like the training clouds that is meant 
 _SIZE_WEIGHT = 0.7  # of the logarithm of the radius, beside a spread of 1 in shape
 _LEAST_LIMIT = 0.01  # well above what storing the embeddings in float16 moves them by
 _MOST_LOST = 0.005  # the share of the training clouds that may pass for noise
+_SIZES = 8  # of the decoys
 
 
-def decoy_clouds(num_points: int) -> Iterator[np.ndarray]:
+def decoy_clouds(num_points: int, radii: np.ndarray | None) -> Iterator[np.ndarray]:
+    """An encoder that sees sizes needs more of them, over the range of its training `radii`."""
     random = np.random.default_rng(0)
-    for count in (8 + num_points * np.array([0.1, 0.25, 0.5, 1, 2, 8])).astype(int):
-        for _ in range(3):
-            yield random.normal(size=(count, 3))
-        yield random.uniform(size=(count, 3))
+    counts = (8 + num_points * np.array([0.1, 0.25, 0.5, 1, 2, 8])).astype(int)
+    least, most = (1.0, 1.0) if radii is None else np.quantile(radii, [0.01, 0.99])
+    wanted = np.geomspace(least, most, 1 if radii is None else _SIZES)
+    for radius, count in product(wanted, counts):
+        for draw in (random.normal, random.normal, random.normal, random.uniform):
+            points = draw(size=(count, 3))
+            yield points * radius / np.linalg.norm(points - points.mean(0), axis=1).max()
 
 
 class Unknown(nn.Module):

@@ -121,6 +121,23 @@ def test_learning_its_clouds_by_heart_does_not_make_new_ones_unknown(folder, wor
     assert probed.seen.is_early
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--data.with_size", "true"), ("--data.scale", 10)])
+def test_noise_of_any_size_is_unknown_to_an_encoder_that_sees_sizes(workdir, flags):
+    sizes = np.geomspace(2, 20, 20)
+    for index, cloud in enumerate(shapes([0, 1, 2], range(20))):
+        path = workdir / "data" / folders.CLASSES[index // 20] / f"{index}.npy"
+        folders.write_cloud(path, cloud * sizes[index % 20])
+    start = "--model.pretrained_ckpt_path", "point2vec-robust", "--trainer.max_epochs", 4
+    cli("fit", "-c", "finetune", "--data.data_dir", "data", *start, *flags)
+    cli("probe", Run.only("runs").last, "data", "-o", "probed.safetensors")
+    noise = [cloud * size for cloud in NOISE for size in (0.5, 1, 2, 4)]
+    for path in (Run.only("runs").last, "probed.safetensors"):
+        model = point2vec.load(path)
+        assert share(model, noise) == 1
+        assert share(model, shapes([0, 1, 2], range(100, 110), size=6)) <= 0.15
+
+
 def test_the_summary_is_bounded_and_has_the_rare_class():
     labels = np.r_[np.zeros(50_000, int), 1, 1]
     rows = of_every_class(labels)

@@ -93,7 +93,8 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         with evaluating(self), torch.no_grad():
             embed = partial(self._embed, True)
             found = torch.cat([how.over_poses(embed, some) for some in samples.split(_AT_ONCE)])
-            return self.seen.with_embeddings(found.cpu().numpy(), embed, how, is_early=True)
+            radii = samples[..., :3].norm(dim=-1).amax(1).numpy()
+            return self.seen.with_embeddings(found.cpu().numpy(), radii, embed, how, is_early=True)
 
     def _embed(self, early: bool, points: Tensor) -> Tensor:
         return self.head.pool_twice(self.encoder, points.to(self.device), early)[1].float()
