@@ -82,6 +82,10 @@ class Preprocessing:
         return self.scale is None
 
     @property
+    def shows_size(self) -> bool:
+        return not self.unit_sphere or SIZE in self.channel_names
+
+    @property
     def cache_key(self) -> list[object]:
         """All that decides what a file is packed as."""
         names, drops = sorted(self.channel_names), bool(self.drop_strays)

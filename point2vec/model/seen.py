@@ -68,19 +68,22 @@ class Seen:
     def with_embeddings(
         self,
         embeddings: np.ndarray,
-        radii: np.ndarray,
+        radii: np.ndarray | None,
         embed: Callable[[Tensor], Tensor],
         how: Preprocessing,
         is_early: bool = False,
     ) -> Self:
-        """The clouds' `radii`, and the input of `embed`, are as the encoder gets them."""
+        """The clouds' `radii`, and the input of `embed`, are as the encoder gets them.
+
+        There are no `radii` if the encoder is blind to size.
+        """
         has_size = SIZE in how.channel_names
-        if how.scale:
+        if radii is not None and how.scale:
             radii = radii.clip(1 / 50, 50) * how.scale  # well within what `prepare` accepts
-        elif has_size:
+        elif radii is not None:
             radii = np.exp(embeddings[:, -SIZE_WIDTH].astype(float))
         plain = replace(how, up_axis="y", drop_strays=False, channels=(STANDARD[SIZE],) * has_size)
-        noise = decoy_clouds(how.num_points, radii if has_size or how.scale else None)
+        noise = decoy_clouds(how.num_points, radii)
         batch = make_batch([plain.prepare(Cloud(one), "") for one in noise], how.num_points)
         points = how.sample(batch.inputs(how))[0]
         decoys = torch.cat([how.over_poses(embed, some) for some in points.split(_AT_ONCE)])

@@ -56,7 +56,9 @@ def test_noise_is_unknown_to_the_model_that_overlooks_haze(folder, workdir):
 def test_the_size_counts_only_when_asked_for(folder):
     giants = shapes([1], range(100, 110), size=10)
     assert share(point2vec.load(folder / "plain.safetensors"), giants) <= 0.2
-    assert share(point2vec.load(folder / "sized.safetensors"), giants) == 1
+    sized = point2vec.load(folder / "sized.safetensors")
+    assert share(sized, giants) == 1
+    assert len(sized.seen.decoys) == 24  # its encoder is blind to size
 
 
 def test_predict_names_the_nearest_class_and_test_the_share(folder, workdir, capsys):
@@ -134,6 +136,7 @@ def test_noise_of_any_size_is_unknown_to_an_encoder_that_sees_sizes(workdir, fla
     noise = [cloud * size for cloud in NOISE for size in (0.5, 1, 2, 4)]
     for path in (Run.only("runs").last, "probed.safetensors"):
         model = point2vec.load(path)
+        assert len(model.seen.decoys) == 8 * 24
         assert share(model, noise) == 1
         assert share(model, shapes([0, 1, 2], range(100, 110), size=6)) <= 0.15
 

@@ -93,7 +93,7 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         with evaluating(self), torch.no_grad():
             embed = partial(self._embed, True)
             found = torch.cat([how.over_poses(embed, some) for some in samples.split(_AT_ONCE)])
-            radii = samples[..., :3].norm(dim=-1).amax(1).numpy()
+            radii = samples[..., :3].norm(dim=-1).amax(1).numpy() if how.shows_size else None
             return self.seen.with_embeddings(found.cpu().numpy(), radii, embed, how, is_early=True)
 
     def _embed(self, early: bool, points: Tensor) -> Tensor:
