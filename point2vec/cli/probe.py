@@ -70,7 +70,8 @@ def run_probe(arguments: list[str]) -> None:
     model = load_model(options)
     model.manifest.require_objects("A probe")
     opened = _open(model, options)
-    source, model = model, model.with_channels(opened.preprocessing.channels)
+    sees_size = model.manifest.preprocessing.shows_size  # it ignores a channel that is added here
+    model = model.with_channels(opened.preprocessing.channels)
     taught = Seen(model.seen.trained) if model.head else Seen()  # pretraining shows no labels
     validated = opened.val.fingerprints if opened.val else taught.validated
     seen = taught.after(opened.train.fingerprints, validated)
@@ -120,7 +121,7 @@ def run_probe(arguments: list[str]) -> None:
         used = slice(None if options.fit_on_all else 1)
         seen = seen.after(np.concatenate([of.fingerprints for of in sets[used]]), seen.validated)
         fitted = probes.joined([of["trained"] for of in embedded[used]])
-        made = probes.with_linear_head(source, sets[used], fitted, corpus, seen)
+        made = probes.with_linear_head(model, sets[used], fitted, corpus, seen, sees_size)
         made.save(options.output)
         kind = f"a model of {options.target}" if options.target else "a classifier"
         report = f"Wrote {options.output}, {kind} that is fitted on {len(fitted.labels):,} clouds"

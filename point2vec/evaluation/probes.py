@@ -239,11 +239,15 @@ def score_trials(probe: str, trials: list[Trial]) -> float:
 
 
 def with_linear_head(
-    model: Model, sets: list[CloudSet], clouds: Embedded, corpus: Corpus[CloudSet], seen: Seen
+    model: Model,
+    sets: list[CloudSet],
+    clouds: Embedded,
+    corpus: Corpus[CloudSet],
+    seen: Seen,
+    sees_size: bool,
 ) -> Model:
-    """`clouds` are the `sets` end to end, as `model` embeds them with the corpus's channels."""
+    """`clouds` are the `sets` end to end, as `model` embeds them."""
     how, names = corpus.preprocessing, corpus.class_names
-    source, model = model, model.with_channels(how.channels)
     head: dict[str, Any] = {}
     if corpus.has_numbers:
         line = fit_line(*clouds)
@@ -260,14 +264,16 @@ def with_linear_head(
     weights |= {f"head.{key}": torch.tensor(value) for key, value in head.items()}
     made = build(Stored(Path("probe"), "probe", manifest, weights, seen=seen))
     if not corpus.has_numbers:
-        _remember(made.to(next(model.parameters()).device), sets, clouds, source)
+        made.to(next(model.parameters()).device)
+        _remember(made, sets, clouds, model.head is not None, sees_size)
     return made.cpu()
 
 
-def _remember(classifier: Model, sets: list[CloudSet], clouds: Embedded, source: Model) -> None:
+def _remember(
+    classifier: Model, sets: list[CloudSet], clouds: Embedded, is_tuned: bool, sees_size: bool
+) -> None:
     """A fine-tuned encoder may know these clouds by heart, so an early block judges for it."""
     how, device = classifier.manifest.preprocessing, next(classifier.parameters()).device
-    is_tuned, radii = source.head is not None, None
 
     def embed(points: Tensor) -> Tensor:
         return classifier.head.pool_twice(classifier.encoder, points.to(device), is_tuned)[1]
@@ -276,13 +282,11 @@ def _remember(classifier: Model, sets: list[CloudSet], clouds: Embedded, source:
     found = clouds.embeddings[rows]
     places = [(of, row) for of in sets for row in range(len(of))]
     places = [places[row] for row in rows]
-    if source.manifest.preprocessing.shows_size:
-        bodies = (without_strays(of.cloud(row)).points for of, row in places)
-        radii = np.array([np.linalg.norm(body, axis=1).max() for body in bodies])
+    sized = (without_strays(of.cloud(row)).points for of, row in places) if sees_size else None
     if is_tuned:
         batches = (of.batches(how.num_points)[[row]] for of, row in places)
         found = run_in_batches(partial(how.over_poses, embed), batches, len(rows), how, device)
-    classifier.seen = classifier.seen.with_embeddings(found, radii, embed, how, is_tuned)
+    classifier.seen = classifier.seen.with_embeddings(found, sized, embed, how, is_tuned)
     classifier.unknown = classifier.seen.unknown(classifier.head.shape_width)
 
 

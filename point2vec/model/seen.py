@@ -6,7 +6,7 @@ when a cloud is unlike all of them.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -25,7 +25,7 @@ T = TypeVar("T")
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
 _SINCE_FORMAT_4 = "decoys", "is_early"
-_AT_ONCE = 24  # decoys
+AT_ONCE = 32  # clouds that are embedded together
 _AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
 # Upright shapes fail the test about once in twelve, so a few can only be warned of.
 _FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
@@ -68,25 +68,23 @@ class Seen:
     def with_embeddings(
         self,
         embeddings: np.ndarray,
-        radii: np.ndarray | None,
+        sized: Iterable[np.ndarray] | None,
         embed: Callable[[Tensor], Tensor],
         how: Preprocessing,
         is_early: bool = False,
     ) -> Self:
-        """The clouds' `radii`, and the input of `embed`, are as the encoder gets them.
-
-        There are no `radii` if the encoder is blind to size.
-        """
-        has_size = SIZE in how.channel_names
-        if radii is not None and how.scale:
-            radii = radii.clip(1 / 50, 50) * how.scale  # well within what `prepare` accepts
-        elif radii is not None:
+        """`sized` are the same clouds, prepared, or None if the encoder is blind to size."""
+        has_size, radii = SIZE in how.channel_names, None
+        if sized is not None and how.scale:
+            reach = [np.linalg.norm(cloud[:, :3], axis=1).max() for cloud in sized]
+            radii = how.scale * np.clip(reach, 1 / 50, 50)  # well within what `prepare` accepts
+        elif sized is not None:
             radii = np.exp(embeddings[:, -SIZE_WIDTH].astype(float))
         plain = replace(how, up_axis="y", drop_strays=False, channels=(STANDARD[SIZE],) * has_size)
         noise = decoy_clouds(how.num_points, radii)
         batch = make_batch([plain.prepare(Cloud(one), "") for one in noise], how.num_points)
         points = how.sample(batch.inputs(how))[0]
-        decoys = torch.cat([how.over_poses(embed, some) for some in points.split(_AT_ONCE)])
+        decoys = torch.cat([how.over_poses(embed, some) for some in points.split(AT_ONCE)])
         decoys = decoys[:, : decoys.shape[1] - SIZE_WIDTH * has_size]
         known, tried = embeddings.astype("f2"), decoys.half().cpu().numpy()
         return replace(self, embeddings=known, decoys=tried, is_early=np.array(is_early))

@@ -17,7 +17,7 @@ from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
 from point2vec.model.manifest import Manifest
-from point2vec.model.seen import MOST_EMBEDDINGS, Seen, of_every_class
+from point2vec.model.seen import AT_ONCE, MOST_EMBEDDINGS, Seen, of_every_class
 from point2vec.nn.heads import Classifier
 from point2vec.ops import take
 from point2vec.train.callbacks import evaluating
@@ -30,7 +30,6 @@ from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
 
 _MOST_PRINTED_CLASSES = 50
-_AT_ONCE = 32
 
 
 class Prediction(NamedTuple):
@@ -71,8 +70,8 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         if isinstance(data, DataModule):
             train, self._samples = data.corpus.train, {}
             rows, batches = of_every_class(train.labels), train.batches(self.config.num_points)
-            for first in range(0, len(rows), _AT_ONCE):
-                self._remember(batches[rows[first : first + _AT_ONCE].tolist()])
+            for first in range(0, len(rows), AT_ONCE):
+                self._remember(batches[rows[first : first + AT_ONCE].tolist()])
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Batch:
         batch = super().on_before_batch_transfer(batch)
@@ -92,9 +91,9 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
         samples, how = torch.stack([*self._samples.values()][:MOST_EMBEDDINGS]), self.preprocessing
         with evaluating(self), torch.no_grad():
             embed = partial(self._embed, True)
-            found = torch.cat([how.over_poses(embed, some) for some in samples.split(_AT_ONCE)])
-            radii = samples[..., :3].norm(dim=-1).amax(1).numpy() if how.shows_size else None
-            return self.seen.with_embeddings(found.cpu().numpy(), radii, embed, how, is_early=True)
+            found = torch.cat([how.over_poses(embed, some) for some in samples.split(AT_ONCE)])
+            sized = samples.numpy() if how.shows_size else None
+            return self.seen.with_embeddings(found.cpu().numpy(), sized, embed, how, is_early=True)
 
     def _embed(self, early: bool, points: Tensor) -> Tensor:
         return self.head.pool_twice(self.encoder, points.to(self.device), early)[1].float()
