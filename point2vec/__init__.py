@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from point2vec.data.batches import collate
     from point2vec.formats import read_cloud, read_points
     from point2vec.model.model import Model, load
+    from point2vec.scenes.task import SegmentScenes
     from point2vec.train.datamodule import DataModule
-    from point2vec.train.tasks import Classify, Pretrain, Regress, Segment, SegmentScenes
+    from point2vec.train.tasks import Classify, Pretrain, Regress, Segment
     from point2vec.utils.errors import Point2VecWarning, UserError
 
 __version__ = "0.3.0"
@@ -49,7 +50,7 @@ _HOMES = {
     "Pretrain": "train.tasks",
     "Regress": "train.tasks",
     "Segment": "train.tasks",
-    "SegmentScenes": "train.tasks",
+    "SegmentScenes": "scenes.task",
     "UserError": "utils.errors",
     "collate": "data.batches",
     "load": "model.model",

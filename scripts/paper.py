@@ -22,7 +22,7 @@ from point2vec import UserError, cli
 from point2vec.cli import positive
 from point2vec.cli.inspect import check
 from point2vec.data.downloads import DOWNLOADS
-from point2vec.model.loading import locate, read_stored
+from point2vec.model.loading import locate, read_model_file
 from point2vec.train.compare import read_summary
 from point2vec.utils.display import as_markdown
 from point2vec.utils.errors import require
@@ -171,7 +171,7 @@ class Experiment:
         """A short run has no time for a frozen start or a long warm-up."""
         if self.size.steps is None:
             return []
-        patch_size = read_stored(start).manifest.encoder.patch_size
+        patch_size = read_model_file(start).manifest.encoder.patch_size
         return [
             *self.size.fine_tuning.split(),
             *("--model.encoder.patch_size", patch_size, "--model.frozen_epochs", 0),
@@ -273,7 +273,7 @@ def main(options: argparse.Namespace) -> None:
     experiment = Experiment(options)
     start = locate(options.pretrained) if options.pretrained else None
     if start is not None:
-        read_stored(start).manifest.require_objects("The paper's table")
+        read_model_file(start).manifest.require_objects("The paper's table")
     require_same_options(options, start)
 
     names = FINE_TUNING_DATA if start else ["shapenet55", *FINE_TUNING_DATA]

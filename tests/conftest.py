@@ -109,5 +109,5 @@ def small_scans(monkeypatch):
     monkeypatch.setattr(
         "point2vec.scenes.simulated.simulate", lambda seed, _: simulate(seed, 24, 3)
     )
-    monkeypatch.setattr("point2vec.train.scene_callbacks._CROPS", 4)
-    monkeypatch.setattr("point2vec.train.scene_callbacks._POINTS_A_CROP", 12_500)
+    monkeypatch.setattr("point2vec.scenes.callbacks._CROPS", 4)
+    monkeypatch.setattr("point2vec.scenes.callbacks._POINTS_A_CROP", 12_500)

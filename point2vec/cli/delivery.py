@@ -24,9 +24,9 @@ from point2vec.formats.scan_writing import (
     require_room,
     waveform_files,
 )
-from point2vec.model.model import SceneModel
 from point2vec.scenes import receipts
 from point2vec.scenes.codes import Keeping
+from point2vec.scenes.model import SceneModel
 from point2vec.scenes.predict import Classified
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.display import aligned, as_percentages, progress

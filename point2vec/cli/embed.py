@@ -14,7 +14,8 @@ from numpy.lib import format as npy
 from point2vec.cli import MODEL, READING, Parser
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, require_suffix
 from point2vec.cloud import by_file_row
-from point2vec.model.model import Model, SceneModel
+from point2vec.model.model import Model
+from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import warn
 from point2vec.utils.files import replacing, write_csv
 

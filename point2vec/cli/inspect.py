@@ -233,7 +233,7 @@ def _described(values: np.ndarray) -> str:
 
 
 def _checkpoint(path: Path, encoder: str | None) -> None:
-    file = loading.read_stored(path, encoder)
+    file = loading.read_model_file(path, encoder)
     model, manifest = build(file), file.manifest
     facts: list[tuple[str, object]] = [("kind", file.origin), ("task", manifest.task)]
     if file.run is not None:

@@ -16,9 +16,10 @@ from point2vec.cli.pictures import save_clouds
 from point2vec.cli.pictures.panels import part_panel
 from point2vec.cloud import Cloud, by_file_row
 from point2vec.formats import LAS_SUFFIXES
-from point2vec.model.model import UNKNOWN, Model, SceneModel
+from point2vec.model.model import UNKNOWN, Model
 from point2vec.model.seen import spread_out
 from point2vec.scenes.codes import count_codes
+from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
 

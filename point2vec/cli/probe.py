@@ -14,7 +14,7 @@ import torch
 from point2vec.cli import MODEL, READING, Parser, positive, share, whole
 from point2vec.cli.files import Outputs, load_model, require_suffix
 from point2vec.data.config import DataConfig
-from point2vec.data.corpus import Corpus, open_objects
+from point2vec.data.corpus import Splits, open_objects
 from point2vec.data.held_out import without_trained
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation import metrics, probes
@@ -22,7 +22,7 @@ from point2vec.evaluation.corruptions import Corruptions, summary_rows
 from point2vec.evaluation.probes import Embedded, Trial
 from point2vec.evaluation.regression import fit_line, save_scatter
 from point2vec.model.model import Model
-from point2vec.model.seen import Seen
+from point2vec.model.seen import TrainingRecord
 from point2vec.utils.display import aligned
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_json
@@ -72,7 +72,9 @@ def run_probe(arguments: list[str]) -> None:
     opened = _open(model, options)
     sees_size = model.manifest.preprocessing.shows_size  # it ignores a channel that is added here
     model = model.with_channels(opened.preprocessing.channels)
-    taught = Seen(model.seen.trained) if model.head else Seen()  # pretraining shows no labels
+    taught = (
+        TrainingRecord(model.seen.trained) if model.head else TrainingRecord()
+    )  # pretraining shows no labels
     validated = opened.val.fingerprints if opened.val else taught.validated
     seen = taught.after(opened.train.fingerprints, validated)
     how, corpus = opened.preprocessing, without_trained(opened, seen.trained)
@@ -151,7 +153,7 @@ def _claim_outputs(options: argparse.Namespace) -> None:
     outputs.claim(options.json, options.plot)
 
 
-def _open(model: Model, options: argparse.Namespace) -> Corpus[CloudSet]:
+def _open(model: Model, options: argparse.Namespace) -> Splits[CloudSet]:
     names = "up_axis", "labels", "columns", "val_fraction", "skip_bad_files", "target", "with_size"
     config = DataConfig(options.data_dir, options.variant, **{x: vars(options)[x] for x in names})
     return open_objects(config, model.manifest.preprocessing)
@@ -223,7 +225,7 @@ def _bounds(accuracy: float, count: int, is_wanted: bool) -> str:
     return f" {metrics.interval_text(accuracy, count)}" if is_wanted else ""
 
 
-def _accuracy(classifier: Model, held_out: Embedded, corpus: Corpus[CloudSet]) -> str:
+def _accuracy(classifier: Model, held_out: Embedded, corpus: Splits[CloudSet]) -> str:
     found = classifier.head.layers(torch.from_numpy(held_out.embeddings)).argmax(1).numpy()
     truth = np.array(corpus.class_names)[held_out.labels]
     accuracy = np.mean(np.array(classifier.class_names)[found] == truth)

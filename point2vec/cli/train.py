@@ -11,7 +11,7 @@ from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.config import DataConfig
 from point2vec.data.episodes import holds_published_episodes
 from point2vec.evaluation.corruptions import Corruptions
-from point2vec.model.loading import read_stored
+from point2vec.model.loading import read_model_file
 from point2vec.train.config import Settings
 from point2vec.train.evaluate import evaluate
 from point2vec.train.fewshot import Protocol, Sweep
@@ -89,7 +89,7 @@ def _usual(options: argparse.Namespace) -> list[str]:
     data = DataConfig(options.data_dir)
     if holds_published_episodes(data.root) or find_benchmark(data.root, data):
         return ["-c", "fewshot"]
-    stored = read_stored(options.checkpoint, options.encoder)
+    stored = read_model_file(options.checkpoint, options.encoder)
     drops = stored.manifest.preprocessing.drop_strays
     return ["-c", "fewshot", "--data.drop_strays", json.dumps(drops)]
 

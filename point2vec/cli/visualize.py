@@ -10,7 +10,7 @@ from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model
 from point2vec.cli.pictures.panels import feature_panels, part_panel, sample_tile, scene_panels
 from point2vec.data import label_table
 from point2vec.data.folders import class_folder
-from point2vec.model.model import SceneModel
+from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import require
 from point2vec.utils.files import warn_of_first_few
 

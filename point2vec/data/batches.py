@@ -22,7 +22,7 @@ from point2vec.utils.errors import UserError, require
 CloudLike = np.ndarray | Tensor | Cloud | str | PathLike[str]
 
 
-class Asked(NamedTuple):
+class Queries(NamedTuple):
     """Labelled points of a scene. They are the last Q of their crop's points in the batch."""
 
     anchors: Tensor  # (B, Q): which of the points before them stands for each
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     attributes: dict[str, Tensor]  # float32 (B, N, ...)
     whole: Sequence[Cloud]  # with parts: the clouds before thinning and padding, to be scored
     indices: list[int] | None = None  # into a Split; empty if it only keeps a rank in step
-    asked: Asked | None = None
+    asked: Queries | None = None
 
     def inputs(self, how: Preprocessing) -> Tensor:
         """The points, each followed by its channels: (B, N, 3 + C)."""
@@ -56,7 +56,7 @@ class Batch(NamedTuple):
             labels=moved(self.labels),
             parts=None if self.parts is None else moved(self.parts),
             attributes={name: moved(values) for name, values in self.attributes.items()},
-            asked=None if self.asked is None else Asked(*map(moved, self.asked)),
+            asked=None if self.asked is None else Queries(*map(moved, self.asked)),
         )
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from point2vec.cloud import SIZE, STANDARD, Channel, Parts, channel_names
 from point2vec.data.preprocessing import SCENE_SCALE, Axis, Preprocessing
@@ -12,6 +12,8 @@ from point2vec.formats.base import Columns
 from point2vec.utils.errors import require
 
 PROCEDURAL, SIMULATED = "procedural", "simulated"
+Classes = Mapping[str, Sequence[int]]
+REST = "other codes"  # the class that we add for all that the user's classes leave out
 EXAMPLE_CLASSES = "--data.classes '{other: [1], ground: [2], vegetation: [5, 3, 4], building: [6]}'"
 _OF_OBJECTS = (
     *("variant", "scale", "labels", "probes", "drop_strays"),
@@ -169,3 +171,14 @@ def codes_of(classes: Mapping[str, int | Sequence[int]]) -> Parts:
         require(0 <= code < 2**31, f"data.classes has the code {code}, which is out of range.")
         require(count == 1, f"data.classes has the code {code} twice.")
     return codes
+
+
+def with_rest(classes: Classes) -> dict[str, tuple[int, ...]]:
+    """With a class that is written as 1, if that code is free."""
+    own = {name: tuple(codes) for name, codes in classes.items()}
+    return own if any(1 in codes for codes in own.values()) else own | {REST: (1,)}
+
+
+def as_in_model(given: Classes | None, of_model: Classes | None) -> Any:
+    """The classes that the user gives, with the one that was added when the model was made."""
+    return of_model if not given or with_rest(given) == of_model else given

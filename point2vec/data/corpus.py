@@ -26,7 +26,7 @@ _OF_SCENES = ("voxel_size", "classes", "labels_per_class", "unit", "fully_labell
 
 
 @dataclass(frozen=True)
-class Corpus(Generic[S]):
+class Splits(Generic[S]):
     name: str
     preprocessing: Preprocessing  # that its clouds have had, with the channels' scaling
     train: S
@@ -106,7 +106,7 @@ class Corpus(Generic[S]):
         return f"{self.name}: {', '.join(facts)}"
 
 
-def open_objects(config: DataConfig, usual: Preprocessing, seed: int = 0) -> Corpus[CloudSet]:
+def open_objects(config: DataConfig, usual: Preprocessing, seed: int = 0) -> Splits[CloudSet]:
     """Recognise and pack a folder. `usual` counts where the config is silent."""
     config.refuse(_OF_SCENES, "scenes. Start from -c pretrain_scenes or -c segment_scenes")
     catalog = recognise(replace(config, channels=config.preprocessing(usual).channel_names))
@@ -121,13 +121,13 @@ def open_objects(config: DataConfig, usual: Preprocessing, seed: int = 0) -> Cor
     splits.setdefault("train", next(iter(splits.values())).subset([]))  # `test` needs none
     name = catalog.layout + (f" {catalog.variant}" if catalog.variant else "")
     labels = (config.target,) if config.target else catalog.class_names, catalog.parts or parts
-    corpus = Corpus[CloudSet].of(name, how, splits, *labels, catalog.is_benchmark)
+    corpus = Splits[CloudSet].of(name, how, splits, *labels, catalog.is_benchmark)
     return _with_shares(corpus, config, seed)
 
 
 def open_arrays(
     given: Mapping[str, Sequence[Any]], config: DataConfig, usual: Preprocessing, seed: int
-) -> Corpus[CloudSet]:
+) -> Splits[CloudSet]:
     """Items are those that `collate` takes, except that a label may also be a class's name."""
     how = config.preprocessing(usual).for_own_clouds()
     require(not how.voxel_size, "Scenes are read from files: give DataModule a folder.")
@@ -163,11 +163,11 @@ def open_arrays(
         for split, of in clouds.items()
     }
     parts = parts_of_classes(with_parts, class_names)
-    corpus = Corpus[CloudSet].of("arrays", how, splits, class_names, parts)
+    corpus = Splits[CloudSet].of("arrays", how, splits, class_names, parts)
     return _with_shares(corpus, config, seed)
 
 
-def _with_shares(corpus: Corpus[CloudSet], config: DataConfig, seed: int) -> Corpus[CloudSet]:
+def _with_shares(corpus: Splits[CloudSet], config: DataConfig, seed: int) -> Splits[CloudSet]:
     """Take the validation clouds out of the training split, and then the labels that are kept."""
     train, val = corpus.train, corpus.val
     if not len(train):

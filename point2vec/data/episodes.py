@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing, without_strays
 from point2vec.utils.errors import UserError, require
@@ -36,7 +36,7 @@ def holds_published_episodes(folder: Path) -> bool:
     return any(folder.glob("*way_*shot/*.pkl"))
 
 
-def read_episode(path: Path, way: int, how: Preprocessing) -> Corpus[CloudSet]:
+def read_episode(path: Path, way: int, how: Preprocessing) -> Splits[CloudSet]:
     try:
         with path.open("rb") as file:
             episode = _NumpyUnpickler(file).load()
@@ -52,10 +52,10 @@ def read_episode(path: Path, way: int, how: Preprocessing) -> Corpus[CloudSet]:
         require(found == [*range(way)], f"{path}: expected labels 0 to {way - 1}, found {found}.")
         sets[split] = CloudSet.in_memory([without_strays(plain.prepare(x, path)) for x in clouds])
     names = tuple(map(str, range(way)))
-    return Corpus[CloudSet].of("few-shot", how, sets, names, is_benchmark=True)
+    return Splits[CloudSet].of("few-shot", how, sets, names, is_benchmark=True)
 
 
-def draw_episode(corpus: Corpus, way: int, shot: int, seed: list[int]) -> Corpus:
+def draw_episode(corpus: Splits, way: int, shot: int, seed: list[int]) -> Splits:
     """`shot` training clouds and up to 20 held-out ones, for each of `way` random classes."""
     train, test = corpus.train, corpus.held_out("test")
     if test is None or not corpus.class_names:

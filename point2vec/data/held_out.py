@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from point2vec.cloud import Parts
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 
 
-def without_trained(corpus: Corpus[Any], trained: np.ndarray) -> Corpus[Any]:
+def without_trained(corpus: Splits[Any], trained: np.ndarray) -> Splits[Any]:
     """Its held-out splits, less the clouds that have one of these fingerprints."""
     for name in ("val", "test"):
         split = getattr(corpus, name)
@@ -19,7 +19,7 @@ def without_trained(corpus: Corpus[Any], trained: np.ndarray) -> Corpus[Any]:
     return corpus
 
 
-def as_in_training(corpus: Corpus[Any], trained: np.ndarray, validated: np.ndarray) -> Corpus[Any]:
+def as_in_training(corpus: Splits[Any], trained: np.ndarray, validated: np.ndarray) -> Splits[Any]:
     """Where we chose the sides, each cloud keeps the one that it had when the model was trained.
 
     In a folder without splits, all clouds that the model has never met are test clouds.
@@ -41,8 +41,8 @@ def _only(split: Any, is_kept: np.ndarray) -> Any:
 
 
 def with_classes_of(
-    corpus: Corpus[Any], names: tuple[str, ...], parts: Parts | None
-) -> Corpus[Any]:
+    corpus: Splits[Any], names: tuple[str, ...], parts: Parts | None
+) -> Splits[Any]:
     """Numbered as a model numbers them, where a user's folder has only some of its classes."""
     if corpus.has_numbers or corpus.is_benchmark or corpus.preprocessing.voxel_size or not names:
         return corpus

@@ -15,7 +15,7 @@ import numpy as np
 from point2vec.cloud import Cloud
 from point2vec.data.batches import Batches, Split
 from point2vec.data.config import PROCEDURAL, DataConfig
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.data.primitives import Surface, arc, box, ellipsoid, lathe, rod, turned
 from point2vec.ops.numba_backend import kernel, subroutine
@@ -36,7 +36,7 @@ _MOST_PARTS = 40
 _VARIANTS = 150  # of each kind that has a random outline
 
 
-def open_procedural(config: DataConfig, usual: Preprocessing) -> Corpus["ProceduralSet"]:
+def open_procedural(config: DataConfig, usual: Preprocessing) -> Splits["ProceduralSet"]:
     how = config.preprocessing(usual, is_benchmark=True)
     replace(config, scale=how.scale, channels=how.channel_names).refuse(
         (*_OF_FILES, "classes", "labels_per_class", "label_fraction"),
@@ -44,7 +44,7 @@ def open_procedural(config: DataConfig, usual: Preprocessing) -> Corpus["Procedu
     )
     require(how.up_axis in ("y", "any"), "The procedural shapes are y up, or any.")
     val = ProceduralSet(how, is_held_out=True)
-    return Corpus(PROCEDURAL, how, ProceduralSet(how), val, is_benchmark=True)
+    return Splits(PROCEDURAL, how, ProceduralSet(how), val, is_benchmark=True)
 
 
 @dataclass(frozen=True)

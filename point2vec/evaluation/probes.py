@@ -21,14 +21,14 @@ from torch.optim.swa_utils import update_bn
 from point2vec.cloud import SIZE_WIDTH, sizes_in
 from point2vec.data.batches import evaluation_batches
 from point2vec.data.catalog import strata, stratified_share
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing, without_strays
 from point2vec.evaluation.regression import fit_line
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
 from point2vec.model.model import Model, build, run_in_batches
-from point2vec.model.seen import Seen, of_every_class
+from point2vec.model.seen import TrainingRecord, of_every_class
 from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.heads import ClassifierConfig
 from point2vec.utils.display import progress
@@ -79,7 +79,7 @@ def folds_of(clouds: Embedded, twins: np.ndarray, count: int, seed: int) -> list
     return [Trial(clouds.take(rest), clouds.take(own)) for rest, own in splits if len(own)]
 
 
-def probe_splits(corpus: Corpus[CloudSet], name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
+def probe_splits(corpus: Splits[CloudSet], name: str, prefer: str) -> tuple[CloudSet, CloudSet]:
     """The clouds to fit on, and those to score."""
     if corpus.has_numbers:
         is_enough = len(corpus.train) >= _FEWEST_NUMBERS
@@ -242,8 +242,8 @@ def with_linear_head(
     model: Model,
     sets: list[CloudSet],
     clouds: Embedded,
-    corpus: Corpus[CloudSet],
-    seen: Seen,
+    corpus: Splits[CloudSet],
+    seen: TrainingRecord,
     sees_size: bool,
 ) -> Model:
     """`clouds` are the `sets` end to end, as `model` embeds them."""
@@ -262,7 +262,7 @@ def with_linear_head(
     head |= {"layers.0.weight": weight, "layers.0.bias": bias}
     weights = model.encoder.state_dict(prefix="encoder.")
     weights |= {f"head.{key}": torch.tensor(value) for key, value in head.items()}
-    made = build(Stored(Path("probe"), "probe", manifest, weights, seen=seen))
+    made = build(ModelFile(Path("probe"), "probe", manifest, weights, seen=seen))
     if not corpus.has_numbers:
         made.to(next(model.parameters()).device)
         _remember(made, sets, clouds, model.head is not None, sees_size)

@@ -26,11 +26,11 @@ from point2vec.model.manifest import (
     upgrade,
 )
 from point2vec.model.published import convert_published, first_few
-from point2vec.model.seen import Seen
+from point2vec.model.seen import TrainingRecord
 from point2vec.nn.encoder import ENCODERS, Encoder, TransformerEncoderConfig, build_encoder
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
-from point2vec.scenes.head import SceneHeadConfig
+from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.utils.errors import UserError, did_you_mean, import_extra, require
 
 _BYTES_OF_KEYS = 500  # at least, for the names of one block's weights
@@ -40,7 +40,7 @@ WEIGHTS = Path(__file__).parents[1] / "weights"
 
 
 @dataclass(frozen=True)
-class Stored:
+class ModelFile:
     path: Path
     origin: str  # "checkpoint", "export", or the published layout's name
     manifest: Manifest
@@ -49,15 +49,15 @@ class Stored:
     step: int = 0
     resumable: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # it was trained with, by dotted key
-    seen: Seen = field(default_factory=Seen)
+    seen: TrainingRecord = field(default_factory=TrainingRecord)
     teacher_updates: int = 1
 
     @property
     def taught(self) -> np.ndarray:
         """The fingerprints of the clouds whose labels the encoder has learnt."""
-        return (Seen() if self.manifest.task == "pretrain" else self.seen).trained
+        return (TrainingRecord() if self.manifest.task == "pretrain" else self.seen).trained
 
-    def merged(self) -> "Stored":
+    def merged(self) -> "ModelFile":
         """With any LoRA adapters added into the weights."""
         if not any(key.endswith(ADAPTER_KEYS) for key in self.weights):
             return self
@@ -66,7 +66,7 @@ class Stored:
         except (KeyError, RuntimeError) as error:
             raise UserError(f"{self.path}: its adapters do not fit ({error}).") from error
 
-    def with_channels(self, channels: tuple[Channel, ...]) -> "Stored":
+    def with_channels(self, channels: tuple[Channel, ...]) -> "ModelFile":
         """The same encoder, taking further channels after its own. At first it ignores them."""
         own = self.manifest.preprocessing.channels
         if channels == own:
@@ -118,7 +118,9 @@ class Stored:
         module.load_state_dict({key.removeprefix(f"{part}."): v for key, v in found.items()})
 
 
-def read_stored(file: str | PathLike[str], encoder: type[Encoder] | str | None = None) -> Stored:
+def read_model_file(
+    file: str | PathLike[str], encoder: type[Encoder] | str | None = None
+) -> ModelFile:
     """`encoder` is the user's class or its import path, for a file that was trained with one."""
     path, name = locate(file), None if encoder is None else ENCODERS.admit(encoder)
     read = _read_export if path.suffix.lower() == ".safetensors" else _read_checkpoint
@@ -130,11 +132,11 @@ def read_stored(file: str | PathLike[str], encoder: type[Encoder] | str | None =
     return stored
 
 
-def _read_checkpoint(path: Path, encoder: str | None) -> Stored:
+def _read_checkpoint(path: Path, encoder: str | None) -> ModelFile:
     contents = load_restricted(path)
     if MANIFEST_KEY not in contents:
-        none_of_ours = Seen(trained=np.zeros(1, np.int64))
-        stored = Stored(path, *convert_published(contents, path), seen=none_of_ours)
+        none_of_ours = TrainingRecord(trained=np.zeros(1, np.int64))
+        stored = ModelFile(path, *convert_published(contents, path), seen=none_of_ours)
         name = stored.manifest.encoder.name
         require(encoder in (None, name), f"{path}: its encoder is the built-in {name}.")
         return stored
@@ -144,12 +146,12 @@ def _read_checkpoint(path: Path, encoder: str | None) -> Stored:
         run = json.loads(contents[RUN_KEY]) if RUN_KEY in contents else None
         settings = dict(run["settings"] if run else json.loads(contents[SETTINGS_KEY]))
         weights, step = dict(contents["state_dict"]), int(contents["global_step"])
-        seen = Seen.from_tensors(contents.get(SEEN_KEY, {}), path)
+        seen = TrainingRecord.from_tensors(contents.get(SEEN_KEY, {}), path)
         updates = int(contents.get(UPDATES_KEY, 0))
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: is an incomplete checkpoint ({error!r}).") from error
     resumable = run is not None and "optimizer_states" in contents
-    return Stored(
+    return ModelFile(
         path, "checkpoint", manifest, weights, run, step, resumable, settings, seen, updates
     )
 
@@ -172,7 +174,7 @@ def load_restricted(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _read_export(path: Path, encoder: str | None) -> Stored:
+def _read_export(path: Path, encoder: str | None) -> ModelFile:
     try:
         with safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
@@ -183,7 +185,9 @@ def _read_export(path: Path, encoder: str | None) -> Stored:
         raise UserError(f"{path}: is truncated, damaged or not safetensors ({error}).") from error
     require(MANIFEST_KEY in metadata, f"{path}: has no manifest; `point2vec export` writes one.")
     manifest = Manifest.from_json(metadata[MANIFEST_KEY], path, encoder)
-    return Stored(path, "export", manifest, weights, seen=Seen.from_tensors(weights, path))
+    return ModelFile(
+        path, "export", manifest, weights, seen=TrainingRecord.from_tensors(weights, path)
+    )
 
 
 def _least_weights(manifest: Manifest) -> float:

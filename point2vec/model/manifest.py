@@ -14,7 +14,7 @@ from point2vec.cloud import Channel, Parts, count_columns
 from point2vec.data.preprocessing import SCENE_SCALE, Preprocessing
 from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, build_encoder
 from point2vec.nn.heads import Classifier, ClassifierConfig, Regressor, Segmenter, SegmenterConfig
-from point2vec.scenes.head import SceneHead, SceneHeadConfig
+from point2vec.nn.scene_head import SceneHead, SceneHeadConfig
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import checked, from_dict
 

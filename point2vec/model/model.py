@@ -18,16 +18,13 @@ from torch import Tensor, nn
 from point2vec.cloud import Channel, Cloud, count_columns
 from point2vec.data.batches import Batch, CloudLike, as_cloud, make_batch
 from point2vec.data.preprocessing import Axis, Preprocessing
-from point2vec.formats import ReadOptions
-from point2vec.model.loading import Stored, read_stored
+from point2vec.model.loading import ModelFile, read_model_file
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
-from point2vec.model.seen import Seen, spread_out
+from point2vec.model.seen import TrainingRecord, spread_out
 from point2vec.model.unknown import Unknown
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
 from point2vec.nn.heads import Segmenter
-from point2vec.scenes.codes import Keeping
-from point2vec.scenes.predict import SceneRunner
 from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import replacing
@@ -52,16 +49,18 @@ def load(
     `drop_strays=False` lets stray points reach the encoder, which by default they do not.
     `encoder` is the class or import path of your own encoder, if the model was trained with one.
     """
-    stored = read_stored(path, encoder)
+    stored = read_model_file(path, encoder)
     return build(stored, up_axis, drop_strays).to(usable_device(device))
 
 
-def build(stored: Stored, up_axis: Axis | None = None, drop_strays: bool | None = None) -> "Model":
+def build(
+    stored: ModelFile, up_axis: Axis | None = None, drop_strays: bool | None = None
+) -> "Model":
     stored, trained = stored.merged(), stored.manifest.preprocessing
     how = trained if drop_strays is None else replace(trained, drop_strays=drop_strays)
     manifest = replace(stored.manifest, preprocessing=how.told(up_axis))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
-        model = (SceneModel if manifest.is_for_scenes else Model)(manifest)
+        model = _model_class(manifest)(manifest)
     stored.load_into(model.encoder, "encoder")
     if model.head is not None:
         stored.load_into(model.head, "head")
@@ -69,6 +68,14 @@ def build(stored: Stored, up_axis: Axis | None = None, drop_strays: bool | None 
     if manifest.task == "classify":
         model.unknown = stored.seen.unknown(model.head.shape_width)
     return model.eval()
+
+
+def _model_class(manifest: Manifest) -> type["Model"]:
+    if not manifest.is_for_scenes:
+        return Model
+    from point2vec.scenes.model import SceneModel  # scenes build on this module
+
+    return SceneModel
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -94,7 +101,7 @@ class Model(nn.Module):
         super().__init__()
         self.manifest = manifest
         self.encoder, self.head = manifest.build()
-        self.seen = Seen()
+        self.seen = TrainingRecord()
         self.unknown: Unknown | None = None
         self.checks_up_axis = True
 
@@ -296,50 +303,6 @@ class Model(nn.Module):
                 return spelt.index(spell(str(category)))
         problem = "needs a category" if category is None else f"has no category {category!r}"
         raise UserError(f"This segmenter {problem}. Choose one of: {', '.join(names)}.")
-
-
-class SceneModel(Model):
-    """A model of scenes. It gives results for each point, and none for a whole cloud."""
-
-    def embed_points(self, cloud: CloudLike, *, unit: str | None = None) -> np.ndarray:
-        """Points that are withheld or marked as noise get NaN. `unit` is as for `segment`."""
-        count, pieces = self.runner().embed(_as_scan(cloud), ReadOptions(unit=unit))
-        features, done = np.empty((count, self.encoder.width), np.float32), 0
-        for piece in pieces:
-            features[done : (done := done + len(piece))] = piece
-        return features
-
-    def segment(
-        self,
-        cloud: CloudLike,
-        category: str | int | None = None,
-        *,
-        keep: Iterable[int] = (),
-        reclassify: bool = False,
-        unit: str | None = None,
-    ) -> np.ndarray:
-        """Each point's code, as `point2vec predict` writes it: int64 (N,).
-
-        A point keeps its classification if that is in `keep`, or is above 1 and of no class of
-        the model's. `reclassify` keeps none. `unit` is m, ft, cm or mm, if the scan states none.
-        """
-        self._require_task("segment_scenes", "segment")
-        require(category is None, "A model of scenes takes no category.")
-        keeping = Keeping(self.manifest.scene_classes or {}, tuple(keep), reclassify)
-        result = self.runner().classify(_as_scan(cloud), ReadOptions(unit=unit), keeping)
-        return result.codes.astype(np.int64)
-
-    @property
-    def codes(self) -> dict[str, int]:
-        """The code as which each class is written."""
-        return {name: own[0] for name, own in (self.manifest.scene_classes or {}).items()}
-
-    def runner(self, crops_at_once: int | None = None) -> SceneRunner:
-        return SceneRunner(self.encoder, self.head, self.manifest.preprocessing, crops_at_once)
-
-
-def _as_scan(cloud: CloudLike) -> Path | Cloud:
-    return Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
 
 
 @torch.no_grad()

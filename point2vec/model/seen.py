@@ -50,7 +50,7 @@ def _no_fingerprints() -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class TrainingRecord:
     trained: np.ndarray = field(default_factory=_no_fingerprints)  # empty if they are not known
     validated: np.ndarray = field(default_factory=_no_fingerprints)
     embeddings: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))

@@ -13,11 +13,11 @@ from torch import Tensor
 from point2vec import ops
 from point2vec.nn.encoder import Encoder, Patches, decoder_sizes
 from point2vec.nn.fast.layers import Linear, without_autocast
+from point2vec.nn.scene_head import MEASURES, local_shape, nearest_rows, squash
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.masking import Decoder, DecoderConfig, MaskConfig, draw_mask
 from point2vec.objectives.teacher import normalise
 from point2vec.ops import take
-from point2vec.scenes.head import MEASURES, local_shape, nearest_rows, squash
 
 _SPACING = 0.05  # about that of the points, in a crop and in the unit sphere alike
 _NEIGHBOURS = 12

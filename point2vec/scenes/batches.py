@@ -1,20 +1,17 @@
 """The batches of a `SceneSet`: random crops to train on, and whole tiles to score."""
 
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from point2vec.cloud import UNLABELLED, Cloud, Parts
-from point2vec.data.batches import Asked, Batch, make_batch
+from point2vec.data.batches import Batch, Queries, make_batch
 from point2vec.scenes.codes import to_classes
 from point2vec.scenes.crops import SQUARE, Crop, Sparser, crop_cloud, cut, reach
 from point2vec.scenes.ground import ground_of
 from point2vec.scenes.tile import Tile
-
-if TYPE_CHECKING:
-    from point2vec.scenes.dataset import SceneSet
 
 _POOL = 20_000  # labelled points of each class, on which crops are centred
 _BY_CLASS = 0.8  # the share of crops that are centred on a class, and not just anywhere
@@ -22,7 +19,26 @@ _STEPS_IN_REACH = 11  # a crop's centre lies up to one such step from the point 
 _SPARSER, _SPARSEST = 0.5, 0.15  # the share of crops that lose points, and the least that is left
 
 
-Example = tuple[Cloud, Asked | None]
+Example = tuple[Cloud, Queries | None]
+
+
+class Scenes(Protocol):
+    """What the batches read of a `SceneSet`."""
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]: ...
+    @property
+    def classes(self) -> dict[str, tuple[int, ...]] | None: ...
+    @property
+    def is_held_out(self) -> bool: ...
+    @property
+    def is_wide(self) -> bool: ...
+    @property
+    def labels_per_class(self) -> int | None: ...
+    def codes_in(self, tile: Tile) -> Parts: ...
+    def draw_labelled(self, most: int, random: np.random.Generator) -> np.ndarray: ...
+    def label_counts(self) -> np.ndarray: ...
+    def labelled_share(self) -> float: ...
 
 
 class CropBatches(Dataset[Batch]):
@@ -31,7 +47,7 @@ class CropBatches(Dataset[Batch]):
     With classes, each cloud has the encoder's points first, and then those whose labels are asked.
     """
 
-    def __init__(self, scenes: "SceneSet", num_points: int, seed: int) -> None:
+    def __init__(self, scenes: Scenes, num_points: int, seed: int) -> None:
         self.scenes, self.num_points, self.seed = scenes, num_points, seed
         self.shape = SQUARE if scenes.is_wide else None
         self.voxel_ends = np.cumsum([tile.voxel_count for tile in scenes.tiles])
@@ -48,7 +64,7 @@ class CropBatches(Dataset[Batch]):
         clouds, asked = zip(*self.examples(numbers or [0]), strict=True)
         batch = make_batch(clouds, self.num_points, is_fitted=True)
         if self.asked_count:
-            batch = batch._replace(asked=Asked(*map(torch.stack, zip(*asked, strict=True))))
+            batch = batch._replace(asked=Queries(*map(torch.stack, zip(*asked, strict=True))))
         return batch._replace(indices=numbers)
 
     def examples(self, numbers: list[int]) -> list[Example]:
@@ -83,7 +99,7 @@ class CropBatches(Dataset[Batch]):
         if not self.asked_count:
             return cloud, None
         ground = ground_of(tile, crop, self.scenes.is_wide, turn=int(random.integers(8)))
-        return cloud, Asked(torch.from_numpy(anchors), torch.from_numpy(labels), *ground)
+        return cloud, Queries(torch.from_numpy(anchors), torch.from_numpy(labels), *ground)
 
     def place(self, number: int, random: np.random.Generator) -> tuple[Tile, int, Sparser | None]:
         """A point near a crop's centre. Every class is drawn equally often, however rare it is."""
@@ -127,7 +143,7 @@ class WholeTiles(NamedTuple):
 
 
 class TileBatches(Dataset[WholeTiles]):
-    def __init__(self, scenes: "SceneSet", crops_at_once: int) -> None:
+    def __init__(self, scenes: Scenes, crops_at_once: int) -> None:
         self.tiles = [(tile, scenes.codes_in(tile)) for tile in scenes.tiles]
         self.crops_at_once = crops_at_once
 

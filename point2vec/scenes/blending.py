@@ -11,13 +11,13 @@ from typing import Self, TypeVar
 import numpy as np
 import torch
 
-from point2vec.scenes.crops import Asked, Crop, Spot
+from point2vec.scenes.crops import Crop, Queries, Spot
 from point2vec.utils.display import progress
 from point2vec.utils.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
-Answer = Callable[[Asked], np.ndarray]  # (Q, C), for any of one crop's points
+Answer = Callable[[Queries], np.ndarray]  # (Q, C), for any of one crop's points
 POINTS_AT_ONCE = 65_536
 _BYTES_AT_ONCE = 1 << 24
 
@@ -72,7 +72,7 @@ def blend(
 ) -> None:
     """`look` cuts crops and runs the network. A crop's weight falls to nothing at its rim."""
 
-    def work(some: list[Spot]) -> list[Iterable[tuple[Asked, np.ndarray]]]:
+    def work(some: list[Spot]) -> list[Iterable[tuple[Queries, np.ndarray]]]:
         return [_answered(crop, answer) for crop, answer in look(some)]
 
     groups = [spots[first : first + crops_at_once] for first in range(0, len(spots), crops_at_once)]
@@ -82,7 +82,7 @@ def blend(
                 averages.add(asked.rows, values, asked.weights)
 
 
-def _answered(crop: Crop, answer: Answer) -> Iterable[tuple[Asked, np.ndarray]]:
+def _answered(crop: Crop, answer: Answer) -> Iterable[tuple[Queries, np.ndarray]]:
     """A crop of a dense scan may hold millions of points, which wait until they are wanted."""
     firsts = range(0, crop.size, POINTS_AT_ONCE)
     pieces = (crop.asked(np.arange(x, min(x + POINTS_AT_ONCE, crop.size))) for x in firsts)

@@ -4,19 +4,17 @@ The numbers are those of the LAS specification (ASPRS, 2019).
 """
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from point2vec.cloud import UNLABELLED, Parts
+from point2vec.data.config import REST, Classes
 from point2vec.utils.errors import require
 
-Classes = Mapping[str, Sequence[int]]
 UNCLASSIFIED = UNLABELLED, 0, 1  # an empty cell, and the two codes that LAS has for it
 GROUND, NOISE = 2, (7, 18)
-REST = "other codes"  # the class that we add for all that the user's classes leave out
 _LAST_STANDARD = 22
 _MAY_BE_GROUND = 8, 9, 10, 11, 12, 20  # key points, water, rails, roads, overlap, ignored ground
 
@@ -63,17 +61,6 @@ def rest_codes(found: Collection[int], classes: Classes, is_standard: bool) -> l
     if is_standard:
         return [code for code in rest if code not in _MAY_BE_GROUND and code <= _LAST_STANDARD]
     return rest if REST in classes else []
-
-
-def with_rest(classes: Classes) -> dict[str, tuple[int, ...]]:
-    """With a class that is written as 1, if that code is free."""
-    own = {name: tuple(codes) for name, codes in classes.items()}
-    return own if any(1 in codes for codes in own.values()) else own | {REST: (1,)}
-
-
-def as_in_model(given: Classes | None, of_model: Classes | None) -> Any:
-    """The classes that the user gives, with the one that was added when the model was made."""
-    return of_model if not given or with_rest(given) == of_model else given
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _WIDEST_BLOCK, _MARGIN = 30, 4  # in cells, so that the crop lies well within it
 SQUARE = np.zeros(2)
 
 
-class Asked(NamedTuple):
+class Queries(NamedTuple):
     """Points of a crop that are to be given a class."""
 
     rows: np.ndarray  # (Q,), in the tile
@@ -45,13 +45,13 @@ class Crop(NamedTuple):
         """The number of points that it answers for."""
         return int((self.ends - self.firsts).sum())
 
-    def asked(self, places: np.ndarray | None = None) -> Asked:
+    def asked(self, places: np.ndarray | None = None) -> Queries:
         """All of those, or the ones at some places among them."""
         places = np.arange(self.size) if places is None else places
         passed = (self.ends - self.firsts).cumsum()
         voxels = passed.searchsorted(places, side="right")
         rows = (self.ends - passed)[voxels] + places
-        return Asked(rows, self.anchors[voxels], self.weights[voxels])
+        return Queries(rows, self.anchors[voxels], self.weights[voxels])
 
 
 class Surroundings(NamedTuple):

@@ -14,13 +14,13 @@ from torch.utils.data import Dataset
 from point2vec.cloud import Parts, require_width
 from point2vec.data.batches import Split
 from point2vec.data.catalog import choose_held_out, split_in
-from point2vec.data.config import EXAMPLE_CLASSES, DataConfig
-from point2vec.data.corpus import Corpus
+from point2vec.data.config import EXAMPLE_CLASSES, REST, DataConfig, with_rest
+from point2vec.data.corpus import Splits
 from point2vec.data.folders import cloud_files
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions, cloud_state
 from point2vec.scenes.batches import CropBatches, TileBatches
-from point2vec.scenes.codes import REST, UNCLASSIFIED, noise_codes, to_classes, with_rest
+from point2vec.scenes.codes import UNCLASSIFIED, noise_codes, to_classes
 from point2vec.scenes.labelling import Labelling, Survey, survey
 from point2vec.scenes.receipts import without_predictions
 from point2vec.scenes.sorting import build_tile
@@ -33,7 +33,7 @@ _SHORTEST_EPOCH, _VALIDATION_CROPS = 1024, 128
 _SAMPLE = 100_000
 
 
-def open_scenes(config: DataConfig, usual: Preprocessing, is_new: bool) -> Corpus["SceneSet"]:
+def open_scenes(config: DataConfig, usual: Preprocessing, is_new: bool) -> Splits["SceneSet"]:
     """For a model that `is_new`, a class is added if the user's leave some points out."""
     require(config.data_dir, "No data: give --data.data_dir, a folder of tiles.")
     require(config.classes or not config.labels_per_class, "data.labels_per_class needs classes.")
@@ -55,7 +55,7 @@ def open_scenes(config: DataConfig, usual: Preprocessing, is_new: bool) -> Corpu
     if is_unsplit:
         sets["unsplit"] = whole
     names, codes = (*(whole.classes or ()),), whole.classes and (*whole.classes.values(),)
-    return Corpus[SceneSet].of("scenes", how, sets, names, codes or None)
+    return Splits[SceneSet].of("scenes", how, sets, names, codes or None)
 
 
 @dataclass(frozen=True)

@@ -4,34 +4,17 @@ Every estimate comes from the lowest point of each cell, far beyond the crop. No
 everywhere, so the head is given several.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from scipy import ndimage
-from torch import Tensor
 
 from point2vec.data.preprocessing import SCENE_SCALE
+from point2vec.nn.ground import COLUMNS, MAP, OPENINGS, STEPS, WIDE_OPENINGS, Ground
 from point2vec.ops.numba_backend import kernel
 from point2vec.scenes.crops import Crop, cells_within
 from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of
 
-# In cells. A morphological opening takes away whatever is narrower, and leaves slopes as they are.
-OPENINGS, WIDE_OPENINGS = (3, 9, 21), (3, 7, 15, 35)
-MAP, _MAP_MARGIN = 48, 14  # cells along a side of the map, and beyond it for its openings
-_STEPS = 1.5, 4.0  # voxels by which the ground may rise from cell to cell, in two estimates
-_COLUMNS = 3, 7  # voxels across which the lowest point nearby is sought
-HEIGHTS = len(OPENINGS)
-WIDE_HEIGHTS = len(WIDE_OPENINGS) + len(_STEPS) + len(_COLUMNS) + 2
-MAP_LAYERS = len(WIDE_OPENINGS) + len(_STEPS) + 7
-
-
-class Ground(NamedTuple):
-    """What the head is told of a crop's surroundings. Without a wide view, only the heights."""
-
-    heights: Tensor  # (N, H), in the encoder's unit
-    map: Tensor  # (MAP_LAYERS, MAP, MAP), in voxels
-    places: Tensor  # (N, 3): each point's cell on the map, its cube of that size, and its copy
+_MAP_MARGIN = 14  # cells beyond the map, for its openings
 
 
 def ground_of(tile: Tile, crop: Crop, is_wide: bool, turn: int = 0) -> Ground:
@@ -46,12 +29,6 @@ def ground_of(tile: Tile, crop: Crop, is_wide: bool, turn: int = 0) -> Ground:
         torch.from_numpy(layers).float(),
         torch.from_numpy(places).long(),
     )
-
-
-def floor_columns(ground: Ground) -> tuple[int, int]:
-    """Those of its heights that are over the lowest point nearby, and over the likeliest ground."""
-    nearby = len(WIDE_OPENINGS) + len(_STEPS) + 1
-    return (nearby, nearby - 1) if ground.heights.shape[-1] == WIDE_HEIGHTS else (0, 1)
 
 
 def _narrow_view(tile: Tile, points: np.ndarray) -> np.ndarray:
@@ -92,7 +69,7 @@ def _wide_view(tile: Tile, crop: Crop, points: np.ndarray, turn: int) -> tuple[n
     level = lows - hillside
     grounds = [_opened(level, width)[*nearest] for width in WIDE_OPENINGS]
     level = level[*nearest]
-    for step in _STEPS:
+    for step in STEPS:
         _lower_along_slopes(climbs := level - grounds[-1], level, step)
         grounds.append(level - climbs)
     grounds.append(ndimage.gaussian_filter(np.minimum(grounds[0], grounds[-1]), 0.8))
@@ -170,7 +147,7 @@ def _over_columns(columns: np.ndarray, heights: np.ndarray) -> np.ndarray:
     columns, heights = columns - columns.min(0), heights.astype(np.float32)
     shape = columns.max(0) + 1
     own, found = columns @ [shape[1], 1], []
-    for sign, widths in ((1, _COLUMNS), (-1, _COLUMNS[:1])):
+    for sign, widths in ((1, COLUMNS), (-1, COLUMNS[:1])):
         least = np.full(shape.prod(), np.inf, np.float32)
         np.minimum.at(least, own, sign * heights)
         found += [

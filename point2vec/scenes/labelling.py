@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from point2vec.cloud import Parts
-from point2vec.scenes.codes import GROUND, REST, Classes, rest_codes
+from point2vec.data.config import REST, Classes
+from point2vec.scenes.codes import GROUND, rest_codes
 from point2vec.scenes.crops import surroundings
 from point2vec.scenes.tile import POINTS_AT_ONCE, VOXELS_A_CELL, Tile, cells_of_keys
 

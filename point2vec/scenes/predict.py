@@ -17,18 +17,19 @@ from point2vec.data.preprocessing import Preprocessing, with_channels
 from point2vec.formats import ReadOptions
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
+from point2vec.nn.ground import Ground
+from point2vec.nn.scene_head import Described, SceneHead, centred
 from point2vec.scenes.blending import Answer, Averages, blend
 from point2vec.scenes.codes import Keeping, count_codes, count_pairs
-from point2vec.scenes.crops import Asked, Crop, Spot, cover, crop_cloud
-from point2vec.scenes.ground import Ground, ground_of
-from point2vec.scenes.head import Described, SceneHead, centred
+from point2vec.scenes.crops import Crop, Queries, Spot, cover, crop_cloud
+from point2vec.scenes.ground import ground_of
 from point2vec.scenes.sorting import temporary_tile
 from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
 from point2vec.utils.errors import UserError
 
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 _FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
-Compute = Callable[[Asked], Tensor]
+Compute = Callable[[Queries], Tensor]
 
 
 class Classified(NamedTuple):
@@ -89,7 +90,7 @@ class SceneRunner:
         described = self.head.describe(self.encoder, self._shown(tile, crops), ground)
         return [partial(self._logits, tile, described, *one) for one in enumerate(crops)]
 
-    def _logits(self, tile: Tile, of: Described, index: int, crop: Crop, asked: Asked) -> Tensor:
+    def _logits(self, tile: Tile, of: Described, index: int, crop: Crop, asked: Queries) -> Tensor:
         assert self.head is not None
         anchors = torch.from_numpy(asked.anchors + index * len(crop.shown)).to(self._device)
         points = self._inputs(tile, crop, asked.rows)
@@ -154,7 +155,7 @@ class SceneRunner:
                 yield
 
         @computing()
-        def answer(compute: Compute, asked: Asked) -> np.ndarray:
+        def answer(compute: Compute, asked: Queries) -> np.ndarray:
             return compute(asked).float().cpu().numpy()
 
         @computing()

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from point2vec.cloud import UNLABELLED
-from point2vec.data.config import DataConfig
-from point2vec.data.corpus import Corpus
+from point2vec.data.config import DataConfig, with_rest
+from point2vec.data.corpus import Splits
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions
 from point2vec.scenes.batches import CropBatches, Example
-from point2vec.scenes.codes import noise_codes, to_classes, with_rest
+from point2vec.scenes.codes import noise_codes, to_classes
 from point2vec.scenes.crops import Sparser, cut
 from point2vec.scenes.dataset import SceneSet
 from point2vec.scenes.labelling import Labelling
@@ -31,7 +31,7 @@ _STANDARD = Labelling(is_standard=True)
 _OF_FILES = "columns", "label_column", "unit", "labels_per_class", "val_fraction", "fully_labelled"
 
 
-def open_simulated(config: DataConfig, usual: Preprocessing, is_new: bool) -> Corpus[SceneSet]:
+def open_simulated(config: DataConfig, usual: Preprocessing, is_new: bool) -> Splits[SceneSet]:
     config.refuse(_OF_FILES, "your own tiles, and not for simulated scans")
     how, classes = config.preprocessing(usual), config.class_codes
     require(how.voxel_size, "Simulated scans are scenes. Start from -c pretrain_airborne.")
@@ -42,7 +42,7 @@ def open_simulated(config: DataConfig, usual: Preprocessing, is_new: bool) -> Co
     tiles = tuple(train.scan((1, seed), _VALIDATION_SIDE) for seed in range(_VALIDATION_SCANS))
     sets = {"train": train, "val": SceneSet(tiles, classes, True, labelling=_STANDARD)}
     codes = tuple(classes.values()) if classes else None
-    return Corpus[SceneSet].of("simulated", how, sets, (*(classes or ()),), codes)
+    return Splits[SceneSet].of("simulated", how, sets, (*(classes or ()),), codes)
 
 
 @lru_cache(maxsize=_SCANS)

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from point2vec.data.augmentation import DAMAGE, AugmentConfig
 from point2vec.data.config import DataConfig
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.nn.encoder import DROPOUTS, FREE_SETTINGS
 from point2vec.train.config_files import read_named_config
 from point2vec.train.config_layers import PRETRAINED, Sources, flag_keys, gather_sources
@@ -248,7 +248,7 @@ class Settings(LightningCLI):
                     f"{stock}.NAME. `point2vec fit --{stock}.help CLASS` lists them.",
                 )
 
-    def _require_same_architecture(self, stored: Stored) -> None:
+    def _require_same_architecture(self, stored: ModelFile) -> None:
         kinds = {True: "scenes", False: "single objects"}
         is_for_scenes = self.data_config.voxel_size is not None or self.task == "segment_scenes"
         require(

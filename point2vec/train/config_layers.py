@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from point2vec.model.loading import Stored, read_stored
+from point2vec.model.loading import ModelFile, read_model_file
 from point2vec.nn.encoder import DROPOUTS, ENCODERS
 from point2vec.objectives import OBJECTIVES
 from point2vec.train.config_files import read_named_config
@@ -43,8 +43,8 @@ class Sources:
     from_files: Flat
     remembered: Flat
     task: str
-    checkpoint: Stored | None  # --ckpt_path
-    pretrained: Stored | None
+    checkpoint: ModelFile | None  # --ckpt_path
+    pretrained: ModelFile | None
     requeued: bool
 
 
@@ -65,10 +65,10 @@ def gather_sources(command: str, arguments: list[str]) -> Sources:
     root = Path(given.get(_ROOT) or DEFAULTS["default_root_dir"])
     own_run = requeued_checkpoint(root, job_tag(arguments)) if command == "fit" else None
     path, encoder = own_run or given.get("ckpt_path"), given.get(ENCODERS.key)
-    checkpoint = read_stored(path, encoder) if path else None
+    checkpoint = read_model_file(path, encoder) if path else None
     # A resumed fine-tune has its weights already, wherever the pretrained file has gone.
     start = given.get(PRETRAINED) if checkpoint is None else None
-    pretrained = read_stored(start, encoder) if start else None
+    pretrained = read_model_file(start, encoder) if start else None
 
     beneath, remembered = without_replaced(files, early), {}
     if checkpoint is not None:
@@ -123,7 +123,7 @@ def _early_flags(arguments: list[str]) -> tuple[Flat, list[str]]:
     return {key: None if value == "null" else value for key, value in vars(early).items()}, flags
 
 
-def _architecture(stored: Stored, with_head: bool) -> Flat:
+def _architecture(stored: ModelFile, with_head: bool) -> Flat:
     manifest, how = stored.manifest, stored.manifest.preprocessing
     encoder = {k: v for k, v in asdict(manifest.encoder).items() if k not in DROPOUTS}
     model = {"encoder": encoder, "num_points": how.num_points}
@@ -209,7 +209,7 @@ def recipe(settings: Flat) -> Flat:
     return {k: v for k, v in settings.items() if k in _KEPT or k.startswith(("model.", "data."))}
 
 
-def recall(stored: Stored, given: Flat, flags: Collection[str], command: str) -> Flat:
+def recall(stored: ModelFile, given: Flat, flags: Collection[str], command: str) -> Flat:
     """What `stored` remembers, with each class that it names replaced by one that the user gave."""
     settings = recipe(stored.settings)  # whatever else a file holds, we did not write
     if command not in ("fit", "script"):
@@ -233,7 +233,7 @@ def recall(stored: Stored, given: Flat, flags: Collection[str], command: str) ->
 
 
 def _with_given_class(
-    stored: Stored, settings: Flat, group: str, given: Flat, command: str
+    stored: ModelFile, settings: Flat, group: str, given: Flat, command: str
 ) -> Flat:
     registry = REGISTRIES[group]
     then, now = str(settings.get(registry.key, registry.default)), given.get(registry.key)

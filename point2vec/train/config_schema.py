@@ -11,11 +11,11 @@ from point2vec.model.manifest import upgrade
 from point2vec.nn.encoder import ENCODERS, EncoderConfig, TransformerEncoderConfig
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import LoraConfig
+from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.objectives import OBJECTIVES
-from point2vec.objectives.adaptation import AdaptConfig
 from point2vec.objectives.base import ObjectiveConfig
 from point2vec.objectives.point2vec import Point2VecConfig
-from point2vec.scenes.head import SceneHeadConfig
+from point2vec.scenes.adaptation import AdaptConfig
 from point2vec.train.optimizer import OptimizerConfig
 from point2vec.utils.errors import require
 from point2vec.utils.settings import Registry, flatten

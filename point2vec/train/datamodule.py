@@ -20,17 +20,13 @@ from point2vec.data.batches import (
     make_loader,
     stop_workers,
 )
-from point2vec.data.config import PROCEDURAL, SIMULATED, DataConfig
-from point2vec.data.corpus import Corpus, open_arrays, open_objects
+from point2vec.data.config import PROCEDURAL, SIMULATED, DataConfig, as_in_model
+from point2vec.data.corpus import Splits, open_arrays, open_objects
 from point2vec.data.held_out import as_in_training, with_classes_of, without_trained
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.manifest import Manifest
-from point2vec.model.seen import Seen
+from point2vec.model.seen import TrainingRecord
 from point2vec.nn.encoder import Encoder
-from point2vec.scenes.codes import as_in_model
-from point2vec.scenes.dataset import open_scenes
-from point2vec.scenes.head import SceneHead
-from point2vec.scenes.simulated import SimulatedSet, open_simulated
 from point2vec.train.schedule import Plan, count_batches
 from point2vec.train.trainer import callbacks_of
 from point2vec.utils.cpu import usable_cpus
@@ -45,14 +41,14 @@ _ABOUT_ANY_DATA = {
 _ABOUT_FOLDERS = {field.name for field in fields(DataConfig)} - {"data_dir", "probes"}
 
 
-def open_corpus(
+def open_splits(
     config: DataConfig, usual: Preprocessing, seed: int, is_new: bool = False
-) -> Corpus[Any]:
+) -> Splits[Any]:
     """`usual` counts where the config is silent. `is_new` says that the model is yet to be made."""
-    if config.data_dir == SIMULATED:
-        return open_simulated(config, usual, is_new)
-    if config.voxel_size or usual.voxel_size:
-        return open_scenes(config, usual, is_new)
+    if config.data_dir == SIMULATED or config.voxel_size or usual.voxel_size:
+        from point2vec.scenes.corpus import open_scene_splits  # scenes build on training
+
+        return open_scene_splits(config, usual, is_new)
     if config.data_dir == PROCEDURAL:
         from point2vec.data.procedural import open_procedural  # imports numba
 
@@ -75,7 +71,7 @@ class DataModule(LightningDataModule):
     """
 
     trainer: Trainer
-    corpus: Corpus[Any]
+    corpus: Splits[Any]
 
     def __init__(
         self,
@@ -102,11 +98,11 @@ class DataModule(LightningDataModule):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         given: dict[str, Any] = {} if is_folder else {"train": data, "val": val, "test": test}
         self._arrays = {split: clouds for split, clouds in given.items() if clouds is not None}
-        self._opened: dict[tuple[Preprocessing, str], Corpus[Any]] = {}
+        self._opened: dict[tuple[Preprocessing, str], Splits[Any]] = {}
         self._training_loader: DataLoader[Batch] | None = None
 
     @classmethod
-    def of_corpus(cls, corpus: Corpus[Any], config: DataConfig, seed: int) -> Self:
+    def of_corpus(cls, corpus: Splits[Any], config: DataConfig, seed: int) -> Self:
         """For data that is open already."""
         module = cls(str(config.data_dir), seed=seed)
         module.config, module.corpus = config, corpus
@@ -115,19 +111,19 @@ class DataModule(LightningDataModule):
 
     def open(
         self, usual: Preprocessing, classes: dict[str, Any] | None, is_new: bool = False
-    ) -> Corpus[Any]:
+    ) -> Splits[Any]:
         """The arguments are a task's, and count where our own settings are silent."""
         config = replace(self.config, classes=as_in_model(self.config.class_codes, classes))
         if is_new or (usual, repr(config.class_codes)) not in self._opened:
             if self._arrays:
                 corpus = open_arrays(self._arrays, config, usual, self.seed)
             else:
-                corpus = open_corpus(config, usual, self.seed, is_new)
+                corpus = open_splits(config, usual, self.seed, is_new)
             self._remember(corpus, usual)
             return corpus
         return self._opened[usual, repr(config.class_codes)]
 
-    def _remember(self, corpus: Corpus[Any], *asked_with: Preprocessing) -> None:
+    def _remember(self, corpus: Splits[Any], *asked_with: Preprocessing) -> None:
         """Also as the task will ask for it."""
         for how in (corpus.preprocessing, *asked_with):
             self._opened[how, repr(getattr(corpus.train, "classes", None))] = corpus
@@ -142,12 +138,8 @@ class DataModule(LightningDataModule):
         """Set `corpus` for this task, so that it is never scored on a cloud that it has learnt."""
         manifest, seen = task.manifest, task.seen
         corpus = self.open(manifest.preprocessing, manifest.scene_classes)
-        if trains and isinstance(task.head, SceneHead):
-            train = replace(corpus.train, is_wide=task.head.is_wide)
-            adapts = getattr(task, "adaptation", None) is not None
-            train = SimulatedSet.beside(train, corpus.preprocessing) if adapts else train
-            corpus = replace(corpus, train=train)
         if trains:
+            corpus = replace(corpus, train=task.training_split(corpus))
             validated = corpus.val.fingerprints if corpus.val else seen.validated
             seen = task.seen = seen.after(corpus.training_fingerprints, validated)
         else:
@@ -245,7 +237,7 @@ def evaluation_loader(
     return make_loader(batches, EvaluationSampler(dealt))
 
 
-def _require_no_choice_on_test(corpus: Corpus[Any], trainer: Trainer) -> None:
+def _require_no_choice_on_test(corpus: Splits[Any], trainer: Trainer) -> None:
     optimization = getattr(trainer.lightning_module, "optimization", None)
     scheduler = getattr(optimization, "lr_scheduler", None)
     monitors = [getattr(callback, "monitor", None) for callback in callbacks_of(trainer)]
@@ -258,7 +250,7 @@ def _require_no_choice_on_test(corpus: Corpus[Any], trainer: Trainer) -> None:
         )
 
 
-def _require_agreement(corpus: Corpus[Any], manifest: Manifest) -> None:
+def _require_agreement(corpus: Splits[Any], manifest: Manifest) -> None:
     remedy = "Build the task for this data, with from_config(..., data=datamodule)."
     both = [of.preprocessing.for_own_clouds() for of in (corpus, manifest)]
     for name in ("channel_names", "voxel_size", "up_axis", "scale", "drop_strays"):
@@ -319,8 +311,10 @@ class HasEncoder(Protocol):
     encoder: Encoder
     head: Any
     manifest: Manifest
-    seen: Seen
+    seen: TrainingRecord
     plan: Plan
+
+    def training_split(self, corpus: Splits[Any]) -> Split: ...
 
 
 def as_task(module: LightningModule) -> HasEncoder:

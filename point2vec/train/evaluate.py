@@ -8,12 +8,12 @@ import torch
 from pytorch_lightning import Trainer
 
 from point2vec.data.batches import evaluation_batches
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 from point2vec.data.held_out import with_classes_of
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation.corruptions import LEVELS, Corruptions, summary_rows
 from point2vec.formats import read_cloud
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.model import build
 from point2vec.model.seen import spread_out
 from point2vec.train.config import Settings
@@ -84,7 +84,7 @@ def evaluate(command: str, settings: Settings, corruptions: Corruptions | None =
         print(f"Results: {folder}")
 
 
-def _check_up_axis(stored: Stored, settings: Settings, corpus: Corpus, clouds: CloudSet) -> None:
+def _check_up_axis(stored: ModelFile, settings: Settings, corpus: Splits, clouds: CloudSet) -> None:
     """As `predict` does, unless these lie beside the training files and are read alike."""
     axis, config = corpus.preprocessing.up_axis, settings.data_config
     is_as_trained = axis == stored.manifest.preprocessing.up_axis

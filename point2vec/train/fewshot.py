@@ -11,7 +11,7 @@ import numpy as np
 
 from point2vec.cloud import warn_of_missing
 from point2vec.data import episodes
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 from point2vec.data.downloads import how_to_get
 from point2vec.data.held_out import without_trained
 from point2vec.evaluation import probes
@@ -74,7 +74,7 @@ class Sweep:
         """Each score's mean and standard deviation over the folds that were asked for."""
         return _summarise(self.finished[: self._folds])
 
-    def _fine_tune(self, episode: Corpus, seed: int) -> Scores:
+    def _fine_tune(self, episode: Splits, seed: int) -> Scores:
         task, data = build_task(self._settings, episode, seed)
         validations = Validations()
         quiet = {"logger": False, "enable_progress_bar": False}
@@ -92,7 +92,7 @@ class Sweep:
             scores["best_on_test"] = validations.best("val_acc")["val_acc"]
         return scores
 
-    def _probe(self, episode: Corpus, seed: int) -> Scores:
+    def _probe(self, episode: Splits, seed: int) -> Scores:
         settings = self._settings
         start, how = settings.pretrained, episode.preprocessing
         on_cpu = settings.config.trainer.accelerator == "cpu"
@@ -107,7 +107,7 @@ class Sweep:
         return {name: probes.score("svm_standardised", train[name], test[name]) for name in train}
 
 
-def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[int], Corpus]:
+def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[int], Splits]:
     way, shot, root = protocol.way, protocol.shot, Path(str(settings.data_config.data_dir))
     if not episodes.holds_published_episodes(root):
         corpus = open_data(settings)
@@ -127,7 +127,7 @@ def _episodes(settings: Settings, protocol: Protocol, folds: int) -> Callable[[i
 
 
 def _identity(
-    settings: Settings, protocol: Protocol, checkpoint: Path, first: Corpus
+    settings: Settings, protocol: Protocol, checkpoint: Path, first: Splits
 ) -> dict[str, Any]:
     """Everything that a fold's result depends on. Files count by their content."""
     with checkpoint.open("rb") as file:

@@ -11,12 +11,12 @@ from typing import Any
 from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-from point2vec.data.config import DataConfig
-from point2vec.data.corpus import Corpus
+from point2vec.data.config import DataConfig, as_in_model
+from point2vec.data.corpus import Splits
 from point2vec.data.downloads import how_to_get
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import RUN_KEY
-from point2vec.scenes.codes import as_in_model
+from point2vec.scenes.task import SegmentScenes
 from point2vec.train import ranks
 from point2vec.train.callbacks import (
     ExactResume,
@@ -29,11 +29,11 @@ from point2vec.train.config import Settings
 from point2vec.train.config_files import write_config
 from point2vec.train.config_layers import recipe
 from point2vec.train.config_schema import REGISTRIES, STOCK_CLASSES, Flat
-from point2vec.train.datamodule import DataModule, open_corpus
+from point2vec.train.datamodule import DataModule, open_splits
 from point2vec.train.logging import CsvLog, continuing_wandb, describe, wandb_id
 from point2vec.train.saver import AtomicCheckpointIO, Saver
 from point2vec.train.schedule import Plan, plan_for
-from point2vec.train.tasks import TASKS
+from point2vec.train.tasks import Classify, Pretrain, Regress, Segment
 from point2vec.train.tasks.base import Task
 from point2vec.train.trainer import Trainer
 from point2vec.utils.cpu import keep_freed_memory
@@ -41,6 +41,9 @@ from point2vec.utils.errors import require, warn
 from point2vec.utils.files import new_run_folder, write_json
 from point2vec.utils.settings import nest
 
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Pretrain, Classify, Regress, Segment, SegmentScenes)
+}
 _HARDWARE = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "precision": None}
 # Each of these decides which clouds a step sees.
 _FIXED = {
@@ -121,7 +124,7 @@ def _announce(settings: Settings, run: Flat, trainer: Trainer, folder: Path) -> 
     )
 
 
-def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Path) -> None:
+def _report(task: Task, corpus: Splits[Any], last: Flat, best: Flat, folder: Path) -> None:
     split = "test" if corpus.val is None else "val"
     results = {"validated_on": split, "last": last, "data": corpus.digest}
     results |= {f"best_on_{split}": best} if best else {}
@@ -136,17 +139,17 @@ def _report(task: Task, corpus: Corpus[Any], last: Flat, best: Flat, folder: Pat
 # Putting a run together. Evaluations and few-shot folds use these too.
 
 
-def open_data(settings: Settings) -> Corpus[Any]:
+def open_data(settings: Settings) -> Splits[Any]:
     config, stored = settings.data_config, settings.checkpoint
     seed = settings.config.seed_everything
     if stored is not None:
         classes = as_in_model(config.class_codes, stored.manifest.scene_classes)
         config = replace(config, classes=classes)
-    return open_corpus(config, settings.preprocessing, seed, is_new=stored is None)
+    return open_splits(config, settings.preprocessing, seed, is_new=stored is None)
 
 
 def build_task(
-    settings: Settings, corpus: Corpus[Any], seed: int, trains: bool = True
+    settings: Settings, corpus: Splits[Any], seed: int, trains: bool = True
 ) -> tuple[Task, DataModule]:
     seed_everything(seed, verbose=False)
     labels = corpus.class_names, corpus.parts
@@ -298,7 +301,7 @@ class RunRecord(Callback):
         checkpoint[RUN_KEY] = json.dumps(self.values, default=str)
 
 
-def _check_settings(stored: Stored, settings: Settings) -> None:
+def _check_settings(stored: ModelFile, settings: Settings) -> None:
     require(
         stored.resumable,
         f"{stored.path}: holds weights, but no training state of `point2vec fit` to resume. "
@@ -322,7 +325,7 @@ def _class_path(choice: Any) -> object:
     return choice.get("class_path") if isinstance(choice, dict) else choice
 
 
-def _check_schedule(stored: Stored, run: Flat) -> None:
+def _check_schedule(stored: ModelFile, run: Flat) -> None:
     then, fixed = stored.run or {}, dict(_FIXED)
     if "OneCycleLR" in str(_class_path(run["settings"].get("lr_scheduler"))):
         fixed["total_steps"] = "Its cycle cannot be laid out anew."

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import point2vec
 from gpu_check.running import CHECKOUT
 from point2vec.model import published
-from point2vec.model.loading import read_stored
+from point2vec.model.loading import read_model_file
 from point2vec.nn.encoder import build_encoder
 from point2vec.objectives.masking import Mask
 from point2vec.objectives.point2vec import Point2Vec, Point2VecConfig
@@ -30,7 +30,7 @@ def error_of(found: Tensor | np.ndarray | None, name: str) -> float:
 
 
 def step_errors(file: Path, device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    stored = read_stored(file)
+    stored = read_model_file(file)
     encoder = build_encoder(stored.manifest.encoder)
     objective = Point2Vec(Point2VecConfig(), encoder)
     model = nn.ModuleDict({"encoder": encoder, "objective": objective})

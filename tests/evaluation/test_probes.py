@@ -5,7 +5,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from point2vec.data.corpus import Corpus
+from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import probes
@@ -83,4 +83,4 @@ def test_too_many_classes_are_refused_before_any_cloud_is_read():
     labels = np.arange(probes.MOST_CLASSES + 1)
     clouds = CloudSet(pytest.fail, spans := np.zeros((len(labels), 2), int), labels, spans)
     with pytest.raises(UserError, match="has 2,001 classes"):
-        probes.probe_splits(Corpus("mine", Preprocessing(), clouds, test=clouds), "mine", "test")
+        probes.probe_splits(Splits("mine", Preprocessing(), clouds, test=clouds), "mine", "test")

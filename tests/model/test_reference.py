@@ -7,7 +7,7 @@ from torch import nn
 
 import point2vec
 from point2vec.model import published as conversion
-from point2vec.model.loading import read_stored
+from point2vec.model.loading import read_model_file
 from point2vec.nn.encoder import TransformerEncoder
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.masking import Mask
@@ -18,7 +18,7 @@ POINTS = torch.from_numpy(EXPECTED["points_1024"])
 
 
 def solved(path, name, mask_key):
-    stored = read_stored(path)
+    stored = read_model_file(path)
     encoder = TransformerEncoder(stored.manifest.encoder)
     objective = OBJECTIVES[name](OBJECTIVES[name].Config(), encoder)
     stored.load_into(encoder, "encoder")

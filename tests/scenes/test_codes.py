@@ -10,9 +10,9 @@ import pytest
 
 import point2vec
 from point2vec import Point2VecWarning
-from point2vec.data.config import DataConfig
+from point2vec.data.config import REST, DataConfig
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.scenes.codes import REST, Keeping
+from point2vec.scenes.codes import Keeping
 from point2vec.scenes.dataset import open_scenes
 from tests.support import scenes
 from tests.support.runs import cli, refused

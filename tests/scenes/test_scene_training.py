@@ -14,10 +14,10 @@ import point2vec
 from point2vec import Point2VecWarning
 from point2vec.data.config import DataConfig
 from point2vec.nn.fast.pointnet import neighbour_maximum
+from point2vec.nn.scene_head import local_shape
 from point2vec.scenes.batches import CropBatches
-from point2vec.scenes.head import local_shape
-from point2vec.train.scene_callbacks import prior_shift
-from point2vec.train.tasks.segment_scenes import soft_miou
+from point2vec.scenes.callbacks import prior_shift
+from point2vec.scenes.task import soft_miou
 from tests.support import scenes
 from tests.support.folders import corpus_of
 from tests.support.runs import (

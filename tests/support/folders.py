@@ -9,7 +9,7 @@ import numpy as np
 from point2vec.data import generated
 from point2vec.data.benchmarks import SHAPENET_PARTS
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.train.datamodule import open_corpus
+from point2vec.train.datamodule import open_splits
 
 CLASSES = ["airplane", "chair", "mug"]
 
@@ -24,7 +24,7 @@ def clouds(count, seed=0):
 
 
 def corpus_of(config):
-    return open_corpus(config, Preprocessing(up_axis="z" if config.voxel_size else "y"), seed=0)
+    return open_splits(config, Preprocessing(up_axis="z" if config.voxel_size else "y"), seed=0)
 
 
 def _write(path, text):

@@ -5,7 +5,7 @@ import yaml
 
 import point2vec
 from point2vec.train.config import Settings
-from point2vec.train.datamodule import open_corpus
+from point2vec.train.datamodule import open_splits
 from point2vec.train.fit import build_task
 from tests.support import scenes
 from tests.support.runs import REPOSITORY, TINY, tiny
@@ -88,7 +88,7 @@ def settings_of(configs, *flags):
 
 def task_and_batch(configs, *flags):
     settings = settings_of(configs, *flags)
-    corpus = open_corpus(settings.data_config, settings.preprocessing, seed=0)
+    corpus = open_splits(settings.data_config, settings.preprocessing, seed=0)
     task, data = build_task(settings, corpus, seed=0)
     batch = data.corpus.train.batches(task.config.num_points)[[0, 5, 10, 15]]
     made_up = {  # the generated data lacks most channels

@@ -16,17 +16,18 @@ from torch import Tensor, nn
 
 from point2vec.cloud import Cloud, Parts
 from point2vec.data.augmentation import AUGMENTATIONS, Augmentation, draw_rows
-from point2vec.data.batches import Batch, prepared_batch
+from point2vec.data.batches import Batch, Split, prepared_batch
+from point2vec.data.config import with_rest
+from point2vec.data.corpus import Splits
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import MANIFEST_KEY, SEEN_KEY, SETTINGS_KEY, Manifest, upgrade
 from point2vec.model.model import Model, build
-from point2vec.model.seen import Seen
+from point2vec.model.seen import TrainingRecord
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.lora import add_adapters
 from point2vec.objectives.base import Objective
 from point2vec.objectives.teacher import Teacher
-from point2vec.scenes.codes import with_rest
 from point2vec.train.callbacks import FreezeTransformer, evaluating
 from point2vec.train.config import Settings, settings_for_script
 from point2vec.train.config_schema import STOCK_CLASSES, FineTuneConfig, TaskConfig
@@ -64,7 +65,7 @@ class Task(LightningModule, Generic[Config, Result]):
         self.results: list[Result] = []  # of the latest evaluation, in the data set's order
         self._cloud_results = CloudResults[Result]()
         self.means = RunningMeans()
-        self.seen = Seen()
+        self.seen = TrainingRecord()
         # The unbound method, so that a deep copy runs on its own weights.
         self.training_forward = type(self).forward
         if config.compile:
@@ -153,7 +154,7 @@ class Task(LightningModule, Generic[Config, Result]):
             task._load_weights(settings.checkpoint)
         return task
 
-    def _load_weights(self, checkpoint: Stored) -> None:
+    def _load_weights(self, checkpoint: ModelFile) -> None:
         self.seen = checkpoint.seen
         try:
             for part, module in self.named_children():
@@ -164,19 +165,19 @@ class Task(LightningModule, Generic[Config, Result]):
             hint = f" These settings differ from its own: {', '.join(changed)}." if changed else ""
             raise UserError(f"{error}{hint}") from error
 
-    def start_from(self, pretrained: Stored) -> None:
+    def start_from(self, pretrained: ModelFile) -> None:
         widened = pretrained.merged().with_channels(self.preprocessing.channels)
         widened.load_into(self.encoder, "encoder", fresh_adapters=True)
-        self.seen = Seen(pretrained.taught)
+        self.seen = TrainingRecord(pretrained.taught)
 
-    def seen_so_far(self) -> Seen:
+    def seen_so_far(self) -> TrainingRecord:
         return self.seen
 
     def to_model(self) -> Model:
         """A copy of the current weights for inference, on the CPU and with any adapters merged."""
         weights = {name: weight.cpu() for name, weight in self.state_dict().items()}
         path = Path(type(self).__name__)
-        return build(Stored(path, "task", self.manifest, weights, seen=self.seen_so_far()))
+        return build(ModelFile(path, "task", self.manifest, weights, seen=self.seen_so_far()))
 
     # What it gives
 
@@ -184,6 +185,10 @@ class Task(LightningModule, Generic[Config, Result]):
     def labels_to_learn(how: Preprocessing, names: tuple[str, ...], parts: Parts | None) -> Labels:
         """Those of the data's that the head is built for."""
         raise NotImplementedError
+
+    def training_split(self, corpus: Splits[Any]) -> Split:
+        """What a DataModule should draw the training batches from."""
+        return corpus.train
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """`train_loss`, and any other metrics to log."""
@@ -348,7 +353,7 @@ class Task(LightningModule, Generic[Config, Result]):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         upgrade(checkpoint)
-        self.seen = Seen.from_tensors(checkpoint.get(SEEN_KEY, {}), "The checkpoint")
+        self.seen = TrainingRecord.from_tensors(checkpoint.get(SEEN_KEY, {}), "The checkpoint")
 
 
 class FineTune(Task[Tuning, Result]):

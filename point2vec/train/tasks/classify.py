@@ -17,7 +17,7 @@ from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
 from point2vec.model.manifest import Manifest
-from point2vec.model.seen import AT_ONCE, MOST_EMBEDDINGS, Seen, of_every_class
+from point2vec.model.seen import AT_ONCE, MOST_EMBEDDINGS, TrainingRecord, of_every_class
 from point2vec.nn.heads import Classifier
 from point2vec.ops import take
 from point2vec.train.callbacks import evaluating
@@ -84,7 +84,7 @@ class Classify(FineTune[ClassifyConfig, Prediction]):
             samples = self.preprocessing.sample(batch.inputs(self.preprocessing))[0].cpu()
             self._samples |= {hash(one.numpy().tobytes()): one for one in samples}  # each once
 
-    def seen_so_far(self) -> Seen:
+    def seen_so_far(self) -> TrainingRecord:
         """With the training clouds as the present weights see them."""
         if not self._samples:
             return self.seen

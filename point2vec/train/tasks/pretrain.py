@@ -7,7 +7,7 @@ from point2vec.cloud import Parts
 from point2vec.data.augmentation import Augmentation
 from point2vec.data.batches import Batch
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.base import Outcome, View
@@ -72,7 +72,7 @@ class Pretrain(Teaching[PretrainConfig, float]):
     def teachers(self) -> list[tuple[Teacher, nn.Module]]:
         return self.objective.teachers(self.encoder)
 
-    def start_from(self, pretrained: Stored) -> None:
+    def start_from(self, pretrained: ModelFile) -> None:
         super().start_from(pretrained)
         self.copy_students()
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import UPDATES_KEY
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.train.optimizer import step_was_skipped
@@ -55,7 +55,7 @@ class Teaching(Task[Config, Result]):
         decay = {"ema_decay": self._decay()} if self.teachers() else {}
         return super().schedule_metrics() | decay
 
-    def _load_weights(self, checkpoint: Stored) -> None:
+    def _load_weights(self, checkpoint: ModelFile) -> None:
         super()._load_weights(checkpoint)
         self.teacher_updates = checkpoint.teacher_updates
 

@@ -11,23 +11,25 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from point2vec.cloud import UNLABELLED, Parts, count_columns
-from point2vec.data.batches import Batch
-from point2vec.data.config import EXAMPLE_CLASSES
+from point2vec.data.batches import Batch, Split
+from point2vec.data.config import EXAMPLE_CLASSES, REST
+from point2vec.data.corpus import Splits
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
-from point2vec.model.loading import Stored
+from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
-from point2vec.objectives.adaptation import Adaptation
+from point2vec.nn.ground import Ground
+from point2vec.nn.scene_head import SceneHead, SceneHeadConfig, fitted_weights
 from point2vec.objectives.teacher import Teacher
+from point2vec.scenes.adaptation import Adaptation
 from point2vec.scenes.batches import WholeTiles
-from point2vec.scenes.codes import GROUND, REST, is_noise, to_classes
-from point2vec.scenes.ground import Ground
-from point2vec.scenes.head import SceneHead, SceneHeadConfig, fitted_weights
+from point2vec.scenes.callbacks import SAMPLE, EstimateClassShares, ShowChanges
+from point2vec.scenes.codes import GROUND, is_noise, to_classes
 from point2vec.scenes.predict import SceneRunner
+from point2vec.scenes.simulated import SimulatedSet
 from point2vec.scenes.tile import Tile
 from point2vec.train.config_schema import SegmentScenesConfig
 from point2vec.train.optimizer import Optimization
-from point2vec.train.scene_callbacks import SAMPLE, EstimateClassShares, ShowChanges
 from point2vec.train.tasks.base import FineTune, Labels
 from point2vec.train.tasks.teaching import Teaching
 from point2vec.utils.display import Rows
@@ -61,7 +63,7 @@ class SegmentScenes(
         own = self.adaptation
         return [] if own is None else [(own.encoder, self.encoder), (own.head, self.head)]
 
-    def start_from(self, pretrained: Stored) -> None:
+    def start_from(self, pretrained: ModelFile) -> None:
         super().start_from(pretrained)
         theirs, ours = pretrained.manifest, self.manifest
         if isinstance(theirs.head, SceneHeadConfig):
@@ -87,6 +89,12 @@ class SegmentScenes(
             "`classes=`, and from_config `data=`.",
         )
         return names, parts
+
+    def training_split(self, corpus: Splits[Any]) -> Split:
+        tiles = replace(corpus.train, is_wide=self.head.is_wide)
+        if self.adaptation is None:
+            return tiles
+        return SimulatedSet.beside(tiles, corpus.preprocessing)
 
     def configure_callbacks(self) -> list[Callback]:
         estimates = self.config.estimate_shares

@@ -16,8 +16,8 @@ from point2vec.cloud import Parts
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import Linear, without_autocast
 from point2vec.nn.fast.pointnet import neighbour_maximum
-from point2vec.scenes.ground import HEIGHTS, WIDE_HEIGHTS, Ground
-from point2vec.scenes.wide_view import WideView
+from point2vec.nn.ground import HEIGHTS, WIDE_HEIGHTS, Ground
+from point2vec.nn.wide_view import WideView
 from point2vec.utils.errors import require
 
 _COPIES_APART = 4  # in the encoder's unit

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from point2vec.data.preprocessing import SCENE_SCALE
 from point2vec.nn.encoder import Encoder
+from point2vec.nn.ground import Ground, floor_columns
+from point2vec.nn.scene_head import SceneHead
 from point2vec.objectives.teacher import Teacher, TeacherConfig
-from point2vec.scenes.ground import Ground, floor_columns
-from point2vec.scenes.head import SceneHead
 from point2vec.utils.errors import require
 
 _GRASS = 1.2  # voxels

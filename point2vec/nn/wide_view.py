@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec.nn.fast.layers import Linear
-from point2vec.scenes.ground import MAP, MAP_LAYERS
+from point2vec.nn.ground import MAP, MAP_LAYERS
 
 
 class WideView(nn.Module):

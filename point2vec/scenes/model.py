@@ -1,0 +1,59 @@
+"""The model of scenes that users hold."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from point2vec.cloud import Cloud
+from point2vec.data.batches import CloudLike, as_cloud
+from point2vec.formats import ReadOptions
+from point2vec.model.model import Model
+from point2vec.scenes.codes import Keeping
+from point2vec.scenes.predict import SceneRunner
+from point2vec.utils.errors import require
+
+
+class SceneModel(Model):
+    """A model of scenes. It gives results for each point, and none for a whole cloud."""
+
+    def embed_points(self, cloud: CloudLike, *, unit: str | None = None) -> np.ndarray:
+        """Points that are withheld or marked as noise get NaN. `unit` is as for `segment`."""
+        count, pieces = self.runner().embed(_as_scan(cloud), ReadOptions(unit=unit))
+        features, done = np.empty((count, self.encoder.width), np.float32), 0
+        for piece in pieces:
+            features[done : (done := done + len(piece))] = piece
+        return features
+
+    def segment(
+        self,
+        cloud: CloudLike,
+        category: str | int | None = None,
+        *,
+        keep: Iterable[int] = (),
+        reclassify: bool = False,
+        unit: str | None = None,
+    ) -> np.ndarray:
+        """Each point's code, as `point2vec predict` writes it: int64 (N,).
+
+        A point keeps its classification if that is in `keep`, or is above 1 and of no class of
+        the model's. `reclassify` keeps none. `unit` is m, ft, cm or mm, if the scan states none.
+        """
+        self._require_task("segment_scenes", "segment")
+        require(category is None, "A model of scenes takes no category.")
+        keeping = Keeping(self.manifest.scene_classes or {}, tuple(keep), reclassify)
+        result = self.runner().classify(_as_scan(cloud), ReadOptions(unit=unit), keeping)
+        return result.codes.astype(np.int64)
+
+    @property
+    def codes(self) -> dict[str, int]:
+        """The code as which each class is written."""
+        return {name: own[0] for name, own in (self.manifest.scene_classes or {}).items()}
+
+    def runner(self, crops_at_once: int | None = None) -> SceneRunner:
+        return SceneRunner(self.encoder, self.head, self.manifest.preprocessing, crops_at_once)
+
+
+def _as_scan(cloud: CloudLike) -> Path | Cloud:
+    return Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
