@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from point2vec import __version__
 from point2vec.utils.cpu import configure_threads
 from point2vec.utils.errors import Point2VecWarning, UserError, did_you_mean
+from point2vec.utils.runs import chosen_checkpoint
 
 # Each one's module, which has `run_<command>` and perhaps `<command>_parser`, and its summary.
 COMMANDS = {
@@ -89,6 +90,16 @@ def _format_warning(
     return f"warning: {message}{origin}\n"
 
 
+def model_path(text: str) -> Path:
+    """A run's folder becomes its checkpoint. A shipped model wins over a folder of its name."""
+    from point2vec.model.loading import shipped_models  # imports torch
+
+    try:
+        return Path(text) if text in shipped_models() else chosen_checkpoint(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from error
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -130,8 +141,9 @@ class Parser(argparse.ArgumentParser):
 # The arguments that mean the same in every command that has them.
 _SHARED: dict[str, dict[str, Any]] = {
     "checkpoint": {
-        "type": Path,
-        "help": "a checkpoint or export, point2vec-robust, or hf://OWNER/REPO/FILE",
+        "type": model_path,
+        "help": "a checkpoint or export, a run's folder, a folder of runs for its newest, "
+        "point2vec-robust, or hf://OWNER/REPO/FILE",
     },
     "paths": {"type": Path, "nargs": "+", "help": "point cloud files, or folders"},
     "--encoder": {

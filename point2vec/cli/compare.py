@@ -7,7 +7,8 @@ from point2vec.cli.files import Outputs, require_suffix
 from point2vec.train import compare
 from point2vec.utils.display import aligned, as_latex, as_markdown
 from point2vec.utils.errors import require
-from point2vec.utils.files import new_run_folder, replacing, write_csv, write_text
+from point2vec.utils.files import replacing, write_csv, write_text
+from point2vec.utils.runs import new_run_folder
 
 _AS_TEXT = {".txt": aligned, ".md": as_markdown, ".tex": as_latex}
 _PICTURES = (".png", ".pdf", ".svg")

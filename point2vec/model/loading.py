@@ -32,6 +32,7 @@ from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
 from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.utils.errors import UserError, did_you_mean, import_extra, require
+from point2vec.utils.runs import newest_checkpoint
 
 _BYTES_OF_KEYS = 500  # at least, for the names of one block's weights
 SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
@@ -229,7 +230,8 @@ def locate(name: str | PathLike[str]) -> Path:
     path, shipped = Path(name).expanduser(), shipped_models()
     if not path.is_file() and str(name) in shipped:
         return shipped[str(name)]
-    require(not path.is_dir(), f"{path}: is a folder. A run's model is its checkpoints/last.ckpt.")
+    if path.is_dir():
+        return newest_checkpoint(path)
     if not path.is_file():
         advice = how_to_get(path) if path.suffix else did_you_mean(str(name), shipped)
         raise UserError(f"{path}: no such checkpoint.{advice}")

@@ -1,6 +1,8 @@
 """What the pretraining task expects of an objective."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -21,12 +23,14 @@ class ObjectiveConfig:
 class View(NamedTuple):
     points: Tensor  # (B, N, 3 + C), sampled and augmented; any channels follow x, y and z
     source: Tensor  # (B, N, 3), where the same points were before augmenting
+    extras: Mapping[str, Tensor] = MappingProxyType({})  # the items' further tensors, each (B, ...)
 
 
 class Outcome(NamedTuple):
     loss: Tensor
     predictions: Tensor | None = None  # (B, patches, C), watched for collapse
     targets: Tensor | None = None
+    metrics: Mapping[str, Tensor] | None = None  # single numbers, logged as train_ and val_<name>
 
 
 class Objective(nn.Module):
@@ -38,6 +42,9 @@ class Objective(nn.Module):
     Config: ClassVar[type[ObjectiveConfig]] = ObjectiveConfig
     views: int = 1  # how many differently augmented copies of the batch it gets
     compares_clouds = False  # True where BatchNorm runs over whole clouds, and so needs two
+    # The task sets these before each step. Under model.compile they are tensors of one number.
+    step: Any = 0  # optimizer steps so far
+    progress: Any = 0.0  # from 0 to 1 over the run
 
     def __init__(self, config: Any, encoder: Encoder) -> None:
         super().__init__()

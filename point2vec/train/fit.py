@@ -38,7 +38,8 @@ from point2vec.train.tasks.base import Task
 from point2vec.train.trainer import Trainer
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import require, warn
-from point2vec.utils.files import new_run_folder, write_json
+from point2vec.utils.files import write_json
+from point2vec.utils.runs import new_run_folder
 from point2vec.utils.settings import nest
 
 TASKS: dict[str, type[Task]] = {

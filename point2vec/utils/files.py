@@ -3,7 +3,6 @@
 import atexit
 import csv
 import hashlib
-import itertools
 import json
 import os
 import re
@@ -122,23 +121,6 @@ def require_writable(target: Path) -> None:
 def write_text(target: Path, text: str) -> None:
     with replacing(target) as draft:
         draft.write_text(text, encoding="utf-8")
-
-
-def new_run_folder(root: Path, name: str, tag: str = "") -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        for attempt in itertools.count(1):
-            folder = root / f"{stamp}-{name}{f'-{attempt}' if attempt > 1 else ''}{tag}"
-            with suppress(FileExistsError):
-                folder.mkdir()  # atomic, so two runs never get the same one
-                break
-    except OSError as error:
-        raise UserError(
-            f"{root}: a run folder cannot be made here ({error.strerror}). "
-            "Choose another --trainer.default_root_dir."
-        ) from error
-    return folder
 
 
 def cache_root() -> Path:

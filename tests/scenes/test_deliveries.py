@@ -159,7 +159,7 @@ def test_a_second_checkpoint_is_not_taken_for_a_tile(scene_model, scene_encoder,
 def test_the_manual_names_one_run_however_many_there_are():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for line in page.read_text().splitlines():
-            assert "runs/*-" not in line or "| tail -1)" in line, f"{page.name}: {line}"
+            assert "runs/*-" not in line, f"{page.name}: {line}"
 
 
 def test_a_prediction_is_no_label_unless_named(scene_model, tiles, workdir, capsys):

@@ -86,9 +86,13 @@ class Pretrain(Teaching[PretrainConfig, float]):
         return outcome
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
+        if self._trainer is not None:
+            self.objective.step = self.global_step
+            self.objective.progress = self.global_step / self.plan.total_steps
         views = [self._view(batch, augmentation) for augmentation in self._of_views]
         outcome = self.training_forward(self, views)
         metrics = {"train_loss": outcome.loss}
+        metrics |= {f"train_{name}": value for name, value in (outcome.metrics or {}).items()}
         if outcome.predictions is not None and outcome.targets is not None:
             metrics["prediction_std"] = _spread(outcome.predictions)
             metrics["target_std"] = _spread(outcome.targets)
