@@ -27,6 +27,7 @@ from point2vec.model.manifest import (
 )
 from point2vec.model.published import convert_published, first_few
 from point2vec.model.seen import TrainingRecord
+from point2vec.model.teachers import teacher_weights
 from point2vec.nn.encoder import ENCODERS, Encoder, TransformerEncoderConfig, build_encoder
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
@@ -66,6 +67,13 @@ class ModelFile:
             return replace(self, weights=merge_adapters(self.weights))
         except (KeyError, RuntimeError) as error:
             raise UserError(f"{self.path}: its adapters do not fit ({error}).") from error
+
+    def with_teacher(self) -> "ModelFile":
+        """With the EMA teacher's weights in place of the student's.
+
+        Parts that the teacher shares with the student, such as point2vec's tokenizer, stay.
+        """
+        return replace(self, weights=self.weights | teacher_weights(self.weights, self.path))
 
     def with_channels(self, channels: tuple[Channel, ...]) -> "ModelFile":
         """The same encoder, taking further channels after its own. At first it ignores them."""

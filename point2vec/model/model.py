@@ -40,6 +40,7 @@ def load(
     up_axis: Axis | None = None,
     encoder: type[Encoder] | str | None = None,
     drop_strays: bool | None = None,
+    teacher: bool = False,
 ) -> "Model":
     """Open a checkpoint, a safetensors export or a published file, in evaluation mode.
 
@@ -48,8 +49,11 @@ def load(
     It is `any` for objects in unknown poses.
     `drop_strays=False` lets stray points reach the encoder, which by default they do not.
     `encoder` is the class or import path of your own encoder, if the model was trained with one.
+    `teacher=True` takes the EMA teacher's weights from a checkpoint, in place of the student's.
     """
     stored = read_model_file(path, encoder)
+    if teacher:
+        stored = stored.with_teacher()
     return build(stored, up_axis, drop_strays).to(usable_device(device))
 
 
