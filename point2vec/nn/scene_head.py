@@ -21,7 +21,7 @@ from point2vec.nn.wide_view import WideView
 from point2vec.utils.errors import require
 
 _COPIES_APART = 4  # in the encoder's unit
-MEASURES = 7  # of a point's surroundings, which turning about y leaves alone
+MEASURES = 7  # numbers that describe the local shape, and do not change with a rotation about y
 
 
 @dataclass(frozen=True)
@@ -52,27 +52,35 @@ class Described(NamedTuple):
 
     positions: Tensor  # (B * N, 3), in voxels
     features: Tensor  # (B * N, width)
-    slopes: Tensor  # (B * N, 2), of the plane through its neighbours
-    levels: Tensor  # (B * N, H + 2): of the ground, that plane and the lowest neighbour
+    slopes: Tensor  # (B * N, 2), of the plane through the point's neighbours
+    levels: Tensor  # (B * N, H + 2): the y of the ground, of that plane and of the lowest neighbour
 
 
 class SceneHead(nn.Module):
-    """`voxel` is a voxel's side in the encoder's units, and `columns` those of the channels."""
+    """Describes the thinned points of a crop once, and then classifies any point from those.
 
-    labels_seen: Tensor  # (classes,): how many of each training has shown
+    `voxel` is a voxel's side in the encoder's unit. `columns` is the number of input columns after
+    xyz, which hold channels such as intensity.
+    """
+
+    labels_seen: Tensor  # (classes,): how many labels of each class training has used
     shift: Tensor  # (classes,): added to the logits outside training; see EstimateClassShares
 
     def __init__(
         self, config: SceneHeadConfig, dim: int, columns: int, classes: int, voxel: float
     ) -> None:
         super().__init__()
-        self.config, self.voxel = config, voxel
-        width, self.is_wide = config.width, config.wide_view > 0
-        of_point = columns + (WIDE_HEIGHTS if self.is_wide else HEIGHTS) + 2
+        self.config = config
+        self.voxel = voxel
+        self.is_wide = config.wide_view > 0
+        width = config.width
+        ground_heights = WIDE_HEIGHTS if self.is_wide else HEIGHTS
+        point_inputs = columns + ground_heights + 2  # and the two heights of `local_shape`
         # A few crops of forest and town give a batch no steady statistics.
         norm = nn.LayerNorm if self.is_wide else nn.BatchNorm1d
+
         self.embed = nn.Sequential(
-            Linear(of_point + MEASURES, width, bias=False), norm(width), nn.ReLU(inplace=True)
+            Linear(point_inputs + MEASURES, width, bias=False), norm(width), nn.ReLU(inplace=True)
         )
         self.before = nn.ModuleList(EdgeBlock(width, norm) for _ in range(config.depth))
         self.from_patches = nn.Sequential(nn.Dropout(config.dropout), Linear(dim, width))
@@ -81,76 +89,116 @@ class SceneHead(nn.Module):
         self.finish = nn.Sequential(norm(width), Linear(width, width))
         self.register_buffer("labels_seen", torch.zeros(classes))
         self.register_buffer("shift", torch.zeros(classes))
-        self.from_point = Linear(of_point + 2, width)
+        self.from_point = Linear(point_inputs + 2, width)
         self.decide = nn.Sequential(
             nn.ReLU(), Linear(width, width), nn.ReLU(), Linear(width, classes)
         )
 
     def forward(
-        self, encoder: Encoder, points: Tensor, ground: Ground, asked: Tensor, anchors: Tensor
+        self, encoder: Encoder, points: Tensor, ground: Ground, queries: Tensor, anchors: Tensor
     ) -> Tensor:
-        """The logits (B, Q, classes) of points (B, Q, 3 + C), whose `anchors` are (B, Q)."""
+        """The logits (B, Q, classes) of the query points (B, Q, 3 + C).
+
+        `anchors` (B, Q) has the index of the thinned point that stands for each query.
+        """
         described = self.describe(encoder, points, ground)
-        firsts = torch.arange(len(points), device=points.device)[:, None] * points.shape[1]
-        logits = self.classify(described, asked.flatten(0, 1), (anchors + firsts).flatten())
+        anchor_rows = anchors + _first_rows(points)[:, None]
+        logits = self.classify(described, queries.flatten(0, 1), anchor_rows.flatten())
         return logits.unflatten(0, anchors.shape)
 
     def describe(self, encoder: Encoder, points: Tensor, ground: Ground) -> Described:
-        """Thinned crops (B, N, 3 + C), with the ground of each."""
-        xyz, rest, for_encoder = points[..., :3], points[..., 3:], centred(points)
-        patches = encoder.group(for_encoder)
-        of_patches = self.from_patches(encoder(patches).final)
-        context = interpolate(patches.centres, of_patches, for_encoder[..., :3]).flatten(0, 1)
+        """Compute the features of thinned crops (B, N, 3 + C), given the ground below each."""
+        context = self._patch_context(encoder, points)
 
-        # A crop with too few points repeats them. Copies are set apart, so as not to be neighbours.
-        apart = xyz + _COPIES_APART * ground.places[..., 2:] if self.is_wide else xyz
-        neighbours = nearest_rows(apart, self.config.neighbours)
+        xyz = points[..., :3]
+        neighbours = self._neighbours(xyz, ground)
         positions = xyz.flatten(0, 1) / self.voxel
         with without_autocast(points):
-            shape, slopes, above = local_shape(positions, neighbours)
-        above = torch.cat([ground.heights.flatten(0, 1) / self.voxel, above], dim=1)
+            shape, slopes, local_heights = local_shape(positions, neighbours)
+        ground_heights = ground.heights.flatten(0, 1) / self.voxel
+        heights = torch.cat([ground_heights, local_heights], dim=1)
+        channels = points[..., 3:].flatten(0, 1)
+        features = self.embed(torch.cat([channels, squash(heights), shape], dim=1))
 
-        features = self.embed(torch.cat([rest.flatten(0, 1), squash(above), shape], dim=1))
-        reaches = [neighbours, _farther(neighbours) if self.is_wide else neighbours]
+        # The blocks alternate between two neighbourhoods, and begin and end with the near one.
+        far_neighbours = _farther(neighbours) if self.is_wide else neighbours
+        neighbourhoods = [neighbours, far_neighbours]
         for index, block in enumerate(self.before):
-            features = block(features, positions, reaches[index % 2])
+            features = block(features, positions, neighbourhoods[index % 2])
         features = features + context
         if self.wide_view is not None:
             features = features + self.wide_view(features, squash(ground.map), ground.places)
         for index, block in enumerate(self.after):
-            features = block(features, positions, reaches[(len(self.after) - 1 - index) % 2])
-        return Described(positions, self.finish(features), slopes, positions[:, 1:2] - above)
+            blocks_left = len(self.after) - 1 - index
+            features = block(features, positions, neighbourhoods[blocks_left % 2])
+        features = self.finish(features)
 
-    def classify(self, described: Described, asked: Tensor, anchors: Tensor) -> Tensor:
-        """Any points (Q, 3 + C), and the rows (Q,) that stand for them -> logits (Q, classes)."""
-        of_anchor = Described(*(values.index_select(0, anchors) for values in described))
-        positions = asked[:, :3] / self.voxel
-        offsets = positions - of_anchor.positions
-        rise = (offsets[:, ::2] * of_anchor.slopes).sum(1, keepdim=True)  # of the surface
-        above = positions[:, 1:2] - rise - of_anchor.levels
-        own = [asked[:, 3:], squash(torch.cat([above, offsets[:, 1:2], rise], dim=1))]
-        return self.decide(of_anchor.features + self.from_point(torch.cat(own, dim=1)))
+        levels = positions[:, 1:2] - heights
+        return Described(positions, features, slopes, levels)
+
+    def _patch_context(self, encoder: Encoder, points: Tensor) -> Tensor:
+        """The encoder's patch features, interpolated at each thinned point: (B * N, width)."""
+        points = centred(points)
+        patches = encoder.group(points)
+        patch_features = self.from_patches(encoder(patches).final)
+        context = interpolate(patches.centres, patch_features, points[..., :3])
+        return context.flatten(0, 1)
+
+    def _neighbours(self, xyz: Tensor, ground: Ground) -> Tensor:
+        if self.is_wide:
+            # A crop with too few points repeats them. Move the copies apart, or each point's
+            # nearest neighbours would be its copies.
+            copy_numbers = ground.places[..., 2:]
+            xyz = xyz + _COPIES_APART * copy_numbers
+        return nearest_rows(xyz, self.config.neighbours)
+
+    def classify(self, described: Described, queries: Tensor, anchors: Tensor) -> Tensor:
+        """The logits (Q, classes) of any points (Q, 3 + C), given their anchors' rows (Q,)."""
+        anchor = Described._make(field.index_select(0, anchors) for field in described)
+        positions = queries[:, :3] / self.voxel
+        offsets = positions - anchor.positions
+        # How far the anchor's plane rises on the way to the query
+        rise = (offsets[:, ::2] * anchor.slopes).sum(1, keepdim=True)
+        heights = positions[:, 1:2] - rise - anchor.levels
+        heights = torch.cat([heights, offsets[:, 1:2], rise], dim=1)
+        channels = queries[:, 3:]
+        inputs = torch.cat([channels, squash(heights)], dim=1)
+        return self.decide(anchor.features + self.from_point(inputs))
 
 
 def fitted_weights(
-    weights: dict[str, Tensor], had: Parts | None, wanted: Parts | None, columns: int, widened: int
+    weights: dict[str, Tensor],
+    old_classes: Parts | None,
+    new_classes: Parts | None,
+    old_columns: int,
+    new_columns: int,
 ) -> dict[str, Tensor]:
-    """A stored head's, for other classes and further channels, which it ignores at first.
+    """Fit a stored head's weights to other classes, and to further input channels.
 
-    A class starts as the stored one that has its first code, or else as the class of code 1.
+    A new class starts as the stored class that has its first code, or else as the class of code 1.
+    The weights of the further channels start at zero, so the head ignores those at first.
     """
-    by_code = {code: label for label, own in enumerate(had or ()) for code in own}
-    rows = [by_code.get(own[0], by_code.get(1, 0)) for own in wanted or ()]
-    fitted = {name: weights[name][rows] for name in ("head.decide.3.weight", "head.decide.3.bias")}
-    fitted |= {name: torch.zeros(len(rows)) for name in ("head.labels_seen", "head.shift")}
+    old_label_by_code = {}
+    for label, codes in enumerate(old_classes or ()):
+        for code in codes:
+            old_label_by_code[code] = label
+    fallback = old_label_by_code.get(1, 0)
+    rows = [old_label_by_code.get(codes[0], fallback) for codes in new_classes or ()]
+
+    fitted = dict(weights)
+    for name in ("head.decide.3.weight", "head.decide.3.bias"):
+        fitted[name] = weights[name][rows]
+    for name in ("head.labels_seen", "head.shift"):
+        fitted[name] = torch.zeros(len(rows))
     for name in ("head.embed.0.weight", "head.from_point.weight"):
-        of_channels, rest = weights[name].tensor_split([columns], dim=1)
-        fitted[name] = torch.cat([F.pad(of_channels, (0, widened - columns)), rest], dim=1)
-    return weights | fitted
+        channel_weights, other_weights = weights[name].tensor_split([old_columns], dim=1)
+        channel_weights = F.pad(channel_weights, (0, new_columns - old_columns))
+        fitted[name] = torch.cat([channel_weights, other_weights], dim=1)
+    return fitted
 
 
 def centred(points: Tensor) -> Tensor:
-    """Crops (B, N, 3 + C) as the encoder saw them in pretraining."""
+    """Centre crops (B, N, 3 + C) on their means, as the encoder saw them in pretraining."""
     xyz = points[..., :3]
     return ops.with_xyz(points, xyz - xyz.mean(1, keepdim=True))
 
@@ -169,49 +217,86 @@ class EdgeBlock(nn.Module):
         self.mix = nn.Sequential(norm(width), nn.ReLU(inplace=True), Linear(width, width))
 
     def forward(self, features: Tensor, positions: Tensor, neighbours: Tensor) -> Tensor:
-        of_features = self.of_features(features)
-        with without_autocast(positions):  # a difference of large numbers
-            of_position = self.of_offset(positions / 2)
-            peaks = neighbour_maximum(of_features + of_position, neighbours)
-        return features + self.mix(peaks - of_position)
+        feature_term = self.of_features(features)
+        with without_autocast(positions):  # a difference of large numbers needs full precision
+            position_term = self.of_offset(positions / 2)
+            maxima = neighbour_maximum(feature_term + position_term, neighbours)
+        return features + self.mix(maxima - position_term)
 
 
 def nearest_rows(xyz: Tensor, count: int) -> Tensor:
     """Clouds (B, N, 3) -> each point's neighbours (B * N, count), among all clouds end to end."""
-    firsts = torch.arange(len(xyz), device=xyz.device)[:, None, None] * xyz.shape[1]
-    return (ops.knn(xyz, xyz, count) + firsts).flatten(0, 1)
+    rows = ops.knn(xyz, xyz, count) + _first_rows(xyz)[:, None, None]
+    return rows.flatten(0, 1)
+
+
+def _first_rows(clouds: Tensor) -> Tensor:
+    """The row (B,) at which each of the clouds (B, N, C) starts, when they lie end to end."""
+    batch_size, point_count, _ = clouds.shape
+    return torch.arange(batch_size, device=clouds.device) * point_count
 
 
 def _farther(neighbours: Tensor) -> Tensor:
     """The farthest neighbours of each point's farthest neighbours, which cost no search."""
-    return neighbours[:, -3:][neighbours[:, -4:]].flatten(1)
+    first_hop = neighbours[:, -4:]
+    second_hop = neighbours[:, -3:]
+    return second_hop[first_hop].flatten(1)
 
 
 def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Fit a plane to each point's neighbours (M, K) among the positions (M, 3), which are y up.
 
-    Their unit should be about the spacing of the points, such as a voxel.
+    The unit of the positions should be about the spacing of the points, such as a voxel.
 
-    Returns measures of their shape (M, MEASURES), the plane's slopes along x and z (M, 2), and the
-    point's height above the plane and above the lowest neighbour (M, 2).
+    Returns measures of the neighbours' shape (M, MEASURES), the plane's slopes along x and z
+    (M, 2), and the point's height above the plane and above the lowest neighbour (M, 2).
     """
-    x, y, z = (axis[neighbours.T] - axis for axis in positions.T.contiguous())  # each (K, M)
-    lowest, highest = y.amin(0), y.amax(0)
-    mean_x, mean_y, mean_z = x.mean(0), y.mean(0), z.mean(0)
-    x, y, z = x - mean_x, y - mean_y, z - mean_z
-    pairs = (x, x), (z, z), (x, z), (x, y), (z, y), (y, y)
-    xx, zz, xz, xy, zy, yy = ((first * second).mean(0) for first, second in pairs)
-    across = xx + zz
-    narrow = (across - ((xx - zz) ** 2 + 4 * xz**2).sqrt()) / 2  # next to nothing on a wall
-    xx, zz = xx + 0.01 * across + 1e-4, zz + 0.01 * across + 1e-4  # or a wall has no slope
-    slopes = torch.stack([xy * zz - zy * xz, zy * xx - xy * xz], 1) / (xx * zz - xz**2)[:, None]
-    rough = yy - slopes[:, 0] * xy - slopes[:, 1] * zy
-    over_plane = slopes[:, 0] * mean_x + slopes[:, 1] * mean_z - mean_y
-    squares = [rough, yy, across, narrow, mean_x**2 + mean_z**2, slopes.square().sum(1)]
-    shape = torch.cat([torch.stack(squares, 1).clamp_min(0).sqrt(), highest[:, None]], dim=1)
-    return squash(shape), slopes.clamp(-1, 1), torch.stack([over_plane, -lowest], 1)
+    # The offsets from each point to its neighbours, each (K, M)
+    axes = positions.T.contiguous()
+    x, y, z = (axis[neighbours.T] - axis for axis in axes)
+    lowest = y.amin(0)
+    highest = y.amax(0)
+
+    # Their mean and covariance, each entry (M,)
+    mean_x = x.mean(0)
+    mean_y = y.mean(0)
+    mean_z = z.mean(0)
+    x = x - mean_x
+    y = y - mean_y
+    z = z - mean_z
+    xx = (x * x).mean(0)
+    yy = (y * y).mean(0)
+    zz = (z * z).mean(0)
+    xy = (x * y).mean(0)
+    xz = (x * z).mean(0)
+    zy = (z * y).mean(0)
+
+    # Seen from above: the sum of the two eigenvalues, and the smaller, which is near 0 on a wall
+    spread = xx + zz
+    eigenvalue_gap = ((xx - zz) ** 2 + 4 * xz**2).sqrt()
+    thickness = (spread - eigenvalue_gap) / 2
+
+    # Least squares for y = slope_x * x + slope_z * z. A wall has a solution only with the ridge.
+    ridge = 0.01 * spread
+    xx = xx + ridge + 1e-4
+    zz = zz + ridge + 1e-4
+    determinant = xx * zz - xz**2
+    slope_x = (xy * zz - zy * xz) / determinant
+    slope_z = (zy * xx - xy * xz) / determinant
+    slopes = torch.stack([slope_x, slope_z], 1)
+    residual = yy - slope_x * xy - slope_z * zy
+    above_plane = slope_x * mean_x + slope_z * mean_z - mean_y
+
+    off_centre = mean_x**2 + mean_z**2
+    steepness = slopes.square().sum(1)
+    squares = torch.stack([residual, yy, spread, thickness, off_centre, steepness], 1)
+    roots = squares.clamp_min(0).sqrt()
+    shape = torch.cat([roots, highest[:, None]], dim=1)
+    heights = torch.stack([above_plane, -lowest], 1)
+    return squash(shape), slopes.clamp(-1, 1), heights
 
 
 def squash(voxels: Tensor) -> Tensor:
-    """Tells a tenth of a voxel from two tenths as well as ten voxels from twenty."""
-    return (10 * voxels).abs().log1p().copysign(voxels).clamp(-8, 8) / 2
+    """A signed logarithm, on which 0.1 and 0.2 voxels are about as far apart as 10 and 20."""
+    magnitude = (10 * voxels).abs().log1p()
+    return magnitude.copysign(voxels).clamp(-8, 8) / 2
