@@ -14,7 +14,7 @@ from point2vec.data import label_table
 from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_entries
 from point2vec.data.config import DataConfig
 from point2vec.formats import SUFFIXES, ReadOptions, is_companion, read_cloud
-from point2vec.formats.base import open_text
+from point2vec.formats.decoding import open_text
 from point2vec.utils.errors import UserError, require, warn
 
 LAYOUTS = (

@@ -12,7 +12,7 @@ from point2vec.cloud import NOT_PROJECTED, UNLABELLED, Cloud
 from point2vec.formats import arrays, base, gltf, las, meshes, pcd, ply, scanners, text
 from point2vec.formats.attributes import field_name, standardize
 from point2vec.formats.base import Geometry, ReadOptions, Units
-from point2vec.formats.base import read_text as read_text
+from point2vec.formats.decoding import read_text as read_text
 from point2vec.utils.errors import NoPoints, UserError, require, warn
 from point2vec.utils.files import file_state
 

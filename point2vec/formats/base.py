@@ -1,6 +1,5 @@
-"""What all readers share: what they are asked, what they return, limits, errors, and decoding."""
+"""What all readers share: what they are asked, what they return, limits and errors."""
 
-import codecs
 import errno
 import math
 import os
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self, TextIO
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
@@ -23,15 +22,6 @@ MAX_COLUMNS = 10_000
 MAX_HEADER_BYTES = 4 << 20
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
-
-# With all code pages to choose from, the library mistakes most short tables.
-_NARROW = ["utf_8", "cp1252", "cp1251", "cp932"]
-_WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-_FOREIGN_WORD = re.compile(rb"(?<![@-\xff])[@-\x7f]*+[\x80-\xff][@-\xff]*")  # not all ASCII
-_TOP_BYTES = 1 << 14
-_ENOUGH_BYTES = 128  # the library weighs the letters of a text only once it has some dozens
-_MOST_CHAOS = 0.1  # its measure of how unlike words a reading is
-_SAVE_AS_UTF_8 = "is not text in UTF-8, and its encoding is unclear. Save it as text, in UTF-8."
 
 AXES = ("x", "y", "z")
 EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
@@ -241,44 +231,3 @@ def parsing(format_name: str) -> Iterator[None]:
                 raise cause from None
         message = f"is truncated, damaged or not {format_name}. Copy or export it again."
         raise UserError(message) from error
-
-
-def open_text(path: Path, words_matter: bool = False) -> TextIO:
-    """Stream a file in the encoding of its top. If words matter, all of it must leave no doubt."""
-    from charset_normalizer import from_bytes
-
-    with path.open("rb") as file:
-        top = file.read(-1 if words_matter else _TOP_BYTES)
-        while top and file.peek(1) and not top[-4:].isascii():  # it may end within a character
-            top = top[:-4]
-    is_wide = top.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in top[:4]
-    # The library ranks by likeness to prose, so numbers, names of files and lone signs mislead it.
-    found = [] if is_wide or top.isascii() else [*dict.fromkeys(_FOREIGN_WORD.findall(top))]
-    words = [word for word in found if len(word) > 1]
-    sample = top if is_wide else b"".join(word + b" " for word in words or found)
-    matches = from_bytes(
-        sample * (1 + _ENOUGH_BYTES // (1 + len(sample))),
-        cp_isolation=_WIDE if is_wide else _NARROW,
-        threshold=math.inf,
-    )
-    ranked = sorted(matches, key=lambda match: not match.encoding.startswith("utf"))
-    is_clear = bool(ranked) and (
-        ranked[0].encoding.startswith("utf")
-        or (words and ranked[0].chaos <= _MOST_CHAOS and all(ranked[0] < m for m in ranked[1:]))
-    )
-    require(is_clear or not words_matter, _SAVE_AS_UTF_8)
-    encoding = ranked[0].encoding if is_clear else "cp1252"  # numbers are the same in all
-    return path.open(
-        encoding="utf_8_sig" if encoding == "utf_8" else encoding,
-        errors="strict" if words_matter else "replace",
-        newline="" if words_matter else None,
-    )
-
-
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The text of a file whose words matter, such as a table of labels. Line ends are kept."""
-    with blaming(path), open_text(Path(path), words_matter=True) as file:
-        try:
-            return file.read()
-        except UnicodeError as error:
-            raise UserError(_SAVE_AS_UTF_8) from error

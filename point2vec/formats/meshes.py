@@ -19,6 +19,7 @@ from point2vec.cloud import Cloud
 from point2vec.formats import base, records
 from point2vec.formats.attributes import standardize
 from point2vec.formats.base import Fields, Geometry, ReadOptions
+from point2vec.formats.decoding import open_text
 from point2vec.formats.records import TextRows
 from point2vec.utils.errors import UserError, require
 
@@ -36,7 +37,7 @@ def read_obj(path: Path, options: ReadOptions) -> Geometry:
     base.check_line_count(path)
     values, corners, sizes = array("d"), array("q"), array("q")
     colors, normals = array("f"), []
-    with base.open_text(path) as file:
+    with open_text(path) as file:
         for keyword, *words in _obj_statements(records.content_lines(file)):
             if keyword in ("v", "f") and len(words) < 3:
                 raise UserError("is truncated or damaged: a vertex or face lacks values")
@@ -74,7 +75,7 @@ def _obj_statements(lines: Iterator[str]) -> Iterator[list[str]]:
 
 
 def read_off(path: Path, options: ReadOptions) -> Geometry:
-    with base.open_text(path) as file:
+    with open_text(path) as file:
         lines = records.content_lines(file)
         if not (first := _OFF_FIRST_LINE.fullmatch(next(lines, ""))):
             raise UserError('is not OFF: it does not start with "OFF"')
@@ -144,7 +145,7 @@ def _is_plausible(corners: np.ndarray) -> bool:
 def _read_ascii_stl(path: Path) -> np.ndarray:
     base.check_line_count(path)
     values, faces, keyword = array("d"), 0, ""
-    with base.open_text(path) as file:
+    with open_text(path) as file:
         for line in records.content_lines(file):
             keyword, *words = line.lower().split()
             if keyword == "vertex":

@@ -15,6 +15,7 @@ import numpy as np
 from point2vec.formats import base, records
 from point2vec.formats.attributes import to_unit_range
 from point2vec.formats.base import Fields, Geometry, ReadOptions
+from point2vec.formats.decoding import open_text
 from point2vec.utils.errors import import_extra, require
 
 _BLOCK_POINTS = 1 << 16
@@ -140,7 +141,7 @@ def _attributes(fields: Fields, scan: _StoredScan, rotation: np.ndarray) -> Fiel
 def read_ptx(path: Path, options: ReadOptions) -> Geometry:
     scans: list[Geometry] = []
     total = 0
-    with base.open_text(path) as file:
+    with open_text(path) as file:
         lines = records.content_lines(file)
         for first in lines:
             (header,) = records.take(chain([first], lines), 10, "lines of a scan's header")

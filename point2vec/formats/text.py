@@ -15,6 +15,7 @@ from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
 from point2vec.formats.base import Geometry, ReadOptions
 from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_a_row
+from point2vec.formats.decoding import NOT_TEXT, open_text
 from point2vec.formats.text_layout import Layout, find_layout, names_axes
 from point2vec.utils.errors import UserError, require, warn
 
@@ -32,7 +33,7 @@ _PIECE_LINES = 100
 
 def read(path: Path, options: ReadOptions) -> Geometry:
     base.check_line_count(path)
-    with base.open_text(path) as file:
+    with open_text(path) as file:
         preamble, sample = _read_top(file)
         layout = find_layout(preamble, sample, path.name, options)
         top = preamble[: layout.first_line]
@@ -77,6 +78,7 @@ def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
         preamble += joined
         if (length := length + len(joined[0])) > MAX_TOP_LENGTH:
             break
+    require("\0" not in "".join(preamble), NOT_TEXT)
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
 
 

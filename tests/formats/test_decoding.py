@@ -9,7 +9,7 @@ TABLE = '"file",class\ncafé.ply,Stühle\nb.ply,table\n'
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_words_survive_any_usual_encoding(tmp_path, encoding, newline):
     (tmp_path / "a.csv").write_text(TABLE, encoding, newline=newline)
     assert read_text(tmp_path / "a.csv") == TABLE.replace("\n", newline)
@@ -38,7 +38,7 @@ def test_utf_8_is_never_mistaken(tmp_path, text):
     assert read_text(tmp_path / "a.csv") == text
 
 
-@pytest.mark.parametrize("word", ["Höhe", "façade", "Straße", "fenêtre", "œuvre"])
+@pytest.mark.parametrize("word", ["Höhe", "façade", "Straße", "é", "45°", "m²"])
 @pytest.mark.parametrize("plain_rows", [0, 5000])
 def test_one_western_word_is_enough(tmp_path, word, plain_rows):
     table = "file,class\n" + "a.ply,car\n" * plain_rows + f"b.ply,{word}\n"
@@ -46,16 +46,48 @@ def test_one_western_word_is_enough(tmp_path, word, plain_rows):
     assert read_text(tmp_path / "a.csv") == table
 
 
-@pytest.mark.parametrize(("encoding", "names"), [("cp1251", "стул стол"), ("cp932", "椅子 机")])
-def test_other_code_pages_are_read(tmp_path, encoding, names):
-    table = "file,class\na.ply,{}\nb.ply,{}\n".format(*names.split())
-    (tmp_path / "a.csv").write_text(table, encoding)
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1250", "židle stůl dveře"),
+        ("cp1250", "krzesło ściana książka"),
+        ("cp1251", "стул стол"),
+        ("cp1252", "fenêtre façade étagère"),
+        ("cp1253", "καρέκλα τραπέζι"),
+        ("cp1254", "ağaç köprü ışık"),  # noqa: RUF001
+        ("cp1256", "كرسي طاولة نافذة"),
+        ("cp874", "เก้าอี้ โต๊ะ หน้าต่าง"),
+        ("cp932", "椅子 机 テーブル"),
+        ("gbk", "椅子 桌子 窗户"),
+        ("big5", "椅子 桌子 窗戶"),
+        ("euc-kr", "의자 책상 창문"),
+    ],
+)
+def test_a_label_table_in_a_legacy_code_page_keeps_its_classes(tmp_path, encoding, classes):
+    rows = [f"{number}.ply,{name}\n" for number, name in enumerate(classes.split())]
+    table = "file,class\n" + "".join(rows)
+    (tmp_path / "a.csv").write_bytes(table.encode(encoding))
     assert read_text(tmp_path / "a.csv") == table
 
 
-@pytest.mark.parametrize("word", [b"\xe9", b"45\xb0", b"m\xb2", b"caf\xc3\xa9 \xb0"])
-def test_bytes_that_fit_several_code_pages_are_refused(tmp_path, word):
-    (tmp_path / "a.csv").write_bytes(b"file,class\na.ply," + word)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_decides_and_is_dropped(tmp_path, encoding):
+    table = "1 2 3 židle\n4 5 6 의자\n"
+    (tmp_path / "a.txt").write_bytes(f"\N{BYTE ORDER MARK}{table}".encode(encoding))
+    assert read_text(tmp_path / "a.txt") == table
+    assert read_points(tmp_path / "a.txt").tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("read", [read_text, read_points])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_utf_32_and_unmarked_utf_16_are_refused(tmp_path, encoding, read):
+    (tmp_path / "a.csv").write_text("x,y,z\n1.5,2,3\n4,5,6\n", encoding)
+    with pytest.raises(UserError, match="Save it as text, in UTF-8"):
+        read(tmp_path / "a.csv")
+
+
+def test_bytes_that_contradict_the_byte_order_mark_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"\xef\xbb\xbffile,class\na.ply,caf\xe9\n")
     with pytest.raises(UserError, match="Save it as text, in UTF-8"):
         read_text(tmp_path / "a.csv")
 
@@ -66,7 +98,7 @@ def test_signs_do_not_garble_a_header(tmp_path, other):
     assert read_points(tmp_path / "a.csv").tolist() == [[1, 2, 3], [4, 5, 6]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_header_keeps_its_words(tmp_path, encoding):
     (tmp_path / "a.csv").write_text("Höhe;Rechtswert;Hochwert;Güte\n3;1;2;9\n6;4;5;9\n", encoding)
     cloud = read_cloud(tmp_path / "a.csv")

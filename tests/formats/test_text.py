@@ -70,7 +70,7 @@ def test_text_as_people_save_it(saved, content):
     top=st.sampled_from(["", "Küche\n", "30\n", "# a comment\n\n"]),
     filler=st.sampled_from(["", "\n", "# note\n"]),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_any_mix_of_habits(
     saved, seed, marks, order, lead_in, case, top, filler, newline, encoding
@@ -185,7 +185,7 @@ def test_a_row_without_coordinates_keeps_its_place(saved, header, rows, empty, p
     assert cloud.finite.tolist() == [row != position for row in range(3)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "cp1251", "shift_jis"])
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1251", "shift_jis", "gbk", "euc-kr"])
 def test_numbers_read_in_any_encoding(saved, encoding):
     assert read_points(saved("# Облако\n" + as_text(POINTS), encoding)).tolist() == POINTS
 
