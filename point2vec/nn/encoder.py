@@ -69,11 +69,12 @@ class Encoder(nn.Module):
     @property
     def blocks(self) -> list[nn.Module]:
         """The layers whose outputs `transform` returns."""
-        return list(self.transformer.get_submodule("blocks").children())
+        blocks = self.transformer.get_submodule("blocks")
+        return list(blocks.children())
 
     def group(self, points: Tensor) -> Patches:
         """Cut clouds (B, N, 3 + C) into patches. The first centre is point 0."""
-        return _cut(points, self.config.num_patches, self.config.patch_size)
+        return _group(points, self.config.num_patches, self.config.patch_size)
 
     def add_channels(self, count: int) -> None:
         """Take `count` more values a point, after those taken so far, with the same outputs."""
@@ -95,34 +96,47 @@ class Encoder(nn.Module):
         return self.transformer(tokens, positions)
 
     def forward(self, patches: Patches) -> Layers:
-        return self.transform(self.tokenize(patches), self.positions(patches.centres))
+        tokens = self.tokenize(patches)
+        positions = self.positions(patches.centres)
+        return self.transform(tokens, positions)
 
     def embed(self, points: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) -> one vector each (B, 2 * width)."""
-        return pool(self(self.group(points)).final)
+        patches = self.group(points)
+        features = self(patches).final
+        return pool(features)
 
     # Internal: what our masked objectives ask for. Our encoder computes no more than that.
 
     def tokens_at(self, patches: Patches, index: Tensor, detached: Tensor | None = None) -> Tensor:
         """The tokens at `index` (B, I), followed by those at `detached`, which get no gradient."""
         tokens = self.tokenize(patches)
-        fixed = [] if detached is None else [take(tokens.detach(), detached)]
-        return torch.cat([take(tokens, index), *fixed], dim=1)
+        if detached is None:
+            return take(tokens, index)
+        constant_tokens = take(tokens.detach(), detached)
+        return torch.cat([take(tokens, index), constant_tokens], dim=1)
 
     def features_at(self, tokens: Tensor, positions: Tensor, index: Tensor) -> Tensor:
         """The final features (B, I, width) of the tokens at `index` (B, I)."""
-        return take(self.transform(tokens, positions).final, index)
+        features = self.transform(tokens, positions).final
+        return take(features, index)
 
 
-def _cut(points: Tensor, count: int, size: int, radius: float | None = None) -> Patches:
-    """Patches around farthest points: of the nearest ones, or of a ball scaled to radius 1."""
+def _group(
+    points: Tensor, num_patches: int, patch_size: int, radius: float | None = None
+) -> Patches:
+    """Patches around farthest points: their nearest neighbours, or a ball scaled to radius 1."""
     xyz = points[..., :3]
-    centre_index = ops.farthest_point_sample(xyz, count)
+    centre_index = ops.farthest_point_sample(xyz, num_patches)
     centres = take(xyz, centre_index)
-    groups = ops.ball_query(centres, xyz, size, radius) if radius else ops.knn(centres, xyz, size)
-    members = take(points, groups)
+    if radius is None:
+        member_index = ops.knn(centres, xyz, patch_size)
+    else:
+        member_index = ops.ball_query(centres, xyz, patch_size, radius)
+    members = take(points, member_index)
     offsets = members[..., :3] - centres[:, :, None]
-    offsets = offsets / radius if radius else offsets
+    if radius is not None:
+        offsets = offsets / radius
     return Patches(centres, with_xyz(members, offsets), centre_index)
 
 
@@ -133,11 +147,15 @@ def pool(features: Tensor) -> Tensor:
 
 def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
     """Give each query (B, Q, 3) the features of its 3 nearest centres, by inverse square."""
-    nearest = ops.knn(queries, centres, min(3, centres.shape[1]))  # (B, Q, 3)
-    squared = (take(centres, nearest) - queries[:, :, None]).square().sum(-1)
-    weights = 1 / (squared + torch.finfo(torch.float32).eps)
+    batch_size, num_centres, _ = centres.shape
+    num_queries = queries.shape[1]
+    nearest = ops.knn(queries, centres, min(3, num_centres))  # (B, Q, 3)
+    offsets = take(centres, nearest) - queries[:, :, None]
+    squared_distances = offsets.square().sum(-1)
+    weights = 1 / (squared_distances + torch.finfo(torch.float32).eps)
     weights = weights / weights.sum(-1, keepdim=True)
-    mixing = weights.new_zeros(*queries.shape[:2], centres.shape[1]).scatter(2, nearest, weights)
+    mixing = weights.new_zeros(batch_size, num_queries, num_centres)
+    mixing = mixing.scatter(2, nearest, weights)
     return mixing @ features
 
 
@@ -166,7 +184,7 @@ class TransformerEncoderConfig(EncoderConfig):
     drop_path: float = 0.0
     """Drop path rate of the last block; it rises linearly from 0."""
     patch_dropout: float = 0.0
-    """Share of the patches that training leaves out, to save time. The rest are evenly spread."""
+    """Fraction of the patches that training leaves out, for speed. The rest are evenly spread."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,9 +202,16 @@ class TransformerEncoderConfig(EncoderConfig):
         )
 
     def make_transformer(self, depth: int) -> Transformer:
-        sizes = self.dim, depth, self.heads, self.mlp_ratio
-        dropouts = self.dropout, self.attention_dropout, self.drop_path
-        return Transformer(*sizes, *dropouts, self.position_every_block)
+        return Transformer(
+            dim=self.dim,
+            depth=depth,
+            heads=self.heads,
+            mlp_ratio=self.mlp_ratio,
+            dropout=self.dropout,
+            attention_dropout=self.attention_dropout,
+            drop_path=self.drop_path,
+            position_every_block=self.position_every_block,
+        )
 
 
 class PointNet(Folding):
@@ -204,15 +229,21 @@ class PointNet(Folding):
 
     def plain(self, offsets: Tensor) -> Tensor:
         """(B, P, K, 3 + C) -> (B, P, dim), calling every layer on every point."""
-        hidden = _over_points(self.norm1, self.linear1(offsets)).relu()
-        features = self.linear2(hidden)
-        peak = features.amax(2, keepdim=True).expand_as(features)
-        wide = _over_points(self.norm2, self.linear3(torch.cat([peak, features], dim=-1))).relu()
-        return self.linear4(wide).amax(2)
+        x = self.linear1(offsets)
+        x = _norm_over_points(self.norm1, x).relu()
+        x = self.linear2(x)
+
+        patch_maximum = x.amax(2, keepdim=True).expand_as(x)
+        x = torch.cat([patch_maximum, x], dim=-1)
+        x = self.linear3(x)
+        x = _norm_over_points(self.norm2, x).relu()
+        x = self.linear4(x)
+        return x.amax(2)
 
 
-def _over_points(norm: nn.Module, x: Tensor) -> Tensor:
-    return norm(x.flatten(0, -2)).view(x.shape)
+def _norm_over_points(norm: nn.Module, x: Tensor) -> Tensor:
+    rows = x.flatten(0, -2)
+    return norm(rows).view(x.shape)
 
 
 class TransformerEncoder(Encoder):
@@ -227,13 +258,16 @@ class TransformerEncoder(Encoder):
 
     def group(self, points: Tensor) -> Patches:
         config = self.config
-        dropped = int(config.patch_dropout * config.num_patches) if self.training else 0
-        return _cut(points, config.num_patches - dropped, config.patch_size, config.radius)
+        num_patches = config.num_patches
+        if self.training:
+            num_patches -= int(config.patch_dropout * num_patches)
+        return _group(points, num_patches, config.patch_size, config.radius)
 
     def add_channels(self, count: int) -> None:
-        first = self.pointnet.linear1
-        first.weight = nn.Parameter(F.pad(first.weight.detach(), (0, count)))
-        first.in_features += count
+        layer = self.pointnet.linear1
+        padded = F.pad(layer.weight.detach(), (0, count))
+        layer.weight = nn.Parameter(padded)
+        layer.in_features += count
 
     def tokenize(self, patches: Patches) -> Tensor:
         return self.pointnet(patches.offsets)
@@ -249,10 +283,11 @@ class TransformerEncoder(Encoder):
 
 
 def decoder_sizes(encoder: Encoder) -> TransformerEncoderConfig:
-    """Those of our encoder. For another kind, the paper's at its width, with up to 4 heads."""
+    """Our encoder's own sizes, or for another encoder the paper's at that encoder's width."""
     if isinstance(encoder.config, TransformerEncoderConfig):
         return encoder.config
-    return TransformerEncoderConfig(dim=encoder.width, heads=math.gcd(encoder.width, 4))
+    heads = math.gcd(encoder.width, 4)
+    return TransformerEncoderConfig(dim=encoder.width, heads=heads)
 
 
 ENCODERS = Registry[Encoder]("model.encoder.name", Encoder, {"transformer": TransformerEncoder})
@@ -277,7 +312,8 @@ def _check_plugin(encoder: Encoder, name: str) -> None:
         f"{name} needs a module `self.transformer`, with its layers in a ModuleList `blocks`.",
     )
     tokens = torch.ones(2, encoder.config.num_patches, encoder.width)
-    layers = copy.deepcopy(encoder.transformer).eval()(tokens, tokens)
+    transformer = copy.deepcopy(encoder.transformer).eval()
+    layers = transformer(tokens, tokens)
     require(
         isinstance(layers, Layers) and len(layers.blocks) == len(encoder.blocks),
         f"{name}: its transformer must return Layers, with the output of each block.",

@@ -40,12 +40,16 @@ class Classifier(nn.Module):
         self, config: ClassifierConfig, dim: int, classes: int, channels: Sequence[Channel] = ()
     ) -> None:
         super().__init__()
-        self.pooling, self.channels = config.pooling.split("+"), channels
+        self.pooling = config.pooling.split("+")
+        self.channels = channels
         self.shape_width = dim * len(self.pooling)
         if "token" in self.pooling:
             self.class_token = token(dim)
             self.class_position = token(dim)
-        inputs, width = self.shape_width + SIZE_WIDTH * (STANDARD[SIZE] in channels), config.width
+        inputs = self.shape_width
+        if STANDARD[SIZE] in channels:
+            inputs += SIZE_WIDTH
+        width = config.width
         if config.kind == "linear":
             self.layers = nn.Sequential(Linear(inputs, classes))
         else:
@@ -63,32 +67,44 @@ class Classifier(nn.Module):
 
     def pool(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Each cloud's embedding, followed by its sizes if the model has them."""
-        return self.pool_twice(encoder, points, early=False)[0]
+        embeddings, _ = self.pool_twice(encoder, points, early=False)
+        return embeddings
 
     def pool_twice(self, encoder: Encoder, points: Tensor, early: bool) -> tuple[Tensor, Tensor]:
-        """As `pool`. If `early`, the second is from the block a third of the way up."""
+        """`pool`, twice. If `early`, the second result pools a block a third of the way up."""
         patches = encoder.group(points)
-        tokens, positions = encoder.tokenize(patches), encoder.positions(patches.centres)
+        tokens = encoder.tokenize(patches)
+        positions = encoder.positions(patches.centres)
         if "token" in self.pooling:
             tokens = _prepend(self.class_token, tokens)
             positions = _prepend(self.class_position, positions)
         layers = encoder.transform(tokens, positions)
 
-        def pooled(features: Tensor) -> Tensor:
-            of_patches = features[:, -patches.centres.shape[1] :]
-            kinds = {"token": features[:, 0], "max": of_patches.amax(1), "mean": of_patches.mean(1)}
-            return torch.cat([*(kinds[name] for name in self.pooling), sizes], -1)
-
         sizes = sizes_in(points, self.channels)
-        final = pooled(layers.final)
-        return final, pooled(layers.blocks[(len(layers.blocks) - 1) // 3]) if early else final
+        embeddings = self._pool_layer(layers.final, sizes)
+        if not early:
+            return embeddings, embeddings
+        early_block = (len(layers.blocks) - 1) // 3
+        return embeddings, self._pool_layer(layers.blocks[early_block], sizes)
+
+    def _pool_layer(self, features: Tensor, sizes: Tensor) -> Tensor:
+        first_patch = 1 if "token" in self.pooling else 0
+        patch_features = features[:, first_patch:]
+        parts = []
+        if "token" in self.pooling:
+            parts.append(features[:, 0])
+        if "max" in self.pooling:
+            parts.append(patch_features.amax(1))
+        if "mean" in self.pooling:
+            parts.append(patch_features.mean(1))
+        return torch.cat([*parts, sizes], dim=-1)
 
 
 class Regressor(Classifier):
-    """One number: a line through the object's sizes, and a correction for its shape."""
+    """Predicts one number: a linear function of the object's sizes, corrected for its shape."""
 
-    of_sizes: Tensor
-    centre: Tensor
+    of_sizes: Tensor  # the linear function's weights
+    centre: Tensor  # its intercept
     spread: Tensor  # of the corrections; 0 until it has been fitted
     is_log: Tensor
 
@@ -99,10 +115,12 @@ class Regressor(Classifier):
         self.register_buffer("spread", torch.zeros(()))
         self.register_buffer("is_log", torch.tensor(False))
 
-    def start_at(self, of_sizes: Any, centre: float, is_log: bool, spread: float) -> None:
-        values = of_sizes, centre, spread, is_log
-        for buffer, value in zip(self.buffers(False), values, strict=True):
-            buffer.copy_(torch.tensor(value))
+    def start_at(self, size_weights: Any, centre: float, is_log: bool, spread: float) -> None:
+        """Set the linear function, and the scale of the corrections."""
+        self.of_sizes.copy_(torch.tensor(size_weights))
+        self.centre.copy_(torch.tensor(centre))
+        self.spread.copy_(torch.tensor(spread))
+        self.is_log.copy_(torch.tensor(is_log))
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) -> numbers (B, 1)."""
@@ -110,12 +128,17 @@ class Regressor(Classifier):
         return torch.where(self.is_log, values.exp(), values)
 
     def on_its_scale(self, encoder: Encoder, points: Tensor) -> Tensor:
-        line = self.centre + (sizes_in(points, self.channels) * self.of_sizes).sum(1, keepdim=True)
-        return line + self.spread * super().forward(encoder, points).float()
+        """The numbers (B, 1) that the loss sees, which are logarithms if `is_log`."""
+        sizes = sizes_in(points, self.channels)
+        baseline = self.centre + (sizes * self.of_sizes).sum(1, keepdim=True)
+        correction = super().forward(encoder, points).float()
+        return baseline + self.spread * correction
 
 
 def _prepend(first: Tensor, sequence: Tensor) -> Tensor:
-    return torch.cat([first.expand(sequence.shape[0], 1, -1), sequence], dim=1)
+    """Put one vector (dim,) in front of each sequence (B, T, dim)."""
+    first = first.expand(sequence.shape[0], 1, -1)
+    return torch.cat([first, sequence], dim=1)
 
 
 @dataclass(frozen=True)
@@ -155,24 +178,27 @@ class Segmenter(nn.Module):
         self, config: SegmenterConfig, dim: int, depth: int, parts: tuple[tuple[int, ...], ...]
     ) -> None:
         super().__init__()
-        self.layers = config.layers or sorted({max(depth * n // 3 - 1, 0) for n in (1, 2, 3)})
+        self.layers = config.layers or _last_of_each_third(depth)
         require(
             all(0 <= layer < depth for layer in self.layers),
             f"model.head.layers must lie between 0 and {depth - 1}.",
         )
-        labels = sorted({label for own in parts for label in own})
-        allowed = [[label in own for label in labels] for own in parts]
+        labels = sorted(set().union(*parts))
+        allowed = []  # (categories, labels)
+        for category_parts in parts:
+            allowed.append([label in category_parts for label in labels])
         self.register_buffer("labels", torch.tensor(labels), persistent=False)
         self.register_buffer("allowed", torch.tensor(allowed), persistent=False)
         self.category = None  # one category says nothing, and BatchNorm would divide by zero
+        summary_width = 2 * dim
         if len(parts) > 1:
+            summary_width += _CATEGORY_WIDTH
             self.category = nn.Sequential(
                 nn.Linear(len(parts), _CATEGORY_WIDTH, bias=False),
                 nn.BatchNorm1d(_CATEGORY_WIDTH),
                 nn.LeakyReLU(0.2),
             )
         self.point_layers = nn.Sequential(*dense(3 + dim, dim), *dense(dim, dim))
-        summary_width = 2 * dim + (_CATEGORY_WIDTH if self.category else 0)
         self.merge = nn.Linear(dim + summary_width, config.width, bias=False)
         self.part_layers = nn.Sequential(
             nn.BatchNorm1d(config.width),
@@ -184,32 +210,53 @@ class Segmenter(nn.Module):
 
     def forward(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) of categories (B,) -> logits (B, N, labels)."""
-        return self.classify(self.describe(encoder, points, categories), points[..., :3])
+        shapes = self.describe(encoder, points, categories)
+        return self.classify(shapes, points[..., :3])
 
     def describe(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Shapes:
         patches = encoder.group(points)
         blocks = encoder(patches).blocks
-        normed = [F.layer_norm(blocks[layer], blocks[layer].shape[-1:]) for layer in self.layers]
+        normed = []
+        for layer in self.layers:
+            output = blocks[layer]
+            normed.append(F.layer_norm(output, output.shape[-1:]))
         features = torch.stack(normed).mean(0)
+
         summary = pool(features)
         if self.category is not None:
-            one_hot = categories[:, None] == torch.arange(len(self.allowed), device=points.device)
-            summary = torch.cat([summary, self.category(one_hot.to(summary.dtype))], dim=-1)
+            all_categories = torch.arange(len(self.allowed), device=points.device)
+            one_hot = categories[:, None] == all_categories
+            category_features = self.category(one_hot.to(summary.dtype))
+            summary = torch.cat([summary, category_features], dim=-1)
         return Shapes(patches.centres, features, summary)
 
     def classify(self, shapes: Shapes, queries: Tensor) -> Tensor:
         """Any points (B, Q, 3) of the described clouds -> logits (B, Q, labels)."""
-        spread = interpolate(shapes.centres, shapes.features, queries)
-        local = self.point_layers(torch.cat([queries, spread], dim=-1).flatten(0, 1))
-        local = local.unflatten(0, queries.shape[:2])
-        merged = joined_linear(self.merge, local, shapes.summary[:, None])
-        return self.part_layers(merged.flatten(0, 1)).unflatten(0, queries.shape[:2])
+        batch_shape = queries.shape[:2]
+        x = interpolate(shapes.centres, shapes.features, queries)
+        x = torch.cat([queries, x], dim=-1)
+        x = self.point_layers(x.flatten(0, 1))
+        x = x.unflatten(0, batch_shape)
+        x = joined_linear(self.merge, x, shapes.summary[:, None])
+        logits = self.part_layers(x.flatten(0, 1))
+        return logits.unflatten(0, batch_shape)
 
     def logits_of(self, encoder: Encoder, category: int, points: Tensor, queries: Tensor) -> Tensor:
         """One cloud's sample (1, N, 3 + C) -> logits (Q, labels) of any of its points (Q, 3)."""
-        shape = self.describe(encoder, points, points.new_full([1], category, dtype=torch.int64))
-        return in_pieces(lambda piece: self.classify(shape, piece[None])[0], queries)
+        categories = points.new_full([1], category, dtype=torch.int64)
+        shape = self.describe(encoder, points, categories)
+
+        def classify_piece(piece: Tensor) -> Tensor:
+            return self.classify(shape, piece[None])[0]
+
+        return in_pieces(classify_piece, queries)
 
     def best_labels(self, logits: Tensor, category: int) -> Tensor:
         """Logits (Q, labels) -> the likeliest label (Q,) among the category's own parts."""
-        return self.labels[logits.where(self.allowed[category], -torch.inf).argmax(1)]
+        logits = logits.where(self.allowed[category], -torch.inf)
+        return self.labels[logits.argmax(1)]
+
+
+def _last_of_each_third(depth: int) -> list[int]:
+    layers = {max(depth * third // 3 - 1, 0) for third in (1, 2, 3)}
+    return sorted(layers)

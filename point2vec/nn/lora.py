@@ -39,26 +39,29 @@ class AdaptedLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear, config: LoraConfig) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        self.weight = layer.weight
+        self.bias = layer.bias
         self.lora_down = nn.Linear(layer.in_features, config.rank).weight
         self.lora_up = nn.Parameter(torch.zeros(layer.out_features, config.rank))
-        scale = (config.alpha or config.rank) / config.rank
+        alpha = config.alpha or config.rank
+        scale = alpha / config.rank
         self.register_buffer("lora_scale", torch.tensor(scale))
 
     def forward(self, x: Tensor) -> Tensor:
-        adapted = F.linear(F.linear(x, self.lora_down), self.lora_scale * self.lora_up)
-        return linear(x, self.weight, self.bias) + adapted
+        low_rank = F.linear(x, self.lora_down)
+        update = F.linear(low_rank, self.lora_scale * self.lora_up)
+        return linear(x, self.weight, self.bias) + update
 
 
 def add_adapters(module: nn.Module, config: LoraConfig) -> None:
     """Give every linear layer inside `module` an adapter, which at first changes nothing."""
-    layers = [
-        (parent, name, layer)
-        for parent in module.modules()
-        for name, layer in parent.named_children()
-        # torch's attention reads its output layer's weight without calling the layer.
-        if isinstance(layer, nn.Linear) and not isinstance(parent, nn.MultiheadAttention)
-    ]
+    layers = []
+    for parent in module.modules():
+        if isinstance(parent, nn.MultiheadAttention):
+            continue  # it reads its output layer's weight without calling the layer
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Linear):
+                layers.append((parent, name, layer))
     require(layers, "model.lora adapts linear layers, and this encoder's transformer has none.")
     for parent, name, layer in layers:
         setattr(parent, name, AdaptedLinear(layer, config))
@@ -67,7 +70,13 @@ def add_adapters(module: nn.Module, config: LoraConfig) -> None:
 def merge_adapters(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights of the same model without adapters, with the same outputs."""
     merged = dict(weights)
-    for layer in [key.removesuffix(".lora_up") for key in weights if key.endswith(".lora_up")]:
-        down, up, scale = (merged.pop(layer + key) for key in ADAPTER_KEYS)
-        merged[f"{layer}.weight"] = merged[f"{layer}.weight"] + scale * up @ down
+    for key in weights:
+        if not key.endswith(".lora_up"):
+            continue
+        layer = key.removesuffix(".lora_up")
+        down = merged.pop(f"{layer}.lora_down")
+        up = merged.pop(f"{layer}.lora_up")
+        scale = merged.pop(f"{layer}.lora_scale")
+        weight = merged[f"{layer}.weight"]
+        merged[f"{layer}.weight"] = weight + scale * up @ down
     return merged

@@ -13,11 +13,15 @@ from point2vec.ops import take
 
 def token(dim: int) -> nn.Parameter:
     """A learned token, such as the one that stands for a hidden patch."""
-    return nn.Parameter(nn.init.trunc_normal_(torch.empty(dim), std=0.02, a=-0.02, b=0.02))
+    values = torch.empty(dim)
+    nn.init.trunc_normal_(values, std=0.02, a=-0.02, b=0.02)
+    return nn.Parameter(values)
 
 
 def dense(inputs: int, outputs: int) -> tuple[nn.Module, ...]:
-    return Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)
+    """The layers of one hidden layer of a head: linear, BatchNorm and ReLU."""
+    linear = Linear(inputs, outputs, bias=False)
+    return linear, nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)
 
 
 class Mlp(nn.Module):
@@ -28,7 +32,12 @@ class Mlp(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return after_gelu(self.fc1(x), lambda hidden: self.fc2(self.dropout(hidden)))
+        """fc2(dropout(gelu(fc1(x))))."""
+        hidden = self.fc1(x)
+        return after_gelu(hidden, self._project)
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        return self.fc2(self.dropout(hidden))
 
 
 class Attention(nn.Module):
@@ -41,15 +50,25 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other."""
-        parts = self.qkv(x).chunk(3, dim=-1) if context is None else cross_qkv(self.qkv, x, context)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        if context is None:
+            q, k, v = self.qkv(x).chunk(3, dim=-1)
+        else:
+            q, k, v = cross_qkv(self.qkv, x, context)
+        q = self._split_heads(q)
+        k = self._split_heads(k)
+        v = self._split_heads(v)
         dropout = self.dropout if self.training else 0.0
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        mixed = mixed.transpose(1, 2).flatten(2)  # (B, T, dim)
+        return self.proj(mixed)
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """(B, T, dim) -> (B, heads, T, dim / heads)."""
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 
 class DropPath(nn.Module):
-    """In training, a residual branch gives zero for a random share of the samples."""
+    """In training, a residual branch gives zero for a random fraction of the samples."""
 
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -87,11 +106,14 @@ class Block(nn.Module):
         return x + mlp, mlp
 
     def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
-        context = None if context is None else self.norm1(context)
-        return self.dropout(self.attn(self.norm1(x), context))
+        if context is not None:
+            context = self.norm1(context)
+        attended = self.attn(self.norm1(x), context)
+        return self.dropout(attended)
 
     def _mix(self, x: Tensor) -> Tensor:
-        return self.dropout(self.mlp(self.norm2(x)))
+        mixed = self.mlp(self.norm2(x))
+        return self.dropout(mixed)
 
 
 class Layers(NamedTuple):
@@ -113,10 +135,11 @@ class Transformer(nn.Module):
         position_every_block: bool = True,
     ) -> None:
         super().__init__()
-        rates = [drop_path * index / max(depth - 1, 1) for index in range(depth)]
-        self.blocks = nn.ModuleList(
-            Block(dim, heads, mlp_ratio, dropout, attention_dropout, rate) for rate in rates
-        )
+        self.blocks = nn.ModuleList()
+        for index in range(depth):
+            rate = drop_path * index / max(depth - 1, 1)  # rises linearly from 0
+            block = Block(dim, heads, mlp_ratio, dropout, attention_dropout, rate)
+            self.blocks.append(block)
         self.norm = nn.LayerNorm(dim)
         self.position_every_block = position_every_block
 
@@ -133,16 +156,20 @@ class Transformer(nn.Module):
         With `context` (B, S, dim), the tokens attend to it and not to each other. Otherwise, with
         `wanted` (B, W), the last block computes the outputs at those indices only.
         """
-        blocks, mlps = [], []
         # Under autocast, the blocks' gradients for the positions then add up in float32.
-        positions = positions.to(torch.promote_types(x.dtype, positions.dtype))
+        dtype = torch.promote_types(x.dtype, positions.dtype)
+        positions = positions.to(dtype)
+        block_outputs = []
+        mlp_outputs = []
+        last = len(self.blocks) - 1
         with attention_kernels():
             for index, block in enumerate(self.blocks):
                 if index == 0 or self.position_every_block:
                     x = x + positions
-                if wanted is not None and index == len(self.blocks) - 1:
-                    x, context = take(x, wanted), x
-                x, mlp = block(x, context)
-                blocks.append(x)
-                mlps.append(mlp)
-        return Layers(self.norm(x), blocks, mlps)
+                if index == last and wanted is not None:
+                    context = x
+                    x = take(x, wanted)
+                x, mlp_output = block(x, context)
+                block_outputs.append(x)
+                mlp_outputs.append(mlp_output)
+        return Layers(self.norm(x), block_outputs, mlp_outputs)

@@ -54,9 +54,9 @@ class Objective(nn.Module):
         """The loss on one batch."""
         raise NotImplementedError
 
-    def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
-        """How each view is augmented. Internal."""
-        return [usual] * self.views
+    def view_settings(self, augment: AugmentConfig) -> list[AugmentConfig]:
+        """How each view is augmented, given the run's `model.augment`. Internal."""
+        return [augment] * self.views
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         """Each teacher, with the student that it follows after every optimizer step."""

@@ -3,15 +3,13 @@
 from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec.data.preprocessing import frame_of
 from point2vec.nn.encoder import Encoder, pool
 from point2vec.nn.fast.layers import Linear
-from point2vec.nn.transformer import dense
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
+from point2vec.objectives.contrastive import Bootstrap, cosines, projection_head
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.ops import take
 from point2vec.utils.errors import require
@@ -46,93 +44,69 @@ class Byol(Objective):
     def __init__(self, config: ByolConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         self.teacher = Teacher(encoder)
-        self.bootstrap = Bootstrap(encoder.width) if config.global_weight else None
-        self.consistency = PatchConsistency(encoder.width) if config.patch_weight else None
-        self.compares_clouds = self.bootstrap is not None
+        self.bootstrap = None
+        if config.global_weight:
+            self.bootstrap = Bootstrap(encoder.width)
+            self.compares_clouds = True
+        self.consistency = None
+        if config.patch_weight:
+            self.consistency = PatchConsistency(encoder.width)
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
-        batch = len(views[0].points)
-        patches = encoder.group(torch.cat([view.points for view in views]))  # 2B clouds
-        student = encoder(patches).final
-        taught = self.teacher(patches).final.roll(batch, 0)  # each row meets its other view
+        batch_size = len(views[0].points)
+        points = torch.cat([view.points for view in views])  # 2B clouds
+        patches = encoder.group(points)
+        student_features = encoder(patches).final
+        teacher_features = self.teacher(patches).final
+        teacher_features = teacher_features.roll(batch_size, 0)  # each row meets its other view
 
-        loss = student.new_zeros((), dtype=torch.float32)
+        loss = student_features.new_zeros((), dtype=torch.float32)
         if self.bootstrap is not None:
-            loss = loss + self.config.global_weight * self.bootstrap(pool(student), pool(taught))
+            global_loss = self.bootstrap(pool(student_features), pool(teacher_features))
+            loss = loss + self.config.global_weight * global_loss
         if self.consistency is not None:
-            source = torch.cat([view.source for view in views])
-            centres = take(source, patches.centre_index)
-            gaps = (centres[:, :, None] - centres.roll(batch, 0)[:, None]).norm(dim=-1)
-            pairs = gaps < self.config.pair_distance * frame_of(source, unit_sphere=True).radius
-            loss = loss + self.config.patch_weight * self.consistency(student, taught, pairs)
-        return Outcome(loss, student, taught)
+            pairs = self.pair_patches(views, patches.centre_index)
+            patch_loss = self.consistency(student_features, teacher_features, pairs)
+            loss = loss + self.config.patch_weight * patch_loss
+        return Outcome(loss, student_features, teacher_features)
+
+    def pair_patches(self, views: list[View], centre_index: Tensor) -> Tensor:
+        """Which patches (2B, P, P) lay close to which of the other view's, before augmenting."""
+        batch_size = len(views[0].points)
+        source = torch.cat([view.source for view in views])
+        centres = take(source, centre_index)
+        other_centres = centres.roll(batch_size, 0)
+        distances = (centres[:, :, None] - other_centres[:, None]).norm(dim=-1)
+        radius = frame_of(source, unit_sphere=True).radius
+        return distances < self.config.pair_distance * radius
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
-        heads = [head for head in (self.bootstrap, self.consistency) if head is not None]
-        return [(self.teacher, encoder), *((head.teacher, head.projector) for head in heads)]
-
-
-class Bootstrap(nn.Module):
-    """BYOL's heads and loss (Grill et al., 2020), for any pair of student and teacher vectors.
-
-    With a `temperature`, the loss is MoCo v3's (Chen, Xie and He, 2021) on the same heads.
-    """
-
-    def __init__(self, dim: int, temperature: float | None = None) -> None:
-        super().__init__()
-        self.temperature = temperature
-        self.projector = _projection(2 * dim, dim)
-        self.predictor = _projection(dim, dim)
-        self.teacher = Teacher(self.projector)
-
-    def forward(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """Match embeddings (M * B, 2 * dim), M rounds of B clouds, to the teacher's (B, ...)."""
-        targets = self.teacher(teacher)
-        predictions = self.predictor(self.projector(student)).unflatten(0, (-1, len(targets)))
-        predictions, targets = predictions.float(), targets.float()
-        if self.temperature is None:
-            return (2 - 2 * F.cosine_similarity(predictions, targets, dim=-1)).mean()
-        return contrast(predictions, rivals_of(targets, self.training), self.temperature)
+        pairs: list[tuple[Teacher, nn.Module]] = [(self.teacher, encoder)]
+        for head in (self.bootstrap, self.consistency):
+            if head is not None:
+                pairs.append((head.teacher, head.projector))
+        return pairs
 
 
 class PatchConsistency(nn.Module):
+    """PixPro's loss: a patch, smoothed with similar ones, matches its partners in another view."""
+
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.projector = _projection(dim, dim)
+        self.projector = projection_head(dim, dim)
         self.transform = Linear(dim, dim)
         self.teacher = Teacher(self.projector)
 
     def forward(self, student: Tensor, teacher: Tensor, pairs: Tensor) -> Tensor:
         """Features (B, P, dim) of two views, and which of their patches pair up (B, P, P)."""
-        projected = self.projector(student.flatten(0, 1)).view(student.shape)
-        targets = self.teacher(teacher.flatten(0, 1)).view(teacher.shape)
-        smoothed = _cosines(projected, projected).relu().square() @ self.transform(projected)
-        distances = (2 - 2 * _cosines(smoothed, targets).float()) * pairs
-        return (distances.sum((1, 2)) / pairs.sum((1, 2)).clamp_min(1)).mean()
+        projected = self.projector(student.flatten(0, 1))
+        projected = projected.view(student.shape)
+        targets = self.teacher(teacher.flatten(0, 1))
+        targets = targets.view(teacher.shape)
 
-
-def _projection(inputs: int, dim: int) -> nn.Sequential:
-    return nn.Sequential(*dense(inputs, 4 * dim), Linear(4 * dim, dim))
-
-
-def contrast(predictions: Tensor, rivals: Tensor, temperature: float) -> Tensor:
-    """InfoNCE (van den Oord et al., 2018) of (M, B, C). The first B `rivals` are its targets."""
-    logits = _cosines(predictions, rivals).float() / temperature
-    own = logits.log_softmax(-1).diagonal(dim1=1, dim2=2)
-    return -2 * temperature * own.mean()  # as in MoCo v3, this gives it the scale of BYOL's loss
-
-
-def rivals_of(targets: Tensor, is_training: bool) -> Tensor:
-    """The targets of all ranks, this one's first, so that their number does not matter.
-
-    In validation the ranks are not in step, and each keeps to its own.
-    """
-    if not (is_training and dist.is_available() and dist.is_initialized()):
-        return targets
-    gathered = [torch.empty_like(targets) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, targets.contiguous())
-    return torch.cat(gathered).roll(-dist.get_rank() * len(targets), dims=0)
-
-
-def _cosines(first: Tensor, second: Tensor) -> Tensor:
-    return F.normalize(first, dim=-1) @ F.normalize(second, dim=-1).mT
+        affinity = cosines(projected, projected).relu().square()
+        smoothed = affinity @ self.transform(projected)
+        distances = 2 - 2 * cosines(smoothed, targets).float()
+        totals = (distances * pairs).sum((1, 2))
+        pair_counts = pairs.sum((1, 2)).clamp_min(1)
+        return (totals / pair_counts).mean()

@@ -28,7 +28,7 @@ class Data2Vec(Objective):
     def __init__(self, config: Data2VecConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         dim = encoder.width
-        config.mask.hidden_count(encoder.config.num_patches)
+        config.mask.check(encoder.config.num_patches)
         self.mask_token = token(dim)
         self.regressor = Mlp(dim, dim, dim)
         self.teacher = Teacher(encoder.transformer)
@@ -36,15 +36,26 @@ class Data2Vec(Objective):
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
-        return self.forward_loss(encoder, patches, draw_mask(patches.centres, self.config.mask))
+        mask = draw_mask(patches.centres, self.config.mask)
+        return self.forward_loss(encoder, patches, mask)
 
     def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
-        tokens = mask.merge(encoder.tokens_at(patches, mask.visible, detached=mask.hidden))
+        tokens = encoder.tokens_at(patches, mask.visible, detached=mask.hidden)
+        tokens = mask.merge(tokens)
         positions = encoder.positions(patches.centres)
-        targets = take(self.targets(self.teacher(tokens, positions)), mask.hidden)  # (B, H, dim)
-        masked = mask.merge(take(tokens, mask.visible), self.mask_token.expand_as(targets))
-        predictions = self.regressor(encoder.features_at(masked, positions, mask.hidden))
-        return Outcome(self.targets.loss(predictions, targets), predictions, targets)
+
+        teacher_layers = self.teacher(tokens, positions)
+        targets = take(self.targets(teacher_layers), mask.hidden)  # (B, H, dim)
+        del teacher_layers  # to free their memory before the student runs
+
+        visible_tokens = take(tokens, mask.visible)
+        mask_tokens = self.mask_token.expand_as(targets)
+        masked = mask.merge(visible_tokens, mask_tokens)
+        features = encoder.features_at(masked, positions, mask.hidden)
+        predictions = self.regressor(features)
+
+        loss = self.targets.loss(predictions, targets)
+        return Outcome(loss, predictions, targets)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         return [(self.teacher, encoder.transformer)]

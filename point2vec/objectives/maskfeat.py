@@ -22,7 +22,7 @@ from point2vec.ops import take
 _SPACING = 0.05  # about that of the points, in a crop and in the unit sphere alike
 _NEIGHBOURS = 12
 _REACHES = (0.2, 0.5, 1.5)  # within which the lowest point is looked for
-_OF_GEOMETRY = 2 * (MEASURES + 2) + len(_REACHES)
+_GEOMETRY_WIDTH = 2 * (MEASURES + 2) + len(_REACHES)
 
 
 @dataclass(frozen=True)
@@ -39,36 +39,63 @@ class MaskFeat(Objective):
 
     def __init__(self, config: MaskFeatConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
-        config.mask.hidden_count(encoder.config.num_patches)
+        config.mask.check(encoder.config.num_patches)
         self.decoder = Decoder(config.decoder, decoder_sizes(encoder))
-        outputs = _OF_GEOMETRY + encoder.channel_columns
+        outputs = _GEOMETRY_WIDTH + encoder.channel_columns
         self.of_visible = Linear(encoder.width, outputs)
         self.of_hidden = Linear(encoder.width, outputs)
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
-        patches = encoder.group(views[0].points)
+        points = views[0].points
+        patches = encoder.group(points)
         mask = draw_mask(patches.centres, self.config.mask)
         positions = encoder.positions(patches.centres)
         tokens = encoder.tokens_at(patches, mask.visible)
-        encoded = encoder.transform(tokens, take(positions, mask.visible)).final
+        visible_positions = take(positions, mask.visible)
+        encoded = encoder.transform(tokens, visible_positions).final
         decoded = self.decoder(encoded, positions, mask)
-        predictions = mask.merge(self.of_visible(encoded), self.of_hidden(decoded)).float()
+
+        visible_predictions = self.of_visible(encoded)
+        hidden_predictions = self.of_hidden(decoded)
+        predictions = mask.merge(visible_predictions, hidden_predictions).float()
         with without_autocast(predictions):
-            targets = normalise(describe_patches(views[0].points[..., :3], patches), "batch")
-        return Outcome(F.smooth_l1_loss(predictions, targets), predictions, targets)
+            measures = describe_patches(points[..., :3], patches)
+            targets = normalise(measures, "batch")
+        loss = F.smooth_l1_loss(predictions, targets)
+        return Outcome(loss, predictions, targets)
 
 
 def describe_patches(xyz: Tensor, patches: Patches) -> Tensor:
     """The mean and spread of the points' local shapes, each patch's heights, and its channels."""
-    neighbours = nearest_rows(xyz, min(_NEIGHBOURS, xyz.shape[1]))
-    shape, _, above = local_shape(xyz.flatten(0, 1) / _SPACING, neighbours)
-    of_points = torch.cat([shape, squash(above)], dim=1).unflatten(0, xyz.shape[:2])
-    members = take(of_points, ops.knn(patches.centres, xyz, patches.offsets.shape[2]))
-    means = members.mean(2)  # (B, P, measures)
-    spreads = (members - means[:, :, None]).square().mean(2).sqrt()
+    patch_size = patches.offsets.shape[2]
+    point_measures = _describe_points(xyz)
+    members = ops.knn(patches.centres, xyz, patch_size)
+    member_measures = take(point_measures, members)  # (B, P, K, measures)
+    means = member_measures.mean(2)
+    variances = (member_measures - means[:, :, None]).square().mean(2)
+    heights = _heights_above_lowest(xyz, patches.centres)
+    channels = patches.offsets[..., 3:].mean(2)
+    return torch.cat([means, variances.sqrt(), heights, channels], dim=-1)
 
-    (x, y, z), (at_x, at_y, at_z) = xyz[:, None].unbind(-1), patches.centres[:, :, None].unbind(-1)
-    across = (x - at_x).square() + (z - at_z).square()  # (B, P, N)
-    lows = [y.where(across < reach**2, torch.inf).amin(2, keepdim=True) for reach in _REACHES]
-    heights = squash((at_y - torch.cat(lows, dim=2)) / _SPACING)
-    return torch.cat([means, spreads, heights, patches.offsets[..., 3:].mean(2)], dim=-1)
+
+def _describe_points(xyz: Tensor) -> Tensor:
+    """Measures (B, N, measures) of the shape around each point."""
+    batch_size, num_points, _ = xyz.shape
+    neighbours = nearest_rows(xyz, min(_NEIGHBOURS, num_points))
+    positions = xyz.flatten(0, 1) / _SPACING
+    shape, _, heights = local_shape(positions, neighbours)
+    measures = torch.cat([shape, squash(heights)], dim=1)
+    return measures.unflatten(0, (batch_size, num_points))
+
+
+def _heights_above_lowest(xyz: Tensor, centres: Tensor) -> Tensor:
+    """Each centre's height (B, P, reaches) above the lowest point within each reach."""
+    x, y, z = xyz[:, None].unbind(-1)
+    centre_x, centre_y, centre_z = centres[:, :, None].unbind(-1)
+    squared_distances = (x - centre_x).square() + (z - centre_z).square()  # (B, P, N)
+    lowest = []
+    for reach in _REACHES:
+        is_near = squared_distances < reach**2
+        lowest.append(y.where(is_near, torch.inf).amin(2, keepdim=True))
+    heights = centre_y - torch.cat(lowest, dim=2)
+    return squash(heights / _SPACING)

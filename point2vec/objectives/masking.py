@@ -17,45 +17,65 @@ class MaskConfig:
     """Which patches are hidden."""
 
     ratio: float = 0.65
-    """Share of the patches to hide, rounded down."""
+    """Fraction of the patches to hide, rounded down."""
     kind: Literal["random", "block", "inverse_block"] = "random"
     """Hide any patches, those around one centre, or all but those around a few centres."""
     blocks: int = 2
     """Number of centres around which inverse_block keeps patches."""
 
-    def hidden_count(self, patches: int) -> int:
-        count = int(self.ratio * patches)
+    def hidden_count(self, num_patches: int) -> int:
+        return int(self.ratio * num_patches)
+
+    def check(self, num_patches: int) -> None:
+        """Refuse a mask that hides none of this many patches, or all of them."""
+        count = self.hidden_count(num_patches)
         require(
-            0 < count < patches,
-            f"model.objective.mask.ratio {self.ratio} hides {count} of {patches} patches; "
+            0 < count < num_patches,
+            f"model.objective.mask.ratio {self.ratio} hides {count} of {num_patches} patches; "
             "it must hide some and leave some.",
         )
         require(self.blocks > 0, "model.objective.mask.blocks must be positive.")
-        return count
 
 
 class Mask(NamedTuple):
-    """Indices, not flags, so that every shape is known in advance."""
+    """Which patches are hidden. These are indices, so that every shape is known in advance."""
 
     visible: Tensor  # (B, V)
     hidden: Tensor  # (B, P - V)
 
     def merge(self, *parts: Tensor) -> Tensor:
         """Put the visible patches' rows, followed by the hidden ones', back in patch order."""
-        order = torch.cat([self.visible, self.hidden], dim=1).argsort(1)
-        return take(torch.cat(parts, dim=1), order)
+        indices = torch.cat([self.visible, self.hidden], dim=1)
+        rows = torch.cat(parts, dim=1)
+        return take(rows, indices.argsort(1))
 
 
 def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
     """One mask for each row of patch centres (B, P, 3)."""
-    batch, patches = centres.shape[:2]
-    order = torch.rand(batch, patches, device=centres.device).argsort(1)
-    if config.kind != "random":
-        seeds = take(centres, order[:, : 1 if config.kind == "block" else config.blocks])
-        distance = (centres[:, :, None] - seeds[:, None]).square().sum(-1).amin(-1)
-        order = distance.argsort(1, descending=config.kind == "block")
-    shown = patches - config.hidden_count(patches)
-    return Mask(order[:, :shown], order[:, shown:])
+    batch_size, num_patches, _ = centres.shape
+    config.check(num_patches)
+
+    # Sort the patches so that the visible ones come first.
+    noise = torch.rand(batch_size, num_patches, device=centres.device)
+    order = noise.argsort(1)
+    if config.kind == "block":
+        distances = _to_nearest_seed(centres, order[:, :1])
+        order = distances.argsort(1, descending=True)
+    elif config.kind == "inverse_block":
+        distances = _to_nearest_seed(centres, order[:, : config.blocks])
+        order = distances.argsort(1)
+
+    num_visible = num_patches - config.hidden_count(num_patches)
+    visible = order[:, :num_visible]
+    hidden = order[:, num_visible:]
+    return Mask(visible, hidden)
+
+
+def _to_nearest_seed(centres: Tensor, seed_index: Tensor) -> Tensor:
+    """Each centre's squared distance (B, P) to the nearest of the centres at `seed_index`."""
+    seeds = take(centres, seed_index)
+    offsets = centres[:, :, None] - seeds[:, None]
+    return offsets.square().sum(-1).amin(-1)
 
 
 @dataclass(frozen=True)
@@ -80,8 +100,10 @@ class Decoder(nn.Module):
 
     def forward(self, encoded: Tensor, positions: Tensor, mask: Mask) -> Tensor:
         """The visible patches' features (B, V, dim) -> the hidden patches' (B, H, dim)."""
-        blanks = self.mask_token.expand(*mask.hidden.shape, -1)
+        mask_tokens = self.mask_token.expand(*mask.hidden.shape, -1)
         if self.cross_attention:
             context = encoded + take(positions, mask.visible)
-            return self.transformer(blanks, take(positions, mask.hidden), context=context).final
-        return self.transformer(mask.merge(encoded, blanks), positions, wanted=mask.hidden).final
+            hidden_positions = take(positions, mask.hidden)
+            return self.transformer(mask_tokens, hidden_positions, context=context).final
+        tokens = mask.merge(encoded, mask_tokens)
+        return self.transformer(tokens, positions, wanted=mask.hidden).final

@@ -27,34 +27,50 @@ class PointMae(Objective):
     def __init__(self, config: PointMaeConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         sizes = decoder_sizes(encoder)
-        config.mask.hidden_count(encoder.config.num_patches)
+        config.mask.check(encoder.config.num_patches)
         self.position = Mlp(3, sizes.position_width, sizes.dim)
         self.decoder = Decoder(config.decoder, sizes)
         self.regressor = Linear(sizes.dim, 3 * encoder.config.patch_size)
-        for layer in _linear_layers(encoder):
+        self._initialise_weights(encoder)
+
+    def _initialise_weights(self, encoder: Encoder) -> None:
+        encoder_layers = _linear_layers(encoder)
+        decoder_layers = _linear_layers(self.decoder)
+        for layer in encoder_layers:
             nn.init.trunc_normal_(layer.weight, std=0.02)
-        for layer in _linear_layers(self.decoder):
+        for layer in decoder_layers:
             nn.init.xavier_uniform_(layer.weight)
-        for layer in _linear_layers(encoder) + _linear_layers(self.decoder):
+        for layer in encoder_layers + decoder_layers:
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
-        return self.forward_loss(encoder, patches, draw_mask(patches.centres, self.config.mask))
+        mask = draw_mask(patches.centres, self.config.mask)
+        return self.forward_loss(encoder, patches, mask)
 
     def forward_loss(self, encoder: Encoder, patches: Patches, mask: Mask) -> Outcome:
         tokens = encoder.tokens_at(patches, mask.visible)
-        encoded = encoder.transform(tokens, encoder.positions(take(patches.centres, mask.visible)))
-        decoded = self.decoder(encoded.final, self.position(patches.centres), mask)
-        rebuilt = self.regressor(decoded).float().unflatten(-1, (-1, 3))  # (B, H, K, 3)
-        return Outcome(chamfer(rebuilt, take(patches.offsets[..., :3], mask.hidden)))
+        centres = take(patches.centres, mask.visible)
+        positions = encoder.positions(centres)
+        features = encoder.transform(tokens, positions).final
+
+        decoder_positions = self.position(patches.centres)
+        decoded = self.decoder(features, decoder_positions, mask)
+        predictions = self.regressor(decoded).float()
+        predictions = predictions.unflatten(-1, (-1, 3))  # (B, H, K, 3)
+
+        targets = take(patches.offsets[..., :3], mask.hidden)
+        return Outcome(chamfer(predictions, targets))
 
 
 def chamfer(first: Tensor, second: Tensor) -> Tensor:
     """The mean squared distance to the other set's nearest point, summed over both directions."""
-    squared = (first[..., :, None, :] - second[..., None, :, :]).square().sum(-1)
-    return squared.amin(-1).mean() + squared.amin(-2).mean()
+    offsets = first[..., :, None, :] - second[..., None, :, :]
+    squared_distances = offsets.square().sum(-1)
+    first_to_second = squared_distances.amin(-1).mean()
+    second_to_first = squared_distances.amin(-2).mean()
+    return first_to_second + second_to_first
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:

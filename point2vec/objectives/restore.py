@@ -31,16 +31,23 @@ class Restore(Objective):
         # So that each feature counts alike, as it does for a probe.
         self.statistics = nn.BatchNorm1d(2 * encoder.width, momentum=0.02, affine=False)
 
-    def view_settings(self, usual: AugmentConfig) -> list[AugmentConfig]:
-        return [AugmentConfig(sampling=usual.sampling, channel_drop=0.0), usual]
+    def view_settings(self, augment: AugmentConfig) -> list[AugmentConfig]:
+        undamaged = AugmentConfig(sampling=augment.sampling, channel_drop=0.0)
+        return [undamaged, augment]
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
-        whole, damaged = (view.points for view in views)
-        targets = pool(self.teacher(encoder.group(whole)).final).float()
-        self.statistics(targets)
-        spread = (self.statistics.get_buffer("running_var") + 1e-6).sqrt()
-        predictions, targets = encoder.embed(damaged).float() / spread, targets / spread
-        return Outcome(F.smooth_l1_loss(predictions, targets), predictions, targets)
+        whole, damaged = views
+        teacher_features = self.teacher(encoder.group(whole.points)).final
+        targets = pool(teacher_features).float()
+
+        self.statistics(targets)  # updates the running variance
+        variance = self.statistics.get_buffer("running_var")
+        std = (variance + 1e-6).sqrt()
+
+        predictions = encoder.embed(damaged.points).float() / std
+        targets = targets / std
+        loss = F.smooth_l1_loss(predictions, targets)
+        return Outcome(loss, predictions, targets)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         return [(self.teacher, encoder)]

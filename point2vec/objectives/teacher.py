@@ -12,6 +12,7 @@ from point2vec.nn.transformer import Layers
 from point2vec.utils.errors import require
 
 Norm = Literal["layer", "instance", "group", "batch", "none"]
+_NORMALISED_DIMS = {"instance": (1,), "group": (1, 2), "batch": (0, 1)}  # of (B, P, C)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def follow(self, student: nn.Module, decay: float) -> None:
-        torch._foreach_lerp_(list(self.average.parameters()), list(student.parameters()), 1 - decay)
+        """Set each weight to decay * weight + (1 - decay) * the student's weight."""
+        weights = list(self.average.parameters())
+        student_weights = list(student.parameters())
+        torch._foreach_lerp_(weights, student_weights, 1 - decay)
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class TargetConfig:
 
 
 class Targets(nn.Module):
+    """Turns the teacher's layers into regression targets, and scores predictions of them."""
+
     def __init__(self, config: TargetConfig, depth: int) -> None:
         super().__init__()
         self.config = config
@@ -85,9 +91,15 @@ class Targets(nn.Module):
 
     def forward(self, teacher: Layers) -> Tensor:
         """A target (B, P, dim) for every patch."""
-        outputs = teacher.blocks if self.config.part == "block" else teacher.mlps
-        normed = [normalise(outputs[i].float(), self.config.layer_norm) for i in self.layers]
-        return normalise(sum(normed[1:], normed[0]) / len(normed), self.config.norm)
+        outputs = teacher.blocks
+        if self.config.part == "mlp":
+            outputs = teacher.mlps
+        normed = []
+        for layer in self.layers:
+            output = outputs[layer].float()
+            normed.append(normalise(output, self.config.layer_norm))
+        average = sum(normed[1:], normed[0]) / len(normed)
+        return normalise(average, self.config.norm)
 
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         if self.config.loss == "mse":
@@ -101,6 +113,7 @@ def normalise(x: Tensor, kind: Norm) -> Tensor:
         return x
     if kind == "layer":
         return F.layer_norm(x, x.shape[-1:])
-    over = {"instance": (1,), "group": (1, 2), "batch": (0, 1)}[kind]
-    centred = x - x.mean(over, keepdim=True)
-    return centred * torch.rsqrt(centred.square().mean(over, keepdim=True) + 1e-5)
+    dims = _NORMALISED_DIMS[kind]
+    centred = x - x.mean(dims, keepdim=True)
+    variance = centred.square().mean(dims, keepdim=True)
+    return centred * torch.rsqrt(variance + 1e-5)

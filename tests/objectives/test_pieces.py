@@ -12,15 +12,12 @@ from point2vec.nn.encoder import (
     TransformerEncoderConfig,
 )
 from point2vec.nn.transformer import Layers
-from point2vec.objectives.byol import Bootstrap, PatchConsistency
+from point2vec.objectives.byol import PatchConsistency
+from point2vec.objectives.contrastive import Bootstrap
+from point2vec.objectives.damaged_view import DamagedViewConfig, damaged_view_loss
 from point2vec.objectives.maskfeat import describe_patches
 from point2vec.objectives.masking import Decoder, DecoderConfig, Mask, MaskConfig, draw_mask
-from point2vec.objectives.point2vec import (
-    DamagedViewConfig,
-    Point2Vec,
-    Point2VecConfig,
-    damaged_view_loss,
-)
+from point2vec.objectives.point2vec import Point2Vec, Point2VecConfig
 from point2vec.objectives.point_mae import chamfer
 from point2vec.objectives.teacher import TargetConfig, Targets, Teacher, normalise
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from point2vec.nn.encoder import PointNet
-from point2vec.objectives.byol import Bootstrap
+from point2vec.objectives.contrastive import Bootstrap
 from tests.support import folders
 from tests.support.plain import plain_pointnet
 from tests.support.runs import (
