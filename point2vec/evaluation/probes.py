@@ -25,9 +25,10 @@ from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing, without_strays
 from point2vec.evaluation.regression import fit_line
+from point2vec.model.inference import run_in_batches
 from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
-from point2vec.model.model import Model, build, run_in_batches
+from point2vec.model.model import Model, build
 from point2vec.model.seen import TrainingRecord, of_every_class
 from point2vec.nn.encoder import Encoder, EncoderConfig
 from point2vec.nn.heads import ClassifierConfig

@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -35,14 +36,16 @@ from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.utils.errors import UserError, did_you_mean, import_extra, require
 from point2vec.utils.runs import newest_checkpoint
 
-_BYTES_OF_KEYS = 500  # at least, for the names of one block's weights
 SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors")
-_CHEAP_TO_BUILD = 1_000_000  # weights; any mismatch in such a model is then listed by key
 WEIGHTS = Path(__file__).parents[1] / "weights"
+_BYTES_OF_KEYS = 500  # the names of one block's weights take at least this many
+_CHEAP_TO_BUILD = 1_000_000  # weights; any mismatch in such a model is then listed by key
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """The contents of a checkpoint, an export or a published file, in one form."""
+
     path: Path
     origin: str  # "checkpoint", "export", or the published layout's name
     manifest: Manifest
@@ -50,14 +53,16 @@ class ModelFile:
     run: dict[str, Any] | None = None  # what `point2vec fit` needs to resume it
     step: int = 0
     resumable: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)  # it was trained with, by dotted key
+    settings: dict[str, Any] = field(default_factory=dict)  # of its training, by dotted key
     seen: TrainingRecord = field(default_factory=TrainingRecord)
     teacher_updates: int = 1
 
     @property
     def taught(self) -> np.ndarray:
         """The fingerprints of the clouds whose labels the encoder has learnt."""
-        return (TrainingRecord() if self.manifest.task == "pretrain" else self.seen).trained
+        if self.manifest.task == "pretrain":
+            return TrainingRecord().trained
+        return self.seen.trained
 
     def merged(self) -> "ModelFile":
         """With any LoRA adapters added into the weights."""
@@ -76,66 +81,89 @@ class ModelFile:
         return replace(self, weights=self.weights | teacher_weights(self.weights, self.path))
 
     def with_channels(self, channels: tuple[Channel, ...]) -> "ModelFile":
-        """The same encoder, taking further channels after its own. At first it ignores them."""
-        own = self.manifest.preprocessing.channels
-        if channels == own:
+        """The same encoder with further input channels, which it ignores until it is trained."""
+        stored_channels = self.manifest.preprocessing.channels
+        if channels == stored_channels:
             return self
+        new_channels = channels[len(stored_channels) :]
         with torch.random.fork_rng(devices=[]):
-            encoder = build_encoder(self.manifest.encoder, count_columns(own))
+            encoder = build_encoder(self.manifest.encoder, count_columns(stored_channels))
             self.load_into(encoder, "encoder")
-            encoder.add_channels(count_columns(channels[len(own) :]))
+            encoder.add_channels(count_columns(new_channels))
         return replace(self, weights=encoder.state_dict(prefix="encoder."))
 
-    def require_same_head(self, ours: Manifest) -> None:
-        theirs = self.manifest
+    def require_same_head(self, manifest: Manifest) -> None:
+        """Refuse to load this file's head into a network that is built from `manifest`."""
+        stored = self.manifest
         require(
-            ours.preprocessing.channels == theirs.preprocessing.channels,
+            manifest.preprocessing.channels == stored.preprocessing.channels,
             f"{self.path}: data.channels cannot change here. To add some to its encoder, start a "
             "new run from it with --model.pretrained_ckpt_path.",
         )
-        heads = [asdict(head) if head else {} for head in (ours.head, theirs.head)]
-        for name in heads[0].keys() - {"dropout"}:
+        head = asdict(manifest.head) if manifest.head else {}
+        stored_head = asdict(stored.head) if stored.head else {}
+        for name in head.keys() - {"dropout"}:
             require(
-                heads[0][name] == heads[1][name],
-                f"{self.path}: its model.head.{name} is {heads[1][name]}, not {heads[0][name]}.",
+                head[name] == stored_head[name],
+                f"{self.path}: its model.head.{name} is {stored_head[name]}, not {head[name]}.",
             )
-        # A published classifier stores no class names, so only their number can be compared.
-        by_count = self.origin.startswith("published") and ours.task == "classify"
+
+        names = manifest.class_names
+        stored_names = stored.class_names
+        if self.origin.startswith("published") and manifest.task == "classify":
+            has_same_labels = len(names) == len(stored_names)  # such a file stores no names
+        else:
+            has_same_labels = names == stored_names and manifest.parts == stored.parts
         require(
-            len(ours.class_names) == len(theirs.class_names)
-            and (by_count or (ours.class_names, ours.parts) == (theirs.class_names, theirs.parts)),
+            has_same_labels,
             f"{self.path}: was trained on other classes or parts than this data has. Its "
-            f"{len(theirs.class_names)} classes: {', '.join(theirs.class_names)}. The data's "
-            f"{len(ours.class_names)}: {', '.join(ours.class_names)}.",
+            f"{len(stored_names)} classes: {', '.join(stored_names)}. The data's "
+            f"{len(names)}: {', '.join(names)}.",
         )
 
     def load_into(self, module: nn.Module, part: str, fresh_adapters: bool = False) -> None:
         """Fill `module` with the weights under `part`. Any mismatch is an error."""
-        found = {k: v for k, v in self.weights.items() if k.startswith(f"{part}.")}
-        wanted = module.state_dict(prefix=f"{part}.")
+        prefix = f"{part}."
+        expected = module.state_dict(prefix=prefix)
+        stored = {key: value for key, value in self.weights.items() if key.startswith(prefix)}
         if fresh_adapters:
-            found |= {key: value for key, value in wanted.items() if key.endswith(ADAPTER_KEYS)}
-        shared = sorted(found.keys() & wanted.keys())
-        problems = {
-            "missing": sorted(wanted.keys() - found.keys()),
-            "unexpected": sorted(found.keys() - wanted.keys()),
-            "of another shape": [key for key in shared if found[key].shape != wanted[key].shape],
-            "not finite": [key for key in shared if not found[key].isfinite().all()],
-        }
-        listed = [f"{kind}: {first_few(keys)}" for kind, keys in problems.items() if keys]
-        require(not listed, f"{self.path}: its weights do not fit. Keys {'; '.join(listed)}.")
-        module.load_state_dict({key.removeprefix(f"{part}."): v for key, v in found.items()})
+            for key, value in expected.items():
+                if key.endswith(ADAPTER_KEYS):
+                    stored[key] = value
+        problems = "; ".join(_mismatches(stored, expected))
+        require(not problems, f"{self.path}: its weights do not fit. Keys {problems}.")
+        module.load_state_dict({key.removeprefix(prefix): stored[key] for key in stored})
+
+
+def _mismatches(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> list[str]:
+    """A phrase for each kind of mismatch, with the first few keys of that kind."""
+    shared = sorted(stored.keys() & expected.keys())
+    keys_by_kind = {
+        "missing": sorted(expected.keys() - stored.keys()),
+        "unexpected": sorted(stored.keys() - expected.keys()),
+        "of another shape": [key for key in shared if stored[key].shape != expected[key].shape],
+        "not finite": [key for key in shared if not stored[key].isfinite().all()],
+    }
+    phrases = []
+    for kind, keys in keys_by_kind.items():
+        if keys:
+            phrases.append(f"{kind}: {first_few(keys)}")
+    return phrases
 
 
 def read_model_file(
     file: str | PathLike[str], encoder: type[Encoder] | str | None = None
 ) -> ModelFile:
     """`encoder` is the user's class or its import path, for a file that was trained with one."""
-    path, name = locate(file), None if encoder is None else ENCODERS.admit(encoder)
-    read = _read_export if path.suffix.lower() == ".safetensors" else _read_checkpoint
-    stored = read(path, name)
+    path = locate(file)
+    encoder_name = None if encoder is None else ENCODERS.admit(encoder)
+    if path.suffix.lower() == ".safetensors":
+        stored = _read_export(path, encoder_name)
+    else:
+        stored = _read_checkpoint(path, encoder_name)
+    most_weights = max(path.stat().st_size, _CHEAP_TO_BUILD)
     require(
-        _least_weights(stored.manifest) <= max(path.stat().st_size, _CHEAP_TO_BUILD),
+        _least_weights(stored.manifest) <= most_weights,
         f"{path}: its manifest describes a far larger model than the file holds. It is damaged.",
     )
     return stored
@@ -144,28 +172,41 @@ def read_model_file(
 def _read_checkpoint(path: Path, encoder: str | None) -> ModelFile:
     contents = load_restricted(path)
     if MANIFEST_KEY not in contents:
-        none_of_ours = TrainingRecord(trained=np.zeros(1, np.int64))
-        stored = ModelFile(path, *convert_published(contents, path), seen=none_of_ours)
-        name = stored.manifest.encoder.name
-        require(encoder in (None, name), f"{path}: its encoder is the built-in {name}.")
-        return stored
+        return _read_published(contents, path, encoder)
     manifest = Manifest.from_json(contents[MANIFEST_KEY], path, encoder)
     try:
         upgrade(contents)
-        run = json.loads(contents[RUN_KEY]) if RUN_KEY in contents else None
-        settings = dict(run["settings"] if run else json.loads(contents[SETTINGS_KEY]))
-        weights, step = dict(contents["state_dict"]), int(contents["global_step"])
-        seen = TrainingRecord.from_tensors(contents.get(SEEN_KEY, {}), path)
-        updates = int(contents.get(UPDATES_KEY, 0))
+        run = None
+        if RUN_KEY in contents:
+            run = json.loads(contents[RUN_KEY])
+        settings = run["settings"] if run else json.loads(contents[SETTINGS_KEY])
+        return ModelFile(
+            path,
+            "checkpoint",
+            manifest,
+            settings=dict(settings),
+            weights=dict(contents["state_dict"]),
+            run=run,
+            step=int(contents["global_step"]),
+            resumable=run is not None and "optimizer_states" in contents,
+            seen=TrainingRecord.from_tensors(contents.get(SEEN_KEY, {}), path),
+            teacher_updates=int(contents.get(UPDATES_KEY, 0)),
+        )
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: is an incomplete checkpoint ({error!r}).") from error
-    resumable = run is not None and "optimizer_states" in contents
-    return ModelFile(
-        path, "checkpoint", manifest, weights, run, step, resumable, settings, seen, updates
-    )
+
+
+def _read_published(contents: dict[str, Any], path: Path, encoder: str | None) -> ModelFile:
+    origin, manifest, weights = convert_published(contents, path)
+    name = manifest.encoder.name
+    require(encoder in (None, name), f"{path}: its encoder is the built-in {name}.")
+    # No fingerprints would mean "not known". This one matches no cloud, so none is held back.
+    seen = TrainingRecord(trained=np.zeros(1, np.int64))
+    return ModelFile(path, origin, manifest, weights, seen=seen)
 
 
 def load_restricted(path: Path) -> dict[str, Any]:
+    """`torch.load` for tensors and plain values only, with errors that name the cause."""
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can raise anything
@@ -175,7 +216,8 @@ def load_restricted(path: Path) -> dict[str, Any]:
                 f"{path}: is refused, since it needs unrestricted unpickling ({needed[1]}), which "
                 "can run any code. Save its weights and plain settings alone, and load that."
             ) from error
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # not a seek
+        # EINVAL comes from seeking in a truncated file, and is no fault of the disk.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise UserError(f"{path}: cannot be read ({error.strerror}).") from error
         cause = type(error).__name__
         raise UserError(f"{path}: is truncated, damaged or no checkpoint ({cause}).") from error
@@ -186,7 +228,8 @@ def load_restricted(path: Path) -> dict[str, Any]:
 def _read_export(path: Path, encoder: str | None) -> ModelFile:
     try:
         with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
+            metadata = file.metadata() or {}
+            names = file.keys()
             weights = {name: file.get_tensor(name) for name in names}
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror or error}).") from error
@@ -194,30 +237,43 @@ def _read_export(path: Path, encoder: str | None) -> ModelFile:
         raise UserError(f"{path}: is truncated, damaged or not safetensors ({error}).") from error
     require(MANIFEST_KEY in metadata, f"{path}: has no manifest; `point2vec export` writes one.")
     manifest = Manifest.from_json(metadata[MANIFEST_KEY], path, encoder)
-    return ModelFile(
-        path, "export", manifest, weights, seen=TrainingRecord.from_tensors(weights, path)
-    )
+    seen = TrainingRecord.from_tensors(weights, path)
+    return ModelFile(path, "export", manifest, weights, seen=seen)
 
 
 def _least_weights(manifest: Manifest) -> float:
     """A lower bound on the model's size, known without building it."""
-    config, head, classes = manifest.encoder, manifest.head, len(manifest.class_names)
-    count: float = config.dim
-    if isinstance(config, TransformerEncoderConfig):
-        hidden, features, wide = config.pointnet_widths
-        count = hidden * features + (features + config.dim) * wide
-        count += config.position_width * config.dim
-        count += config.depth * (config.dim**2 * (4 + config.mlp_ratio) + _BYTES_OF_KEYS)
+    columns = count_columns(manifest.preprocessing.channels)
+    return _least_encoder_weights(manifest) + _least_head_weights(manifest) + columns
+
+
+def _least_encoder_weights(manifest: Manifest) -> float:
+    config = manifest.encoder
+    dim = config.dim
+    if not isinstance(config, TransformerEncoderConfig):
+        return dim
+    hidden, features, wide = config.pointnet_widths
+    pointnet = hidden * features + (features + dim) * wide
+    position = config.position_width * dim
+    block = dim**2 * (4 + config.mlp_ratio) + _BYTES_OF_KEYS
+    return pointnet + position + config.depth * block
+
+
+def _least_head_weights(manifest: Manifest) -> float:
+    head = manifest.head
+    classes = len(manifest.class_names)
     if isinstance(head, ClassifierConfig):
         width = head.width if head.kind == "mlp" else 1
-        count += width**2 + width * classes
-    elif isinstance(head, SegmenterConfig):
-        labels = len({label for own in manifest.parts or () for label in own})
-        count += head.width**2 / 2 + (head.width / 2 + classes / 8) * labels
-    elif isinstance(head, SceneHeadConfig):
-        count += head.depth * (head.width**2 + _BYTES_OF_KEYS) + head.width * classes
-        count += 100 * head.wide_view**2
-    return count + count_columns(manifest.preprocessing.channels)
+        return width**2 + width * classes
+    if isinstance(head, SegmenterConfig):
+        labels = set(chain.from_iterable(manifest.parts or ()))
+        per_label = head.width / 2 + classes / 8
+        return head.width**2 / 2 + per_label * len(labels)
+    if isinstance(head, SceneHeadConfig):
+        blocks = head.depth * (head.width**2 + _BYTES_OF_KEYS)
+        wide_view = 100 * head.wide_view**2
+        return blocks + head.width * classes + wide_view
+    return 0
 
 
 # From a path, the name of a model that ships, or an address on the Hugging Face Hub, to a file
@@ -233,31 +289,35 @@ def is_a_models_name(name: str) -> bool:
 
 def locate(name: str | PathLike[str]) -> Path:
     """A file of the user's wins over a shipped model of the same name."""
-    if Path(name).as_posix().startswith("hf:/") or str(name) == "hf://":
-        return _download(Path(name).as_posix())
-    path, shipped = Path(name).expanduser(), shipped_models()
-    if not path.is_file() and str(name) in shipped:
+    address = Path(name).as_posix()
+    if address.startswith("hf:/") or str(name) == "hf://":
+        return _download(address)
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = shipped_models()
+    if str(name) in shipped:
         return shipped[str(name)]
     if path.is_dir():
         return newest_checkpoint(path)
-    if not path.is_file():
-        advice = how_to_get(path) if path.suffix else did_you_mean(str(name), shipped)
-        raise UserError(f"{path}: no such checkpoint.{advice}")
-    return path
+    advice = how_to_get(path) if path.suffix else did_you_mean(str(name), shipped)
+    raise UserError(f"{path}: no such checkpoint.{advice}")
 
 
 def _download(address: str) -> Path:
-    shown = "hf://" + address[len("hf:/") :]  # a Path keeps only one slash after the colon
+    uri = "hf://" + address[len("hf:/") :]  # a Path keeps only one slash after the colon
     hub = import_extra("huggingface_hub", "hub", "Loading from the Hugging Face Hub")
-    expected = f"{shown}: expected hf://OWNER/REPO/FILE, or hf://OWNER/REPO@REVISION/FILE."
+    usage = f"{uri}: expected hf://OWNER/REPO/FILE, or hf://OWNER/REPO@REVISION/FILE."
     try:
-        place = hub.parse_hf_uri(shown)
+        parsed = hub.parse_hf_uri(uri)
     except ValueError as error:
-        raise UserError(expected) from error
-    require(place.path_in_repo and place.type != "bucket", expected)
+        raise UserError(usage) from error
+    require(parsed.path_in_repo and parsed.type != "bucket", usage)
     try:
-        where = {"repo_type": place.type, "revision": place.revision}
-        return Path(hub.hf_hub_download(place.id, place.path_in_repo, **where))
+        file = hub.hf_hub_download(
+            parsed.id, parsed.path_in_repo, repo_type=parsed.type, revision=parsed.revision
+        )
     except Exception as error:  # the hub's own errors, and those of its HTTP library
         cause = " ".join(str(error).split()) or type(error).__name__
-        raise UserError(f"{shown}: cannot be downloaded: {cause:.400}") from error
+        raise UserError(f"{uri}: cannot be downloaded: {cause:.400}") from error
+    return Path(file)

@@ -7,6 +7,7 @@ import json
 import shlex
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ RUN_KEY = "point2vec_run"
 SETTINGS_KEY = "point2vec_settings"
 SEEN_KEY = "point2vec_seen"
 UPDATES_KEY = "point2vec_teacher_updates"
+BEST_KEY = "point2vec_best"  # only in memory; a run keeps it in best.json
 _HEADS: dict[str, Any] = {
     "pretrain": None,
     "classify": ClassifierConfig,
@@ -31,8 +33,7 @@ _HEADS: dict[str, Any] = {
     "segment": SegmenterConfig,
     "segment_scenes": SceneHeadConfig,
 }
-BEST_KEY = "point2vec_best"  # only in memory; a run keeps it in best.json
-_OF_BAD_JSON = ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError
+_BAD_JSON_ERRORS = ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,9 @@ class Manifest:
     parts: Parts | None = None
 
     def __post_init__(self) -> None:
+        least_points = max(self.encoder.num_patches, self.encoder.patch_size)
         require(
-            max(self.encoder.num_patches, self.encoder.patch_size) <= self.preprocessing.num_points,
+            least_points <= self.preprocessing.num_points,
             "num_patches and patch_size must not exceed num_points.",
         )
         require(self.head is None or self.class_names, "a head needs class_names.")
@@ -66,31 +68,38 @@ class Manifest:
         )
         if self.task in ("segment", "segment_scenes"):
             parts = self.parts or ()
-            require(
-                len(parts) == len(self.class_names) and all(parts), "each category needs its parts."
-            )
-            require(all(0 <= x < 2**31 for own in parts for x in own), "a part is out of range.")
+            has_parts = len(parts) == len(self.class_names) and all(parts)
+            require(has_parts, "each category needs its parts.")
+            for label in chain.from_iterable(parts):
+                require(0 <= label < 2**31, "a part is out of range.")
 
     def build(self) -> tuple[Encoder, Any]:
         """The untrained network, for a task and a `Model` alike: the encoder, and any head."""
-        head, classes, channels = self.head, len(self.class_names), self.preprocessing.channels
-        columns = count_columns(channels)
+        columns = count_columns(self.preprocessing.channels)
         encoder = build_encoder(self.encoder, columns)
+        return encoder, self._build_head(encoder)
+
+    def _build_head(self, encoder: Encoder) -> Any:
+        head = self.head
+        classes = len(self.class_names)
+        channels = self.preprocessing.channels
         if isinstance(head, ClassifierConfig):
             if self.task == "regress":
-                return encoder, Regressor(head, encoder.width, channels)
-            return encoder, Classifier(head, encoder.width, classes, channels)
+                return Regressor(head, encoder.width, channels)
+            return Classifier(head, encoder.width, classes, channels)
         if isinstance(head, SegmenterConfig):
-            return encoder, Segmenter(head, encoder.width, len(encoder.blocks), self.parts or ())
+            return Segmenter(head, encoder.width, len(encoder.blocks), self.parts or ())
         if isinstance(head, SceneHeadConfig):
-            return encoder, SceneHead(head, encoder.width, columns, classes, 1 / SCENE_SCALE)
-        return encoder, None
+            columns = count_columns(channels)
+            return SceneHead(head, encoder.width, columns, classes, 1 / SCENE_SCALE)
+        return None
 
     @property
     def scene_classes(self) -> dict[str, Any] | None:
         """Each class's codes, as in `data.classes`."""
-        is_of_scenes = self.task == "segment_scenes"
-        return dict(zip(self.class_names, self.parts or (), strict=True)) if is_of_scenes else None
+        if self.task != "segment_scenes":
+            return None
+        return dict(zip(self.class_names, self.parts or (), strict=True))
 
     @property
     def is_for_scenes(self) -> bool:
@@ -118,20 +127,22 @@ class Manifest:
                 f"it has format version {version}, and this point2vec reads up to "
                 f"{FORMAT_VERSION}. Upgrade point2vec",
             )
-            head = _HEADS[upgrade(values)["task"]]
+            upgrade(values)
+            head_class = _HEADS[values["task"]]
             return cls(
-                values["task"],
-                _encoder_config(values["encoder"], encoder),
-                _preprocessing(**values["preprocessing"]),
-                head and from_dict(head, values["head"]),
-                checked("class_names", values["class_names"], tuple[str, ...]),
-                checked("parts", values["parts"], Parts | None),
+                task=values["task"],
+                encoder=_encoder_config(values["encoder"], encoder),
+                preprocessing=_preprocessing(**values["preprocessing"]),
+                head=from_dict(head_class, values["head"]) if head_class else None,
+                class_names=checked("class_names", values["class_names"], tuple[str, ...]),
+                parts=checked("parts", values["parts"], Parts | None),
             )
-        except _OF_BAD_JSON as error:
-            cause = str(error if isinstance(error, UserError) else repr(error)).removesuffix(".")
-            is_whole = isinstance(error, _WrongEncoder)
-            message = f"{path}: {'' if is_whole else 'its manifest cannot be used: '}{cause}."
-            raise UserError(message) from error
+        except _WrongEncoder as error:
+            raise UserError(f"{path}: {error}.") from error
+        except _BAD_JSON_ERRORS as error:
+            cause = str(error) if isinstance(error, UserError) else repr(error)
+            cause = cause.removesuffix(".")
+            raise UserError(f"{path}: its manifest cannot be used: {cause}.") from error
 
 
 class _WrongEncoder(UserError):
@@ -143,36 +154,44 @@ def _preprocessing(channels: Iterable[dict[str, Any]] = (), **values: Any) -> Pr
     return replace(from_dict(Preprocessing, values), channels=scaled)
 
 
-def _encoder_config(values: dict[str, Any], given: str | None) -> EncoderConfig:
+def _encoder_config(values: dict[str, Any], admitted: str | None) -> EncoderConfig:
     name = values.get("name", ENCODERS.default)
-    if name in ENCODERS.built_in and given not in (None, name):
-        raise _WrongEncoder(f"its encoder is the built-in {name}, not {given}")
-    if name not in ENCODERS.built_in and given in (None, *ENCODERS.built_in):
+    if name in ENCODERS.built_in and admitted not in (None, name):
+        raise _WrongEncoder(f"its encoder is the built-in {name}, not {admitted}")
+    if name not in ENCODERS.built_in and admitted in (None, *ENCODERS.built_in):
         raise _WrongEncoder(
             f"its encoder is the class {name}, and a file never makes point2vec import anything. "
             f"If you trust that class, name it: --encoder {shlex.quote(name)} (in fit, validate, "
             "test and fewshot, --model.encoder.name), or encoder=... in Python"
         )
-    name = given or name  # the class may have moved since
+    name = admitted or name  # the class may have moved since
     return from_dict(ENCODERS.config_class(name), {**values, "name": name})
 
 
 def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     """Bring a manifest, a checkpoint's contents or settings by dotted key up to date in place."""
     if stored.get("format_version", FORMAT_VERSION) < 3:
-        how = stored["preprocessing"]
-        how["drop_strays"] = how.get("drop_strays") or None  # off was the default, and no choice
-        how["las_is_z_up"] = stored["task"] == "pretrain"  # a head may know LAS on its side
+        preprocessing = stored["preprocessing"]
+        # False was the default then, and not the user's choice.
+        preprocessing["drop_strays"] = preprocessing.get("drop_strays") or None
+        # A head may have been trained on LAS files that lay on their side.
+        preprocessing["las_is_z_up"] = stored["task"] == "pretrain"
     stored.pop("model.fix_estimated_stepping_batches", None)  # it never had an effect
     if RUN_KEY in stored:
-        run = json.loads(stored[RUN_KEY])
-        run["settings"] = upgrade({"model.optimizer.name": "adamw"} | run["settings"])
-        run["from_files"] = upgrade(run["from_files"])
-        stored[RUN_KEY] = json.dumps(run)
-        if SETTINGS_KEY not in stored:  # format 1
-            stored[BEST_KEY] = run.get("best", {})
-            if stored.get("lr_schedulers") == []:
-                stored["lr_schedulers"] = [{"last_epoch": stored["global_step"]}]
+        _upgrade_run(stored)
     if SETTINGS_KEY in stored:
-        stored[SETTINGS_KEY] = json.dumps(upgrade(json.loads(stored[SETTINGS_KEY])))
+        settings = json.loads(stored[SETTINGS_KEY])
+        stored[SETTINGS_KEY] = json.dumps(upgrade(settings))
     return stored
+
+
+def _upgrade_run(checkpoint: dict[str, Any]) -> None:
+    run = json.loads(checkpoint[RUN_KEY])
+    run["settings"] = upgrade({"model.optimizer.name": "adamw"} | run["settings"])
+    run["from_files"] = upgrade(run["from_files"])
+    checkpoint[RUN_KEY] = json.dumps(run)
+    is_format_1 = SETTINGS_KEY not in checkpoint
+    if is_format_1:
+        checkpoint[BEST_KEY] = run.get("best", {})
+        if checkpoint.get("lr_schedulers") == []:
+            checkpoint["lr_schedulers"] = [{"last_epoch": checkpoint["global_step"]}]

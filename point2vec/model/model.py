@@ -2,11 +2,10 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 
@@ -15,22 +14,29 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from point2vec.cloud import Channel, Cloud, count_columns
-from point2vec.data.batches import Batch, CloudLike, as_cloud, make_batch
-from point2vec.data.preprocessing import Axis, Preprocessing
+from point2vec.cloud import Channel, count_columns
+from point2vec.data.batches import CloudLike
+from point2vec.data.preprocessing import Axis
+from point2vec.model.inference import (
+    Clouds,
+    as_list,
+    interpolate_all,
+    prepared_batches,
+    run_in_batches,
+    sample_one,
+    to_array,
+)
 from point2vec.model.loading import ModelFile, read_model_file
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
 from point2vec.model.seen import TrainingRecord, spread_out
 from point2vec.model.unknown import Unknown
-from point2vec.nn.encoder import Encoder, interpolate
+from point2vec.nn.encoder import Encoder
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
 from point2vec.nn.heads import Segmenter
-from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import replacing
 
 UNKNOWN = "unknown"
-Clouds = CloudLike | Sequence[CloudLike]
 
 
 def load(
@@ -60,15 +66,19 @@ def load(
 def build(
     stored: ModelFile, up_axis: Axis | None = None, drop_strays: bool | None = None
 ) -> "Model":
-    stored, trained = stored.merged(), stored.manifest.preprocessing
-    how = trained if drop_strays is None else replace(trained, drop_strays=drop_strays)
-    manifest = replace(stored.manifest, preprocessing=how.told(up_axis))
+    """The model that a file holds, on the CPU. The options are those of `load`."""
+    stored = stored.merged()
+    preprocessing = stored.manifest.preprocessing
+    if drop_strays is not None:
+        preprocessing = replace(preprocessing, drop_strays=drop_strays)
+    manifest = replace(stored.manifest, preprocessing=preprocessing.told(up_axis))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's draws alone
         model = _model_class(manifest)(manifest)
     stored.load_into(model.encoder, "encoder")
     if model.head is not None:
         stored.load_into(model.head, "head")
-    model.seen, model.checks_up_axis = stored.seen, up_axis != trained.up_axis
+    model.seen = stored.seen
+    model.checks_up_axis = up_axis != preprocessing.up_axis
     if manifest.task == "classify":
         model.unknown = stored.seen.unknown(model.head.shape_width)
     return model.eval()
@@ -88,9 +98,8 @@ def usable_device(name: str | torch.device) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(
-            f"The device {name} cannot be used: {str(error).splitlines()[0]}"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise UserError(f"The device {name} cannot be used: {cause}") from error
 
 
 class Model(nn.Module):
@@ -122,9 +131,8 @@ class Model(nn.Module):
     def forward(self, points: Tensor, categories: Tensor | None = None) -> Tensor:
         """Preprocessed points (B, N, 3 + C) -> embeddings, or class or part logits."""
         self.manifest.require_objects("`forward`")
-        return self.manifest.preprocessing.over_poses(
-            partial(self._in_one_pose, categories), points
-        )
+        in_one_pose = partial(self._in_one_pose, categories)
+        return self.manifest.preprocessing.over_poses(in_one_pose, points)
 
     def _in_one_pose(self, categories: Tensor | None, points: Tensor) -> Tensor:
         if self.head is None:
@@ -132,19 +140,22 @@ class Model(nn.Module):
         if not isinstance(self.head, Segmenter):
             return self.head(self.encoder, points)
         if categories is None:
-            categories = points.new_full(points.shape[:1], self._category(None), dtype=torch.int64)
+            only_category = self._category(None)
+            categories = points.new_full(points.shape[:1], only_category, dtype=torch.int64)
         return self.head(self.encoder, points, categories)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a `.safetensors` file, which `point2vec.load` opens."""
         target = Path(path).expanduser()
-        require(
-            target.suffix.lower() == ".safetensors", f"{target}: its name must end in .safetensors."
-        )
-        weights = {name: weight.cpu().contiguous() for name, weight in self.state_dict().items()}
+        is_safetensors = target.suffix.lower() == ".safetensors"
+        require(is_safetensors, f"{target}: its name must end in .safetensors.")
+        weights = {}
+        for name, weight in self.state_dict().items():
+            weights[name] = weight.cpu().contiguous()
         weights |= self.seen.to_tensors()
-        with replacing(target) as draft:
-            draft.write_bytes(save(weights, {MANIFEST_KEY: self.manifest.to_json()}))
+        metadata = {MANIFEST_KEY: self.manifest.to_json()}
+        with replacing(target) as temp_path:
+            temp_path.write_bytes(save(weights, metadata))
 
     def preprocess(self, clouds: Clouds) -> np.ndarray:
         """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3 + C)."""
@@ -167,77 +178,111 @@ class Model(nn.Module):
         """
         if self.task == "regress":
             return self._for_each(clouds, self, batch_size)[:, 0]
-        answers = self.answers(clouds, batch_size)
-        return [UNKNOWN if row[-1] else self.class_names[row[:-1].argmax()] for row in answers]
+        class_names = self.class_names
+        predictions = []
+        for row in self.answers(clouds, batch_size):
+            is_unknown = row[-1]
+            best = row[:-1].argmax()
+            predictions.append(UNKNOWN if is_unknown else class_names[best])
+        return predictions
 
     def answers(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """The logits, and in one more column whether the cloud is unknown. Internal."""
         self._require_task("classify", "predict")
-        listed = _as_list(clouds)
+        listed = as_list(clouds)
         self.check_up_axis(spread_out(listed))
-        return self._for_each(listed, lambda x: torch.column_stack(self.judge(x)), batch_size)
+
+        def answer(points: Tensor) -> Tensor:
+            return torch.column_stack(self.judge(points))
+
+        return self._for_each(listed, answer, batch_size)
 
     def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """As `forward`, and whether each cloud is unknown. Internal."""
 
-        def both(posed: Tensor) -> Tensor:
+        def in_one_pose(posed: Tensor) -> Tensor:
             return torch.cat(self._logits_and_embeddings(posed), dim=1)
 
-        found, classes = self.manifest.preprocessing.over_poses(both, points), len(self.class_names)
-        logits, embeddings = found[:, :classes], found[:, classes:]
+        outputs = self.manifest.preprocessing.over_poses(in_one_pose, points)
+        classes = len(self.class_names)
+        logits = outputs[:, :classes]
+        embeddings = outputs[:, classes:]
         if self.unknown is None:
             return logits, torch.zeros_like(logits[:, 0])
         return logits, self.unknown(embeddings)
 
     def _logits_and_embeddings(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The embeddings are of the kind that `seen` holds."""
-        pooled, embeddings = self.head.pool_twice(self.encoder, points, bool(self.seen.is_early))
+        """The embeddings come from the same block as those that `seen` holds."""
+        is_early = bool(self.seen.is_early)
+        pooled, embeddings = self.head.pool_twice(self.encoder, points, is_early)
         return self.head.layers(pooled), embeddings
 
     def with_channels(self, channels: tuple[Channel, ...]) -> "Model":
         """A copy whose encoder takes these channels too, and ignores them. Internal."""
-        how = self.manifest.preprocessing
-        if channels == how.channels:
+        preprocessing = self.manifest.preprocessing
+        if channels == preprocessing.channels:
             return self
+        new_columns = count_columns(channels) - count_columns(preprocessing.channels)
         wider = copy.deepcopy(self)
-        wider.encoder.add_channels(count_columns(channels) - count_columns(how.channels))
-        wider.manifest = replace(self.manifest, preprocessing=replace(how, channels=channels))
+        wider.encoder.add_channels(new_columns)
+        preprocessing = replace(preprocessing, channels=channels)
+        wider.manifest = replace(self.manifest, preprocessing=preprocessing)
         return wider
 
     @torch.no_grad()
     def check_up_axis(self, clouds: Iterable[CloudLike]) -> None:
         """Refuse clouds that look more like a classifier's training clouds when they are turned."""
-        how = self.manifest.preprocessing
-        if not self.checks_up_axis or not len(self.seen.embeddings) or how.up_axis == "any":
+        up_axis = self.manifest.preprocessing.up_axis
+        if not self.checks_up_axis or not len(self.seen.embeddings) or up_axis == "any":
             return
-        other: Axis = "z" if how.up_axis == "y" else "y"
-        device, pairs = self._ready_for("A class"), []
+        other_axis: Axis = "z" if up_axis == "y" else "y"
+        logits, embeddings = self._with_both_axes(clouds, other_axis)
+        if not logits:
+            return
+        class_as_read, class_turned = torch.stack(logits, dim=1).argmax(2)
+        as_read, turned = torch.stack(embeddings, dim=1)
+        differs = class_as_read != class_turned
+        if self.unknown is not None:  # an object of another class is no better on its side
+            differs &= ~self.unknown(turned)
+        self.seen.check_up_axis(as_read, turned, differs, (up_axis, other_axis))
+
+    def _with_both_axes(
+        self, clouds: Iterable[CloudLike], other_axis: Axis
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each cloud's logits (2, classes) and embeddings (2, D): as it is read, and turned."""
+        device = self._ready_for("A class")
+        preprocessing = self.manifest.preprocessing
+        turning = preprocessing.told(other_axis)
+        all_logits = []
+        all_embeddings = []
         # Whatever else is wrong with a cloud is reported when it is classified.
         with warnings.catch_warnings(action="ignore", category=Point2VecWarning):
             for cloud in clouds:
                 with suppress(UserError):
-                    both = [sample_one(cloud, one, device)[1] for one in (how, how.told(other))]
-                    pairs.append(self._logits_and_embeddings(torch.cat(both)))
-        if pairs:
-            logits, (as_read, turned) = (torch.stack(of, dim=1) for of in zip(*pairs, strict=True))
-            differs = logits[0].argmax(1) != logits[1].argmax(1)
-            if self.unknown is not None:  # an object of another class is no better on its side
-                differs &= ~self.unknown(turned)
-            self.seen.check_up_axis(as_read, turned, differs, (how.up_axis, other))
+                    as_read = sample_one(cloud, preprocessing, device)[1]
+                    turned = sample_one(cloud, turning, device)[1]
+                    logits, embeddings = self._logits_and_embeddings(torch.cat([as_read, turned]))
+                    all_logits.append(logits)
+                    all_embeddings.append(embeddings)
+        return all_logits, all_embeddings
 
     @torch.no_grad()
     def embed_patches(self, cloud: CloudLike) -> tuple[np.ndarray, np.ndarray]:
         """Each patch's feature, float32 (P, C), and the row of the cloud at its centre, (P,)."""
-        queries, points = self._one(cloud)
-        centres, features = self._patches(points)
-        rows = [(queries - centre).square().sum(1).argmin() for centre in centres]
-        return _array(features), torch.stack(rows).cpu().numpy()
+        all_points, sample = self._sample(cloud)
+        centres, features = self._patches(sample)
+        rows = []
+        for centre in centres:
+            squared_distances = (all_points - centre).square().sum(1)
+            rows.append(squared_distances.argmin())
+        return to_array(features), torch.stack(rows).cpu().numpy()
 
     @torch.no_grad()
     def embed_points(self, cloud: CloudLike) -> np.ndarray:
         """A feature for each input point, from its three nearest patches: float32 (N, C)."""
-        queries, points = self._one(cloud)
-        return interpolate_all(*self._patches(points), queries)
+        all_points, sample = self._sample(cloud)
+        centres, features = self._patches(sample)
+        return interpolate_all(centres, features, all_points)
 
     @torch.no_grad()
     def segment(self, cloud: CloudLike, category: str | int | None = None) -> np.ndarray:
@@ -249,18 +294,24 @@ class Model(nn.Module):
         self._require_task("segment", "segment")
         assert isinstance(self.head, Segmenter)
         index = self._category(category)
-        queries, points = self._one(cloud)
-        head, over_poses = self.head, self.manifest.preprocessing.over_poses
-        compute = partial(head.logits_of, self.encoder, index)
-        pieces = queries.split(16 * QUERIES_AT_ONCE)  # the logits of all could fill the memory
-        labels = [head.best_labels(over_poses(compute, points, piece), index) for piece in pieces]
+        all_points, sample = self._sample(cloud)
+        compute_logits = partial(self.head.logits_of, self.encoder, index)
+        labels = []
+        # In pieces, since the logits of all points could fill the memory.
+        for queries in all_points.split(16 * QUERIES_AT_ONCE):
+            logits = self.manifest.preprocessing.over_poses(compute_logits, sample, queries)
+            labels.append(self.head.best_labels(logits, index))
         return torch.cat(labels).cpu().numpy()
 
-    def _patches(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _patches(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """One cloud's patch centres and features. Its poses all have the same patches."""
-        encoder, over_poses = self.encoder, self.manifest.preprocessing.over_poses
-        features = over_poses(lambda posed: encoder(encoder.group(posed)).final[0], points)
-        return encoder.group(points).centres[0], features
+
+        def in_one_pose(posed: Tensor) -> Tensor:
+            patches = self.encoder.group(posed)
+            return self.encoder(patches).final[0]
+
+        features = self.manifest.preprocessing.over_poses(in_one_pose, sample)
+        return self.encoder.group(sample).centres[0], features
 
     def _for_each(
         self,
@@ -270,15 +321,13 @@ class Model(nn.Module):
         runs_network: bool = True,
     ) -> np.ndarray:
         device = self._ready_for("One result for a whole cloud", runs_network)
-        how = self.manifest.preprocessing
         require(batch_size > 0, "batch_size must be positive.")
-        listed = _as_list(clouds)
-        prepared = (_prepared(cloud, how, f"cloud {index}") for index, cloud in enumerate(listed))
-        some = iter(lambda: list(islice(prepared, batch_size)), [])
-        batches = (make_batch(own, how.num_points) for own in some)
-        return run_in_batches(compute, batches, len(listed), how, device)
+        preprocessing = self.manifest.preprocessing
+        listed = as_list(clouds)
+        batches = prepared_batches(listed, preprocessing, batch_size)
+        return run_in_batches(compute, batches, len(listed), preprocessing, device)
 
-    def _one(self, cloud: CloudLike) -> tuple[Tensor, Tensor]:
+    def _sample(self, cloud: CloudLike) -> tuple[Tensor, Tensor]:
         device = self._ready_for("One set of patches for a whole cloud")
         return sample_one(cloud, self.manifest.preprocessing, device)
 
@@ -302,64 +351,11 @@ class Model(nn.Module):
             return 0
         if isinstance(category, int | np.integer) and 0 <= category < len(names):
             return int(category)
-        for spell in (str, str.lower):
-            if spell(str(category)) in (spelt := list(map(spell, names))):
-                return spelt.index(spell(str(category)))
+        name = str(category)
+        if name in names:
+            return names.index(name)
+        lower_case_names = [known.lower() for known in names]
+        if name.lower() in lower_case_names:
+            return lower_case_names.index(name.lower())
         problem = "needs a category" if category is None else f"has no category {category!r}"
         raise UserError(f"This segmenter {problem}. Choose one of: {', '.join(names)}.")
-
-
-@torch.no_grad()
-def run_in_batches(
-    compute: Callable[[Tensor], Tensor],
-    batches: Iterable[Batch],
-    count: int,
-    how: Preprocessing,
-    device: torch.device,
-) -> np.ndarray:
-    """What `compute` gives for the evaluation sample of each of `count` clouds."""
-    # One array from the start: many small ones would be held twice, and would scatter the heap.
-    rows, done = np.empty(0, np.float32), 0
-    for batch in batches:
-        if device.type == "cpu":
-            adapt_spinning(torch.get_num_threads())
-        results = _array(compute(how.sample(batch.to(device).inputs(how))[0]))
-        if not done:
-            rows = np.empty((count, *results.shape[1:]), np.float32)
-        rows[done : (done := done + len(results))] = results
-    return rows
-
-
-def sample_one(cloud: CloudLike, how: Preprocessing, device: torch.device) -> tuple[Tensor, Tensor]:
-    """All points (N, 3) and the encoder's sample of them (1, n, 3 + C), in one frame."""
-    prepared = _prepared(cloud, how, "cloud")
-    points, frame = how.sample(make_batch([prepared], how.num_points).to(device).inputs(how))
-    return frame.apply(torch.from_numpy(prepared.points).to(device))[0], points
-
-
-def _as_list(clouds: Clouds) -> list[CloudLike]:
-    if isinstance(clouds, str | PathLike | Cloud):
-        return [clouds]
-    if isinstance(clouds, np.ndarray | Tensor) and clouds.ndim != 3:
-        return [clouds]
-    listed = list(clouds)
-    require(listed, "No clouds were given.")
-    return listed
-
-
-def _prepared(cloud: CloudLike, how: Preprocessing, name: str) -> Cloud:
-    given = as_cloud(cloud, name, attributes=bool(how.channels))
-    return how.for_own_clouds().prepare(replace(given, parts=None), given.name or name)
-
-
-def interpolate_all(centres: Tensor, features: Tensor, queries: Tensor) -> np.ndarray:
-    """Spread one cloud's patch features (P, C) to any number of points (Q, 3), piece by piece."""
-    result = np.empty((len(queries), features.shape[-1]), np.float32)
-    for first in range(0, len(queries), QUERIES_AT_ONCE):
-        rows = slice(first, first + QUERIES_AT_ONCE)
-        result[rows] = _array(interpolate(centres[None], features[None], queries[None, rows])[0])
-    return result
-
-
-def _array(values: Tensor) -> np.ndarray:
-    return values.float().cpu().numpy()

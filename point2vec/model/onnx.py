@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,17 @@ from torch import Tensor, nn
 
 from point2vec.cloud import SIZE, Cloud
 from point2vec.data.preprocessing import farthest_first
+from point2vec.model.inference import sample_one
 from point2vec.model.manifest import MANIFEST_KEY
-from point2vec.model.model import Model, sample_one
+from point2vec.model.model import Model
 from point2vec.nn.heads import Segmenter
-from point2vec.utils.errors import Point2VecWarning, UserError, import_extra, require
+from point2vec.utils.errors import Point2VecWarning, import_extra, require
 from point2vec.utils.files import replacing
 
 TOLERANCE = 1e-4
 _OUTPUTS = {"pretrain": "embedding", "regress": "value"}
 Inputs = dict[str, Tensor]
+Trial = tuple[Inputs, Any]  # inputs to try the graph on, and what PyTorch gives for them
 
 
 class _Graph(nn.Module):
@@ -33,15 +34,21 @@ class _Graph(nn.Module):
         self, points: Tensor, queries: Tensor | None = None, categories: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """With `queries`, a segmenter's logits are for those, and not for the encoder's sample."""
-        model, points = self.model, farthest_first(points)
+        model = self.model
+        head = model.head
+        points = farthest_first(points)
         if model.unknown is not None:
             return model.judge(points)
-        if queries is None or not isinstance(head := model.head, Segmenter):
+        if queries is None or not isinstance(head, Segmenter):
             return model(points, categories)
-        categories = points.new_zeros(1, dtype=torch.int64) if categories is None else categories
-        describe = partial(head.describe, model.encoder, categories=categories)
-        over_poses = model.manifest.preprocessing.over_poses
-        return over_poses(lambda p, q: head.classify(describe(p), q), points, queries)
+        if categories is None:
+            categories = points.new_zeros(1, dtype=torch.int64)
+
+        def in_one_pose(posed_points: Tensor, posed_queries: Tensor) -> Tensor:
+            shapes = head.describe(model.encoder, posed_points, categories)
+            return head.classify(shapes, posed_queries)
+
+        return model.manifest.preprocessing.over_poses(in_one_pose, points, queries)
 
 
 def export_onnx(model: Model, path: Path, raw: bool = False) -> float:
@@ -60,54 +67,76 @@ def export_onnx(model: Model, path: Path, raw: bool = False) -> float:
     proto.metadata_props.add(key=MANIFEST_KEY, value=model.manifest.to_json())
     for node in proto.graph.node:
         del node.metadata_props[:]  # stack traces, with this computer's paths
-    session, difference = runtime.InferenceSession(proto.SerializeToString()), 0.0
-    for inputs, expected in trials:
-        found = session.run(None, {name: value.numpy() for name, value in inputs.items()})[0]
-        expected = expected if isinstance(expected, Tensor) else expected[0]
-        off = float(abs(found - expected.numpy()).max())
-        if not off <= TOLERANCE * max(1.0, expected.abs().max().item()):
-            raise UserError(f"{path}: not written, as onnxruntime is {off:.2g} off PyTorch.")
-        difference = max(difference, off)
-    with replacing(path) as draft:
-        draft.write_bytes(proto.SerializeToString())
+    session = runtime.InferenceSession(proto.SerializeToString())
+    differences = [_checked_difference(session, trial, path) for trial in trials]
+    with replacing(path) as temp_path:
+        temp_path.write_bytes(proto.SerializeToString())
+    return max(differences)
+
+
+def _checked_difference(session: Any, trial: Trial, path: Path) -> float:
+    """How far the graph's first output is from PyTorch's. Too far is an error."""
+    inputs, expected = trial
+    if not isinstance(expected, Tensor):
+        expected = expected[0]
+    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+    actual = session.run(None, arrays)[0]
+    difference = float(abs(actual - expected.numpy()).max())
+    magnitude = max(1.0, expected.abs().max().item())
+    require(
+        difference <= TOLERANCE * magnitude,
+        f"{path}: not written, as onnxruntime is {difference:.2g} off PyTorch.",
+    )
     return difference
 
 
-def _from_sampled_points(model: Model) -> tuple[Any, list[tuple[Inputs, Any]]]:
-    """The graph, and inputs to try it on, each with the output that it must give."""
-    graph, example, fresh = _Graph(model).eval(), _sampled(model, 2), _sampled(model, 3)
-    shapes = {name: {0: torch.export.Dim("batch")} for name in example}
-    return _trace(graph, example, shapes), [(fresh, graph(**fresh))]
+def _from_sampled_points(model: Model) -> tuple[Any, list[Trial]]:
+    """The graph for a batch of preprocessed clouds, and its trials."""
+    graph = _Graph(model).eval()
+    example = _sampled_inputs(model, batch_size=2)
+    fresh = _sampled_inputs(model, batch_size=3)
+    dynamic_shapes = {name: {0: torch.export.Dim("batch")} for name in example}
+    proto = _trace(graph, example, dynamic_shapes)
+    return proto, [(fresh, graph(**fresh))]
 
 
-def _from_raw_points(model: Model) -> tuple[Any, list[tuple[Inputs, Any]]]:
+def _from_raw_points(model: Model) -> tuple[Any, list[Trial]]:
+    """The graph for one cloud of any size in its own frame, and its trials."""
     from point2vec.model.onnx_ops import OPSET, with_preprocessing  # needs the extra
 
-    how = model.manifest.preprocessing
-    require(
-        {*how.channel_names} <= {SIZE}, "--raw takes x, y and z alone, and this model has channels."
-    )
-    graph, trials = _Graph(model).eval(), []
-    for cloud in _raw_clouds(how.num_points, how.scale or 1):
-        everything, sample = sample_one(cloud, how, torch.device("cpu"))
-        queries = {"queries": everything[None]} if model.task == "segment" else {}
-        example = {"points": sample, **queries, **_categories(model, 1)}
-        inputs = {"points": torch.from_numpy(cloud), **_categories(model, 1)}
-        trials.append((inputs, graph(**example)))
-    shapes = {name: {1: torch.export.Dim("N")} if name == "queries" else None for name in example}
-    return with_preprocessing(_trace(graph, example, shapes, OPSET), how), trials
+    preprocessing = model.manifest.preprocessing
+    has_only_xyz = set(preprocessing.channel_names) <= {SIZE}
+    require(has_only_xyz, "--raw takes x, y and z alone, and this model has channels.")
+    graph = _Graph(model).eval()
+    categories = _categories(model, batch_size=1)
+    trials = []
+    for cloud in _raw_clouds(preprocessing.num_points, preprocessing.scale or 1):
+        all_points, sample = sample_one(cloud, preprocessing, torch.device("cpu"))
+        example = {"points": sample}
+        if model.task == "segment":
+            example["queries"] = all_points[None]
+        example |= categories
+        raw_inputs = {"points": torch.from_numpy(cloud)} | categories
+        trials.append((raw_inputs, graph(**example)))
+    dynamic_shapes: dict[str, Any] = dict.fromkeys(example)
+    if "queries" in example:
+        dynamic_shapes["queries"] = {1: torch.export.Dim("N")}
+    proto = _trace(graph, example, dynamic_shapes, OPSET)
+    return with_preprocessing(proto, preprocessing), trials
 
 
-def _trace(graph: _Graph, example: Inputs, shapes: Any, opset: int | None = None) -> Any:
+def _trace(graph: _Graph, example: Inputs, dynamic_shapes: Any, opset: int | None = None) -> Any:
     from point2vec.model.onnx_ops import TRANSLATIONS  # needs the extra
 
+    output_names = [_OUTPUTS.get(graph.model.task, "logits")]
+    if graph.model.unknown is not None:
+        output_names.append("unknown")
     program = torch.onnx.export(
         graph,
         kwargs=example,
         input_names=list(example),
-        output_names=[_OUTPUTS.get(graph.model.task, "logits")]
-        + ["unknown"] * bool(graph.model.unknown),
-        dynamic_shapes=shapes,
+        output_names=output_names,
+        dynamic_shapes=dynamic_shapes,
         opset_version=opset,
         custom_translation_table=TRANSLATIONS,
         verbose=False,
@@ -116,17 +145,23 @@ def _trace(graph: _Graph, example: Inputs, shapes: Any, opset: int | None = None
     return program.model_proto
 
 
-def _sampled(model: Model, batch: int) -> Inputs:
-    how, random = model.manifest.preprocessing, np.random.default_rng(batch)
-    count = how.num_points
-    attributes = {c.name: random.normal(c.centre, c.spread, (count, c.width)) for c in how.channels}
-    clouds = random.normal(0, (how.scale or 1) / 4, (batch, count, 3))
-    points = model.preprocess([Cloud(cloud, attributes=attributes) for cloud in clouds])
-    return {"points": torch.from_numpy(points), **_categories(model, batch)}
+def _sampled_inputs(model: Model, batch_size: int) -> Inputs:
+    preprocessing = model.manifest.preprocessing
+    random = np.random.default_rng(batch_size)
+    count = preprocessing.num_points
+    attributes = {}
+    for channel in preprocessing.channels:
+        shape = count, channel.width
+        attributes[channel.name] = random.normal(channel.centre, channel.spread, shape)
+    spread = (preprocessing.scale or 1) / 4
+    coordinates = random.normal(0, spread, (batch_size, count, 3))
+    clouds = [Cloud(points, attributes=attributes) for points in coordinates]
+    samples = torch.from_numpy(model.preprocess(clouds))
+    return {"points": samples} | _categories(model, batch_size)
 
 
 def _raw_clouds(num_points: int, size: float) -> Iterator[np.ndarray]:
-    """A short one and a long one, both far from the origin and with a stray point."""
+    """A short cloud and a long one, both far from the origin and with a stray point."""
     random = np.random.default_rng(0)
     for count in (num_points * 3 // 4, 3 * num_points):
         cloud = random.uniform(-1, 1, (count, 3)) * [0.5, 0.2, 0.3]
@@ -134,7 +169,8 @@ def _raw_clouds(num_points: int, size: float) -> Iterator[np.ndarray]:
         yield (cloud + 1000) * size
 
 
-def _categories(model: Model, batch: int) -> Inputs:
-    if model.task == "segment" and len(model.class_names) > 1:
-        return {"categories": torch.arange(batch) % len(model.class_names)}
+def _categories(model: Model, batch_size: int) -> Inputs:
+    count = len(model.class_names)
+    if model.task == "segment" and count > 1:
+        return {"categories": torch.arange(batch_size) % count}
     return {}

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -40,12 +40,20 @@ _POOLINGS: dict[str, Any] = {
 _CLASS_NAMES = {len(names): names for names in (MODELNET_CLASSES, SCANOBJECTNN_CLASSES)}
 
 
-def _layers(theirs: str, ours: str, names: dict[str, str]) -> Table:
-    return [(rf"{theirs}{old}\.{_LEAF}", rf"{ours}{new}.\g<leaf>") for old, new in names.items()]
+def _layers(old_prefix: str, new_prefix: str, names: dict[str, str]) -> Table:
+    table: Table = []
+    for old_name, new_name in names.items():
+        pattern = rf"{old_prefix}{old_name}\.{_LEAF}"
+        template = rf"{new_prefix}{new_name}.\g<leaf>"
+        table.append((pattern, template))
+    return table
 
 
-def _transformer(theirs: str, ours: str | None) -> Table:
-    return [(rf"{theirs}\.{_IN_TRANSFORMER}", ours and rf"{ours}.\g<rest>")]
+def _transformer(old_prefix: str, new_prefix: str | None) -> Table:
+    pattern = rf"{old_prefix}\.{_IN_TRANSFORMER}"
+    if new_prefix is None:
+        return [(pattern, None)]
+    return [(pattern, rf"{new_prefix}.\g<rest>")]
 
 
 _FRONT = [
@@ -78,7 +86,8 @@ POINT_JEPA: Table = [
 _FINE_TUNED = [*_FRONT, *_transformer("encoder", "encoder.transformer")]
 CLASSIFIER: Table = [
     *_FINE_TUNED,
-    *_layers("cls_head", "head.layers.", {"": "0", **{rf"\.{i}": i for i in "01458"}}),
+    *_layers("cls_head", "head.layers.", {"": "0"}),
+    *_layers(r"cls_head\.", "head.layers.", {index: index for index in "01458"}),
     ("cls_token", "head.class_token"),
     ("cls_pos", "head.class_position"),
 ]
@@ -111,83 +120,88 @@ _LAYOUTS = [
 
 
 def convert_published(contents: dict[str, Any], path: Path) -> tuple[str, Manifest, Weights]:
-    theirs = contents.get("state_dict") or contents.get("base_model")
+    """The layout's name, a manifest, and the weights under our keys."""
+    state = contents.get("state_dict") or contents.get("base_model")
     unknown = f"{path}: is no checkpoint that point2vec knows"
-    if not isinstance(theirs, dict) or not all(isinstance(v, Tensor) for v in theirs.values()):
+    if not _is_state_dict(state):
         raise UserError(f"{unknown}; it has {first_few(contents)}.")
-    theirs = {str(key).removeprefix("module."): value for key, value in theirs.items()}
+    published = {}
+    for key, value in state.items():
+        published[str(key).removeprefix("module.")] = value
+    hyper_parameters = contents.get("hyper_parameters") or {}
     for mark, name, task, table in _LAYOUTS:
-        if not any(key.startswith(mark) for key in theirs):
+        if not any(key.startswith(mark) for key in published):
             continue
-        weights = _rename(theirs, table, f"{path}: as a {name} file, it")
+        subject = f"{path}: as a {name} file, it"
+        weights = _rename(published, table, subject)
         try:
             _adapt(weights, path)
-            manifest = _manifest(task, weights, contents.get("hyper_parameters") or {})
+            manifest = _manifest(task, weights, hyper_parameters)
         except KeyError as error:
-            raise UserError(f"{path}: as a {name} file, it lacks or misnames {error}.") from error
+            raise UserError(f"{subject} lacks or misnames {error}.") from error
         return f"published {name}", manifest, weights
-    raise UserError(f"{unknown}; its keys are {first_few(theirs)}.")
+    raise UserError(f"{unknown}; its keys are {first_few(published)}.")
+
+
+def _is_state_dict(state: object) -> TypeGuard[dict[Any, Tensor]]:
+    return isinstance(state, dict) and all(isinstance(value, Tensor) for value in state.values())
 
 
 def first_few(keys: Any, most: int = 12) -> str:
-    names = list(map(str, keys))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    names = [str(key) for key in keys]
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        listed += f" and {len(names) - most} more"
+    return listed
 
 
-def _rename(theirs: Weights, table: Table, subject: str) -> Weights:
-    ours, unknown = {}, []
-    for key, value in theirs.items():
+def _rename(published: Weights, table: Table, subject: str) -> Weights:
+    renamed = {}
+    unknown = []
+    for key, value in published.items():
         for pattern, template in table:
-            if match := re.fullmatch(pattern, key):
+            match = re.fullmatch(pattern, key)
+            if match:
                 if template is not None:
-                    ours[match.expand(template)] = value
+                    renamed[match.expand(template)] = value
                 break
         else:
             unknown.append(key)
     require(not unknown, f"{subject} has unknown keys: {first_few(unknown)}.")
-    return ours
+    return renamed
 
 
 def _adapt(weights: Weights, path: Path) -> None:
-    """Bring the same mathematics into our parameters."""
+    """Reshape and fold the weights in place, so that our layers compute the same function."""
     repaired = []
     for key, value in list(weights.items()):
-        if value.ndim == 3:  # a convolution of width 1, or a token
-            weights[key] = value.squeeze(-1) if key.endswith("weight") else value.flatten()
+        if value.ndim == 3 and key.endswith("weight"):  # a convolution of width 1
+            weights[key] = value.squeeze(-1)
+        elif value.ndim == 3:  # a token
+            weights[key] = value.flatten()
         elif key.endswith(("running_mean", "running_var")) and value.isnan().any():
-            weights[key] = value.nan_to_num(float(key.endswith("var")))
+            initial_value = 1.0 if key.endswith("var") else 0.0
+            weights[key] = value.nan_to_num(initial_value)
             repaired.append(key)
         elif key.endswith("qkv.weight"):
-            weights.setdefault(key.replace("weight", "bias"), torch.zeros(len(value)))
+            bias_key = key.replace("weight", "bias")
+            weights.setdefault(bias_key, torch.zeros(len(value)))
     if repaired:
         warn(f"{path}: reset NaN BatchNorm statistics to 0 and 1 in {first_few(repaired)}.")
+    # Our layers before a BatchNorm have no bias, so it goes into the running mean.
     for layer, norm in (("linear1", "norm1"), ("linear3", "norm2")):
-        mean = f"encoder.pointnet.{norm}.running_mean"
-        weights[mean] = weights[mean] - weights.pop(f"encoder.pointnet.{layer}.bias", 0)
+        mean_key = f"encoder.pointnet.{norm}.running_mean"
+        bias = weights.pop(f"encoder.pointnet.{layer}.bias", 0)
+        weights[mean_key] = weights[mean_key] - bias
 
 
 def _manifest(task: str, weights: Weights, stored: dict[str, Any]) -> Manifest:
-    def width(layer: str) -> int:
-        return len(weights[f"{layer}.weight"])
-
-    dim = width("encoder.pointnet.linear4")
-    first, second, third = (width(f"encoder.pointnet.linear{n}") for n in (1, 2, 3))
-    blocks = {key.split(".")[3] for key in weights if key.startswith("encoder.transformer.blocks")}
-    encoder = TransformerEncoderConfig(
-        num_patches=stored.get("tokenizer_num_groups", 64),
-        patch_size=stored.get("tokenizer_group_size", 32),
-        radius=stored.get("tokenizer_group_radius"),
-        pointnet_widths=(first, second, third),
-        position_width=width("encoder.position.fc1"),
-        dim=dim,
-        depth=stored.get("encoder_depth", len(blocks)),
-        heads=stored.get("encoder_heads", 6),
-        mlp_ratio=width("encoder.transformer.blocks.0.mlp.fc1") / dim,
-        position_every_block=stored.get("encoder_add_pos_at_every_layer", True),
-    )
+    """From the shapes of the weights, and the hyper-parameters that are `stored` beside them."""
+    encoder = _encoder_config(weights, stored)
+    transformations = stored.get("val_transformations", ())
     require(
-        set(stored.get("val_transformations", ())) <= {"subsample", "center", "unit_sphere"},
-        f"The checkpoint is evaluated with {stored.get('val_transformations')}, but point2vec only "
+        set(transformations) <= {"subsample", "center", "unit_sphere"},
+        f"The checkpoint is evaluated with {transformations}, but point2vec only "
         "samples, centres and scales.",
     )
     if task == "pretrain":
@@ -195,15 +209,45 @@ def _manifest(task: str, weights: Weights, stored: dict[str, Any]) -> Manifest:
         return Manifest(task, encoder, Preprocessing(points))
     if task == "segment":
         layers = tuple(stored.get("seg_head_fetch_layers", (3, 7, 11)))
-        parts = tuple(map(tuple, SHAPENET_PARTS.values()))
-        segmenter = SegmenterConfig(layers, width("head.merge"))
-        names = tuple(SHAPENET_PARTS)
-        return Manifest(task, encoder, Preprocessing(2048), segmenter, names, parts)
+        segmenter = SegmenterConfig(layers, _width(weights, "head.merge"))
+        categories = tuple(SHAPENET_PARTS)
+        parts = tuple(tuple(labels) for labels in SHAPENET_PARTS.values())
+        return Manifest(task, encoder, Preprocessing(2048), segmenter, categories, parts)
+
     pooling = _POOLINGS[stored.get("cls_head_pooling", "mean+max")]
     if "head.layers.8.weight" in weights:
-        head = ClassifierConfig("mlp", pooling, width("head.layers.0"))
-        classes = width("head.layers.8")
+        head = ClassifierConfig("mlp", pooling, _width(weights, "head.layers.0"))
+        classes = _width(weights, "head.layers.8")
     else:
-        head, classes = ClassifierConfig("linear", pooling), width("head.layers.0")
-    names = _CLASS_NAMES.get(classes, tuple(map(str, range(classes))))
-    return Manifest(task, encoder, Preprocessing(stored.get("num_points", 1024)), head, names)
+        head = ClassifierConfig("linear", pooling)
+        classes = _width(weights, "head.layers.0")
+    numbers = tuple(str(label) for label in range(classes))
+    class_names = _CLASS_NAMES.get(classes, numbers)
+    points = stored.get("num_points", 1024)
+    return Manifest(task, encoder, Preprocessing(points), head, class_names)
+
+
+def _encoder_config(weights: Weights, stored: dict[str, Any]) -> TransformerEncoderConfig:
+    dim = _width(weights, "encoder.pointnet.linear4")
+    hidden = _width(weights, "encoder.pointnet.linear1")
+    features = _width(weights, "encoder.pointnet.linear2")
+    wide = _width(weights, "encoder.pointnet.linear3")
+    block_keys = [key for key in weights if key.startswith("encoder.transformer.blocks")]
+    block_numbers = {key.split(".")[3] for key in block_keys}
+    return TransformerEncoderConfig(
+        num_patches=stored.get("tokenizer_num_groups", 64),
+        patch_size=stored.get("tokenizer_group_size", 32),
+        radius=stored.get("tokenizer_group_radius"),
+        pointnet_widths=(hidden, features, wide),
+        position_width=_width(weights, "encoder.position.fc1"),
+        dim=dim,
+        depth=stored.get("encoder_depth", len(block_numbers)),
+        heads=stored.get("encoder_heads", 6),
+        mlp_ratio=_width(weights, "encoder.transformer.blocks.0.mlp.fc1") / dim,
+        position_every_block=stored.get("encoder_add_pos_at_every_layer", True),
+    )
+
+
+def _width(weights: Weights, layer: str) -> int:
+    """The number of a layer's outputs."""
+    return len(weights[f"{layer}.weight"])

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -19,30 +19,40 @@ from point2vec.cloud import SIZE, SIZE_WIDTH, STANDARD, Cloud
 from point2vec.data.batches import make_batch
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.unknown import Unknown, decoy_clouds
-from point2vec.utils.errors import require, warn
+from point2vec.utils.errors import UserError, require, warn
 
 T = TypeVar("T")
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
-_SINCE_FORMAT_4 = "decoys", "is_early"
 AT_ONCE = 32  # clouds that are embedded together
+_SINCE_FORMAT_4 = "decoys", "is_early"
 _AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
 # Upright shapes fail the test about once in twelve, so a few can only be warned of.
-_FEWEST_TO_REFUSE, _LEAST_NEARER, _LEAST_CHANGED = 5, 0.7, 0.2
+_FEWEST_TO_REFUSE = 5
+_LEAST_NEARER = 0.7  # fraction of the clouds that are nearer to the training clouds when turned
+_LEAST_CHANGED = 0.2  # fraction that also get another class
 _LEAST_TO_WARN = 0.25
 
 
 def spread_out(clouds: Sequence[T]) -> Sequence[T]:
-    """Those on which to check the up axis: from all over, since neighbours may be of one class."""
-    return clouds[:: math.ceil(len(clouds) / _AXIS_SAMPLE)]
+    """The clouds on which to check the up axis. Neighbours in the list may be of one class."""
+    step = math.ceil(len(clouds) / _AXIS_SAMPLE)
+    return clouds[::step]
 
 
 def of_every_class(labels: np.ndarray) -> np.ndarray:
     """The rows to remember: the classes take turns, so that a rare one is not left out."""
-    order = np.random.default_rng(0).permutation(len(labels))
-    order = order[labels[order].argsort(kind="stable")]
-    turns = np.arange(len(order)) - labels[order].searchsorted(labels[order])
-    return np.sort(order[turns.argsort(kind="stable")[:MOST_EMBEDDINGS]])
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    by_class = shuffled[labels[shuffled].argsort(kind="stable")]
+    sorted_labels = labels[by_class]
+    class_starts = sorted_labels.searchsorted(sorted_labels)
+    rank_in_class = np.arange(len(labels)) - class_starts
+    chosen = rank_in_class.argsort(kind="stable")[:MOST_EMBEDDINGS]
+    return np.sort(by_class[chosen])
+
+
+def _no_embeddings() -> np.ndarray:
+    return np.empty((0, 0), np.float16)
 
 
 def _no_fingerprints() -> np.ndarray:
@@ -53,16 +63,17 @@ def _no_fingerprints() -> np.ndarray:
 class TrainingRecord:
     trained: np.ndarray = field(default_factory=_no_fingerprints)  # empty if they are not known
     validated: np.ndarray = field(default_factory=_no_fingerprints)
-    embeddings: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))
-    decoys: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float16))  # see Unknown
-    # Whether both are from an early block. In the later ones, fine-tuning draws its clouds so
-    # close together that new clouds of the same classes would be unknown.
+    embeddings: np.ndarray = field(default_factory=_no_embeddings)
+    decoys: np.ndarray = field(default_factory=_no_embeddings)  # see Unknown
+    # Whether the embeddings and decoys are from an early block. In later blocks, fine-tuning draws
+    # its clouds so close together that new clouds of the same classes would be unknown.
     is_early: np.ndarray = field(default_factory=lambda: np.array(False))
 
     def after(self, trained: np.ndarray, validated: np.ndarray) -> Self:
-        """Once it has also been trained, and validated, on these."""
-        trained = np.union1d(self.trained, trained)
-        return replace(self, trained=trained, validated=np.union1d(self.validated, validated))
+        """The record after also training and validating on clouds with these fingerprints."""
+        all_trained = np.union1d(self.trained, trained)
+        all_validated = np.union1d(self.validated, validated)
+        return replace(self, trained=all_trained, validated=all_validated)
 
     @torch.no_grad()
     def with_embeddings(
@@ -70,32 +81,31 @@ class TrainingRecord:
         embeddings: np.ndarray,
         sized: Iterable[np.ndarray] | None,
         embed: Callable[[Tensor], Tensor],
-        how: Preprocessing,
+        preprocessing: Preprocessing,
         is_early: bool = False,
     ) -> Self:
-        """`sized` are the same clouds, prepared, or None if the encoder is blind to size."""
-        has_size, radii = SIZE in how.channel_names, None
-        if sized is not None and how.scale:
-            reach = [np.linalg.norm(cloud[:, :3], axis=1).max() for cloud in sized]
-            radii = how.scale * np.clip(reach, 1 / 50, 50)  # well within what `prepare` accepts
-        elif sized is not None:
-            radii = np.exp(embeddings[:, -SIZE_WIDTH].astype(float))
-        plain = replace(how, up_axis="y", drop_strays=False, channels=(STANDARD[SIZE],) * has_size)
-        noise = decoy_clouds(how.num_points, radii)
-        batch = make_batch([plain.prepare(Cloud(one), "") for one in noise], how.num_points)
-        points = how.sample(batch.inputs(how))[0]
-        decoys = torch.cat([how.over_poses(embed, some) for some in points.split(AT_ONCE)])
-        decoys = decoys[:, : decoys.shape[1] - SIZE_WIDTH * has_size]
-        known, tried = embeddings.astype("f2"), decoys.half().cpu().numpy()
-        return replace(self, embeddings=known, decoys=tried, is_early=np.array(is_early))
+        """The record with these training clouds' embeddings, and with those of decoys.
+
+        `sized` are the same clouds' prepared points, or None if the encoder is blind to size.
+        """
+        radii = None
+        if sized is not None:
+            radii = _radii(embeddings, sized, preprocessing)
+        decoys = _embed_decoys(embed, radii, preprocessing)
+        known = embeddings.astype(np.float16)
+        return replace(self, embeddings=known, decoys=decoys, is_early=np.array(is_early))
 
     def unknown(self, width: int) -> Unknown | None:
-        """For a classifier whose embeddings have this width before any sizes."""
-        if not len(self.decoys):
+        """The detector for a classifier whose embeddings have this width before any sizes."""
+        decoy_count, decoy_width = self.decoys.shape
+        if not decoy_count:
             return None
-        fits = 0 < len(self.embeddings) <= MOST_EMBEDDINGS >= len(self.decoys)
-        fits = fits and self.decoys.shape[1] == width <= self.embeddings.shape[1]
-        require(fits, "The model's seen.embeddings or seen.decoys are damaged.")
+        known_count, known_width = self.embeddings.shape
+        counts_fit = 0 < known_count <= MOST_EMBEDDINGS and decoy_count <= MOST_EMBEDDINGS
+        widths_fit = decoy_width == width <= known_width
+        require(
+            counts_fit and widths_fit, "The model's seen.embeddings or seen.decoys are damaged."
+        )
         return Unknown(self.embeddings, self.decoys)
 
     def to_tensors(self) -> dict[str, Tensor]:
@@ -106,33 +116,78 @@ class TrainingRecord:
         blanks = cls().to_tensors()
         if blanks.keys().isdisjoint(tensors):
             return cls()
-        found = {PREFIX + name: blanks[PREFIX + name] for name in _SINCE_FORMAT_4} | {**tensors}
-        for name, blank in blanks.items():
-            own = found.get(name)
-            require(
-                isinstance(own, Tensor) and (own.dtype, own.ndim) == (blank.dtype, blank.ndim),
-                f"{path}: is damaged: its {name} is missing or of another type.",
-            )
-        return cls(*(found[name].cpu().numpy() for name in blanks))
+        arrays = []
+        for key, blank in blanks.items():
+            is_optional = key.removeprefix(PREFIX) in _SINCE_FORMAT_4
+            tensor = tensors.get(key, blank if is_optional else None)
+            if not _is_like(tensor, blank):
+                raise UserError(f"{path}: is damaged: its {key} is missing or of another type.")
+            arrays.append(tensor.cpu().numpy())
+        return cls(*arrays)
 
     def check_up_axis(
         self, as_read: Tensor, turned: Tensor, differs: Tensor, axes: tuple[str, str]
     ) -> None:
-        """Compare the same clouds' embeddings under two up axes. `differs` is of their classes."""
+        """Compare the same clouds' embeddings under two up axes.
+
+        `differs` says for each cloud whether the two axes give it different classes.
+        """
         known = torch.tensor(self.embeddings).to(as_read)
         require(known.shape[1] == as_read.shape[1], "The model's seen.embeddings are damaged.")
-        now, then = (torch.cdist(of, known).amin(1) for of in (as_read, turned))
-        is_nearer = (then < now).cpu().numpy()
-        is_changed, (read, other) = is_nearer & differs.cpu().numpy(), axes
+        distance_as_read = torch.cdist(as_read, known).amin(1)
+        distance_turned = torch.cdist(turned, known).amin(1)
+        is_nearer = (distance_turned < distance_as_read).cpu().numpy()
+        is_changed = is_nearer & differs.cpu().numpy()
+
+        count = len(differs)
+        read, other = axes
         finding = f"read with {read} up, but look more like the training clouds with {other} up"
         remedy = f"Use --up_axis {other}, which is --data.up_axis in `test` and up_axis= in Python."
         is_clear = is_nearer.mean() >= _LEAST_NEARER and is_changed.mean() >= _LEAST_CHANGED
         require(
-            not is_clear or len(differs) < _FEWEST_TO_REFUSE,
-            f"{is_nearer.sum()} of {len(differs)} clouds were {finding}. {remedy} If {read} is "
+            not is_clear or count < _FEWEST_TO_REFUSE,
+            f"{is_nearer.sum()} of {count} clouds were {finding}. {remedy} If {read} is "
             "right, the training files were not read with their own up axis: train again with "
             "it. To skip this check, name the axis that the model was trained with.",
         )
         if is_changed.mean() >= _LEAST_TO_WARN:
-            share = f"{is_changed.sum()} of {len(differs)} cloud(s)"
-            warn(f"{share} were {finding}, which gives another class. {remedy}")
+            changed = f"{is_changed.sum()} of {count} cloud(s)"
+            warn(f"{changed} were {finding}, which gives another class. {remedy}")
+
+
+def _is_like(value: object, blank: Tensor) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.dtype == blank.dtype and value.ndim == blank.ndim
+
+
+def _radii(
+    embeddings: np.ndarray, clouds: Iterable[np.ndarray], preprocessing: Preprocessing
+) -> np.ndarray:
+    """The training clouds' radii, in the unit of their files."""
+    if not preprocessing.scale:
+        log_radii = embeddings[:, -SIZE_WIDTH].astype(float)
+        return np.exp(log_radii)
+    scaled_radii = []
+    for points in clouds:
+        distances = np.linalg.norm(points[:, :3], axis=1)
+        scaled_radii.append(distances.max())
+    # The bounds are well within what `prepare` accepts.
+    return preprocessing.scale * np.clip(scaled_radii, 1 / 50, 50)
+
+
+def _embed_decoys(
+    embed: Callable[[Tensor], Tensor], radii: np.ndarray | None, preprocessing: Preprocessing
+) -> np.ndarray:
+    """The embeddings of clouds of noise, in float16 and without their sizes."""
+    has_size = SIZE in preprocessing.channel_names
+    channels = (STANDARD[SIZE],) if has_size else ()
+    for_decoys = replace(preprocessing, up_axis="y", drop_strays=False, channels=channels)
+    clouds = []
+    for points in decoy_clouds(preprocessing.num_points, radii):
+        clouds.append(for_decoys.prepare(Cloud(points), ""))
+    batch = make_batch(clouds, preprocessing.num_points)
+    samples, _ = preprocessing.sample(batch.inputs(preprocessing))
+    pieces = [preprocessing.over_poses(embed, piece) for piece in samples.split(AT_ONCE)]
+    embeddings = torch.cat(pieces)
+    if has_size:
+        embeddings = embeddings[:, :-SIZE_WIDTH]
+    return embeddings.half().cpu().numpy()

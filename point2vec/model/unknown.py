@@ -1,7 +1,8 @@
 """Tells whether an embedding is unlike those of a classifier's training clouds.
 
-It is if its nearest ones are farther away than nearly all of them are from their own (Sun et al.,
-2022). Shapeless noise looks like a tree by that measure, so it is also compared with decoys.
+A cloud is unknown if it lies farther from its nearest training clouds than nearly all of those lie
+from theirs (Sun et al., 2022). By that measure shapeless noise looks like a tree, so a cloud is
+also unknown if it is nearer to decoys, which are clouds of noise.
 """
 
 from collections.abc import Iterator
@@ -13,23 +14,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 NEIGHBOURS = 3
-_KNOWN = 0.96  # the share of new clouds like the training clouds that is meant to pass
+_KNOWN = 0.96  # the fraction of new clouds like the training clouds that is meant to pass
 _SIZE_WEIGHT = 0.7  # of the logarithm of the radius, beside a spread of 1 in shape
 _LEAST_LIMIT = 0.01  # well above what storing the embeddings in float16 moves them by
-_MOST_LOST = 0.005  # the share of the training clouds that may pass for noise
-_SIZES = 8  # of the decoys
+_MOST_LOST = 0.005  # the fraction of the training clouds that may pass for noise
+_DECOY_SIZES = 8
+_DECOY_DENSITIES = np.array([0.1, 0.25, 0.5, 1, 2, 8])  # as multiples of the model's num_points
+_FAR = 9  # added to a cloud's distance from itself, so that it is not its own neighbour
 
 
 def decoy_clouds(num_points: int, radii: np.ndarray | None) -> Iterator[np.ndarray]:
-    """An encoder that sees sizes needs more of them, over the range of its training `radii`."""
+    """Clouds of noise. An encoder that sees sizes gets them across its training clouds' `radii`."""
     random = np.random.default_rng(0)
-    counts = (8 + num_points * np.array([0.1, 0.25, 0.5, 1, 2, 8])).astype(int)
-    least, most = (1.0, 1.0) if radii is None else np.quantile(radii, [0.01, 0.99])
-    wanted = np.geomspace(least, most, 1 if radii is None else _SIZES)
-    for radius, count in product(wanted, counts):
+    counts = (8 + num_points * _DECOY_DENSITIES).astype(int)
+    decoy_radii = np.ones(1)
+    if radii is not None:
+        smallest, largest = np.quantile(radii, [0.01, 0.99])
+        decoy_radii = np.geomspace(smallest, largest, _DECOY_SIZES)
+    for radius, count in product(decoy_radii, counts):
         for draw in (random.normal, random.normal, random.normal, random.uniform):
             points = draw(size=(count, 3))
-            yield points * radius / np.linalg.norm(points - points.mean(0), axis=1).max()
+            distances = np.linalg.norm(points - points.mean(0), axis=1)
+            yield points * radius / distances.max()
 
 
 class Unknown(nn.Module):
@@ -40,44 +46,71 @@ class Unknown(nn.Module):
 
     def __init__(self, embeddings: np.ndarray, decoys: np.ndarray) -> None:
         super().__init__()
-        self.width = decoys.shape[1]
         distinct = torch.tensor(np.unique(embeddings, axis=0)).float()
-        self.count = max(min(NEIGHBOURS, len(distinct) - 1, len(decoys)), 1)
-        shapes = F.normalize(distinct[:, : self.width], dim=1)
-        self.size_weight = _SIZE_WEIGHT * shapes.var(0, correction=0).sum().sqrt().item()
-        self.register_buffer("known", self._placed(distinct), persistent=False)
+        most_neighbours = min(NEIGHBOURS, len(distinct) - 1, len(decoys))
+        self.neighbours = max(most_neighbours, 1)
+        self.width = decoys.shape[1]
 
-        itself = 9 * torch.eye(len(distinct))
-        to_others = self._nearest(_distances(self.known, self.known) + itself).sort().values
-        self.limit = to_others[min(int(_KNOWN * (len(distinct) + 1)), len(distinct) - 1)].item()
-        self.limit = max(self.limit, _LEAST_LIMIT)
-        tried = F.normalize(torch.tensor(decoys).float(), dim=1)
-        self.register_buffer("decoys", tried, persistent=False)
-        ratios = self._decoy_ratio(shapes, _distances(shapes, shapes) + itself).sort().values
-        self.least_ratio = min(ratios[int(_MOST_LOST * len(ratios))].item(), 1.0)
+        shapes = F.normalize(distinct[:, : self.width], dim=1)
+        shape_spread = shapes.var(0, correction=0).sum().sqrt()
+        self.size_weight = _SIZE_WEIGHT * shape_spread.item()
+        decoy_shapes = F.normalize(torch.tensor(decoys).float(), dim=1)
+        self.register_buffer("known", self._normalise(distinct), persistent=False)
+        self.register_buffer("decoys", decoy_shapes, persistent=False)
+
+        self.limit = self._distance_limit()
+        self.least_ratio = self._ratio_limit(shapes)
+
+    def _distance_limit(self) -> float:
+        """The distance to their neighbours within which nearly all training clouds lie."""
+        count = len(self.known)
+        distances = self._mean_of_nearest(_distances_to_others(self.known))
+        rank = min(int(_KNOWN * (count + 1)), count - 1)
+        limit = distances.sort().values[rank].item()
+        return max(limit, _LEAST_LIMIT)
+
+    def _ratio_limit(self, shapes: Tensor) -> float:
+        """The decoy ratio that nearly all training clouds exceed, and at most 1."""
+        ratios = self._decoy_ratio(shapes, _distances_to_others(shapes))
+        rank = int(_MOST_LOST * len(ratios))
+        limit = ratios.sort().values[rank].item()
+        return min(limit, 1.0)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """(B, D + S) -> bool (B,)."""
-        placed = self._placed(embeddings.float())
-        shapes = placed[:, : self.width]
-        ratios = self._decoy_ratio(shapes, _distances(shapes, self.known[:, : self.width]))
-        is_far = self._nearest(_distances(placed, self.known)) > self.limit
-        return is_far | (ratios < self.least_ratio)
+        normalised = self._normalise(embeddings.float())
+        shapes = normalised[:, : self.width]
+        known_shapes = self.known[:, : self.width]
+        ratios = self._decoy_ratio(shapes, _distances(shapes, known_shapes))
+        distances = self._mean_of_nearest(_distances(normalised, self.known))
+        is_far = distances > self.limit
+        is_noise = ratios < self.least_ratio
+        return is_far | is_noise
 
     def _decoy_ratio(self, shapes: Tensor, to_known: Tensor) -> Tensor:
         """Under 1 for a shape that is nearer to the decoys than to the training clouds."""
-        to_decoys = self._nearest(_distances(shapes, self.decoys))
-        return to_decoys / self._nearest(to_known).clamp_min(1e-6)
+        decoy_distance = self._mean_of_nearest(_distances(shapes, self.decoys))
+        known_distance = self._mean_of_nearest(to_known)
+        return decoy_distance / known_distance.clamp_min(1e-6)
 
-    def _placed(self, embeddings: Tensor) -> Tensor:
-        shapes, radius = embeddings[:, : self.width], embeddings[:, self.width : self.width + 1]
-        return torch.cat([F.normalize(shapes, dim=1), self.size_weight * radius], dim=1)
+    def _normalise(self, embeddings: Tensor) -> Tensor:
+        """The shape at unit length, followed by the weighted logarithm of the radius, if any."""
+        shapes = F.normalize(embeddings[:, : self.width], dim=1)
+        log_radius = embeddings[:, self.width : self.width + 1]
+        return torch.cat([shapes, self.size_weight * log_radius], dim=1)
 
-    def _nearest(self, distances: Tensor) -> Tensor:
-        return distances.topk(self.count, largest=False).values.mean(1)
+    def _mean_of_nearest(self, distances: Tensor) -> Tensor:
+        nearest = distances.topk(self.neighbours, largest=False).values
+        return nearest.mean(1)
+
+
+def _distances_to_others(rows: Tensor) -> Tensor:
+    return _distances(rows, rows) + _FAR * torch.eye(len(rows))
 
 
 def _distances(rows: Tensor, others: Tensor) -> Tensor:
-    """ONNX has no `cdist`."""
-    squares = rows.square().sum(1, keepdim=True) + others.square().sum(1) - 2 * rows @ others.T
-    return squares.clamp_min(0).sqrt()
+    """As `torch.cdist`, which ONNX lacks."""
+    row_squares = rows.square().sum(1, keepdim=True)
+    other_squares = others.square().sum(1)
+    squared_distances = row_squares + other_squares - 2 * rows @ others.T
+    return squared_distances.clamp_min(0).sqrt()

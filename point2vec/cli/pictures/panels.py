@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.formats import ReadOptions
-from point2vec.model.model import Model, interpolate_all
+from point2vec.model.inference import interpolate_all
+from point2vec.model.model import Model
 from point2vec.scenes.codes import noise_codes, to_classes
 from point2vec.scenes.model import SceneModel
 from point2vec.scenes.sorting import temporary_tile

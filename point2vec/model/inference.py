@@ -1,0 +1,103 @@
+"""From the clouds that a user passes to the network's input, and from its output to arrays."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from os import PathLike
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from point2vec.cloud import Cloud
+from point2vec.data.batches import Batch, CloudLike, as_cloud, make_batch
+from point2vec.data.preprocessing import Preprocessing
+from point2vec.nn.encoder import interpolate
+from point2vec.nn.fast.layers import QUERIES_AT_ONCE
+from point2vec.utils.cpu import adapt_spinning
+from point2vec.utils.errors import require
+
+Clouds = CloudLike | Sequence[CloudLike]
+
+
+def as_list(clouds: Clouds) -> list[CloudLike]:
+    if isinstance(clouds, str | PathLike | Cloud):
+        return [clouds]
+    if isinstance(clouds, np.ndarray | Tensor) and clouds.ndim != 3:
+        return [clouds]
+    listed = list(clouds)
+    require(listed, "No clouds were given.")
+    return listed
+
+
+def prepared_batches(
+    clouds: list[CloudLike], preprocessing: Preprocessing, batch_size: int
+) -> Iterator[Batch]:
+    for start in range(0, len(clouds), batch_size):
+        prepared = []
+        for index, cloud in enumerate(clouds[start : start + batch_size], start):
+            prepared.append(_prepare(cloud, preprocessing, f"cloud {index}"))
+        yield make_batch(prepared, preprocessing.num_points)
+
+
+def _prepare(cloud_like: CloudLike, preprocessing: Preprocessing, name: str) -> Cloud:
+    cloud = as_cloud(cloud_like, name, attributes=bool(preprocessing.channels))
+    unlabelled = replace(cloud, parts=None)
+    return preprocessing.for_own_clouds().prepare(unlabelled, cloud.name or name)
+
+
+def sample_batch(batch: Batch, preprocessing: Preprocessing, device: torch.device) -> Tensor:
+    """The evaluation sample (B, N, 3 + C) of each cloud."""
+    inputs = batch.to(device).inputs(preprocessing)
+    points, _ = preprocessing.sample(inputs)
+    return points
+
+
+def sample_one(
+    cloud: CloudLike, preprocessing: Preprocessing, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """All points (N, 3) and the encoder's sample of them (1, n, 3 + C), in one frame."""
+    prepared = _prepare(cloud, preprocessing, "cloud")
+    batch = make_batch([prepared], preprocessing.num_points).to(device)
+    sample, frame = preprocessing.sample(batch.inputs(preprocessing))
+    all_points = torch.from_numpy(prepared.points).to(device)
+    return frame.apply(all_points)[0], sample
+
+
+@torch.no_grad()
+def run_in_batches(
+    compute: Callable[[Tensor], Tensor],
+    batches: Iterable[Batch],
+    count: int,
+    preprocessing: Preprocessing,
+    device: torch.device,
+) -> np.ndarray:
+    """What `compute` gives for the evaluation sample of each of `count` clouds."""
+    # One array from the start: many small ones would be held twice, and would scatter the heap.
+    rows = np.empty(0, np.float32)
+    start = 0
+    for batch in batches:
+        if device.type == "cpu":
+            adapt_spinning(torch.get_num_threads())
+        points = sample_batch(batch, preprocessing, device)
+        results = to_array(compute(points))
+        if start == 0:
+            rows = np.empty((count, *results.shape[1:]), np.float32)
+        end = start + len(results)
+        rows[start:end] = results
+        start = end
+    return rows
+
+
+def interpolate_all(centres: Tensor, features: Tensor, queries: Tensor) -> np.ndarray:
+    """Spread one cloud's patch features (P, C) to any number of points (Q, 3), piece by piece."""
+    width = features.shape[-1]
+    result = np.empty((len(queries), width), np.float32)
+    for start in range(0, len(queries), QUERIES_AT_ONCE):
+        rows = slice(start, start + QUERIES_AT_ONCE)
+        piece = interpolate(centres[None], features[None], queries[None, rows])
+        result[rows] = to_array(piece[0])
+    return result
+
+
+def to_array(values: Tensor) -> np.ndarray:
+    return values.float().cpu().numpy()
