@@ -19,6 +19,7 @@ from point2vec.data.held_out import without_trained
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation import metrics, probes
 from point2vec.evaluation.corruptions import Corruptions, summary_rows
+from point2vec.evaluation.linear_head import with_linear_head
 from point2vec.evaluation.probes import Embedded, Trial
 from point2vec.evaluation.regression import fit_line, save_scatter
 from point2vec.model.model import Model
@@ -123,7 +124,7 @@ def run_probe(arguments: list[str]) -> None:
         used = slice(None if options.fit_on_all else 1)
         seen = seen.after(np.concatenate([of.fingerprints for of in sets[used]]), seen.validated)
         fitted = probes.joined([of["trained"] for of in embedded[used]])
-        made = probes.with_linear_head(model, sets[used], fitted, corpus, seen, sees_size)
+        made = with_linear_head(model, sets[used], fitted, corpus, seen, sees_size)
         made.save(options.output)
         kind = f"a model of {options.target}" if options.target else "a classifier"
         report = f"Wrote {options.output}, {kind} that is fitted on {len(fitted.labels):,} clouds"
@@ -185,7 +186,9 @@ class _Tables:
     def shares(self, trials: dict[str, list[Trial]], options: argparse.Namespace) -> Results:
         results, rows = Results(), dict[str, list[float]]()
         for one in options.label_fractions or _FRACTIONS:
-            few = {x: [of.with_share(one, options.seed) for of in own] for x, own in trials.items()}
+            few = {
+                x: [of.with_fraction(one, options.seed) for of in own] for x, own in trials.items()
+            }
             scores = {x: probes.score_trials("svm_standardised", own) for x, own in few.items()}
             clouds = len(few["trained"][0].fitted.labels)
             results[f"{one:g}"] = {"clouds": clouds, **scores}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,47 +25,62 @@ Change = Callable[[Cloud, Generator], Cloud]  # of a cloud in the unit sphere
 
 
 def scale(level: int, cloud: Cloud, random: Generator) -> Cloud:
-    most = 1.5 + level / 10
-    scaled = mapped(cloud, np.diag(random.uniform(1 / most, most, 3)))
-    return replace(scaled, points=scaled.points / np.linalg.norm(scaled.points, axis=1).max())
+    largest_factor = 1.5 + level / 10
+    factors = random.uniform(1 / largest_factor, largest_factor, 3)
+    scaled = mapped(cloud, np.diag(factors))
+    points = scaled.points / _radius(scaled)
+    return replace(scaled, points=points)
 
 
 def jitter(level: int, cloud: Cloud, random: Generator) -> Cloud:
-    return replace(cloud, points=random.normal(cloud.points, level / 100))
+    deviation = level / 100
+    points = random.normal(cloud.points, deviation)
+    return replace(cloud, points=points)
 
 
 def rotate(level: int, cloud: Cloud, random: Generator) -> Cloud:
     from scipy.spatial.transform import Rotation  # slow to import
 
-    angles = random.uniform(-6 * level, 6 * level, 3)
-    return mapped(cloud, Rotation.from_euler("xyz", angles, degrees=True).as_matrix())
+    largest_angle = 6 * level
+    angles = random.uniform(-largest_angle, largest_angle, 3)
+    rotation = Rotation.from_euler("xyz", angles, degrees=True)
+    return mapped(cloud, rotation.as_matrix())
 
 
 def dropout_global(level: int, cloud: Cloud, random: Generator) -> Cloud:
     count = len(cloud.points)
-    return cloud.take(random.permutation(count)[: max(count * (7 - level) // 8, 2)])
+    kept = max(count * (7 - level) // 8, 2)
+    shuffled = random.permutation(count)
+    return cloud.take(shuffled[:kept])
 
 
 def dropout_local(level: int, cloud: Cloud, random: Generator) -> Cloud:
     for size in _cluster_sizes(level, cloud, random):
-        distances = np.linalg.norm(cloud.points - random.choice(cloud.points), axis=1)
-        cloud = cloud.take(distances.argsort()[size:])
+        centre = random.choice(cloud.points)
+        distances = np.linalg.norm(cloud.points - centre, axis=1)
+        nearest_first = distances.argsort()
+        cloud = cloud.take(nearest_first[size:])
     return cloud
 
 
 def add_global(level: int, cloud: Cloud, random: Generator) -> Cloud:
-    directions = random.normal(size=(max(_in_proportion(10 * level, cloud), 1), 3))
+    count = max(_in_proportion(10 * level, cloud), 1)
+    directions = random.normal(size=(count, 3))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    return with_points(cloud, directions * np.cbrt(random.random((len(directions), 1))), random)
+    radii = np.cbrt(random.random((count, 1)))  # uniform in the unit ball
+    return with_points(cloud, directions * radii, random)
 
 
 def add_local(level: int, cloud: Cloud, random: Generator) -> Cloud:
-    clusters = [
-        random.normal(random.choice(cloud.points), random.uniform(0.075, 0.125), (size, 3))
-        for size in _cluster_sizes(level, cloud, random)
-    ]
+    clusters = []
+    for size in _cluster_sizes(level, cloud, random):
+        centre = random.choice(cloud.points)
+        deviation = random.uniform(0.075, 0.125)
+        cluster = random.normal(centre, deviation, (size, 3))
+        clusters.append(cluster)
     added = np.concatenate(clusters)
-    added /= np.square(added).sum(1, keepdims=True).clip(min=1)  # reflected into the sphere
+    squared_radii = np.square(added).sum(1, keepdims=True)
+    added /= squared_radii.clip(min=1)  # reflects the points outside the sphere into it
     return with_points(cloud, added, random)
 
 
@@ -84,51 +100,90 @@ def _in_proportion(count: int, cloud: Cloud) -> int:
     return count * len(cloud.points) // POINTS
 
 
+def _radius(cloud: Cloud) -> float:
+    return np.linalg.norm(cloud.points, axis=1).max()
+
+
 def _cluster_sizes(level: int, cloud: Cloud, random: Generator) -> np.ndarray:
     clusters = random.integers(1, 8)
-    return random.multinomial(_in_proportion(100 * level, cloud), [1 / clusters] * clusters)
+    total = _in_proportion(100 * level, cloud)
+    chances = np.full(clusters, 1 / clusters)
+    return random.multinomial(total, chances)
 
 
 def mapped(cloud: Cloud, matrix: np.ndarray) -> Cloud:
-    """Under a linear map. Normals stay perpendicular to the surface."""
+    """The cloud under a linear map. Normals stay perpendicular to the surface."""
+    points = cloud.points @ matrix.T
     attributes = dict(cloud.attributes)
     if "normal" in attributes:
         normals = attributes["normal"] @ np.linalg.inv(matrix)
-        lengths = np.linalg.norm(normals, axis=1, keepdims=True).clip(min=1e-12)
-        attributes["normal"] = (normals / lengths).astype(np.float32)
-    return replace(cloud, points=cloud.points @ matrix.T, attributes=attributes)
+        lengths = np.linalg.norm(normals, axis=1, keepdims=True)
+        normals = normals / lengths.clip(min=1e-12)
+        attributes["normal"] = normals.astype(np.float32)
+    return replace(cloud, points=points, attributes=attributes)
 
 
 def with_points(cloud: Cloud, added: np.ndarray, random: Generator) -> Cloud:
     """The new points take their channels from random old ones."""
     count = len(cloud.points)
-    longer = cloud.take(np.r_[np.arange(count), random.integers(count, size=len(added))])
-    return replace(longer, points=np.r_[cloud.points, added])
+    donors = random.integers(count, size=len(added))
+    rows = np.concatenate([np.arange(count), donors])
+    points = np.concatenate([cloud.points, added])
+    return replace(cloud.take(rows), points=points)
 
 
 def unchanged(cloud: Cloud, random: Generator) -> Cloud:
     return cloud
 
 
-def changed(clouds: CloudSet, change: Change, how: Preprocessing, seed: Sequence[int]) -> CloudSet:
+def changed(
+    clouds: CloudSet, change: Change, preprocessing: Preprocessing, seed: Sequence[int]
+) -> CloudSet:
     """Prepared clouds, each cut down to `POINTS`, changed, and prepared again like a new file."""
-    up_axis: Any = "any" if how.up_axis == "any" else "y"
-    normal = tuple(one for one in how.channels if one.name == "normal")
-    again = replace(how, up_axis=up_axis, scale=how.scale and 1.0, channels=normal)
+    for_prepared = _for_prepared_clouds(preprocessing)
     results = []
     for index in range(len(clouds)):
-        cloud, random = clouds.cloud(index), np.random.default_rng([*seed, index])
-        if len(cloud.points) > POINTS:
-            cloud = cloud.take(random.choice(len(cloud.points), POINTS, replace=False))
-        radius = np.linalg.norm(cloud.points, axis=1).max()
-        cloud = change(replace(cloud, points=cloud.points / radius, parts=None), random)
-        cloud = replace(cloud, points=cloud.points * radius)
-        prepared = again.prepare(cloud, f"cloud {index}")
-        channels = {name: of for name, of in cloud.attributes.items() if name != IS_STRAY}
-        if "normal" in channels:  # the one channel that must be prepared again
-            channels["normal"] = prepared.attributes.get("normal", channels["normal"])
-        results.append(without_strays(replace(prepared, attributes=prepared.attributes | channels)))
+        random = np.random.default_rng([*seed, index])
+        cloud = _change_in_unit_sphere(clouds.cloud(index), change, random)
+        prepared = _prepare_again(cloud, for_prepared, f"cloud {index}")
+        results.append(without_strays(prepared))
     return CloudSet.in_memory(results)
+
+
+def _upright(preprocessing: Preprocessing) -> Preprocessing:
+    """For clouds that already have y up."""
+    if preprocessing.up_axis == "any":
+        return preprocessing
+    return replace(preprocessing, up_axis="y")
+
+
+def _for_prepared_clouds(preprocessing: Preprocessing) -> Preprocessing:
+    """Such clouds are already turned and scaled, and only their normals must be prepared again."""
+    channels = tuple(channel for channel in preprocessing.channels if channel.name == "normal")
+    upright = replace(_upright(preprocessing), channels=channels)
+    if not preprocessing.scale:
+        return upright
+    return replace(upright, scale=1.0)
+
+
+def _change_in_unit_sphere(cloud: Cloud, change: Change, random: Generator) -> Cloud:
+    count = len(cloud.points)
+    if count > POINTS:
+        kept = random.choice(count, POINTS, replace=False)
+        cloud = cloud.take(kept)
+    radius = _radius(cloud)
+    cloud = replace(cloud, points=cloud.points / radius, parts=None)
+    cloud = change(cloud, random)
+    return replace(cloud, points=cloud.points * radius)
+
+
+def _prepare_again(cloud: Cloud, preprocessing: Preprocessing, name: str) -> Cloud:
+    prepared = preprocessing.prepare(cloud, name)
+    channels = dict(cloud.attributes)
+    channels.pop(IS_STRAY, None)
+    if "normal" in channels and "normal" in prepared.attributes:
+        channels["normal"] = prepared.attributes["normal"]
+    return replace(prepared, attributes=prepared.attributes | channels)
 
 
 def holds_published_corruptions(folder: Path) -> bool:
@@ -145,40 +200,50 @@ class Corruptions:
     @classmethod
     def asked_for(cls, flag: Path | bool | None, seed: int) -> Self | None:
         """`--corruptions` is absent, stands alone, or names a folder."""
-        return cls(flag if isinstance(flag, Path) else None, seed) if flag else None
+        if not flag:
+            return None
+        folder = flag if isinstance(flag, Path) else None
+        return cls(folder, seed)
 
-    def check(self, classes: int, how: Preprocessing) -> None:
-        """Before any work."""
+    def check(self, classes: int, preprocessing: Preprocessing) -> None:
+        """Refuse, before any work, published files that are missing or do not suit the model."""
         if self.folder is None:
             return
         remedy = how_to_get(self.folder, "modelnet_c")
         for path in self._files():
             require(path.is_file(), f"{path}: this file of ModelNet-C is missing.{remedy}")
         require(
-            classes == 40 and not how.channels,
+            classes == 40 and not preprocessing.channels,
             "The published files are for a model of ModelNet40's 40 classes, without channels. "
             "Leave the folder out, and the corruptions are drawn for your own data.",
         )
 
-    def sets(self, clean: CloudSet, how: Preprocessing) -> Iterator[CloudSet]:
+    def sets(self, clean: CloudSet, preprocessing: Preprocessing) -> Iterator[CloudSet]:
         """The clean clouds, and then each corruption at each level."""
         if self.folder is not None:
-            yield from self.published_sets(how)
+            yield from self.published_sets(preprocessing)
             return
-        yield changed(clean, unchanged, how, [self.seed])  # thinned as the others are
-        changes = [partial(corrupt, level) for corrupt in CORRUPTIONS for level in LEVELS]
+        yield changed(clean, unchanged, preprocessing, [self.seed])  # thinned as the others are
+        changes = [partial(corrupt, level) for corrupt, level in product(CORRUPTIONS, LEVELS)]
         for number, change in enumerate(progress(changes, "Corruptions")):
-            yield changed(clean, change, how, [self.seed, number])
+            yield changed(clean, change, preprocessing, [self.seed, number])
 
-    def published_sets(self, how: Preprocessing) -> Iterator[CloudSet]:
-        upright = replace(how, up_axis="any" if how.up_axis == "any" else "y")
+    def published_sets(self, preprocessing: Preprocessing) -> Iterator[CloudSet]:
+        upright = _upright(preprocessing)
         for path in progress(self._files(), "Corruptions"):
-            clouds = (upright.prepare(cloud, path) for cloud in read_shard(Entry(path)))
-            yield CloudSet.in_memory([*map(without_strays, clouds)])
+            clouds = []
+            for cloud in read_shard(Entry(path)):
+                prepared = upright.prepare(cloud, path)
+                clouds.append(without_strays(prepared))
+            yield CloudSet.in_memory(clouds)
 
     def _files(self) -> list[Path]:
-        names = [f"{corrupt.__name__}_{level - 1}" for corrupt in CORRUPTIONS for level in LEVELS]
-        return [Path(str(self.folder), f"{name}.h5") for name in ("clean", *names)]
+        assert self.folder is not None
+        files = [self.folder / "clean.h5"]
+        for corrupt, level in product(CORRUPTIONS, LEVELS):
+            name = f"{corrupt.__name__}_{level - 1}.h5"
+            files.append(self.folder / name)
+        return files
 
     @property
     def source(self) -> str:
@@ -188,18 +253,26 @@ class Corruptions:
 
     def scores(self, accuracies: Sequence[float]) -> dict[str, Any]:
         """From the accuracy on each of `sets`."""
-        table = np.reshape(accuracies[1:], (len(CORRUPTIONS), len(LEVELS)))
-        levels = dict(zip((one.__name__ for one in CORRUPTIONS), table.tolist(), strict=True))
-        scores = {"source": self.source, "clean": accuracies[0], "levels": levels}
+        clean, *corrupted = accuracies
+        table = np.reshape(corrupted, (len(CORRUPTIONS), len(LEVELS)))
+        levels = {}
+        for corrupt, row in zip(CORRUPTIONS, table, strict=True):
+            levels[corrupt.__name__] = row.tolist()
+        scores = {"source": self.source, "clean": clean, "levels": levels}
         scores["mean"] = float(table.mean())
         if self.folder is not None:
-            errors_of_dgcnn = 1 - np.array([*CORRUPTIONS.values()])
-            scores["mCE"] = float(np.mean((1 - table.mean(1)) / errors_of_dgcnn))
+            errors = 1 - table.mean(1)
+            dgcnn_errors = 1 - np.array(list(CORRUPTIONS.values()))
+            scores["mCE"] = float(np.mean(errors / dgcnn_errors))
         return scores
 
 
 def summary_rows(scores: dict[str, Any]) -> Rows:
-    """A name and a figure in each row. A corruption's is the mean over its levels."""
-    rows = [(name, float(np.mean(levels))) for name, levels in scores["levels"].items()]
-    error = [("mCE", f"{scores['mCE']:.3f}")] if "mCE" in scores else []
-    return [("clean", scores["clean"]), *rows, ("all corruptions", scores["mean"]), *error]
+    """A name and a figure in each row. A corruption's figure is the mean over its levels."""
+    rows = [("clean", scores["clean"])]
+    for name, levels in scores["levels"].items():
+        rows.append((name, float(np.mean(levels))))
+    rows.append(("all corruptions", scores["mean"]))
+    if "mCE" in scores:
+        rows.append(("mCE", f"{scores['mCE']:.3f}"))
+    return rows

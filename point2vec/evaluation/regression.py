@@ -1,7 +1,7 @@
 """A number from an embedding and the object's size, by ridge regression, and its picture."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,34 +23,54 @@ class Line(NamedTuple):
 
 
 def fit_line(features: np.ndarray, targets: np.ndarray) -> Line:
-    """Features (N, D) end with the logarithms of the sizes, to which a volume or a mass is linear
-    on a logarithmic scale. That scale and the penalty are chosen by leaving one cloud out.
+    """Fit the targets themselves or their logarithms, whichever predicts better.
+
+    Features (N, D) end with the logarithms of the sizes, in which the logarithm of a volume or a
+    mass is linear. The scale and the penalty are chosen by leaving one cloud out.
     """
-    from sklearn.linear_model import RidgeCV  # slow to import
-    from sklearn.preprocessing import StandardScaler
+    from sklearn.preprocessing import StandardScaler  # slow to import
 
     scaler = StandardScaler().fit(features)
     scaler.scale_[-SIZE_WIDTH:] /= _SIZE_WEIGHT
-    standard, found = scaler.transform(features.astype(np.float64)), []
-    for is_log in (False, True) if targets.min() > 0 else (False,):
-        # With `scoring`, it keeps each left-out cloud's prediction, and not just the error.
-        ridge = RidgeCV(_PENALTIES, scoring="neg_mean_squared_error", store_cv_results=True)
-        ridge.fit(standard, np.log(targets) if is_log else targets)
-        left_out = ridge.cv_results_[:, _PENALTIES.searchsorted(ridge.alpha_)]
-        error = np.abs((np.exp(left_out.clip(max=80)) if is_log else left_out) - targets).mean()
-        weights = ridge.coef_ / scaler.scale_
-        found.append((error, Line(weights, ridge.intercept_ - weights @ scaler.mean_, is_log)))
-    return min(found, key=lambda pair: pair[0])[1]
+    standardised = scaler.transform(features.astype(np.float64))
+    ridge, error = _fit_ridge(standardised, targets, is_log=False)
+    is_log = False
+    if targets.min() > 0:
+        log_ridge, log_error = _fit_ridge(standardised, targets, is_log=True)
+        if log_error < error:
+            ridge = log_ridge
+            is_log = True
+    weights = ridge.coef_ / scaler.scale_
+    bias = ridge.intercept_ - weights @ scaler.mean_
+    return Line(weights, bias, is_log)
+
+
+def _fit_ridge(features: np.ndarray, targets: np.ndarray, is_log: bool) -> tuple[Any, float]:
+    """The fitted regression, and its mean error on left-out clouds, in the targets' own unit."""
+    from sklearn.linear_model import RidgeCV  # slow to import
+
+    # With `scoring`, it keeps each left-out cloud's prediction, and not just the error.
+    ridge = RidgeCV(_PENALTIES, scoring="neg_mean_squared_error", store_cv_results=True)
+    values = np.log(targets) if is_log else targets
+    ridge.fit(features, values)
+    best_penalty = _PENALTIES.searchsorted(ridge.alpha_)
+    predicted = ridge.cv_results_[:, best_penalty]
+    if is_log:
+        predicted = np.exp(predicted.clip(max=80))
+    errors = np.abs(predicted - targets)
+    return ridge, errors.mean()
 
 
 def save_scatter(truth: np.ndarray, predicted: np.ndarray, name: str, path: Path) -> None:
     from matplotlib.figure import Figure  # slow to import
 
-    scores, figure = regression_scores(truth, predicted), Figure(figsize=(4.5, 4.5))
+    scores = regression_scores(truth, predicted)
     title = f"R² {scores['r2']:.3f}, mean error {scores['mean_error']:.3g}"
+    figure = Figure(figsize=(4.5, 4.5))
     axes = figure.add_subplot(title=title, aspect="equal", adjustable="datalim")
     axes.set_xlabel(f"true {name}", parse_math=False)
     axes.set_ylabel(f"predicted {name}", parse_math=False)
-    axes.axline((truth.mean(),) * 2, slope=1, color="0.6", linewidth=1)
+    middle = truth.mean()
+    axes.axline((middle, middle), slope=1, color="0.6", linewidth=1)
     axes.scatter(truth, predicted, s=12, alpha=0.7)
     figure.savefig(path, format="png", dpi=130, bbox_inches="tight")

@@ -15,11 +15,17 @@ class ShapeIndex:
     """Distances are scaled so that two unrelated shapes of the collection are about 1 apart."""
 
     def __init__(self, embeddings: np.ndarray) -> None:
-        self._mean, spread = embeddings.mean(0), embeddings.std(0)
+        width = embeddings.shape[1]
+        spread = embeddings.std(0)
+        magnitude = np.abs(embeddings).mean()
         # The floor keeps a feature that hardly varies from counting as much as the others.
-        spread = np.maximum(spread, max(0.1 * spread.mean(), 1e-3 * np.abs(embeddings).mean()))
-        self._spread = spread * (2 * embeddings.shape[1]) ** 0.5
-        self._index = NearestNeighbors(algorithm="brute").fit(self._scaled(embeddings))
+        floor = max(0.1 * spread.mean(), 1e-3 * magnitude)
+        unrelated_distance = (2 * width) ** 0.5  # between two standardised embeddings
+        self._mean = embeddings.mean(0)
+        self._spread = np.maximum(spread, floor) * unrelated_distance
+        self._count = len(embeddings)
+        self._index = NearestNeighbors(algorithm="brute")
+        self._index.fit(self._scaled(embeddings))
 
     def _scaled(self, embeddings: np.ndarray) -> np.ndarray:
         is_finite = np.isfinite(embeddings).all()
@@ -27,10 +33,13 @@ class ShapeIndex:
         return (embeddings - self._mean) / self._spread
 
     def nearest(self, queries: np.ndarray, count: int) -> Neighbours:
-        return self._search(self._scaled(queries), min(count, self._index.n_samples_fit_))
+        count = min(count, self._count)
+        return self._search(self._scaled(queries), count)
 
     def nearest_others(self) -> Neighbours:
-        return self._search(None, min(NEIGHBOURS, self._index.n_samples_fit_ - 1))
+        """The neighbours of each shape of the collection, without the shape itself."""
+        count = min(NEIGHBOURS, self._count - 1)
+        return self._search(None, count)
 
     def _search(self, queries: np.ndarray | None, count: int) -> Neighbours:
         with waiting("Searching"):
@@ -40,8 +49,13 @@ class ShapeIndex:
 
 def close_pairs(distances: np.ndarray, rows: np.ndarray, within: float) -> list[Pair]:
     """Each pair once, the closest first."""
-    pairs = {}
-    for row, place in np.argwhere(distances <= within).tolist():
-        other = int(rows[row, place])
-        pairs[min(row, other), max(row, other)] = float(distances[row, place])
-    return sorted((distance, *pair) for pair, distance in pairs.items())
+    is_close = distances <= within
+    distance_by_pair = {}
+    for row, rank in np.argwhere(is_close).tolist():
+        neighbour = int(rows[row, rank])
+        first, second = sorted([row, neighbour])
+        distance_by_pair[first, second] = float(distances[row, rank])
+    pairs = []
+    for (first, second), distance in distance_by_pair.items():
+        pairs.append((distance, first, second))
+    return sorted(pairs)

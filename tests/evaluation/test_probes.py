@@ -8,7 +8,7 @@ from sklearn.svm import SVC
 from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.evaluation import probes
+from point2vec.evaluation import classifiers, probes
 from point2vec.utils.errors import UserError
 
 PLAIN = {
@@ -40,34 +40,49 @@ def test_a_probe_predicts_what_scikit_learn_does(probe, classes):
     assert probes.score(probe, train, test) == np.mean(expected == test.labels)
 
 
+@pytest.mark.parametrize("k", [2, 20, 400])
+def test_neighbours_vote_with_the_weights_of_dino(k):
+    train, test = overlapping(9)
+
+    def weights(cosine_distances):
+        return np.exp((1 - cosine_distances) / 0.07)
+
+    weighted = KNeighborsClassifier(k, metric="cosine", weights=weights).fit(*train)
+    uniform = KNeighborsClassifier(k, metric="cosine").fit(*train)
+    expected = weighted.predict(test.embeddings)
+    assert (expected != uniform.predict(test.embeddings)).any()
+    assert (classifiers.weighted_knn(train, test.embeddings, k) == expected).all()
+    assert probes.score("knn", train, test, k) == np.mean(expected == test.labels)
+
+
 def test_many_classes_change_no_prediction(monkeypatch):
     train, test = overlapping(9)
     expected = probes.PROBES["svm"](train, test.embeddings)
-    monkeypatch.setattr(probes, "_MOST_PAIRED_CLASSES", 3)
+    monkeypatch.setattr(classifiers, "_MOST_PAIRED_CLASSES", 3)
     assert (probes.PROBES["svm"](train, test.embeddings) == expected).all()
 
 
 @pytest.mark.parametrize("probe", ["svm", "svm_standardised"])
-@pytest.mark.parametrize(("classes", "numbers"), [(9, 2**20), (2, 8500)], ids=["whole", "shares"])
+@pytest.mark.parametrize(("classes", "numbers"), [(9, 2**20), (2, 8500)], ids=["whole", "shards"])
 def test_a_large_set_is_fitted_without_libsvm_to_nearly_the_same_predictions(
     monkeypatch, probe, classes, numbers
 ):
     train, test = overlapping(classes, count=2000)
     expected = PLAIN[probe].fit(*train).predict(test.embeddings)
-    monkeypatch.setattr(probes, "MOST_EXACT_ROWS", 300)
-    monkeypatch.setattr(probes, "_NUMBERS_AT_ONCE", numbers)
-    monkeypatch.delattr(probes, "SVC")
+    monkeypatch.setattr(classifiers, "MOST_EXACT_ROWS", 300)
+    monkeypatch.setattr(classifiers, "_NUMBERS_AT_ONCE", numbers)
+    monkeypatch.delattr(classifiers, "SVC")
     found, again = (probes.PROBES[probe](train, test.embeddings) for _ in range(2))
     assert np.mean(found == expected) > 0.98
     assert (found == again).all()
 
 
-def test_a_class_with_fewer_rows_than_there_are_shares_is_still_learnt(monkeypatch):
+def test_a_class_with_fewer_rows_than_there_are_shards_is_still_learnt(monkeypatch):
     rows = np.random.default_rng(0).normal(size=(500, 4))
     rows[0] += 30
-    monkeypatch.setattr(probes, "MOST_EXACT_ROWS", 10)
-    monkeypatch.setattr(probes, "_NUMBERS_AT_ONCE", 400)
-    monkeypatch.setattr(probes, "SVM_C", 1.0)
+    monkeypatch.setattr(classifiers, "MOST_EXACT_ROWS", 10)
+    monkeypatch.setattr(classifiers, "_NUMBERS_AT_ONCE", 400)
+    monkeypatch.setattr(classifiers, "SVM_C", 1.0)
     labels = np.arange(500) == 0
     assert (probes.PROBES["svm"](probes.Embedded(rows, labels), rows) == labels).all()
 
