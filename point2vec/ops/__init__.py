@@ -71,10 +71,17 @@ def ball_query(
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:
-    """Pick from each row of a batch: (B, N, *rest) at (B, *some) -> (B, *some, *rest)."""
-    batch, length = values.shape[:2]
-    starts = torch.arange(0, batch * length, length, device=index.device)[:, None]
-    picked = values.flatten(0, 1).index_select(0, (index.flatten(1) + starts).flatten())
+    """Pick rows from each cloud: (B, N, *rest) at indices (B, *shape) -> (B, *shape, *rest).
+
+    As for `torch.gather`, an index below 0 or above N - 1 is an error.
+    """
+    batch_size, length = values.shape[:2]
+    if index.dtype == torch.int32:
+        index = index.long()
+    # Looking the rows up costs no more kernels than adding offsets would, and checks the bounds.
+    all_rows = torch.arange(batch_size * length, device=index.device).view(batch_size, length)
+    rows = all_rows.expand(index.shape[0], length).gather(1, index.flatten(1))
+    picked = values.flatten(0, 1).index_select(0, rows.flatten())
     return picked.unflatten(0, index.shape)
 
 
