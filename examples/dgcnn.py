@@ -17,16 +17,19 @@ class EdgeConv(nn.Module):
     def __init__(self, inputs: int, outputs: int, neighbours: int) -> None:
         super().__init__()
         self.neighbours = neighbours
-        self.own, self.edge = nn.Linear(inputs, outputs), nn.Linear(inputs, outputs, bias=False)
+        self.own = nn.Linear(inputs, outputs)
+        self.edge = nn.Linear(inputs, outputs, bias=False)
         self.activate = nn.Sequential(nn.LayerNorm(outputs), nn.LeakyReLU(0.2))
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, T, inputs) -> (B, T, outputs)."""
         count = min(self.neighbours, x.shape[1])  # a student may see very few patches
-        nearest = torch.cdist(x.detach(), x.detach()).topk(count, largest=False).indices
+        distances = torch.cdist(x.detach(), x.detach())
+        nearest = distances.topk(count, largest=False).indices
         ends = self.edge(x)
         edges = take(ends, nearest) - ends[:, :, None]  # (B, T, count, outputs)
-        return self.activate(self.own(x)[:, :, None] + edges).amax(2)
+        messages = self.own(x)[:, :, None] + edges
+        return self.activate(messages).amax(2)
 
 
 class Graph(nn.Module):
@@ -38,10 +41,13 @@ class Graph(nn.Module):
         self.norm = nn.LayerNorm(dim)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Layers:
-        x, outputs, updates = tokens + positions, [], []
+        x = tokens + positions
+        outputs = []
+        updates = []
         for block in self.blocks:
-            updates.append(block(x))
-            x = x + updates[-1]
+            update = block(x)
+            x = x + update
+            updates.append(update)
             outputs.append(x)
         return Layers(self.norm(x), outputs, updates)
 

@@ -9,8 +9,11 @@ import pytest
 import torch
 
 import point2vec
-from examples.point_jepa import draw_run, walk
+from examples.point_jepa import PointJepa, draw_span, walk
+from point2vec.plugins import View
+from tests.support.host_copies import without_host_copies
 from tests.support.runs import REPOSITORY
+from tests.support.scripts import tiny_task
 
 EXAMPLES = REPOSITORY / "examples"
 
@@ -25,7 +28,7 @@ def test_only_public_names_are_used(path):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("point2vec"):
             assert {alias.name for alias in node.names} <= set(public[node.module])
         elif isinstance(node, ast.Attribute):
-            assert node.attr == "__init__" or not node.attr.startswith("_")
+            assert node.attr in ("__init__", "__post_init__") or not node.attr.startswith("_")
             assert ast.unparse(node.value) != "point2vec" or node.attr in point2vec.__all__
 
 
@@ -54,7 +57,33 @@ def test_point_jepa_walks_to_the_nearest_new_centre():
     assert walk(centres).tolist() == [[1, 3, 0, 4, 2], [4, 0, 1, 2, 3]]
 
 
-def test_point_jepas_runs_are_consecutive_and_cover_their_share():
-    runs = [draw_run(torch.arange(100), (0.15, 0.2)) for _ in range(200)]
-    assert {len(run) for run in runs} == set(range(15, 20))
-    assert all((run.diff() == 1).all() for run in runs)
+def test_point_jepas_spans_cover_their_fraction():
+    spans = [draw_span(100, (0.15, 0.2)) for _ in range(200)]
+    assert {len(span) for span in spans} == set(range(15, 20))
+    assert max(span.stop for span in spans) <= 100
+
+
+def test_point_jepas_context_is_a_run_of_the_patches_that_are_no_targets():
+    objective = tiny_task("Pretrain", objective=PointJepa).objective
+    for _ in range(20):
+        runs, seen = objective.draw_runs(64, torch.device("cpu"))
+        others = sorted(set(range(64)) - set(torch.cat(runs).tolist()))
+        first = others.index(seen[0])
+        assert seen.tolist() == others[first : first + len(seen)]
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        {"objective": PointJepa},
+        {"encoder": "examples.dgcnn.Dgcnn"},
+        {"encoder": "examples.point_m2ae.PointM2ae"},
+    ],
+    ids=["point_jepa", "dgcnn", "point_m2ae"],
+)
+def test_a_step_never_waits_for_its_device(plugin):
+    task = tiny_task("Pretrain", **plugin).to("meta")
+    points = torch.empty(4, 64, 3, device="meta")
+    with without_host_copies():
+        task.objective(task.encoder, [View(points, points)]).loss.backward()
+    assert all(weight.grad.is_meta for weight in task.encoder.parameters())

@@ -14,7 +14,14 @@ from typing import Any, Self
 from point2vec.cloud import Channel, Parts, count_columns
 from point2vec.data.preprocessing import SCENE_SCALE, Preprocessing
 from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, build_encoder
-from point2vec.nn.heads import Classifier, ClassifierConfig, Regressor, Segmenter, SegmenterConfig
+from point2vec.nn.heads import (
+    Classifier,
+    ClassifierConfig,
+    Regressor,
+    Segmenter,
+    SegmenterConfig,
+    check_class_token,
+)
 from point2vec.nn.scene_head import SceneHead, SceneHeadConfig
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import checked, from_dict
@@ -84,11 +91,13 @@ class Manifest:
         classes = len(self.class_names)
         channels = self.preprocessing.channels
         if isinstance(head, ClassifierConfig):
+            check_class_token(head, encoder)
             if self.task == "regress":
                 return Regressor(head, encoder.width, channels)
             return Classifier(head, encoder.width, classes, channels)
         if isinstance(head, SegmenterConfig):
-            return Segmenter(head, encoder.width, len(encoder.blocks), self.parts or ())
+            layout = encoder.measure_layout()
+            return Segmenter(head, layout.block_widths, self.parts or ())
         if isinstance(head, SceneHeadConfig):
             columns = count_columns(channels)
             return SceneHead(head, encoder.width, columns, classes, 1 / SCENE_SCALE)

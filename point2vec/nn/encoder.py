@@ -1,6 +1,5 @@
 """What objectives and heads may ask of an encoder, and the paper's encoder."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from point2vec import ops
 from point2vec.nn.fast.pointnet import Folding
+from point2vec.nn.layout import Layout, measure_layout
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import UserError, require
@@ -46,11 +46,14 @@ class Patches(NamedTuple):
 
 
 class Encoder(nn.Module):
-    """Turns clouds into a feature for each patch.
+    """Turns clouds into features, each of which lies at a centre.
 
     A subclass gives `tokenize`, `positions` and the module `self.transformer`, which mixes the
     patches: it maps tokens and positions to `Layers`, and lists its layers as `blocks`. That
     module is what a teacher copies, what `frozen_epochs` freezes, and what LoRA adapts.
+
+    To merge patches, leave `positions` out. The mixing step is then given the centres themselves,
+    and says in its `Layers` where its features lie.
     """
 
     Config: ClassVar[type[EncoderConfig]] = EncoderConfig
@@ -63,7 +66,7 @@ class Encoder(nn.Module):
 
     @property
     def width(self) -> int:
-        """The number of channels of tokens, positions and features."""
+        """The number of channels of the final features."""
         return self.config.dim
 
     @property
@@ -72,9 +75,14 @@ class Encoder(nn.Module):
         blocks = self.transformer.get_submodule("blocks")
         return list(blocks.children())
 
-    def group(self, points: Tensor) -> Patches:
-        """Cut clouds (B, N, 3 + C) into patches. The first centre is point 0."""
-        return _group(points, self.config.num_patches, self.config.patch_size)
+    def group(self, points: Tensor, num_patches: int | None = None) -> Patches:
+        """Cut clouds (B, N, 3 + C) into patches, by default as many as the config says.
+
+        The first centre is point 0.
+        """
+        if num_patches is None:
+            num_patches = self.config.num_patches
+        return _group(points, num_patches, self.config.patch_size)
 
     def add_channels(self, count: int) -> None:
         """Take `count` more values a point, after those taken so far, with the same outputs."""
@@ -84,16 +92,21 @@ class Encoder(nn.Module):
         )
 
     def tokenize(self, patches: Patches) -> Tensor:
-        """A token (B, P, width) for each patch, from that patch's points alone."""
+        """A token (B, P, C) for each patch, from that patch's points alone."""
         raise NotImplementedError
 
     def positions(self, centres: Tensor) -> Tensor:
-        """Patch centres (B, T, 3) -> (B, T, width)."""
-        raise NotImplementedError
+        """What the mixing step is told of centres (B, T, 3): an embedding, or the centres."""
+        return centres
 
     def transform(self, tokens: Tensor, positions: Tensor) -> Layers:
-        """Mix any number of tokens (B, T, width), with positions of the same shape."""
+        """Mix any number of tokens (B, T, C), each with its position."""
         return self.transformer(tokens, positions)
+
+    def __call__(self, patches: Patches, *args: Any, **kwargs: Any) -> Layers:
+        """The result of `forward`, with the centres of all its features."""
+        layers = super().__call__(patches, *args, **kwargs)
+        return layers.with_centres(patches.centres)
 
     def forward(self, patches: Patches) -> Layers:
         tokens = self.tokenize(patches)
@@ -106,7 +119,10 @@ class Encoder(nn.Module):
         features = self(patches).final
         return pool(features)
 
-    # Internal: what our masked objectives ask for. Our encoder computes no more than that.
+    # Internal: what our objectives and heads ask for. Our encoder computes no more than that.
+
+    def measure_layout(self) -> Layout:
+        return measure_layout(self)
 
     def tokens_at(self, patches: Patches, index: Tensor, detached: Tensor | None = None) -> Tensor:
         """The tokens at `index` (B, I), followed by those at `detached`, which get no gradient."""
@@ -116,9 +132,12 @@ class Encoder(nn.Module):
         constant_tokens = take(tokens.detach(), detached)
         return torch.cat([take(tokens, index), constant_tokens], dim=1)
 
-    def features_at(self, tokens: Tensor, positions: Tensor, index: Tensor) -> Tensor:
-        """The final features (B, I, width) of the tokens at `index` (B, I)."""
-        features = self.transform(tokens, positions).final
+    def features_at(
+        self, tokens: Tensor, positions: Tensor, centres: Tensor, index: Tensor
+    ) -> Tensor:
+        """The final features (B, I, width) at those of the tokens' centres that `index` picks."""
+        layers = self.transform(tokens, positions)
+        features = final_at_patches(layers, centres)
         return take(features, index)
 
 
@@ -146,7 +165,13 @@ def pool(features: Tensor) -> Tensor:
 
 
 def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
-    """Give each query (B, Q, 3) the features of its 3 nearest centres, by inverse square."""
+    """Features (B, T, C) at `centres` (B, T, 3) -> features (B, Q, C) at `queries` (B, Q, 3).
+
+    Each query mixes its 3 nearest centres, weighted by the inverse of the squared distance. If the
+    queries are the very tensor `centres`, the features are returned as they are.
+    """
+    if queries is centres:
+        return features
     batch_size, num_centres, _ = centres.shape
     num_queries = queries.shape[1]
     nearest = ops.knn(queries, centres, min(3, num_centres))  # (B, Q, 3)
@@ -157,6 +182,12 @@ def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
     mixing = weights.new_zeros(batch_size, num_queries, num_centres)
     mixing = mixing.scatter(2, nearest, weights)
     return mixing @ features
+
+
+def final_at_patches(layers: Layers, patch_centres: Tensor) -> Tensor:
+    """One final feature (B, P, width) for each patch that went in, even if they were merged."""
+    layers = layers.with_centres(patch_centres)
+    return interpolate(layers.centres, layers.final, patch_centres)
 
 
 @dataclass(frozen=True)
@@ -256,11 +287,12 @@ class TransformerEncoder(Encoder):
         self.position = Mlp(3, config.position_width, config.dim)
         self.transformer = config.make_transformer(config.depth)
 
-    def group(self, points: Tensor) -> Patches:
+    def group(self, points: Tensor, num_patches: int | None = None) -> Patches:
         config = self.config
-        num_patches = config.num_patches
-        if self.training:
-            num_patches -= int(config.patch_dropout * num_patches)
+        if num_patches is None:
+            num_patches = config.num_patches
+            if self.training:
+                num_patches -= int(config.patch_dropout * num_patches)
         return _group(points, num_patches, config.patch_size, config.radius)
 
     def add_channels(self, count: int) -> None:
@@ -278,7 +310,14 @@ class TransformerEncoder(Encoder):
     def tokens_at(self, patches: Patches, index: Tensor, detached: Tensor | None = None) -> Tensor:
         return self.pointnet.tokens_at(patches.offsets, index, detached)
 
-    def features_at(self, tokens: Tensor, positions: Tensor, index: Tensor) -> Tensor:
+    def measure_layout(self) -> Layout:
+        dim = self.config.dim
+        widths = [dim] * self.config.depth
+        return Layout(dim, dim, widths, widths, merges=False)
+
+    def features_at(
+        self, tokens: Tensor, positions: Tensor, centres: Tensor, index: Tensor
+    ) -> Tensor:
         return self.transformer(tokens, positions, wanted=index).final
 
 
@@ -299,22 +338,5 @@ def build_encoder(config: EncoderConfig, channel_columns: int = 0) -> Encoder:
     if channel_columns:
         encoder.add_channels(channel_columns)
         encoder.channel_columns = channel_columns
-    if config.name not in ENCODERS.built_in:
-        _check_plugin(encoder, config.name)
+    encoder.measure_layout()  # refuses a plug-in's mistakes
     return encoder
-
-
-@torch.no_grad()
-def _check_plugin(encoder: Encoder, name: str) -> None:
-    """Mistakes that would otherwise surface deep inside an objective or a head."""
-    require(
-        "transformer.blocks" in dict(encoder.named_modules()),
-        f"{name} needs a module `self.transformer`, with its layers in a ModuleList `blocks`.",
-    )
-    tokens = torch.ones(2, encoder.config.num_patches, encoder.width)
-    transformer = copy.deepcopy(encoder.transformer).eval()
-    layers = transformer(tokens, tokens)
-    require(
-        isinstance(layers, Layers) and len(layers.blocks) == len(encoder.blocks),
-        f"{name}: its transformer must return Layers, with the output of each block.",
-    )

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from point2vec.cloud import SIZE, SIZE_WIDTH, STANDARD, Channel, sizes_in
 from point2vec.nn.encoder import Encoder, interpolate, pool
 from point2vec.nn.fast.layers import Linear, in_pieces, joined_linear
-from point2vec.nn.transformer import dense, token
+from point2vec.nn.layout import joined_width
+from point2vec.nn.transformer import Layers, dense, token
 from point2vec.utils.errors import require
 
 _CATEGORY_WIDTH = 64
@@ -84,8 +85,7 @@ class Classifier(nn.Module):
         embeddings = self._pool_layer(layers.final, sizes)
         if not early:
             return embeddings, embeddings
-        early_block = (len(layers.blocks) - 1) // 3
-        return embeddings, self._pool_layer(layers.blocks[early_block], sizes)
+        return embeddings, self._pool_layer(_early_features(layers), sizes)
 
     def _pool_layer(self, features: Tensor, sizes: Tensor) -> Tensor:
         first_patch = 1 if "token" in self.pooling else 0
@@ -98,6 +98,28 @@ class Classifier(nn.Module):
         if "mean" in self.pooling:
             parts.append(patch_features.mean(1))
         return torch.cat([*parts, sizes], dim=-1)
+
+
+def check_class_token(config: ClassifierConfig, encoder: Encoder) -> None:
+    """A class token has no centre, so it can only pass through layers that keep every token."""
+    if "token" not in config.pooling:
+        return
+    layout = encoder.measure_layout()
+    has_one_width = layout.token_width == layout.position_width == encoder.width
+    require(
+        has_one_width and not layout.merges,
+        f"{encoder.config.name} merges or widens its patches, so it cannot carry a class token. "
+        "Set model.head.pooling to max+mean.",
+    )
+
+
+def _early_features(layers: Layers) -> Tensor:
+    """The output of the first block, from a third of the way up, that has the final width."""
+    first = (len(layers.blocks) - 1) // 3
+    for output in layers.blocks[first:]:
+        if output.shape[-1] == layers.final.shape[-1]:
+            return output
+    return layers.final
 
 
 class Regressor(Classifier):
@@ -175,14 +197,18 @@ class Segmenter(nn.Module):
     allowed: Tensor
 
     def __init__(
-        self, config: SegmenterConfig, dim: int, depth: int, parts: tuple[tuple[int, ...], ...]
+        self, config: SegmenterConfig, block_widths: list[int], parts: tuple[tuple[int, ...], ...]
     ) -> None:
         super().__init__()
+        depth = len(block_widths)
         self.layers = config.layers or _last_of_each_third(depth)
         require(
             all(0 <= layer < depth for layer in self.layers),
             f"model.head.layers must lie between 0 and {depth - 1}.",
         )
+        widths = [block_widths[layer] for layer in self.layers]
+        dim = joined_width(widths)
+        self.averages_layers = dim == widths[0]
         labels = sorted(set().union(*parts))
         allowed = []  # (categories, labels)
         for category_parts in parts:
@@ -215,13 +241,7 @@ class Segmenter(nn.Module):
 
     def describe(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Shapes:
         patches = encoder.group(points)
-        blocks = encoder(patches).blocks
-        normed = []
-        for layer in self.layers:
-            output = blocks[layer]
-            normed.append(F.layer_norm(output, output.shape[-1:]))
-        features = torch.stack(normed).mean(0)
-
+        features = self._patch_features(encoder(patches), patches.centres)
         summary = pool(features)
         if self.category is not None:
             all_categories = torch.arange(len(self.allowed), device=points.device)
@@ -229,6 +249,18 @@ class Segmenter(nn.Module):
             category_features = self.category(one_hot.to(summary.dtype))
             summary = torch.cat([summary, category_features], dim=-1)
         return Shapes(patches.centres, features, summary)
+
+    def _patch_features(self, layers: Layers, patch_centres: Tensor) -> Tensor:
+        """The chosen blocks' outputs at each patch, normalised and joined."""
+        normed = []
+        for layer in self.layers:
+            output = layers.blocks[layer]
+            output = F.layer_norm(output, output.shape[-1:])
+            centres = layers.block_centres[layer]
+            normed.append(interpolate(centres, output, patch_centres))
+        if self.averages_layers:
+            return torch.stack(normed).mean(0)
+        return torch.cat(normed, dim=-1)
 
     def classify(self, shapes: Shapes, queries: Tensor) -> Tensor:
         """Any points (B, Q, 3) of the described clouds -> logits (B, Q, labels)."""

@@ -139,9 +139,9 @@ class SceneHead(nn.Module):
     def _patch_context(self, encoder: Encoder, points: Tensor) -> Tensor:
         """The encoder's patch features, interpolated at each thinned point: (B * N, width)."""
         points = centred(points)
-        patches = encoder.group(points)
-        patch_features = self.from_patches(encoder(patches).final)
-        context = interpolate(patches.centres, patch_features, points[..., :3])
+        layers = encoder(encoder.group(points))
+        patch_features = self.from_patches(layers.final)
+        context = interpolate(layers.centres, patch_features, points[..., :3])
         return context.flatten(0, 1)
 
     def _neighbours(self, xyz: Tensor, ground: Ground) -> Tensor:

@@ -1,7 +1,7 @@
 """A pre-norm transformer whose layer outputs are return values, and the layers that heads share."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -117,9 +117,26 @@ class Block(nn.Module):
 
 
 class Layers(NamedTuple):
+    """What an encoder's mixing step returns.
+
+    A step that merges patches also says where its features lie, in the last two fields. A step that
+    leaves each token in its place need not, since `with_centres` fills them in.
+    """
+
     final: Tensor  # (B, T, dim): the last block's output under the final norm
     blocks: list[Tensor]  # each block's output
     mlps: list[Tensor]  # each block's MLP output
+    centres: Any = None  # (B, T, 3): where the final features lie
+    block_centres: Sequence[Tensor] = ()  # the same for each block
+
+    def with_centres(self, patch_centres: Tensor) -> "Layers":
+        """These layers with all their centres, given those of the patches that went in."""
+        centres = self.centres
+        block_centres = self.block_centres
+        if centres is None:
+            centres = patch_centres
+            block_centres = block_centres or [patch_centres] * len(self.blocks)
+        return Layers(self.final, self.blocks, self.mlps, centres, block_centres)
 
 
 class Transformer(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from point2vec.data.preprocessing import frame_of
-from point2vec.nn.encoder import Encoder, pool
+from point2vec.nn.encoder import Encoder, final_at_patches, pool
 from point2vec.nn.fast.layers import Linear
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.contrastive import Bootstrap, cosines, projection_head
@@ -19,10 +19,10 @@ from point2vec.utils.errors import require
 class ByolConfig(ObjectiveConfig):
     """BYOL and patch-level consistency (PixPro). Either weight may be zero."""
 
-    teacher: TeacherConfig = field(default_factory=lambda: TeacherConfig(0.99, 0.999, None))
+    teacher: TeacherConfig = field(default_factory=lambda: TeacherConfig(0.99, 0.999))
     global_weight: float = 1.0
     """Weight of BYOL's loss between the two views' embeddings."""
-    patch_weight: float = 0.0
+    patch_weight: float = 1.0
     """Weight of the consistency between the two views' patches."""
     pair_distance: float = 0.2
     """Patches pair up when their centres are this close, in units of the cloud's radius."""
@@ -56,17 +56,21 @@ class Byol(Objective):
         batch_size = len(views[0].points)
         points = torch.cat([view.points for view in views])  # 2B clouds
         patches = encoder.group(points)
-        student_features = encoder(patches).final
-        teacher_features = self.teacher(patches).final
-        teacher_features = teacher_features.roll(batch_size, 0)  # each row meets its other view
+        student_layers = encoder(patches)
+        teacher_layers = self.teacher(patches)
+        student_features = student_layers.final
+        teacher_features = teacher_layers.final.roll(batch_size, 0)  # each row's other view
 
         loss = student_features.new_zeros((), dtype=torch.float32)
         if self.bootstrap is not None:
             global_loss = self.bootstrap(pool(student_features), pool(teacher_features))
             loss = loss + self.config.global_weight * global_loss
         if self.consistency is not None:
+            student_patches = final_at_patches(student_layers, patches.centres)
+            teacher_patches = final_at_patches(teacher_layers, patches.centres)
+            teacher_patches = teacher_patches.roll(batch_size, 0)
             pairs = self.pair_patches(views, patches.centre_index)
-            patch_loss = self.consistency(student_features, teacher_features, pairs)
+            patch_loss = self.consistency(student_patches, teacher_patches, pairs)
             loss = loss + self.config.patch_weight * patch_loss
         return Outcome(loss, student_features, teacher_features)
 

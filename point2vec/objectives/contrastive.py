@@ -1,4 +1,4 @@
-"""Losses between the embeddings of whole clouds, which byol and point2vec both use."""
+"""Losses between the embeddings of whole clouds, which several objectives use."""
 
 import torch
 import torch.distributed as dist
@@ -53,17 +53,18 @@ def info_nce(predictions: Tensor, candidates: Tensor, temperature: float) -> Ten
     return -2 * temperature * positives.mean()  # MoCo v3's factor, for the scale of BYOL's loss
 
 
-def gather_from_ranks(targets: Tensor, is_training: bool) -> Tensor:
-    """The targets of all ranks, this rank's first, so that the number of ranks does not matter.
+def gather_from_ranks(rows: Tensor, is_training: bool) -> Tensor:
+    """The rows (B, ...) of all ranks, without gradients, beginning with this rank's.
 
-    In validation the ranks are not in step, and each keeps to its own targets.
+    In validation the ranks are not in step, so each gets its own rows only.
     """
+    rows = rows.detach()
     is_distributed = dist.is_available() and dist.is_initialized()
     if not (is_training and is_distributed):
-        return targets
-    gathered = [torch.empty_like(targets) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, targets.contiguous())
-    first_row = dist.get_rank() * len(targets)
+        return rows
+    gathered = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, rows.contiguous())
+    first_row = dist.get_rank() * len(rows)
     return torch.cat(gathered).roll(-first_row, dims=0)
 
 

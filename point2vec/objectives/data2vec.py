@@ -29,10 +29,11 @@ class Data2Vec(Objective):
         super().__init__(config, encoder)
         dim = encoder.width
         config.mask.check(encoder.config.num_patches)
-        self.mask_token = token(dim)
-        self.regressor = Mlp(dim, dim, dim)
+        layout = encoder.measure_layout()
+        self.targets = Targets(config.target, layout)
+        self.mask_token = token(layout.token_width)
+        self.regressor = Mlp(dim, dim, self.targets.width)
         self.teacher = Teacher(encoder.transformer)
-        self.targets = Targets(config.target, len(encoder.blocks))
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         patches = encoder.group(views[0].points)
@@ -44,14 +45,13 @@ class Data2Vec(Objective):
         tokens = mask.merge(tokens)
         positions = encoder.positions(patches.centres)
 
-        teacher_layers = self.teacher(tokens, positions)
-        targets = take(self.targets(teacher_layers), mask.hidden)  # (B, H, dim)
-        del teacher_layers  # to free their memory before the student runs
+        targets = self.targets(self.teacher(tokens, positions), patches.centres)
+        targets = take(targets, mask.hidden)  # (B, H, dim)
 
         visible_tokens = take(tokens, mask.visible)
-        mask_tokens = self.mask_token.expand_as(targets)
+        mask_tokens = self.mask_token.expand(*mask.hidden.shape, -1)
         masked = mask.merge(visible_tokens, mask_tokens)
-        features = encoder.features_at(masked, positions, mask.hidden)
+        features = encoder.features_at(masked, positions, patches.centres, mask.hidden)
         predictions = self.regressor(features)
 
         loss = self.targets.loss(predictions, targets)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec import ops
-from point2vec.nn.encoder import Encoder, Patches, decoder_sizes
+from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, final_at_patches
 from point2vec.nn.fast.layers import Linear, without_autocast
 from point2vec.nn.scene_head import MEASURES, local_shape, nearest_rows, squash
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
@@ -40,7 +40,8 @@ class MaskFeat(Objective):
     def __init__(self, config: MaskFeatConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         config.mask.check(encoder.config.num_patches)
-        self.decoder = Decoder(config.decoder, decoder_sizes(encoder))
+        layout = encoder.measure_layout()
+        self.decoder = Decoder(config.decoder, decoder_sizes(encoder), layout.position_width)
         outputs = _GEOMETRY_WIDTH + encoder.channel_columns
         self.of_visible = Linear(encoder.width, outputs)
         self.of_hidden = Linear(encoder.width, outputs)
@@ -52,7 +53,9 @@ class MaskFeat(Objective):
         positions = encoder.positions(patches.centres)
         tokens = encoder.tokens_at(patches, mask.visible)
         visible_positions = take(positions, mask.visible)
-        encoded = encoder.transform(tokens, visible_positions).final
+        visible_centres = take(patches.centres, mask.visible)
+        layers = encoder.transform(tokens, visible_positions)
+        encoded = final_at_patches(layers, visible_centres)
         decoded = self.decoder(encoded, positions, mask)
 
         visible_predictions = self.of_visible(encoded)

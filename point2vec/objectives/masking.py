@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from point2vec.nn.encoder import TransformerEncoderConfig
-from point2vec.nn.transformer import token
+from point2vec.nn.transformer import Mlp, token
 from point2vec.ops import take
 from point2vec.utils.errors import require
 
@@ -92,14 +92,25 @@ class DecoderConfig:
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: DecoderConfig, sizes: TransformerEncoderConfig) -> None:
+    """Predicts the hidden patches' features from those of the visible ones.
+
+    It embeds positions that are not as wide as its features, such as plain centres.
+    """
+
+    def __init__(
+        self, config: DecoderConfig, sizes: TransformerEncoderConfig, position_width: int
+    ) -> None:
         super().__init__()
         self.cross_attention = config.cross_attention
         self.mask_token = token(sizes.dim)
         self.transformer = sizes.make_transformer(config.depth)
+        self.position: nn.Module = nn.Identity()
+        if position_width != sizes.dim:
+            self.position = Mlp(position_width, sizes.position_width, sizes.dim)
 
     def forward(self, encoded: Tensor, positions: Tensor, mask: Mask) -> Tensor:
         """The visible patches' features (B, V, dim) -> the hidden patches' (B, H, dim)."""
+        positions = self.position(positions)
         mask_tokens = self.mask_token.expand(*mask.hidden.shape, -1)
         if self.cross_attention:
             context = encoded + take(positions, mask.visible)

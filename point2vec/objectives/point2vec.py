@@ -8,12 +8,13 @@ Shapes: B clouds, M masks for each cloud, and P patches, of which V are visible 
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from point2vec.data.augmentation import AugmentConfig
-from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, pool
+from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, final_at_patches, pool
 from point2vec.nn.fast.layers import Linear
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.contrastive import Bootstrap
@@ -49,6 +50,14 @@ class Point2VecConfig(ObjectiveConfig):
         )
 
 
+class Inputs(NamedTuple):
+    """What the student and the teacher share."""
+
+    tokens: Tensor  # (B, P, dim)
+    positions: Tensor  # (B, P, dim)
+    centres: Tensor  # (B, P, 3)
+
+
 class Point2Vec(Objective):
     Config = Point2VecConfig
     config: Point2VecConfig
@@ -57,10 +66,11 @@ class Point2Vec(Objective):
         super().__init__(config, encoder)
         config.mask.check(encoder.config.num_patches)
         dim = encoder.width
-        self.decoder = Decoder(config.decoder, decoder_sizes(encoder))
-        self.regressor = Linear(dim, dim)
+        layout = encoder.measure_layout()
+        self.targets = Targets(config.target, layout)
+        self.decoder = Decoder(config.decoder, decoder_sizes(encoder), layout.position_width)
+        self.regressor = Linear(dim, self.targets.width)
         self.teacher = Teacher(encoder.transformer)
-        self.targets = Targets(config.target, len(encoder.blocks))
 
         # Two optional losses on whole clouds, which the paper does not have.
         self.bootstrap = None
@@ -80,11 +90,12 @@ class Point2Vec(Objective):
     def forward_loss(
         self, encoder: Encoder, patches: Patches, mask: Mask, damaged_points: Tensor | None = None
     ) -> Outcome:
-        tokens = self._tokenize(encoder, patches, mask)  # (B, P, dim)
-        positions = encoder.positions(patches.centres)  # (B, P, dim)
+        tokens = self._tokenize(encoder, patches, mask)
+        positions = encoder.positions(patches.centres)
+        inputs = Inputs(tokens, positions, patches.centres)
 
-        targets, teacher_features = self.forward_teacher(tokens, positions, mask)
-        predictions, student_features = self.forward_student(encoder, tokens, positions, mask)
+        targets, teacher_features = self.forward_teacher(inputs, mask)
+        predictions, student_features = self.forward_student(encoder, inputs, mask)
         loss = self.targets.loss(predictions, targets)
 
         if self.bootstrap is not None:
@@ -98,28 +109,30 @@ class Point2Vec(Objective):
             loss = loss + crop.weight * crop_loss
         return Outcome(loss, predictions, targets)
 
-    def forward_teacher(
-        self, tokens: Tensor, positions: Tensor, mask: Mask
-    ) -> tuple[Tensor, Tensor]:
-        """The hidden patches' targets (M * B, H, dim), and every patch's features (B, P, dim)."""
-        layers = self.teacher(tokens, positions)
-        targets = self.targets(layers)  # the normalised average of the upper blocks
+    def forward_teacher(self, inputs: Inputs, mask: Mask) -> tuple[Tensor, Tensor]:
+        """The hidden patches' targets (M * B, H, dim), and the teacher's final features."""
+        layers = self.teacher(inputs.tokens, inputs.positions)
+        targets = self.targets(layers, inputs.centres)  # the normalised mean of the upper blocks
         targets = self._repeat_for_masks(targets)
         return take(targets, mask.hidden), layers.final
 
     def forward_student(
-        self, encoder: Encoder, tokens: Tensor, positions: Tensor, mask: Mask
+        self, encoder: Encoder, inputs: Inputs, mask: Mask
     ) -> tuple[Tensor, Tensor]:
-        """The predictions (M * B, H, dim), and the visible patches' features (M * B, V, dim)."""
-        tokens = self._repeat_for_masks(tokens)
-        positions = self._repeat_for_masks(positions)
+        """The predictions of the targets (M * B, H, dim), and the student's final features."""
+        tokens = self._repeat_for_masks(inputs.tokens)
+        positions = self._repeat_for_masks(inputs.positions)
         visible_tokens = take(tokens, mask.visible)
         visible_positions = take(positions, mask.visible)
+        layers = encoder.transform(visible_tokens, visible_positions)
 
-        features = encoder.transform(visible_tokens, visible_positions).final
+        features = layers.final  # (M * B, V, dim)
+        if layers.centres is not None:  # the encoder has merged patches
+            centres = self._repeat_for_masks(inputs.centres)
+            features = final_at_patches(layers, take(centres, mask.visible))
         decoded = self.decoder(features, positions, mask)
         predictions = self.regressor(decoded)
-        return predictions, features
+        return predictions, layers.final
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         pairs: list[tuple[Teacher, nn.Module]] = [(self.teacher, encoder.transformer)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from point2vec.nn.encoder import Encoder, Patches, decoder_sizes
+from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, final_at_patches
 from point2vec.nn.fast.layers import Linear
 from point2vec.nn.transformer import Mlp
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
@@ -29,7 +29,7 @@ class PointMae(Objective):
         sizes = decoder_sizes(encoder)
         config.mask.check(encoder.config.num_patches)
         self.position = Mlp(3, sizes.position_width, sizes.dim)
-        self.decoder = Decoder(config.decoder, sizes)
+        self.decoder = Decoder(config.decoder, sizes, position_width=sizes.dim)
         self.regressor = Linear(sizes.dim, 3 * encoder.config.patch_size)
         self._initialise_weights(encoder)
 
@@ -53,7 +53,8 @@ class PointMae(Objective):
         tokens = encoder.tokens_at(patches, mask.visible)
         centres = take(patches.centres, mask.visible)
         positions = encoder.positions(centres)
-        features = encoder.transform(tokens, positions).final
+        layers = encoder.transform(tokens, positions)
+        features = final_at_patches(layers, centres)
 
         decoder_positions = self.position(patches.centres)
         decoded = self.decoder(features, decoder_positions, mask)

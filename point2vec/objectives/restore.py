@@ -18,7 +18,7 @@ from point2vec.objectives.teacher import Teacher, TeacherConfig
 class RestoreConfig(ObjectiveConfig):
     """Seeing through the damage that model.augment does. With decays of 1, the teacher stays."""
 
-    teacher: TeacherConfig = field(default_factory=lambda: TeacherConfig(1.0, 1.0, None))
+    teacher: TeacherConfig = field(default_factory=lambda: TeacherConfig(1.0, 1.0))
 
 
 class Restore(Objective):

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from point2vec.nn.encoder import interpolate
+from point2vec.nn.layout import Layout, joined_width
 from point2vec.nn.transformer import Layers
 from point2vec.utils.errors import require
 
@@ -23,7 +25,7 @@ class TeacherConfig:
     """Decay at the start."""
     decay_end: float = 0.99999
     """Decay after the ramp."""
-    ramp_epochs: float | None = 200
+    ramp_epochs: float | None = None
     """Length of the ramp. When null or longer than the run, a quarter of the run."""
 
     def __post_init__(self) -> None:
@@ -80,26 +82,45 @@ class TargetConfig:
 class Targets(nn.Module):
     """Turns the teacher's layers into regression targets, and scores predictions of them."""
 
-    def __init__(self, config: TargetConfig, depth: int) -> None:
+    def __init__(self, config: TargetConfig, layout: Layout) -> None:
         super().__init__()
         self.config = config
+        depth = len(layout.block_widths)
         self.layers = config.layers or range(depth // 2, depth)
         require(
             all(0 <= layer < depth for layer in self.layers),
             f"model.objective.target.layers must lie between 0 and {depth - 1}.",
         )
+        all_widths = layout.block_widths
+        if config.part == "mlp":
+            all_widths = layout.mlp_widths
+        require(
+            len(all_widths) == depth,
+            "model.objective.target.part is mlp, but this encoder's Layers have no `mlps`.",
+        )
+        widths = [all_widths[layer] for layer in self.layers]
+        self.width = joined_width(widths)
+        self.averages_layers = self.width == widths[0]
 
-    def forward(self, teacher: Layers) -> Tensor:
-        """A target (B, P, dim) for every patch."""
+    def forward(self, teacher: Layers, patch_centres: Tensor) -> Tensor:
+        """A target (B, P, width) for every patch."""
+        teacher = teacher.with_centres(patch_centres)
         outputs = teacher.blocks
         if self.config.part == "mlp":
             outputs = teacher.mlps
+
         normed = []
         for layer in self.layers:
             output = outputs[layer].float()
-            normed.append(normalise(output, self.config.layer_norm))
-        average = sum(normed[1:], normed[0]) / len(normed)
-        return normalise(average, self.config.norm)
+            centres = teacher.block_centres[layer]
+            output = interpolate(centres, output, patch_centres)  # if patches were merged
+            normed.append(normalise(output.float(), self.config.layer_norm))
+
+        if self.averages_layers:
+            targets = sum(normed[1:], normed[0]) / len(normed)
+        else:
+            targets = torch.cat(normed, dim=-1)
+        return normalise(targets, self.config.norm)
 
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         if self.config.loss == "mse":

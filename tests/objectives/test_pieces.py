@@ -11,6 +11,7 @@ from point2vec.nn.encoder import (
     TransformerEncoder,
     TransformerEncoderConfig,
 )
+from point2vec.nn.layout import Layout
 from point2vec.nn.transformer import Layers
 from point2vec.objectives.byol import PatchConsistency
 from point2vec.objectives.contrastive import Bootstrap
@@ -61,11 +62,13 @@ def test_target_norms_equal_torchs_own():
 def test_target_options():
     outputs = [torch.full((1, 1, 1), float(value)) for value in range(8)]
     layers = Layers(outputs[0], outputs[:4], outputs[4:])
+    layout = Layout(1, 1, [1] * 4, [1] * 4, merges=False)
+    centres = torch.zeros(1, 1, 3)
     plain = {"layer_norm": "none", "norm": "none"}
-    assert Targets(TargetConfig(**plain), depth=4)(layers) == 2.5
-    assert Targets(TargetConfig((0, 3), "mlp", **plain), depth=4)(layers) == 5.5
-    assert Targets(TargetConfig(loss="mse"), 4).loss(outputs[3], outputs[0]) == 9
-    assert Targets(TargetConfig(), 4).loss(outputs[3], outputs[0]) == 2
+    assert Targets(TargetConfig(**plain), layout)(layers, centres) == 2.5
+    assert Targets(TargetConfig((0, 3), "mlp", **plain), layout)(layers, centres) == 5.5
+    assert Targets(TargetConfig(loss="mse"), layout).loss(outputs[3], outputs[0]) == 9
+    assert Targets(TargetConfig(), layout).loss(outputs[3], outputs[0]) == 2
 
 
 def test_the_teacher_averages_and_keeps_dropout_off():
@@ -79,7 +82,8 @@ def test_the_teacher_averages_and_keeps_dropout_off():
 
 @pytest.mark.parametrize("cross_attention", [True, False])
 def test_with_cross_attention_hidden_patches_do_not_see_each_other(cross_attention):
-    decoder = Decoder(DecoderConfig(2, cross_attention), TransformerEncoderConfig(dim=12, heads=2))
+    sizes = TransformerEncoderConfig(dim=12, heads=2)
+    decoder = Decoder(DecoderConfig(2, cross_attention), sizes, position_width=12)
     mask = Mask(torch.tensor([[0, 1]]), torch.tensor([[2, 3]]))
     encoded, positions = torch.randn(1, 2, 12), torch.randn(1, 4, 12)
     before = decoder(encoded, positions, mask)[0, 0]

@@ -63,6 +63,9 @@ class WithoutLayers(Encoder):
         self.transformer = nn.CosineSimilarity()
         self.transformer.blocks = nn.ModuleList()
 
+    def tokenize(self, patches):
+        return patches.centres
+
 
 @dataclass(frozen=True)
 class UntypedConfig(AugmentConfig):

@@ -1,0 +1,90 @@
+"""The sizes of an encoder's layers, found by running it once. That run also checks a plug-in."""
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from point2vec.nn.transformer import Layers
+from point2vec.utils.errors import require
+
+if TYPE_CHECKING:
+    from point2vec.nn.encoder import Encoder
+
+_TRIAL_POINTS = 1024
+
+
+class Layout(NamedTuple):
+    """What an objective or a head must know of an encoder to size its own layers."""
+
+    token_width: int
+    position_width: int
+    block_widths: list[int]
+    mlp_widths: list[int]  # empty if the encoder returns no `mlps`
+    merges: bool  # whether the features lie elsewhere than the patches
+
+
+def joined_width(widths: Sequence[int]) -> int:
+    """The width of several layers together: they are averaged if they can be, or concatenated."""
+    if len(set(widths)) == 1:
+        return widths[0]
+    return sum(widths)
+
+
+@torch.no_grad()
+def measure_layout(encoder: "Encoder") -> Layout:
+    """Run a copy of the encoder, and refuse mistakes that would surface deep inside a head."""
+    config = encoder.config
+    require(
+        "transformer.blocks" in dict(encoder.named_modules()),
+        f"{config.name} needs a module `self.transformer`, with its layers in a ModuleList "
+        "`blocks`.",
+    )
+    encoder = copy.deepcopy(encoder).eval()
+    num_points = max(_TRIAL_POINTS, config.num_patches, config.patch_size)
+    with torch.random.fork_rng(devices=[]):  # the run's own random draws must not change
+        points = torch.rand(2, num_points, 3 + encoder.channel_columns)
+        patches = encoder.group(points)
+        tokens = encoder.tokenize(patches)
+        positions = encoder.positions(patches.centres)
+        layers = encoder.transform(tokens, positions)
+
+    _check_layers(layers, encoder, patches.centres)
+    return Layout(
+        token_width=tokens.shape[-1],
+        position_width=positions.shape[-1],
+        block_widths=[output.shape[-1] for output in layers.blocks],
+        mlp_widths=[output.shape[-1] for output in layers.mlps],
+        merges=layers.centres is not None or bool(layers.block_centres),
+    )
+
+
+def _check_layers(layers: Layers, encoder: "Encoder", patch_centres: Tensor) -> None:
+    name = encoder.config.name
+    require(
+        isinstance(layers, Layers) and len(layers.blocks) == len(encoder.blocks),
+        f"{name}: its transformer must return Layers, with the output of each block.",
+    )
+    layers = layers.with_centres(patch_centres)
+    require(
+        len(layers.block_centres) == len(layers.blocks),
+        f"{name}: its Layers have `centres`, so they also need `block_centres` for each block.",
+    )
+    outputs = [layers.final, *layers.blocks]
+    all_centres = [layers.centres, *layers.block_centres]
+    for output, centres in zip(outputs, all_centres, strict=True):
+        count = output.shape[1]
+        require(
+            centres.shape == (len(output), count, 3),
+            f"{name} returns {count} features beside {centres.shape[1]} centres. An encoder that "
+            "merges patches must say where its features lie, in `centres` and `block_centres` of "
+            "its Layers.",
+        )
+    final_width = layers.final.shape[-1]
+    require(
+        final_width == encoder.width,
+        f"{name}: its final features have {final_width} channels, but its `width` is "
+        f"{encoder.width}. Let the last layer have config.dim channels, or override `width`.",
+    )
