@@ -86,8 +86,11 @@ def take(values: Tensor, index: Tensor) -> Tensor:
 
 
 def with_xyz(points: Tensor, xyz: Tensor) -> Tensor:
-    """Points (..., 3 + C) at other positions (..., 3), with the channels that they had."""
-    return xyz if points.shape[-1] == 3 else torch.cat([xyz, points[..., 3:]], dim=-1)
+    """Move points (..., 3 + C) to the positions `xyz` (..., 3), and keep their C other channels."""
+    if points.shape[-1] == 3:
+        return xyz
+    channels = points[..., 3:]
+    return torch.cat([xyz, channels], dim=-1)
 
 
 def _check_clouds(name: str, clouds: Tensor) -> None:
@@ -106,19 +109,21 @@ def _check_clouds(name: str, clouds: Tensor) -> None:
 
 
 def _check_count(name: str, count: int, points: Tensor) -> None:
-    if isinstance(count, bool) or not isinstance(count, (Integral, torch.SymInt)) or count < 1:
+    is_integer = isinstance(count, (Integral, torch.SymInt)) and not isinstance(count, bool)
+    if not is_integer or count < 1:
         raise UserError(f"{name} must be a positive integer, not {count!r}.")
-    if count > points.shape[1]:
+    size = points.shape[1]
+    if count > size:
         raise UserError(
-            f"{name} is {count}, but each cloud has only {points.shape[1]} points. "
+            f"{name} is {count}, but each cloud has only {size} points. "
             f"Lower {name} or pass more points."
         )
 
 
 def _check_start(start: Tensor, points: Tensor) -> None:
-    if not isinstance(start, Tensor) or start.dtype not in (torch.int32, torch.int64):
-        found = start.dtype if isinstance(start, Tensor) else type(start).__name__
-        raise UserError(f"start must be an int64 or int32 tensor, not {found}.")
+    start_type = start.dtype if isinstance(start, Tensor) else type(start).__name__
+    if start_type not in (torch.int32, torch.int64):
+        raise UserError(f"start must be an int64 or int32 tensor, not {start_type}.")
     if start.shape != points.shape[:1]:
         raise UserError(
             f"start must have shape ({len(points)},), an index for each cloud, "

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from point2vec.nn import transformer
 from point2vec.nn.encoder import Encoder, PointNet, TransformerEncoder, TransformerEncoderConfig
 from point2vec.nn.fast import cpu, layers, pointnet
-from point2vec.ops import numba_backend, take
+from point2vec.ops import numba_jit, take
 
 
 def gradients(module, output):
@@ -34,15 +34,15 @@ def test_the_pointnet_equals_its_plain_form(training, path, monkeypatch):
     if path == "many chunks":
         monkeypatch.setattr(cpu, "_CHUNK_VALUES", 500)
     if path == "threads":
-        monkeypatch.setattr(numba_backend, "DISTANCES_WORTH_A_PART", 1)
+        monkeypatch.setattr(numba_jit, "DISTANCES_WORTH_A_PART", 1)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     if path == "as on a GPU":
         monkeypatch.setattr(pointnet, "is_eager_cpu", lambda _: False)
     fast, plain, offsets = pointnet_pair(training)
     fast.plain = None  # must not be what runs
-    found, expected = fast(offsets), plain.plain(offsets)
-    assert_close(found, expected)
-    assert_close(gradients(fast, found), gradients(plain, expected))
+    result, expected = fast(offsets), plain.plain(offsets)
+    assert_close(result, expected)
+    assert_close(gradients(fast, result), gradients(plain, expected))
     assert_close(fast.state_dict(), plain.state_dict())
     with torch.no_grad():
         assert_close(fast(offsets), expected)
@@ -55,24 +55,24 @@ def test_the_pointnet_passes_a_gradient_to_its_points():
     assert_close(*[torch.autograd.grad(output.square().sum(), offsets) for output in outputs])
 
 
-@pytest.mark.parametrize("how", ["autocast", "backward under autocast", "half weights"])
+@pytest.mark.parametrize("mode", ["autocast", "backward under autocast", "half weights"])
 @pytest.mark.parametrize("on_cpu", [True, False])
-def test_the_folded_moments_do_not_overflow_in_float16(how, on_cpu, monkeypatch):
+def test_the_folded_moments_do_not_overflow_in_float16(mode, on_cpu, monkeypatch):
     monkeypatch.setattr(pointnet, "is_eager_cpu", lambda _: on_cpu)
     net = PointNet((8, 12, 20), 6)
     offsets = 8 * torch.randn(2, 32, 64, 3)  # the squares of 4,096 rows sum to more than 65,504
     net.norm1.weight.data.fill_(16)  # and so do those of the hidden layer
     plain = copy.deepcopy(net)
     expected = plain.plain(offsets)
-    if how == "half weights":
+    if mode == "half weights":
         net, offsets = net.half(), offsets.half()
-    with torch.autocast("cpu", torch.float16, enabled=how != "half weights"):
-        found = net(offsets)
-        if how == "backward under autocast":
-            found.mean().backward()
-    if how != "backward under autocast":
-        found.mean().backward()
-    assert_close(found, expected, check_dtype=False, rtol=0.02, atol=0.02)
+    with torch.autocast("cpu", torch.float16, enabled=mode != "half weights"):
+        result = net(offsets)
+        if mode == "backward under autocast":
+            result.mean().backward()
+    if mode != "backward under autocast":
+        result.mean().backward()
+    assert_close(result, expected, check_dtype=False, rtol=0.02, atol=0.02)
     assert_close(net.state_dict(), plain.state_dict(), check_dtype=False, rtol=0.01, atol=0.01)
     assert all(weight.grad.isfinite().all() for weight in net.parameters())
 
@@ -83,14 +83,14 @@ def test_skipping_dropped_samples_equals_zeroing_them(rate, context, monkeypatch
     fast, x = transformer.Block(12, 2, 2.0, 0.0, 0.0, rate), torch.randn(8, 5, 12)
     plain = copy.deepcopy(fast)
     torch.manual_seed(1)
-    found, _ = fast(x, context)
+    result, _ = fast(x, context)
     monkeypatch.setattr(layers, "is_eager_cpu", lambda _: False)
     torch.manual_seed(1)
     expected, _ = plain(x, context)
-    assert_close(found, expected)
-    found_gradients = gradients(fast, found)
-    assert None not in found_gradients.values()  # DDP waits for every one
-    assert_close(found_gradients, gradients(plain, expected))
+    assert_close(result, expected)
+    result_gradients = gradients(fast, result)
+    assert None not in result_gradients.values()  # DDP waits for every one
+    assert_close(result_gradients, gradients(plain, expected))
 
 
 @pytest.mark.parametrize("detached", [None, torch.tensor([[1], [3]])])
@@ -98,10 +98,10 @@ def test_some_tokens_and_their_gradients_equal_those_among_all(detached):
     config = TransformerEncoderConfig(num_patches=5, patch_size=7, dim=6, depth=1)
     fast, index = TransformerEncoder(config).double(), torch.tensor([[4, 0], [1, 2]])
     plain, patches = copy.deepcopy(fast), fast.group(torch.randn(2, 30, 3).double())
-    found = fast.tokens_at(patches, index, detached)
+    result = fast.tokens_at(patches, index, detached)
     expected = Encoder.tokens_at(plain, patches, index, detached)
-    assert_close(found, expected)
-    assert_close(gradients(fast, found), gradients(plain, expected))
+    assert_close(result, expected)
+    assert_close(gradients(fast, result), gradients(plain, expected))
 
 
 def test_winners_are_found_only_for_a_backward_pass(monkeypatch):
@@ -121,10 +121,10 @@ def test_the_onednn_layer_equals_the_plain_one(inputs, outputs, monkeypatch):
     weight = torch.randn(outputs, 2 * inputs, requires_grad=True)
     bias = torch.randn(outputs, requires_grad=True)
     arguments = x.transpose(1, 2), weight[:, inputs:], bias  # neither is contiguous
-    found, expected = layers.linear(*arguments), F.linear(*arguments)
-    assert "OneDnn" in found.grad_fn.name()
-    grad = torch.randn_like(found)
-    results = [(y, *torch.autograd.grad(y, (x, weight, bias), grad)) for y in (found, expected)]
+    result, expected = layers.linear(*arguments), F.linear(*arguments)
+    assert "OneDnn" in result.grad_fn.name()
+    grad = torch.randn_like(result)
+    results = [(y, *torch.autograd.grad(y, (x, weight, bias), grad)) for y in (result, expected)]
     assert_close(*results, rtol=1e-4, atol=1e-3)
 
 
@@ -141,8 +141,8 @@ def test_the_pointnet_is_the_same_through_onednn(monkeypatch):
     monkeypatch.setattr(layers, "USES_ONEDNN", True)
     monkeypatch.setattr(layers, "_LEAST_WORK", 0)
     fast, plain, offsets = pointnet_pair()
-    found, expected = fast.float()(offsets.float()), plain.plain(offsets)
-    results = (found, gradients(fast, found)), (expected, gradients(plain, expected))
+    result, expected = fast.float()(offsets.float()), plain.plain(offsets)
+    results = (result, gradients(fast, result)), (expected, gradients(plain, expected))
     assert_close(*results, check_dtype=False, rtol=1e-3, atol=1e-3)
 
 
@@ -172,16 +172,16 @@ def test_repeating_the_gelu_gives_the_plain_gradients(recomputing, dropout):
     mlp(x).square().sum().backward()
     torch.manual_seed(1)
     plain.fc2(plain.dropout(F.gelu(plain.fc1(x)))).square().sum().backward()
-    for ours, theirs in zip(mlp.parameters(), plain.parameters(), strict=True):
-        assert torch.equal(ours.grad, theirs.grad)
+    for parameter, plain_parameter in zip(mlp.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(parameter.grad, plain_parameter.grad)
 
 
 def test_the_gelus_output_is_not_kept(recomputing):
     storages, layer = [], torch.nn.Linear(8, 2)
 
-    def watched(between):
-        storages.append(weakref.ref(between.untyped_storage()))
-        return layer(between)
+    def watched(activation):
+        storages.append(weakref.ref(activation.untyped_storage()))
+        return layer(activation)
 
     output = layers.after_gelu(torch.randn(5, 8, requires_grad=True), watched)
     assert storages[0]() is None
@@ -191,9 +191,9 @@ def test_the_gelus_output_is_not_kept(recomputing):
 
 def test_a_layer_may_change_the_gelus_output_in_place(recomputing):
     x = torch.randn(5, 8, requires_grad=True)
-    ours = layers.after_gelu(x, lambda between: between.mul_(3).square())
+    fast = layers.after_gelu(x, lambda activation: activation.mul_(3).square())
     plain = (3 * F.gelu(x)).square()
-    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, plain)))
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (fast, plain)))
 
 
 @pytest.mark.parametrize("count", [1, 511, 512, 16_385])

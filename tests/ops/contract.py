@@ -59,9 +59,9 @@ class BackendContract:
 
     def check_sample(self, points, count):
         starts = [(points.shape[1] - 1) // (b + 1) for b in range(len(points))]
-        found = self.run(ops.farthest_point_sample, points, count, torch.tensor(starts))
+        result = self.run(ops.farthest_point_sample, points, count, torch.tensor(starts))
         expected = [naive_sample(points[b].numpy(), count, start) for b, start in enumerate(starts)]
-        assert_array_equal(found, expected)
+        assert_array_equal(result, expected)
 
     def check_knn(self, queries, points, k):
         expected = for_each_query(naive_knn, queries, points, k)

@@ -74,5 +74,5 @@ def test_start_out_of_range_is_clamped():
 def test_compiled_under_autocast():
     points = clouds.scattered(2, 1024).cuda()
     with torch.autocast("cuda"):
-        found = torch.compile(group, fullgraph=True)(points)
-    torch.testing.assert_close(found, group(points))
+        result = torch.compile(group, fullgraph=True)(points)
+    torch.testing.assert_close(result, group(points))

@@ -27,9 +27,9 @@ def test_compiles_without_graph_breaks(dynamic, stance):
 
     points, start = clouds.scattered(5, 70).requires_grad_(), torch.arange(5)
     with torch.compiler.set_stance(stance):
-        found = compiled(points, start, 9, 0.5)
-    torch.testing.assert_close(found, group(points, start, 9, 0.5))
-    found[0].sum().backward()
+        result = compiled(points, start, 9, 0.5)
+    torch.testing.assert_close(result, group(points, start, 9, 0.5))
+    result[0].sum().backward()
     assert points.grad.sum() == 5 * 9 * 3
 
 

@@ -12,10 +12,10 @@ def short_timing(monkeypatch):
 
 
 def test_on_a_cpu():
-    found = {name: dispatch.examine(name, CPU) for name in dispatch.BACKENDS}
-    assert found["numba"][1] == "agrees with the plain version"
-    assert found["torch"][1] == "the plain version"
-    for time, verdict in found.values():
+    result = {name: dispatch.examine(name, CPU) for name in dispatch.BACKENDS}
+    assert result["numba"][1] == "agrees with the plain version"
+    assert result["torch"][1] == "the plain version"
+    for time, verdict in result.values():
         assert time.endswith(" ms") != verdict.startswith("unavailable: ")
 
 

@@ -73,8 +73,8 @@ def test_unavailable_backend_is_an_error(monkeypatch):
 def test_faulty_default_warns_once_and_gives_way(monkeypatch, knn, reason):
     prefer_faulty_backend(monkeypatch, knn)
     with pytest.warns(Point2VecWarning, match=reason) as warnings:
-        found = [ops.knn(POINTS, POINTS, 2) for _ in range(2)]
+        result = [ops.knn(POINTS, POINTS, 2) for _ in range(2)]
     assert len(warnings) == 1
-    assert torch.equal(found[0], plain.knn(POINTS, POINTS, 2))
+    assert torch.equal(result[0], plain.knn(POINTS, POINTS, 2))
     with pytest.raises(UserError, match=reason):
         ops.knn(POINTS, POINTS, 2, backend="triton")

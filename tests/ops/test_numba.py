@@ -10,7 +10,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from torch.utils.data import DataLoader
 
 from point2vec import ops
-from point2vec.ops import numba_backend
+from point2vec.ops import numba_jit
 from point2vec.utils.errors import Point2VecWarning
 from tests.ops import clouds
 from tests.ops.contract import BackendContract
@@ -19,7 +19,7 @@ from tests.ops.processes import run_python
 
 @pytest.fixture(autouse=True)
 def three_threads(monkeypatch):
-    monkeypatch.setattr(numba_backend, "DISTANCES_WORTH_A_PART", 2**16)  # shares small work
+    monkeypatch.setattr(numba_jit, "DISTANCES_WORTH_A_PART", 2**16)  # shares small work
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield
@@ -69,7 +69,7 @@ def test_work_is_covered_once_within_torchs_thread_count(thread_count):
         workers.add(threading.get_ident())
         threading.Event().wait(0.005)  # gives any surplus thread the time to join in
 
-    numba_backend.run_in_parts(record, (), items=50, distances_each=2**20)
+    numba_jit.run_in_parts(record, (), items=50, distances_each=2**20)
     assert sorted(covered) == list(range(50))
     assert len(workers) <= thread_count
 
@@ -84,22 +84,22 @@ def test_helpers_work_beside_the_caller_and_their_errors_reach_it():
         helper_started.wait(30)
 
     with pytest.raises(MemoryError):
-        numba_backend.run_in_parts(fail_in_helper, (), items=2, distances_each=2**20)
+        numba_jit.run_in_parts(fail_in_helper, (), items=2, distances_each=2**20)
 
 
 def test_caller_does_all_the_work_once_the_pool_has_closed(monkeypatch):
     points, pool = clouds.scattered(4, 1024), ThreadPoolExecutor()
     expected = sample(points)
     pool.shutdown()
-    monkeypatch.setattr(numba_backend, "_pool", lambda process_id: pool)
+    monkeypatch.setattr(numba_jit, "_pool", lambda process_id: pool)
     assert torch.equal(sample(points), expected)
 
 
 def test_several_python_threads():
     batches = [clouds.scattered(4, 1024, seed) for seed in range(16)]
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(sample, batches))
-    torch.testing.assert_close(found, [sample(batch) for batch in batches])
+        result = list(pool.map(sample, batches))
+    torch.testing.assert_close(result, [sample(batch) for batch in batches])
 
 
 @pytest.mark.parametrize("in_worker", [sample, sample_on_two_threads])
@@ -114,8 +114,8 @@ def test_inside_and_beside_forked_workers(in_worker):
         multiprocessing_context="fork",
         timeout=60,
     )
-    for batch, found in zip(batches, loader, strict=True):
-        assert torch.equal(found, sample(batch))
+    for batch, result in zip(batches, loader, strict=True):
+        assert torch.equal(result, sample(batch))
 
 
 def test_worker_forked_while_another_thread_compiles():
@@ -138,7 +138,7 @@ def test_worker_forked_while_another_thread_compiles():
 def test_without_any_cache_folder_kernels_warn_and_work(monkeypatch):
     monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
     with pytest.warns(Point2VecWarning, match="NUMBA_CACHE_DIR"):
-        increment = numba_backend.kernel(lambda x: x + 1)
+        increment = numba_jit.kernel(lambda x: x + 1)
     assert increment(1) == 2
 
 
@@ -150,7 +150,7 @@ def test_kernels_use_the_users_cache_when_their_folder_cannot_hold_it(tmp_path, 
     (tmp_path / "__pycache__").touch()
     (tmp_path / "own_kernel.py").write_text("def increment(x):\n    return x + 1\n")
     monkeypatch.syspath_prepend(tmp_path)
-    kernels = [numba_backend.kernel(import_module("own_kernel").increment) for _ in range(2)]
+    kernels = [numba_jit.kernel(import_module("own_kernel").increment) for _ in range(2)]
     assert [increment(1) for increment in kernels] == [2, 2]
     assert [increment.stats.cache_hits.total() for increment in kernels] == [0, 1]
 

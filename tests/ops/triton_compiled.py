@@ -18,7 +18,7 @@ def compile_for(capability):
         assert compiled.asm["cubin"]
         assert f".target sm_{capability}" in compiled.asm["ptx"]
         assert "fma." not in compiled.asm["ptx"]
-        print(f"{compiled.name}{'_in_ball' * settings.get('IN_BALL', False)}@{capability}")
+        print(f"{compiled.name}@{capability}")
 
     triton.JITFunction.run = compile_only
     driver = SimpleNamespace(

@@ -1,1 +1,1 @@
-"""Every speed trick of the networks. Each has a plain form, and gives its results."""
+"""Every speed trick of the networks. Each gives the same results as a plain form."""

@@ -2,6 +2,7 @@
 
 Patches go through in chunks that stay in the cache. Only one point of a patch wins each channel,
 so the backward pass visits the winners alone, and the layer before a maximum keeps no output.
+`pointnet.py` has the plain form of each function, and says what its arguments are.
 """
 
 from typing import Any
@@ -12,97 +13,140 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec.nn.fast.layers import linear, outer_sum
-from point2vec.ops.numba_backend import kernel, run_in_parts, subroutine
+from point2vec.ops.numba_jit import kernel, run_in_parts, subroutine
 
 _CHUNK_VALUES = 2**19  # in a chunk's widest activation
 
 
 def first_maximum(
-    points: Tensor, first: Tensor, weight: Tensor, with_moments: bool
+    points: Tensor, weight1: Tensor, weight2: Tensor, with_moments: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    chunks = points.split(_chunk_size(points, len(weight)))
-    results = [_FirstMaximum.apply(x, first, weight, with_moments) for x in chunks]
-    peaks, means, scatters = zip(*results, strict=True)
+    chunk_size = _chunk_size(points, width=len(weight2))
+    results = []
+    for chunk in points.split(chunk_size):
+        result = _FirstMaximum.apply(chunk, weight1, weight2, with_moments)
+        results.append(result)
+    chunk_maxima, chunk_means, chunk_scatters = zip(*results, strict=True)
+
+    maxima = torch.cat(chunk_maxima)
     if not with_moments:
-        return torch.cat(peaks), None, None
-    return torch.cat(peaks), torch.cat(means), torch.stack(scatters).sum(0)
+        return maxima, None, None
+    means = torch.cat(chunk_means)
+    scatter = torch.stack(chunk_scatters).sum(0)
+    return maxima, means, scatter
 
 
 def second_maximum(
-    points: Tensor, per_patch: Tensor, first: Tensor, per_point: Tensor, last: Tensor
+    points: Tensor, patch_bias: Tensor, weight1: Tensor, weight3: Tensor, weight4: Tensor
 ) -> Tensor:
-    size, weights = _chunk_size(points, len(per_point)), (first, per_point, last)
-    chunks = zip(points.split(size), per_patch.split(size), strict=True)
-    return torch.cat([_SecondMaximum.apply(*chunk, *weights) for chunk in chunks])
+    chunk_size = _chunk_size(points, width=len(weight3))
+    point_chunks = points.split(chunk_size)
+    bias_chunks = patch_bias.split(chunk_size)
+    maxima = []
+    for chunk, bias in zip(point_chunks, bias_chunks, strict=True):
+        chunk_maxima = _SecondMaximum.apply(chunk, bias, weight1, weight3, weight4)
+        maxima.append(chunk_maxima)
+    return torch.cat(maxima)
+
+
+def _chunk_size(points: Tensor, width: int) -> int:
+    values_per_patch = points.shape[1] * width
+    return max(1, _CHUNK_VALUES // values_per_patch)
 
 
 class _FirstMaximum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, points: Tensor, first: Tensor, weight: Tensor, with_moments: bool
+        ctx: Any, points: Tensor, weight1: Tensor, weight2: Tensor, with_moments: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        hidden = _hidden(points, first)
-        peak, winners = _maximum(ctx, linear(hidden, weight))
+        hidden = _hidden(points, weight1)
+        maxima, winners = _maximum(ctx, linear(hidden, weight2))
         means = scatter = None
         if with_moments:
             means = hidden.mean(1)
-            centred = hidden.sub_(means[:, None]).flatten(0, 1)
+            hidden.sub_(means.unsqueeze(1))
+            centred = hidden.flatten(0, 1)
             scatter = outer_sum(centred, centred)
-        ctx.save_for_backward(points, first, weight, winners, means)
-        return peak, means, scatter
+        ctx.save_for_backward(points, weight1, weight2, winners, means)
+        return maxima, means, scatter
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)  # some training loops call backward under autocast
     def backward(
-        ctx: Any, to_peak: Tensor, to_means: Tensor, to_scatter: Tensor
+        ctx: Any, grad_maxima: Tensor, grad_means: Tensor, grad_scatter: Tensor
     ) -> tuple[Tensor | None, ...]:
-        points, first, weight, winners, means = ctx.saved_tensors
-        hidden = _hidden(points, first)
+        points, weight1, weight2, winners, means = ctx.saved_tensors
+        hidden = _hidden(points, weight1)
         if means is None:
-            to_hidden, per_patch = torch.zeros_like(hidden), torch.zeros_like(hidden[:, 0])
-        else:  # (hidden - means) @ symmetric + to_means / K
-            symmetric = to_scatter + to_scatter.T
-            to_hidden = linear(hidden, symmetric)
-            per_patch = torch.addmm(to_means, means, symmetric, beta=1 / hidden.shape[1], alpha=-1)
-        to_weight = _through_maximum(to_peak, winners, hidden, weight, to_hidden, per_patch)
-        return None, _to_first(to_hidden, points), to_weight, None
+            grad_hidden = torch.zeros_like(hidden)
+            grad_patch = torch.zeros_like(hidden[:, 0])
+        else:
+            # The moments give `hidden` the gradient (hidden - means) @ symmetric + grad_means / K.
+            # All but its first term is the same for every point of a patch.
+            patch_size = hidden.shape[1]
+            symmetric = grad_scatter + grad_scatter.T
+            grad_hidden = linear(hidden, symmetric)
+            grad_patch = torch.addmm(grad_means, means, symmetric, beta=1 / patch_size, alpha=-1)
+        grad_weight2 = _maximum_backward(
+            grad_maxima, winners, hidden, weight2, grad_hidden, grad_patch
+        )
+        grad_weight1 = _weight1_gradient(grad_hidden, points)
+        return None, grad_weight1, grad_weight2, None
 
 
 class _SecondMaximum(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, points: Tensor, per_patch: Tensor, first: Tensor, per_point: Tensor, last: Tensor
+        ctx: Any,
+        points: Tensor,
+        patch_bias: Tensor,
+        weight1: Tensor,
+        weight3: Tensor,
+        weight4: Tensor,
     ) -> Tensor:
-        wide = linear(_hidden(points, first), per_point).add_(per_patch[:, None]).relu_()
-        maxima, winners = _maximum(ctx, linear(wide, last))
-        ctx.save_for_backward(points, first, per_point, last, wide, winners)
+        wide = linear(_hidden(points, weight1), weight3)
+        wide.add_(patch_bias.unsqueeze(1))
+        wide.relu_()
+        maxima, winners = _maximum(ctx, linear(wide, weight4))
+        ctx.save_for_backward(points, weight1, weight3, weight4, wide, winners)
         return maxima
 
     @staticmethod
     @torch.autocast("cpu", enabled=False)  # some training loops call backward under autocast
-    def backward(ctx: Any, to_maxima: Tensor) -> tuple[Tensor | None, ...]:
-        points, first, per_point, last, wide, winners = ctx.saved_tensors
-        to_per_patch = torch.zeros_like(wide[:, 0])
-        used = to_maxima.any(1).nonzero()[:, 0]  # a patch that every mask hides has no gradient
-        if len(used) < len(points):
-            of_patches = points, wide, winners, to_maxima
-            points, wide, winners, to_maxima = (x.index_select(0, used) for x in of_patches)
-        to_wide, nothing = torch.zeros_like(wide), torch.zeros_like(wide[:, 0])
-        to_last = _through_maximum(to_maxima, winners, wide, last, to_wide, nothing)
-        hidden = _hidden(points, first)
-        to_per_point = outer_sum(to_wide, hidden)
-        to_hidden = linear(to_wide, per_point.T).mul_(hidden.sign_())
-        to_per_patch.index_copy_(0, used, to_wide.sum(1))
-        return None, to_per_patch, _to_first(to_hidden, points), to_per_point, to_last
+    def backward(ctx: Any, grad_maxima: Tensor) -> tuple[Tensor | None, ...]:
+        points, weight1, weight3, weight4, wide, winners = ctx.saved_tensors
+        grad_patch_bias = torch.zeros_like(wide[:, 0])
+
+        # A patch that every mask hides has no gradient, and is skipped.
+        has_gradient = grad_maxima.any(1)
+        active = has_gradient.nonzero().squeeze(1)
+        if len(active) < len(points):
+            points = points.index_select(0, active)
+            wide = wide.index_select(0, active)
+            winners = winners.index_select(0, active)
+            grad_maxima = grad_maxima.index_select(0, active)
+
+        grad_wide = torch.zeros_like(wide)
+        grad_patch = torch.zeros_like(wide[:, 0])  # the maximum is the only use of `wide`
+        grad_weight4 = _maximum_backward(grad_maxima, winners, wide, weight4, grad_wide, grad_patch)
+
+        hidden = _hidden(points, weight1)
+        grad_weight3 = outer_sum(grad_wide, hidden)
+        grad_hidden = linear(grad_wide, weight3.T)
+        grad_hidden.mul_(hidden.sign_())  # the slope of the ReLU
+        grad_patch_bias.index_copy_(0, active, grad_wide.sum(1))
+        grad_weight1 = _weight1_gradient(grad_hidden, points)
+        return None, grad_patch_bias, grad_weight1, grad_weight3, grad_weight4
 
 
-def _hidden(points: Tensor, first: Tensor) -> Tensor:
-    return (points @ first.T).relu_()
+def _hidden(points: Tensor, weight1: Tensor) -> Tensor:
+    return (points @ weight1.T).relu_()
 
 
-def _to_first(to_hidden: Tensor, points: Tensor) -> Tensor:
-    """MKL is ten times slower at this product the other way round."""
-    return (points.flatten(0, 1).T @ to_hidden.flatten(0, 1)).T
+def _weight1_gradient(grad_hidden: Tensor, points: Tensor) -> Tensor:
+    rows = points.flatten(0, 1)
+    grad_rows = grad_hidden.flatten(0, 1)
+    return (rows.T @ grad_rows).T  # MKL is ten times slower at this product the other way round
 
 
 def _maximum(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -110,30 +154,32 @@ def _maximum(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     if not ctx.next_functions:  # no backward pass will ask for the winners
         return x.amax(1), None
     # Pooling finds the winners many times faster than `max` does.
-    image = x[:, None].permute(0, 3, 1, 2)
-    maxima, winners = F.max_pool2d(image, (1, x.shape[1]), return_indices=True)
+    patch_size = x.shape[1]
+    image = x.unsqueeze(1).permute(0, 3, 1, 2)  # (patches, C, 1, K)
+    window = (1, patch_size)
+    maxima, winners = F.max_pool2d(image, window, return_indices=True)
     return maxima.flatten(1), winners.flatten(1)
 
 
-def _chunk_size(points: Tensor, width: int) -> int:
-    return max(1, _CHUNK_VALUES // (points.shape[1] * width))
-
-
-def _through_maximum(
-    grad: Tensor, winners: Tensor, x: Tensor, weight: Tensor, to_x: Tensor, per_patch: Tensor
+def _maximum_backward(
+    grad: Tensor, winners: Tensor, x: Tensor, weight: Tensor, grad_x: Tensor, grad_patch: Tensor
 ) -> Tensor:
     """Pass `grad` (patches, C) back through `max(x @ weight.T)`, and the ReLU that made `x`.
 
-    `to_x` (patches, K, inputs) and `per_patch` (patches, inputs) hold what `x` gets from its other
-    uses. `to_x` becomes the gradient before the ReLU, and the weight's gradient is returned.
+    `grad_x` (patches, K, inputs) holds the gradient that `x` gets from its other uses, and
+    `grad_patch` (patches, inputs) a further term that is the same for all points of a patch.
+    `grad_x` becomes the gradient before the ReLU, and the weight's gradient is returned.
     """
-    (patches, channels), inputs = grad.shape, x.shape[-1]
-    to_weight = weight.new_zeros(weight.shape)
-    shared = _array(grad), _array(winners), _array(x)
-    of_points = *shared, _array(weight), _array(per_patch), to_x.numpy()
-    run_in_parts(_to_points, of_points, patches, channels * inputs)
-    run_in_parts(_to_channels, (*shared, to_weight.numpy()), channels, patches * inputs)
-    return to_weight
+    patches, channels = grad.shape
+    inputs = x.shape[-1]
+    grad_weight = weight.new_zeros(weight.shape)
+    common = _array(grad), _array(winners), _array(x)
+
+    input_arrays = *common, _array(weight), _array(grad_patch), grad_x.numpy()
+    run_in_parts(_input_gradient, input_arrays, items=patches, distances_each=channels * inputs)
+    weight_arrays = *common, grad_weight.numpy()
+    run_in_parts(_weight_gradient, weight_arrays, items=channels, distances_each=patches * inputs)
+    return grad_weight
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -141,35 +187,37 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 @kernel
-def _to_points(
+def _input_gradient(
     grad: np.ndarray,
     winners: np.ndarray,
     x: np.ndarray,
     weight: np.ndarray,
-    per_patch: np.ndarray,
-    to_x: np.ndarray,
+    grad_patch: np.ndarray,
+    grad_x: np.ndarray,
     first: int,
     stop: int,
 ) -> None:
     """A point sums the rows of the weight whose channels it won."""
-    _, size, inputs = x.shape
+    _, patch_size, inputs = x.shape
     for patch in range(first, stop):
         for channel in range(len(weight)):
-            point, factor = winners[patch, channel], grad[patch, channel]
+            point = winners[patch, channel]
+            factor = grad[patch, channel]
             for i in range(inputs):
-                to_x[patch, point, i] += factor * weight[channel, i]
-        for point in range(size):
+                grad_x[patch, point, i] += factor * weight[channel, i]
+        for point in range(patch_size):
             for i in range(inputs):
-                total = to_x[patch, point, i] + per_patch[patch, i]
-                to_x[patch, point, i] = total * (x[patch, point, i] > 0)
+                total = grad_x[patch, point, i] + grad_patch[patch, i]
+                relu_slope = x[patch, point, i] > 0
+                grad_x[patch, point, i] = total * relu_slope
 
 
 @kernel
-def _to_channels(
+def _weight_gradient(
     grad: np.ndarray,
     winners: np.ndarray,
     x: np.ndarray,
-    to_weight: np.ndarray,
+    grad_weight: np.ndarray,
     first: int,
     stop: int,
 ) -> None:
@@ -177,9 +225,10 @@ def _to_channels(
     patches, _, inputs = x.shape
     for patch in range(patches):
         for channel in range(first, stop):
-            point, factor = winners[patch, channel], grad[patch, channel]
+            point = winners[patch, channel]
+            factor = grad[patch, channel]
             for i in range(inputs):
-                to_weight[channel, i] += factor * x[patch, point, i]
+                grad_weight[channel, i] += factor * x[patch, point, i]
 
 
 class NeighbourMaximum(torch.autograd.Function):
@@ -187,44 +236,64 @@ class NeighbourMaximum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, neighbours: Tensor) -> Tensor:
-        peaks = values.new_empty(values.shape)
-        winners = torch.empty_like(peaks, dtype=torch.int32)
-        arrays = _array(values), _array(neighbours), peaks.numpy(), winners.numpy()
-        run_in_parts(_maxima, arrays, len(values), neighbours.shape[1] * values.shape[1] // 4)
+        rows, channels = values.shape
+        maxima = values.new_empty(values.shape)
+        winners = torch.empty_like(maxima, dtype=torch.int32)
+        arrays = _array(values), _array(neighbours), maxima.numpy(), winners.numpy()
+        comparisons = neighbours.shape[1] * channels
+        run_in_parts(_neighbour_maxima, arrays, items=rows, distances_each=comparisons // 4)
         ctx.save_for_backward(winners)
-        return peaks
+        return maxima
 
     @staticmethod
-    def backward(ctx: Any, to_peaks: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_maxima: Tensor) -> tuple[Tensor, None]:
         (winners,) = ctx.saved_tensors
-        return torch.zeros_like(to_peaks).scatter_add_(0, winners.long(), to_peaks), None
+        grad_values = torch.zeros_like(grad_maxima)
+        grad_values.scatter_add_(0, winners.long(), grad_maxima)
+        return grad_values, None
 
 
 @kernel
-def _maxima(
+def _neighbour_maxima(
     values: np.ndarray,
     neighbours: np.ndarray,
-    peaks: np.ndarray,
+    maxima: np.ndarray,
     winners: np.ndarray,
     first: int,
     stop: int,
 ) -> None:
-    """Four neighbours a pass: with one, the loop over the channels does not vectorise."""
+    """Each pass takes four neighbours, a to d. With one, the channels' loop does not vectorise."""
     last = neighbours.shape[1] - 1
     for row in range(first, stop):
-        peak, winner, own = peaks[row], winners[row], neighbours[row]
-        peak[:], winner[:] = -np.inf, row
-        for place in range(0, last + 1, 4):
-            a, b = own[place], own[min(place + 1, last)]
-            c, d = own[min(place + 2, last)], own[min(place + 3, last)]
-            of_a, of_b, of_c, of_d = values[a], values[b], values[c], values[d]
-            for channel in range(len(peak)):
-                best, at = _larger(peak[channel], winner[channel], of_a[channel], a)
-                best, at = _larger(best, at, of_b[channel], b)
-                best, at = _larger(best, at, of_c[channel], c)
-                peak[channel], winner[channel] = _larger(best, at, of_d[channel], d)
+        row_maxima = maxima[row]
+        row_winners = winners[row]
+        row_neighbours = neighbours[row]
+        row_maxima[:] = -np.inf
+        row_winners[:] = row
+        for column in range(0, last + 1, 4):
+            # A short final pass repeats the last neighbour.
+            a = row_neighbours[column]
+            b = row_neighbours[min(column + 1, last)]
+            c = row_neighbours[min(column + 2, last)]
+            d = row_neighbours[min(column + 3, last)]
+            values_a = values[a]
+            values_b = values[b]
+            values_c = values[c]
+            values_d = values[d]
+            for channel in range(len(row_maxima)):
+                best = row_maxima[channel]
+                winner = row_winners[channel]
+                best, winner = _larger(best, winner, values_a[channel], a)
+                best, winner = _larger(best, winner, values_b[channel], b)
+                best, winner = _larger(best, winner, values_c[channel], c)
+                best, winner = _larger(best, winner, values_d[channel], d)
+                row_maxima[channel] = best
+                row_winners[channel] = winner
 
 
 @subroutine
-def _larger(best: float, at: np.int32, value: float, row: int) -> tuple[float, np.int32]:
-    return value if value > best else best, np.int32(row) if value > best else at
+def _larger(best: float, winner: np.int32, value: float, row: int) -> tuple[float, np.int32]:
+    is_larger = value > best
+    new_best = value if is_larger else best
+    new_winner = np.int32(row) if is_larger else winner
+    return new_best, new_winner

@@ -43,21 +43,31 @@ def is_stock(*modules: nn.Module) -> bool:
     A fast form reads the weights and never calls the layer. It would bypass a hook, a wrapper, a
     subclass or a replaced `forward`. It does see a parametrization, which acts on the weight.
     """
-    known = Linear, nn.Linear, nn.BatchNorm1d, nn.SyncBatchNorm, nn.LayerNorm
-    return all(type_before_parametrizations(x) in known and is_unhooked(x) for x in modules)
+    stock_types = Linear, nn.Linear, nn.BatchNorm1d, nn.SyncBatchNorm, nn.LayerNorm
+    for module in modules:
+        if type_before_parametrizations(module) not in stock_types:
+            return False
+        if not is_unhooked(module):
+            return False
+    return True
 
 
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward`, and nothing else."""
     # torch has no public way to ask. These are the tables that `Module.__call__` looks at.
-    own = [getattr(module, f"_{kind}_hooks") for kind in _HOOKS]
-    of_all = [getattr(every_module, f"_global_{kind}_hooks") for kind in _HOOKS]
-    return "forward" not in module.__dict__ and not any(own + of_all)
+    for kind in _HOOKS:
+        module_hooks = getattr(module, f"_{kind}_hooks")
+        global_hooks = getattr(every_module, f"_global_{kind}_hooks")
+        if module_hooks or global_hooks:
+            return False
+    return "forward" not in module.__dict__
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
-    is_on = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-    return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
+    device_type = x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
 
 
 # PyTorch sends float32 products to Intel's MKL, which leaves AVX-512 unused on AMD processors.
@@ -95,19 +105,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x, len(weight)):
         return _OneDnnLinear.apply(x, weight, bias)
     if bias is not None and is_eager_cpu(x) and not torch.is_autocast_enabled("cpu"):
-        return F.linear(x, weight).add_(bias)  # faster than MKL adding to a copy of the bias
+        product = F.linear(x, weight)
+        return product.add_(bias)  # faster than MKL adding to a copy of the bias
     return F.linear(x, weight, bias)
 
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
     """(..., L) and (..., R) -> (L, R), as for a weight's gradient. Not differentiable."""
-    left, right = left.flatten(0, -2), right.flatten(0, -2)
-    if not _suits_onednn(right, left.shape[1]):
+    left = left.flatten(0, -2)
+    right = right.flatten(0, -2)
+    left_width = left.shape[1]
+    right_width = right.shape[1]
+    if not _suits_onednn(right, left_width):
         return left.T @ right
     # oneDNN copies a transposed first argument, so let that be the narrower one.
-    if right.shape[1] < left.shape[1]:
-        return _product(right.T, left.T).T.contiguous()
-    return _product(left.T, right.T)
+    if right_width < left_width:
+        transposed = _onednn_product(right.T, left.T)
+        return transposed.T.contiguous()
+    return _onednn_product(left.T, right.T)
 
 
 def _suits_onednn(x: Tensor, outputs: int) -> bool:
@@ -122,7 +137,8 @@ def _suits_onednn(x: Tensor, outputs: int) -> bool:
     )
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` by oneDNN. The last three arguments ask for no activation after the product."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
@@ -130,58 +146,98 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight.contiguous(), bias)
+        return _onednn_product(x, weight.contiguous(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         grad = grad.contiguous()
-        return (
-            _product(grad, weight.contiguous().T) if wants_x else None,
-            outer_sum(grad, x.contiguous()) if wants_weight else None,
-            grad.flatten(0, -2).sum(0) if wants_bias else None,
-        )
+        grad_x = grad_weight = grad_bias = None
+        if needs_x:
+            grad_x = _onednn_product(grad, weight.contiguous().T)
+        if needs_weight:
+            grad_weight = outer_sum(grad, x.contiguous())
+        if needs_bias:
+            grad_bias = grad.flatten(0, -2).sum(0)
+        return grad_x, grad_weight, grad_bias
 
 
-def in_pieces(of_rows: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """`of_rows(*tensors)` for any number of rows, in bounded memory and with few shapes."""
+def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function(*tensors)` for any number of rows, in bounded memory and with few shapes.
+
+    The function must treat each row on its own. The first rows are repeated as padding.
+    """
     count = len(tensors[0])
-    rows = torch.arange(count + -count % _ROW_MULTIPLE, device=tensors[0].device) % count
-    pieces = [of_rows(*(x[piece] for x in tensors)) for piece in rows.split(QUERIES_AT_ONCE)]
-    return torch.cat(pieces)[:count]
+    device = tensors[0].device
+    padding = -count % _ROW_MULTIPLE
+    padded_rows = torch.arange(count + padding, device=device) % count
+    outputs = []
+    for rows in padded_rows.split(QUERIES_AT_ONCE):
+        piece = (tensor[rows] for tensor in tensors)  # lazy, so that it is freed after the call
+        outputs.append(function(*piece))
+    padded_output = torch.cat(outputs)
+    return padded_output[:count]
 
 
-# Work whose result nobody reads.
+# Forms that skip work whose result nobody reads.
 
 
 def cross_qkv(qkv: nn.Linear, x: Tensor, context: Tensor) -> tuple[Tensor, ...]:
     """The queries of `x`, and the keys and values of `context`."""
     if not is_stock(qkv):
-        return qkv(x).chunk(3, dim=-1)[0], *qkv(context).chunk(3, dim=-1)[1:]
-    sizes = [x.shape[-1], 2 * x.shape[-1]]
-    weights, biases = qkv.weight.split(sizes), qkv.bias.split(sizes)
-    keys_and_values = linear(context, weights[1], biases[1]).chunk(2, dim=-1)
-    return linear(x, weights[0], biases[0]), *keys_and_values
+        queries, _, _ = qkv(x).chunk(3, dim=-1)
+        _, keys, values = qkv(context).chunk(3, dim=-1)
+        return queries, keys, values
+    dim = x.shape[-1]
+    sizes = [dim, 2 * dim]
+    query_weight, key_value_weight = qkv.weight.split(sizes)
+    query_bias, key_value_bias = qkv.bias.split(sizes)
+    keys_and_values = linear(context, key_value_weight, key_value_bias)
+    keys, values = keys_and_values.chunk(2, dim=-1)
+    queries = linear(x, query_weight, query_bias)
+    return queries, keys, values
 
 
-def joined_linear(layer: nn.Linear, own: Tensor, shared: Tensor) -> Tensor:
-    """A layer without a bias on rows (B, Q, C), each followed by its cloud's `shared` (B, 1, D)."""
+def joined_linear(layer: nn.Linear, per_point: Tensor, per_cloud: Tensor) -> Tensor:
+    """A layer without a bias, on `per_point` (B, Q, C) joined with `per_cloud` (B, 1, D).
+
+    The cloud's features go through the layer once, and not once for each point.
+    """
+    _, count, dim = per_point.shape
     if not is_stock(layer):
-        return layer(torch.cat([own, shared.expand(-1, own.shape[1], -1)], dim=-1))
-    dim = own.shape[-1]
-    return linear(own, layer.weight[:, :dim]) + linear(shared, layer.weight[:, dim:])
+        repeated = per_cloud.expand(-1, count, -1)
+        joined = torch.cat([per_point, repeated], dim=-1)
+        return layer(joined)
+    point_weight = layer.weight[:, :dim]
+    point_term = linear(per_point, point_weight)
+    cloud_weight = layer.weight[:, dim:]
+    cloud_term = linear(per_cloud, cloud_weight)
+    return point_term + cloud_term
 
 
 def only_kept(
-    branch: Callable[..., Tensor], kept: Tensor, share: float, x: Tensor, *others: Tensor | None
+    branch: Callable[..., Tensor], kept: Tensor, keep_rate: float, x: Tensor, *others: Tensor | None
 ) -> Tensor:
-    """`branch(x, *others) / share` for the samples that are `kept` (B,), and zero for the rest."""
+    """`branch(x, *others) / keep_rate` for the samples that are `kept` (B,), and 0 for the rest."""
     if not is_eager_cpu(x) or not kept.any():  # a GPU and a compiler want fixed shapes
-        return branch(x, *others) * (kept / share).to(x.dtype)[:, None, None]
-    index = kept.nonzero()[:, 0]
-    output = branch(*(y if y is None else y.index_select(0, index) for y in (x, *others)))
-    return output.new_zeros(x.shape).index_add_(0, index, output, alpha=1 / share)
+        output = branch(x, *others)
+        scale = (kept / keep_rate).to(x.dtype)
+        return output * scale[:, None, None]
+    index = kept.nonzero().squeeze(1)
+    output = branch(*_select_samples(index, x, *others))
+    zeros = output.new_zeros(x.shape)
+    return zeros.index_add_(0, index, output, alpha=1 / keep_rate)
+
+
+def _select_samples(index: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
+    selected: list[Tensor | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            selected.append(None)
+        else:
+            selected.append(tensor.index_select(0, index))
+    return selected
 
 
 # Memory, and the choice of a kernel for attention.
@@ -189,22 +245,32 @@ def only_kept(
 
 def after_gelu(x: Tensor, layers: Callable[[Tensor], Tensor]) -> Tensor:
     """`layers(gelu(x))`. A CPU keeps only `x` for the backward pass, and repeats the GELU."""
-    between = F.gelu(x)
-    if not (between.requires_grad and is_eager_cpu(x) and x.numel() >= _FEWEST_VALUES):
-        return layers(between)
-    address, shape, version = between.data_ptr(), between.shape, between._version
-    source = x.detach()
+    activation = F.gelu(x)
+    if not activation.requires_grad or not is_eager_cpu(x):
+        return layers(activation)
+    if x.numel() < _FEWEST_VALUES:
+        return layers(activation)
+
+    # The hooks must know the activation without holding it, or it would never be freed.
+    address = activation.data_ptr()
+    size = activation.numel()
+    version = activation._version
+    gelu_input = x.detach()
 
     def pack(saved: Tensor) -> Tensor | torch.Size:
-        is_between = saved.data_ptr() == address and saved.numel() == shape.numel()
-        unchanged = saved._version == version and saved.is_contiguous()
-        return saved.shape if is_between and unchanged else saved.detach()
+        is_activation = saved.data_ptr() == address and saved.numel() == size
+        is_unchanged = saved._version == version and saved.is_contiguous()
+        if is_activation and is_unchanged:
+            return saved.shape
+        return saved.detach()
 
     def unpack(packed: Tensor | torch.Size) -> Tensor:
-        return packed if isinstance(packed, Tensor) else F.gelu(source).view(packed)
+        if isinstance(packed, Tensor):
+            return packed
+        return F.gelu(gelu_input).view(packed)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        return layers(between)
+        return layers(activation)
 
 
 def attention_kernels() -> AbstractContextManager[object]:
@@ -213,13 +279,19 @@ def attention_kernels() -> AbstractContextManager[object]:
     torch prefers cuDNN on Hopper and Blackwell. It builds a plan for each new shape, and torch's
     source notes a fault before cuDNN 9.15.1 with lengths that are not multiples of 128, like ours.
     """
-    return sdpa_kernel(_ALL_BUT_CUDNN) if _all_kernels_are_allowed() else nullcontext()
+    if _all_kernels_are_allowed():
+        return sdpa_kernel(_ALL_BUT_CUDNN)
+    return nullcontext()
 
 
 def _all_kernels_are_allowed() -> bool:
     cuda = torch.backends.cuda
-    others = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
-    return cuda.cudnn_sdp_enabled() and all(others)
+    return (
+        cuda.cudnn_sdp_enabled()
+        and cuda.flash_sdp_enabled()
+        and cuda.mem_efficient_sdp_enabled()
+        and cuda.math_sdp_enabled()
+    )
 
 
 # What `torch.compiler.assume_constant_result` does, without its seconds of importing the compiler.

@@ -10,6 +10,7 @@ The wide layers then run only on the patches whose tokens are wanted.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -32,16 +33,26 @@ class Folding(nn.Module):
     plain: Callable[..., Tensor]
 
     def forward(self, offsets: Tensor) -> Tensor:
-        return _fold(self, offsets)(None) if can_fold(self) else self.plain(offsets)
+        if not can_fold(self):
+            return self.plain(offsets)
+        folded = _fold(self, offsets)
+        return _tokens(folded)
 
     def tokens_at(self, offsets: Tensor, index: Tensor, detached: Tensor | None = None) -> Tensor:
         """As `Encoder.tokens_at`. The other patches only count towards BatchNorm's moments."""
-        is_ours = type(self).forward is Folding.forward and is_unhooked(self) and can_fold(self)
-        tokens = _fold(self, offsets) if is_ours else partial(take, self(offsets))
-        learning = tokens(index)
+        has_stock_forward = type(self).forward is Folding.forward and is_unhooked(self)
+        if has_stock_forward and can_fold(self):
+            folded = _fold(self, offsets)
+            select = partial(_tokens, folded)
+        else:
+            all_tokens = self(offsets)
+            select = partial(take, all_tokens)
+        tokens = select(index)
+        if detached is None:
+            return tokens
         with torch.no_grad():
-            fixed = None if detached is None else tokens(detached)
-        return learning if fixed is None else torch.cat([learning, fixed], dim=1)
+            detached_tokens = select(detached)
+        return torch.cat([tokens, detached_tokens], dim=1)
 
 
 def can_fold(net: Folding) -> bool:
@@ -50,74 +61,133 @@ def can_fold(net: Folding) -> bool:
     return (
         is_stock(*linears, net.norm1, net.norm2)
         and all(isinstance(layer, nn.Linear) for layer in linears)
-        and [layer.bias is not None for layer in linears] == [False, True, False, True]
+        and net.linear1.bias is None
+        and net.linear2.bias is not None
+        and net.linear3.bias is None
+        and net.linear4.bias is not None
         and _is_foldable(net.norm1)
         and _is_foldable(net.norm2)
     )
 
 
-def _fold(net: Folding, offsets: Tensor) -> Callable[[Tensor | None], Tensor]:
-    """Fold the layers for patches (B, P, K, inputs). Training updates BatchNorm's statistics.
+class _Folded(NamedTuple):
+    """A batch of patches after the first maximum, and the folded layers that remain to be run."""
 
-    Returns a function from patch indices (B, I), or None for all, to their tokens (B, I, dim).
-    """
-    dtype, patches = net.linear2.bias.dtype, offsets.flatten(0, 1)
+    points: Tensor  # (B, P, K, inputs + 1): the offsets, each followed by a 1
+    weight1: Tensor  # (hidden, inputs + 1): `linear1` and `norm1`
+    weight3: Tensor  # (wide, hidden): `linear2`, the points' half of `linear3`, and `norm2`
+    patch_bias: Tensor  # (B, P, wide): all that these layers add to each point of a patch
+    weight4: Tensor  # (dim, wide)
+    bias4: Tensor  # (dim,)
+
+
+def _fold(net: Folding, offsets: Tensor) -> _Folded:
+    """Fold the layers for patches (B, P, K, inputs). Training updates BatchNorm's statistics."""
+    dtype = net.linear2.bias.dtype
+    batch, patch_count, patch_size, _ = offsets.shape
+    patches = offsets.flatten(0, 1)
     with without_autocast(offsets):
-        first = _fold_first_layer(net, _at_least_float32(patches)).to(dtype)
+        weight1 = _fold_first_layer(net, _at_least_float32(patches))
+        weight1 = weight1.to(dtype)
     # The shift rides along as a last input, which saves a pass over the output.
     points = F.pad(offsets, (0, 1), value=1.0)
     weight2 = net.linear2.weight
-    peak, means, scatter = _first_maximum(points.flatten(0, 1), first, weight2, net.norm2.training)
+    with_moments = net.norm2.training
+    patch_points = points.flatten(0, 1)
+    maxima, means, scatter = _first_maximum(patch_points, weight1, weight2, with_moments)
 
     with without_autocast(offsets):
-        on_peak, on_features = _at_least_float32(net.linear3.weight).chunk(2, dim=1)
-        bias2 = _at_least_float32(net.linear2.bias)
-        per_point = on_features @ _at_least_float32(weight2)  # (wide, hidden)
-        per_patch = linear(peak + bias2, on_peak, on_features @ bias2)  # (B * P, wide)
+        weight3, patch_bias = _merge_middle_layers(net, weight2, maxima)
         if means is None or scatter is None:
-            scale, shift = _affine(net.norm2)
+            scale, shift = _running_affine(net.norm2)
         else:
-            # The total variance is the variance within patches plus that between their means.
-            rows = patches.shape[0] * patches.shape[1]
-            within = _output_variance(scatter / rows, per_point)
-            patch_means = linear(means, per_point) + per_patch
-            mean = patch_means.mean(0)
-            between = (patch_means - mean).square().mean(0)
-            scale, shift = _batch_affine(net.norm2, mean, within + between, rows)
-        per_point = (per_point * scale[:, None]).to(dtype)
-        per_patch = torch.addcmul(shift, per_patch, scale).unflatten(0, offsets.shape[:2])
-    weights, bias = (first, per_point, net.linear4.weight), net.linear4.bias
+            rows = batch * patch_count * patch_size
+            covariance = scatter / rows
+            mean, variance = _merged_moments(weight3, patch_bias, means, covariance)
+            scale, shift = _batch_affine(net.norm2, mean, variance, rows)
+        weight3 = weight3 * scale.unsqueeze(1)
+        weight3 = weight3.to(dtype)
+        patch_bias = torch.addcmul(shift, patch_bias, scale)
+        patch_bias = patch_bias.unflatten(0, (batch, patch_count))
+    return _Folded(points, weight1, weight3, patch_bias, net.linear4.weight, net.linear4.bias)
 
-    def tokens(index: Tensor | None) -> Tensor:
-        own, added = (x if index is None else take(x, index) for x in (points, per_patch))
-        maxima = _second_maximum(own.flatten(0, 1), added.flatten(0, 1), *weights)
-        return (maxima + bias).unflatten(0, own.shape[:2])
 
-    return tokens
+def _tokens(folded: _Folded, index: Tensor | None = None) -> Tensor:
+    """The tokens (B, I, dim) of the patches at `index` (B, I), or by default of all patches."""
+    points, weight1, weight3, patch_bias, weight4, bias4 = folded
+    if index is not None:
+        points = take(points, index)
+        patch_bias = take(patch_bias, index)
+    batch_shape = points.shape[:2]
+    points = points.flatten(0, 1)
+    patch_bias = patch_bias.flatten(0, 1)
+    maxima = _second_maximum(points, patch_bias, weight1, weight3, weight4)
+    tokens = maxima + bias4
+    return tokens.unflatten(0, batch_shape)
 
 
 def _fold_first_layer(net: Folding, patches: Tensor) -> Tensor:
     """`linear1` and `norm1` as one matrix (hidden, inputs + 1), whose last column is the shift."""
     weight = _at_least_float32(net.linear1.weight)
     if net.norm1.training:
-        rows = patches.flatten(0, 1)
-        mean = rows.mean(0)
-        centred = rows - mean
-        variance = _output_variance(centred.T @ centred / len(rows), weight)
-        scale, shift = _batch_affine(net.norm1, weight @ mean, variance, len(rows))
+        points = patches.flatten(0, 1)
+        rows = len(points)
+        input_mean = points.mean(0)
+        centred = points - input_mean
+        covariance = centred.T @ centred / rows
+        variance = _output_variance(covariance, weight)
+        mean = weight @ input_mean
+        scale, shift = _batch_affine(net.norm1, mean, variance, rows)
     else:
-        scale, shift = _affine(net.norm1)
-    return torch.cat([weight * scale[:, None], shift[:, None]], dim=1)
+        scale, shift = _running_affine(net.norm1)
+    scaled_weight = weight * scale.unsqueeze(1)
+    shift_column = shift.unsqueeze(1)
+    return torch.cat([scaled_weight, shift_column], dim=1)
+
+
+def _merge_middle_layers(net: Folding, weight2: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
+    """`linear2` and `linear3` as one weight (wide, hidden), and a bias (patches, wide).
+
+    `linear3` reads a patch's maximum followed by a point's features. Its half for the maximum gives
+    the same for every point of the patch, so that half goes into the bias.
+    """
+    weight3 = _at_least_float32(net.linear3.weight)
+    maximum_weight, point_weight = weight3.chunk(2, dim=1)
+    bias2 = _at_least_float32(net.linear2.bias)
+    merged_weight = point_weight @ _at_least_float32(weight2)
+    patch_features = maxima + bias2
+    merged_bias = point_weight @ bias2
+    patch_bias = linear(patch_features, maximum_weight, merged_bias)
+    return merged_weight, patch_bias
+
+
+def _merged_moments(
+    weight: Tensor, patch_bias: Tensor, input_means: Tensor, input_covariance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of the merged layer's output, over all points of all patches.
+
+    The input is known by each patch's mean, and by its covariance within patches. The total
+    variance is the variance within patches plus the variance between their means.
+    """
+    within_patches = _output_variance(input_covariance, weight)
+    patch_means = linear(input_means, weight) + patch_bias
+    mean = patch_means.mean(0)
+    deviations = patch_means - mean
+    between_patches = deviations.square().mean(0)
+    return mean, within_patches + between_patches
 
 
 def _output_variance(covariance: Tensor, weight: Tensor) -> Tensor:
     """The variance of each output of a linear layer whose input has this covariance."""
-    return ((weight @ covariance) * weight).sum(1).clamp_min(0)
+    variance = ((weight @ covariance) * weight).sum(1)
+    return variance.clamp_min(0)  # rounding can make it negative
 
 
 def _at_least_float32(x: Tensor) -> Tensor:
     """For moments: a sum of squares over a batch's points is far beyond float16's 65,504."""
-    return x if x.dtype == torch.float64 else x.float()
+    if x.dtype == torch.float64:
+        return x
+    return x.float()
 
 
 # BatchNorm from known moments, as a scale and a shift that fold into the layer before it.
@@ -141,23 +211,40 @@ def _batch_affine(
     if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
         # Training gives every rank the same number of rows, so plain averages are right.
         ranks = dist.get_world_size()
-        local_mean, mean = mean, _SumOverRanks.apply(mean) / ranks
-        variance = _SumOverRanks.apply(variance + (local_mean - mean).square()) / ranks
+        local_mean = mean
+        mean = _SumOverRanks.apply(local_mean) / ranks
+        deviation = local_mean - mean
+        local_variance = variance + deviation.square()  # about the mean of all ranks
+        variance = _SumOverRanks.apply(local_variance) / ranks
         rows *= ranks
     with torch.no_grad():
-        unbiased = variance * (rows / max(rows - 1, 1))
-        for name, moment in (("running_mean", mean), ("running_var", unbiased)):
-            running = norm.get_buffer(name)
-            running.lerp_(moment.to(running.dtype), norm.momentum or 0.0)
+        bessel_correction = rows / max(rows - 1, 1)
+        _update_running(norm, "running_mean", mean)
+        _update_running(norm, "running_var", variance * bessel_correction)
         norm.get_buffer("num_batches_tracked").add_(1)
     return _affine(norm, mean, variance)
 
 
-def _affine(norm: nn.BatchNorm1d, *moments: Tensor) -> tuple[Tensor, Tensor]:
-    """What `norm` does with a mean and a variance: by default, as in evaluation, its own."""
-    mean, variance = moments or (norm.get_buffer("running_mean"), norm.get_buffer("running_var"))
-    scale = norm.weight * torch.rsqrt(_at_least_float32(variance) + norm.eps)
-    return scale, norm.bias - mean * scale
+def _update_running(norm: nn.BatchNorm1d, name: str, moment: Tensor) -> None:
+    running = norm.get_buffer(name)
+    momentum = norm.momentum or 0.0
+    running.lerp_(moment.to(running.dtype), momentum)
+
+
+def _running_affine(norm: nn.BatchNorm1d) -> tuple[Tensor, Tensor]:
+    """What `norm` does in evaluation, where it uses its running statistics."""
+    mean = norm.get_buffer("running_mean")
+    variance = norm.get_buffer("running_var")
+    return _affine(norm, mean, variance)
+
+
+def _affine(norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and the shift that `norm` applies to an input with these moments."""
+    variance = _at_least_float32(variance)
+    inverse_std = torch.rsqrt(variance + norm.eps)
+    scale = norm.weight * inverse_std
+    shift = norm.bias - mean * scale
+    return scale, shift
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -177,50 +264,54 @@ def _sum_over_ranks(x: Tensor) -> Tensor:
 
 
 # The two passes over the points (patches, K, inputs), each ending in a maximum over a patch. Both
-# begin with `hidden = relu(points @ first.T)`, which is cheaper to compute twice than to keep.
+# begin with `hidden = relu(points @ weight1.T)`, which is cheaper to compute twice than to keep.
 # On a CPU, `cpu.py` computes the same. It imports numba, which a GPU does without.
 
 
 def _first_maximum(
-    points: Tensor, first: Tensor, weight: Tensor, with_moments: bool
+    points: Tensor, weight1: Tensor, weight2: Tensor, with_moments: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """`max(hidden @ weight.T)`, and if asked for, the moments of `hidden`.
+    """`max(hidden @ weight2.T)`, and if asked for, the moments of `hidden`.
 
-    They are each patch's mean (patches, hidden), and the sum of the outer products of the points'
-    deviations from their patch's mean (hidden, hidden).
+    The moments are each patch's mean (patches, hidden), and the scatter matrix (hidden, hidden):
+    the sum of the outer products of the points' deviations from their patch's mean.
     """
     if _suits_cpu_kernels(points) and not points.requires_grad:
         from point2vec.nn.fast import cpu
 
         with without_autocast(points):
-            return cpu.first_maximum(points, first, weight, with_moments)
-    hidden = (points @ first.T).relu()
-    peak = linear(hidden, weight).amax(1)
+            return cpu.first_maximum(points, weight1, weight2, with_moments)
+    hidden = (points @ weight1.T).relu()
+    maxima = linear(hidden, weight2).amax(1)
     if not with_moments:
-        return peak, None, None
+        return maxima, None, None
     with without_autocast(points):
         hidden = _at_least_float32(hidden)
         means = hidden.mean(1)
-        centred = (hidden - means.detach()[:, None]).flatten(0, 1)  # a variance is flat in its mean
-        return peak, means, centred.T @ centred
+        # The gradient of a variance with respect to its mean is zero, so none need be computed.
+        centred = hidden - means.detach().unsqueeze(1)
+        centred = centred.flatten(0, 1)
+        scatter = centred.T @ centred
+    return maxima, means, scatter
 
 
 def _second_maximum(
-    points: Tensor, per_patch: Tensor, first: Tensor, per_point: Tensor, last: Tensor
+    points: Tensor, patch_bias: Tensor, weight1: Tensor, weight3: Tensor, weight4: Tensor
 ) -> Tensor:
-    """`max(relu(hidden @ per_point.T + per_patch) @ last.T)`, which is (patches, dim)."""
+    """`max(relu(hidden @ weight3.T + patch_bias) @ weight4.T)`, which is (patches, dim)."""
     if _suits_cpu_kernels(points) and not points.requires_grad:
         from point2vec.nn.fast import cpu
 
         with without_autocast(points):
-            return cpu.second_maximum(points, per_patch, first, per_point, last)
-    wide = linear((points @ first.T).relu(), per_point)
-    wide = (wide + per_patch[:, None].to(wide.dtype)).relu_()  # stays half under autocast
-    return linear(wide, last).amax(1)
+            return cpu.second_maximum(points, patch_bias, weight1, weight3, weight4)
+    wide = linear((points @ weight1.T).relu(), weight3)
+    wide = wide + patch_bias.unsqueeze(1).to(wide.dtype)  # stays half under autocast
+    wide.relu_()
+    return linear(wide, weight4).amax(1)
 
 
 def neighbour_maximum(values: Tensor, neighbours: Tensor) -> Tensor:
-    """The maximum of values (M, C) over the rows (M, K) that each row looks at, as (M, C)."""
+    """The maximum of values (M, C) over each row's neighbours (M, K), as (M, C)."""
     if _suits_cpu_kernels(values):
         from point2vec.nn.fast import cpu
 
