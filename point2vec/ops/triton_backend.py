@@ -8,14 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from point2vec.ops import torch_backend
+
 DEVICES = ("cpu",) if triton.knobs.runtime.interpret else ("cuda",)
 POINTS_IN_REGISTERS = 8192  # at four words each, half of a multiprocessor's registers
 STREAMED_TILE = 4096
-DISTANCES_PER_PROGRAM = 2048
+DISTANCES_PER_PROGRAM = 2048  # a search of smaller clouds gives each program several queries
+NEIGHBOURS_IN_REGISTERS = 2048  # the longest list of nearest points that fits beside a tile
 SMALLEST_TILE = 32  # a warp
 POINTS_PER_WARP = 256
 MAX_WARPS = 16
-SEARCH_WARPS = DISTANCES_PER_PROGRAM // POINTS_PER_WARP
 
 FARTHEST = tl.constexpr(2**31 - 1)  # no distance and no index is larger
 NO_POINT = tl.constexpr(2**63 - 1)  # above every key
@@ -40,12 +42,23 @@ def farthest_point_sample(points: Tensor, count: int, start: Tensor) -> Tensor:
 def knn(queries: Tensor, points: Tensor, k: int) -> Tensor:
     batch, query_count, _ = queries.shape
     size = points.shape[1]
+    if size > POINTS_IN_REGISTERS and k > NEIGHBOURS_IN_REGISTERS:
+        return torch_backend.knn(queries, points, k)  # at such a k, the search is mostly a sort
+
     groups = points.new_empty((batch, query_count, k), dtype=torch.int64)
-    tile = min(_tile_for(size), DISTANCES_PER_PROGRAM)
-    rows = DISTANCES_PER_PROGRAM // tile
-    programs = batch * triton.cdiv(query_count, rows)
-    launch = _launcher(nearest_in_registers, programs, SEARCH_WARPS)
-    launch(queries, points, groups, query_count, size, k, ROWS=rows, TILE=tile)
+    if size <= POINTS_IN_REGISTERS:
+        tile = _tile_for(size)
+        rows = max(1, DISTANCES_PER_PROGRAM // tile)
+        programs = batch * triton.cdiv(query_count, rows)
+        warps = _warps_for(rows * tile)
+        launch = _launcher(nearest_in_registers, programs, warps)
+        launch(queries, points, groups, query_count, size, k, ROWS=rows, TILE=tile)
+    else:
+        programs = batch * query_count
+        slots = _tile_for(k)
+        warps = _warps_for(DISTANCES_PER_PROGRAM)
+        launch = _launcher(nearest_streamed, programs, warps)
+        launch(queries, points, groups, query_count, size, k, SLOTS=slots, TILE=STREAMED_TILE)
     return groups
 
 
@@ -57,7 +70,8 @@ def ball_query(queries: Tensor, points: Tensor, k: int, radius: float) -> Tensor
     rows = DISTANCES_PER_PROGRAM // tile
     programs = batch * triton.cdiv(query_count, rows)
     squared_radius = radius * radius
-    launch = _launcher(search_in_ball, programs, SEARCH_WARPS)
+    warps = _warps_for(DISTANCES_PER_PROGRAM)
+    launch = _launcher(search_in_ball, programs, warps)
     launch(queries, points, groups, query_count, size, k, squared_radius, ROWS=rows, TILE=tile)
     return groups
 
@@ -187,8 +201,8 @@ def _farthest_index(distances: tl.tensor, indices: tl.tensor) -> tl.tensor:
     return tl.min(tied_indices, axis=0)
 
 
-# In a search, one program takes ROWS queries of a cloud, and its points TILE at a time. They are
-# ranked by a key, the distance's bits above the index, so the lowest index wins a tie.
+# In a search, one program takes one or more queries of a cloud, and computes each distance once.
+# Points are ranked by a key, the distance's bits above the index, so the lowest index wins a tie.
 
 
 @triton.jit
@@ -224,7 +238,7 @@ def nearest_in_registers(
     size: tl.int32,
     k: tl.int32,
     ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr,  # at least size
 ) -> None:
     cloud, rows = _program_queries(query_count, ROWS)
     queries += cloud * query_count * 3
@@ -233,20 +247,62 @@ def nearest_in_registers(
     groups += batch_rows * k
     query = load_points(queries, rows, query_count)  # each coordinate (ROWS, 1)
     is_query = rows < query_count
-    columns = tl.arange(0, TILE)[None, :]
 
-    # Each pass finds the smallest key above the one before, so any k fits in registers.
-    # The first tile is the whole of most clouds. Its keys are kept; the others are recomputed.
-    first_keys = _keys(_distances(query, points, columns, size), columns, size)
-    previous = tl.full([ROWS, 1], -1, tl.int64)
+    indices = tl.arange(0, TILE)[None, :]
+    distances = _distances(query, points, indices, size)  # (ROWS, TILE)
+    keys = _keys(distances, indices, size)
     for rank in range(k):
-        candidates = tl.where(first_keys > previous, first_keys, NO_POINT)
-        for offset in range(TILE, size, TILE):
-            indices = offset + columns
-            keys = _keys(_distances(query, points, indices, size), indices, size)
-            candidates = tl.minimum(candidates, tl.where(keys > previous, keys, NO_POINT))
-        previous = tl.min(candidates, axis=1, keep_dims=True)
-        tl.store(groups + rank, previous & INDEX_MASK, mask=is_query)
+        nearest_key = tl.min(keys, axis=1, keep_dims=True)
+        nearest = nearest_key & INDEX_MASK
+        tl.store(groups + rank, nearest, mask=is_query)
+        keys = tl.where(keys == nearest_key, NO_POINT, keys)
+
+
+@triton.jit(do_not_specialize=["query_count", "size", "k"])
+def nearest_streamed(
+    queries: tl.tensor,  # (B, query_count, 3)
+    points: tl.tensor,  # (B, size, 3)
+    groups: tl.tensor,  # (B, query_count, k)
+    query_count: tl.int32,
+    size: tl.int32,
+    k: tl.int32,
+    SLOTS: tl.constexpr,  # at least k
+    TILE: tl.constexpr,
+) -> None:
+    """kNN for one query. The cloud passes by in tiles, and a list keeps the k best keys so far."""
+    batch_row = tl.program_id(0).to(tl.int64)
+    cloud = batch_row // query_count
+    queries += cloud * query_count * 3
+    points += cloud * size * 3
+    groups += batch_row * k
+    query = load_points(queries, batch_row % query_count, query_count)
+
+    # The list is in no order. Its slots start with distinct keys above those of all points, so
+    # that exactly one slot holds the worst key. Spare slots hold -1, which is never the worst.
+    slots = tl.arange(0, SLOTS)
+    is_used = slots < k
+    placeholders = NO_POINT - slots.to(tl.int64)
+    best_keys = tl.where(is_used, placeholders, -1)
+    worst_key = tl.max(best_keys, axis=0)
+
+    for offset in range(0, size, TILE):
+        indices = offset + tl.arange(0, TILE)
+        distances = _distances(query, points, indices, size)
+        keys = _keys(distances, indices, size)
+        # The tile's nearest point replaces the list's worst, for as long as it is nearer. That
+        # happens at most k times a tile, and seldom once the list holds near points.
+        nearest_key = tl.min(keys, axis=0)
+        while nearest_key < worst_key:
+            best_keys = tl.where(best_keys == worst_key, nearest_key, best_keys)
+            worst_key = tl.max(best_keys, axis=0)
+            keys = tl.where(keys == nearest_key, NO_POINT, keys)
+            nearest_key = tl.min(keys, axis=0)
+
+    best_keys = tl.where(is_used, best_keys, NO_POINT)
+    for rank in range(k):
+        next_key = tl.min(best_keys, axis=0)
+        tl.store(groups + rank, next_key & INDEX_MASK)
+        best_keys = tl.where(best_keys == next_key, NO_POINT, best_keys)
 
 
 @triton.jit(do_not_specialize=["query_count", "size", "k"])

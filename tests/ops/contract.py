@@ -87,7 +87,8 @@ class BackendContract:
 
     @pytest.mark.parametrize("kind", clouds.KINDS)
     @pytest.mark.parametrize(
-        ("query_count", "size", "k"), [(1, 1, 1), (3, 33, 33), (70, 64, 3), (2, 4100, 4)]
+        ("query_count", "size", "k"),
+        [(1, 1, 1), (3, 33, 33), (70, 64, 3), (2, 4100, 4), (2, 8200, 5)],
     )
     def test_knn(self, kind, query_count, size, k):
         self.check_knn(kind(2, query_count, seed=1), kind(2, size), k)

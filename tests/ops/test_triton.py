@@ -20,5 +20,6 @@ def test_interpreted():
 def test_compiles_ahead_of_time(tmp_path):
     arguments = "-m", "tests.ops.triton_compiled", "80", "90"
     compiled = run_python(*arguments, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
-    kernels = {"sample_in_registers", "sample_in_memory", "nearest_in_registers", "search_in_ball"}
+    kernels = {"sample_in_registers", "sample_in_memory", "search_in_ball"}
+    kernels |= {"nearest_in_registers", "nearest_streamed"}
     assert set(compiled.split()) == {f"{name}@{sm}" for name in kernels for sm in (80, 90)}
