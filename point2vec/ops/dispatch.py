@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from point2vec.ops.triton_tools import describe_missing_tools
 from point2vec.utils.errors import UserError, warn
 
 BACKENDS = ("triton", "pytorch3d", "numba", "torch")  # each is named after its library
@@ -213,12 +214,19 @@ def find_problem(name: str, device: torch.device) -> str | None:
         if name in CHECKED_ON_FIRST_USE:
             return find_disagreement(kernels, device)
     except Exception as error:  # compilers, drivers and binary extensions fail in many ways
-        return _describe_failure(error)
+        failure = _describe_failure(error)
+        if name == "triton" and device.type == "cuda":
+            # Only a failure is diagnosed: Triton needs no tools while its cache holds their output.
+            missing_tools = describe_missing_tools()
+            if missing_tools is not None:
+                return f"{missing_tools} Here {failure}"
+        return failure
     return None
 
 
 def _describe_failure(error: Exception) -> str:
-    return f"it failed with {type(error).__name__}: {error}"
+    message = str(error).rstrip(".")  # the caller ends the sentence
+    return f"it failed with {type(error).__name__}: {message}"
 
 
 def find_disagreement(kernels: ModuleType, device: torch.device) -> str | None:
