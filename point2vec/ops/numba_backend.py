@@ -491,9 +491,8 @@ def find_in_ball(
 
     for cloud in _clouds_among_rows(query_count, first, stop):
         xyz = points[cloud].T.copy()
-        cloud_queries = queries[cloud]
         for query in _queries_among_rows(cloud, query_count, first, stop):
-            position = _position(cloud_queries, query)
+            position = _position(queries[cloud], query)
             for i in range(size):
                 distances[i] = _distance_to_column(position, xyz, i)
 

@@ -22,5 +22,5 @@ class TestInterpreted(TritonContract):
             return distances
 
         monkeypatch.setattr(triton_backend, "distance_bits", counting)
-        self.check_knn(clouds.scattered(1, 2, seed=1), clouds.scattered(1, size), 5)
+        triton_backend.knn(clouds.scattered(1, 2, seed=1), clouds.scattered(1, size), 5)
         assert sum(counts) == 2 * size
