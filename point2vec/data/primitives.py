@@ -7,19 +7,26 @@ from numpy.typing import ArrayLike, NDArray
 
 Surface = NDArray[np.float64]  # (triangles, 3 corners, xyz)
 Assembly = dict[str, list[Surface]]  # part name -> its pieces
-_AROUND = np.linspace(0, 2 * np.pi, 17)
-_COS, _SIN = np.cos(_AROUND), np.sin(_AROUND)
+_ANGLES = np.linspace(0, 2 * np.pi, 17)  # a circle has 16 sides
+_COS = np.cos(_ANGLES)
+_SIN = np.sin(_ANGLES)
+_TUBE_COS = _COS[::2]  # the cross-section of a thin tube has 8
+_TUBE_SIN = _SIN[::2]
+_PLANE_OF_ROTATION = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}
 
 
 def lathe(radii: ArrayLike, heights: ArrayLike) -> Surface:
     """A profile spun about the y axis. A radius of 0 closes an end."""
-    radius, height = np.asarray(radii)[:, None], np.asarray(heights)[:, None]
+    radius = np.asarray(radii)[:, None]
+    height = np.asarray(heights)[:, None]
     return _triangulate(radius * _COS, height, radius * _SIN)
 
 
 def disc(radius: float, bottom: float, top: float) -> Surface:
     """A closed upright cylinder."""
-    return lathe([0, radius, radius, 0], [bottom, bottom, top, top])
+    radii = [0, radius, radius, 0]
+    heights = [bottom, bottom, top, top]
+    return lathe(radii, heights)
 
 
 def box(centre: ArrayLike, size: ArrayLike) -> Surface:
@@ -33,52 +40,91 @@ def ellipsoid(centre: ArrayLike, radii: ArrayLike) -> Surface:
 def rod(start: ArrayLike, end: ArrayLike, radius: float, taper: float = 1.0) -> Surface:
     """An open tube between two points, `taper` times as thick at its end as at its start."""
     along = np.subtract(end, start)
-    across = np.linalg.svd(along[None])[2][1:]  # two unit vectors at right angles to the rod
-    ring = radius * (_COS[::2, None] * across[0] + _SIN[::2, None] * across[1])
-    rings = np.stack([ring, taper * ring + along]) + np.asarray(start)
-    return _triangulate(*rings.transpose(2, 0, 1))
+    start_ring = radius * _unit_ring(along)
+    end_ring = taper * start_ring + along
+    rings = np.stack([start_ring, end_ring]) + np.asarray(start)
+    x, y, z = rings.transpose(2, 0, 1)
+    return _triangulate(x, y, z)
+
+
+def _unit_ring(direction: np.ndarray) -> np.ndarray:
+    """The corners of a tube's cross-section, of radius 1 and at right angles to a direction."""
+    basis = np.linalg.svd(direction[None]).Vh  # its first vector lies along the direction
+    _, first, second = basis
+    return _TUBE_COS[:, None] * first + _TUBE_SIN[:, None] * second
 
 
 def arc(radius: float, thickness: float, start: float, stop: float) -> Surface:
     """A piece of a torus in the xy plane, between two angles from the x axis."""
     angle = np.linspace(start, stop, 13)[:, None]
-    reach = radius + thickness * _COS[::2]
-    return _triangulate(reach * np.cos(angle), reach * np.sin(angle), thickness * _SIN[::2])
+    from_axis = radius + thickness * _TUBE_COS
+    x = from_axis * np.cos(angle)
+    y = from_axis * np.sin(angle)
+    z = thickness * _TUBE_SIN
+    return _triangulate(x, y, z)
+
+
+def shifted(surface: Surface, x: float = 0, y: float = 0, z: float = 0) -> Surface:
+    return surface + np.array([x, y, z])
 
 
 def turned(surface: Surface, axis: str, angle: float) -> Surface:
     """Rotated about the axis "x", "y" or "z", by the right-hand rule."""
-    first, second = {"x": (1, 2), "y": (2, 0), "z": (0, 1)}[axis]
+    first, second = _PLANE_OF_ROTATION[axis]
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     rotation = np.eye(3)
-    rotation[first, first] = rotation[second, second] = np.cos(angle)
-    rotation[first, second], rotation[second, first] = np.sin(angle), -np.sin(angle)
-    return (surface.reshape(-1, 3) @ rotation).reshape(surface.shape)
+    rotation[first, first] = cos
+    rotation[first, second] = sin
+    rotation[second, first] = -sin
+    rotation[second, second] = cos
+    corners = surface.reshape(-1, 3) @ rotation
+    return corners.reshape(surface.shape)
 
 
 def mirrored(pieces: Sequence[Surface], axis: str) -> list[Surface]:
     """The pieces, and their mirror images along an axis."""
-    flip = np.array([-1 if name == axis else 1 for name in "xyz"])
-    return [*pieces, *(piece * flip for piece in pieces)]
+    signs = np.ones(3)
+    signs["xyz".index(axis)] = -1
+    images = [piece * signs for piece in pieces]
+    return [*pieces, *images]
 
 
 def radial(piece: Surface, count: int) -> list[Surface]:
     """Copies spaced evenly about the y axis."""
-    return [turned(piece, "y", 2 * np.pi * index / count) for index in range(count)]
+    copies = []
+    for index in range(count):
+        angle = 2 * np.pi * index / count
+        copies.append(turned(piece, "y", angle))
+    return copies
 
 
 def _triangulate(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Surface:
     """Two triangles for each cell of a grid. The coordinates broadcast to the shape of `x`."""
     grid = np.empty((*x.shape, 3))
-    grid[..., 0], grid[..., 1], grid[..., 2] = x, y, z
-    a, b, c, d = grid[:-1, :-1], grid[:-1, 1:], grid[1:, 1:], grid[1:, :-1]
-    return np.concatenate([a, b, c, a, c, d], axis=-1).reshape(-1, 3, 3)
+    grid[..., 0] = x
+    grid[..., 1] = y
+    grid[..., 2] = z
+    top_left = grid[:-1, :-1]
+    top_right = grid[:-1, 1:]
+    bottom_right = grid[1:, 1:]
+    bottom_left = grid[1:, :-1]
+    upper_triangles = [top_left, top_right, bottom_right]
+    lower_triangles = [top_left, bottom_right, bottom_left]
+    corners = np.concatenate(upper_triangles + lower_triangles, axis=-1)
+    return corners.reshape(-1, 3, 3)
 
 
-_CUBE = _triangulate(  # a square spun through the four corners, closed at both ends
-    np.outer([0, 0.5, 0.5, 0], [1, -1, -1, 1, 1]),
-    np.array([[-0.5], [-0.5], [0.5], [0.5]]),
-    np.outer([0, 0.5, 0.5, 0], [1, 1, -1, -1, 1]),
-)
+def _unit_cube() -> Surface:
+    """A square profile spun through the four corners, and closed at both ends."""
+    half_widths = [0, 0.5, 0.5, 0]
+    x = np.outer(half_widths, [1, -1, -1, 1, 1])
+    y = np.array([-0.5, -0.5, 0.5, 0.5])
+    z = np.outer(half_widths, [1, 1, -1, -1, 1])
+    return _triangulate(x, y[:, None], z)
+
+
+_CUBE = _unit_cube()
 _SPHERE = lathe(_SIN[:9], _COS[:9])
 
 
@@ -87,10 +133,14 @@ def sample_surface(
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Independent points (count, 3), and the triangle that each lies on (count,)."""
     origins = surface[:, 0]
-    first, second = surface[:, 1] - origins, surface[:, 2] - origins
-    areas = np.linalg.norm(np.cross(first, second), axis=1)
-    chosen = random.choice(len(surface), count, p=areas / areas.sum())
+    first_edges = surface[:, 1] - origins
+    second_edges = surface[:, 2] - origins
+    normals = np.cross(first_edges, second_edges)
+    areas = np.linalg.norm(normals, axis=1)
+    triangles = random.choice(len(surface), count, p=areas / areas.sum())
     u, v = random.random((2, count, 1))
-    outside = u + v > 1  # fold the far half of the parallelogram back onto the triangle
-    u, v = np.where(outside, 1 - u, u), np.where(outside, 1 - v, v)
-    return origins[chosen] + u * first[chosen] + v * second[chosen], chosen
+    is_outside = u + v > 1  # fold the far half of the parallelogram back onto the triangle
+    u = np.where(is_outside, 1 - u, u)
+    v = np.where(is_outside, 1 - v, v)
+    points = origins[triangles] + u * first_edges[triangles] + v * second_edges[triangles]
+    return points, triangles

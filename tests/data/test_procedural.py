@@ -5,7 +5,10 @@ import pytest
 from scipy.spatial import KDTree
 
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.data.procedural import SHAPES_AN_EPOCH, Part, ProceduralSet, sample_parts, templates
+from point2vec.data.procedural import SHAPES_AN_EPOCH, ProceduralSet
+from point2vec.data.shapes.composition import Part
+from point2vec.data.shapes.sampling import sample_parts
+from point2vec.data.shapes.templates import templates
 from tests.support.runs import assert_same_weights, cli, fit, refused, tiny
 
 SHAPES = ProceduralSet(Preprocessing(256))
@@ -37,8 +40,8 @@ def test_shapes_are_varied_and_often_symmetric():
 def test_points_are_uniform_by_area():
     box = Part(templates().kinds["box"][0], [1, 2, 3], [0, 0, 0])
     points = sample_parts([box], 20_000, np.random.default_rng(0))
-    shares = np.isclose(np.abs(points), [1, 2, 3]).mean(0)
-    np.testing.assert_allclose(shares, np.array([6, 3, 2]) / 11, atol=0.015)
+    fractions = np.isclose(np.abs(points), [1, 2, 3]).mean(0)
+    np.testing.assert_allclose(fractions, np.array([6, 3, 2]) / 11, atol=0.015)
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The geometry behind the generated objects and the procedural shapes."""
