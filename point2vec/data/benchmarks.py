@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from point2vec.cloud import Cloud, Parts
+from point2vec.cloud import UNLABELLED, Cloud, Parts
 from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.config import DataConfig
 from point2vec.data.downloads import how_to_get
@@ -34,11 +34,8 @@ SCANOBJECTNN_CLASSES = (
     *("bag", "bin", "box", "cabinet", "chair", "desk", "display", "door"),
     *("shelf", "table", "bed", "pillow", "sink", "sofa", "toilet"),
 )
-_SCAN_SPLITS = [
-    name + background
-    for name in ("main_split", "split1", "split2", "split3", "split4")
-    for background in ("", "_nobg")
-]
+_SPLITS_WITH_BACKGROUND = ["main_split", "split1", "split2", "split3", "split4"]
+_SCAN_SPLITS = _SPLITS_WITH_BACKGROUND + [f"{name}_nobg" for name in _SPLITS_WITH_BACKGROUND]
 _SCAN_VARIANTS = {
     "OBJ-BG": "",
     "OBJ-ONLY": "",
@@ -81,12 +78,13 @@ def find_benchmark(root: Path, config: DataConfig) -> Catalog | None:
     }
     for name, find in finders.items():
         try:
-            if catalog := find(root, config):
-                return replace(catalog, download=name)
+            catalog = find(root, config)
         except NoSuchVariant:
             raise
         except UserError as error:
             raise UserError(f"{error}{how_to_get(root, name)}") from error
+        if catalog is not None:
+            return replace(catalog, download=name)
     return None
 
 
@@ -94,32 +92,51 @@ def _shapenet55(root: Path, config: DataConfig) -> Catalog | None:
     """shapenet_pc/<synset>-<id>.npy with lists of the splits, or shapenet_{train,test}.npz."""
     if root.name == "shapenet_pc":
         root = root.parent
-    clouds, lists = root / "shapenet_pc", root / "ShapeNet-55"
+    clouds_dir = root / "shapenet_pc"
+    lists_dir = root / "ShapeNet-55"
     has_archives = any(root.glob("shapenet_t*.npz"))
-    if not (clouds.is_dir() or lists.is_dir() or has_archives):
+    if not (clouds_dir.is_dir() or lists_dir.is_dir() or has_archives):
         return None
-    if (training_list := config.variant or "train") not in _SHAPENET_LISTS:
+    training_list = config.variant or "train"
+    if training_list not in _SHAPENET_LISTS:
         known = ", ".join(_SHAPENET_LISTS)
         raise NoSuchVariant(f"data.variant is {training_list!r}; ShapeNet55 has {known}.")
-    if has_archives and not clouds.is_dir() and training_list == "train":
+    if has_archives and not clouds_dir.is_dir() and training_list == "train":
         return _from_archives(root)
-    names = sorted(path.name for path in clouds.glob("[!.]*.npy"))
-    require(names, f"{clouds}: is missing or has no .npy files, so ShapeNet55 is incomplete.")
-    synsets = sorted({_synset(name) for name in names})
-    label_of = {synset: label for label, synset in enumerate(synsets)}
 
-    def entries(names: list[str]) -> list[Entry]:
-        return [Entry(clouds / name, label_of.get(_synset(name), -1)) for name in names]
+    synsets = _synsets_in(clouds_dir)
+    if not lists_dir.is_dir():
+        lists_dir = root
+    train_listing = lists_dir / f"{training_list}.txt"
+    test_listing = lists_dir / "test.txt"
+    if not (train_listing.exists() or test_listing.exists()):
+        raise UserError(
+            f"{lists_dir}: lacks {training_list}.txt and test.txt, which list ShapeNet55's splits. "
+            "Add them. For another split than the published one, rename shapenet_pc and give that "
+            "folder."
+        )
+    train = _listed_clouds(train_listing, clouds_dir, synsets)
+    test = _listed_clouds(test_listing, clouds_dir, synsets)
+    splits = {"train": train, "test": test}
+    return Catalog("ShapeNet55", root, splits, _read_whole, synsets, variant=config.variant)
 
-    lists = lists if lists.is_dir() else root
-    files = {"train": lists / f"{training_list}.txt", "test": lists / "test.txt"}
-    require(
-        any(path.exists() for path in files.values()),
-        f"{lists}: lacks {training_list}.txt and test.txt, which list ShapeNet55's splits. Add "
-        "them. For another split than the published one, rename shapenet_pc and give that folder.",
-    )
-    splits = {k: _require_files(entries(_read_lines(path)), path) for k, path in files.items()}
-    return Catalog("ShapeNet55", root, splits, _read_whole, tuple(synsets), variant=config.variant)
+
+def _synsets_in(clouds_dir: Path) -> tuple[str, ...]:
+    synsets = {_synset(path.name) for path in clouds_dir.glob("[!.]*.npy")}
+    if not synsets:
+        raise UserError(
+            f"{clouds_dir}: is missing or has no .npy files, so ShapeNet55 is incomplete."
+        )
+    return tuple(sorted(synsets))
+
+
+def _listed_clouds(listing: Path, clouds_dir: Path, synsets: tuple[str, ...]) -> list[Entry]:
+    labels = {synset: label for label, synset in enumerate(synsets)}
+    entries = []
+    for name in _read_lines(listing):
+        label = labels.get(_synset(name), UNLABELLED)
+        entries.append(Entry(clouds_dir / name, label))
+    return _require_files(entries, listing)
 
 
 def _synset(name: str) -> str:
@@ -127,14 +144,21 @@ def _synset(name: str) -> str:
 
 
 def _from_archives(root: Path) -> Catalog:
-    splits = {split: [Entry(root / f"shapenet_{split}.npz")] for split in ("train", "test")}
-    labels = [_member(entries[0].path, "labels") for entries in splits.values()]
-    classes = min(1 + max(int(some.max(initial=0)) for some in labels), 55)
-    return Catalog("ShapeNet55", root, splits, _read_archive, tuple(map(str, range(classes))))
+    splits = {}
+    highest_label = 0
+    for split in ("train", "test"):
+        archive = root / f"shapenet_{split}.npz"
+        splits[split] = [Entry(archive)]
+        labels = _member(archive, "labels")
+        highest_label = max(highest_label, int(labels.max(initial=0)))
+    class_count = min(highest_label + 1, 55)
+    names = tuple(str(label) for label in range(class_count))
+    return Catalog("ShapeNet55", root, splits, _read_archive, names)
 
 
 def _read_archive(entry: Entry) -> Iterator[Cloud]:
-    clouds, labels = _member(entry.path, "data"), _member(entry.path, "labels").ravel()
+    clouds = _member(entry.path, "data")
+    labels = _member(entry.path, "labels").ravel()
     require(len(clouds) == len(labels), f"{entry.path}: `data` and `labels` differ in length.")
     for points, label in zip(clouds, labels, strict=True):
         yield Cloud(points, int(label))
@@ -153,26 +177,33 @@ def _shapenetpart(root: Path, config: DataConfig) -> Catalog | None:
     table = root / "synsetoffset2category.txt"
     if not (table.exists() or (root / "train_test_split").is_dir()):
         return None
-    rows = [line.split() for line in _read_lines(table)]
-    for row in rows:
+    names = []
+    synsets = []
+    for line in _read_lines(table):
+        row = line.split()
         if len(row) != 2 or row[0] not in SHAPENET_PARTS:
             raise UserError(f"{table}: {' '.join(row)!r} is no category.")
-    names, synsets = tuple(row[0] for row in rows), [row[1] for row in rows]
+        name, synset = row
+        names.append(name)
+        synsets.append(synset)
     parts = tuple(tuple(SHAPENET_PARTS[name]) for name in names)
-    splits = {
-        "train": _listed_shapes(root, "train", synsets) + _listed_shapes(root, "val", synsets),
-        "test": _listed_shapes(root, "test", synsets),
-    }
+    train = _listed_shapes(root, "train", synsets)
+    val = _listed_shapes(root, "val", synsets)
+    test = _listed_shapes(root, "test", synsets)
+    splits = {"train": train + val, "test": test}
     read = partial(_read_parts, parts, _normal_columns(config))
-    return Catalog("ShapeNetPart", root, splits, read, names, parts)
+    return Catalog("ShapeNetPart", root, splits, read, tuple(names), parts)
 
 
 def _listed_shapes(root: Path, split: str, synsets: list[str]) -> list[Entry]:
     listing = root / "train_test_split" / f"shuffled_{split}_file_list.json"
     text = "".join(_read_lines(listing))
+    entries = []
     try:
-        shapes = sorted(item.split("/")[-2:] for item in json.loads(text))
-        entries = [Entry(root / s / f"{name}.txt", synsets.index(s)) for s, name in shapes]
+        shapes = [item.split("/")[-2:] for item in json.loads(text)]
+        for synset, name in sorted(shapes):
+            path = root / synset / f"{name}.txt"
+            entries.append(Entry(path, synsets.index(synset)))
     except (ValueError, TypeError, AttributeError) as error:
         raise UserError(
             f"{listing}: is not a list of shape_data/<synset>/<id> ({error})."
@@ -181,19 +212,22 @@ def _listed_shapes(root: Path, split: str, synsets: list[str]) -> list[Entry]:
 
 
 def _read_parts(parts: Parts, columns: str | None, entry: Entry) -> list[Cloud]:
-    (cloud,), own = _read_whole(entry, columns, label_column=6), parts[entry.label]
+    (cloud,) = _read_whole(entry, columns, label_column=6)
     assert cloud.parts is not None
-    strange = sorted(set(cloud.parts.tolist()) - set(own))
-    require(
-        not strange,
-        f"{entry.path}: part label(s) {strange} are out of range; its category has {list(own)}.",
-    )
+    allowed = list(parts[entry.label])
+    unknown = set(cloud.parts.tolist()) - set(allowed)
+    if unknown:
+        raise UserError(
+            f"{entry.path}: part label(s) {sorted(unknown)} are out of range; its category has "
+            f"{allowed}."
+        )
     return [cloud]
 
 
 def _modelnet_hdf5(root: Path, config: DataConfig) -> Catalog | None:
     """ply_data_{train,test}<n>.h5 and shape_names.txt."""
-    if not (any(root.glob("ply_data_*.h5")) or (root / "train_files.txt").exists()):
+    has_shards = any(root.glob("ply_data_*.h5"))
+    if not (has_shards or (root / "train_files.txt").exists()):
         return None
     splits = {split: _shards(root, split) for split in ("train", "test")}
     names = tuple(_read_lines(root / "shape_names.txt"))
@@ -203,13 +237,17 @@ def _modelnet_hdf5(root: Path, config: DataConfig) -> Catalog | None:
 def _shards(root: Path, split: str) -> list[Entry]:
     listing = root / f"{split}_files.txt"
     if listing.exists():  # its folders are stale, but its names show a missing last shard
-        listed = [root / PurePosixPath(line).name for line in _read_lines(listing)]
-        _require_files([Entry(path) for path in listed], listing)
-    count = len(list(root.glob(f"ply_data_{split}[0-9]*.h5")))
-    shards = [root / f"ply_data_{split}{number}.h5" for number in range(max(count, 1))]
-    for shard in shards:
+        names = [PurePosixPath(line).name for line in _read_lines(listing)]
+        listed = [Entry(root / name) for name in names]
+        _require_files(listed, listing)
+    present = list(root.glob(f"ply_data_{split}[0-9]*.h5"))
+    count = max(len(present), 1)
+    entries = []
+    for number in range(count):
+        shard = root / f"ply_data_{split}{number}.h5"
         require(shard.is_file(), f"{shard}: this shard is missing, so ModelNet40 is incomplete.")
-    return [Entry(shard) for shard in shards]
+        entries.append(Entry(shard))
+    return entries
 
 
 def _modelnet_resampled(root: Path, config: DataConfig) -> Catalog | None:
@@ -219,64 +257,82 @@ def _modelnet_resampled(root: Path, config: DataConfig) -> Catalog | None:
     names = _read_lines(root / "modelnet40_shape_names.txt")
     splits = {}
     for split in ("train", "test"):
-        listing, entries = root / f"modelnet40_{split}.txt", []
+        listing = root / f"modelnet40_{split}.txt"
+        entries = []
         for shape in _read_lines(listing):
             name = shape.rpartition("_")[0]  # class names have underscores too
             require(name in names, f"{listing}: {shape} belongs to no listed class.")
-            entries.append(Entry(root / name / f"{shape}.txt", names.index(name)))
+            path = root / name / f"{shape}.txt"
+            entries.append(Entry(path, names.index(name)))
         splits[split] = _require_files(entries, listing)
     read = partial(_read_whole, columns=_normal_columns(config))
     return Catalog("ModelNet40 resampled", root, splits, read, tuple(names))
 
 
-def _scanobjectnn(root: Path, config: DataConfig) -> Catalog | None:
+def _scanobjectnn(data_dir: Path, config: DataConfig) -> Catalog | None:
     """[h5_files/]{main_split,split1..split4}[_nobg]/{training,test}_objectdataset*.h5."""
-    given, default_split = root, "main_split"
-    if root.name in _SCAN_SPLITS and _has_shards(root):
-        root, default_split = root.parent, root.name
-    elif (root / "h5_files").is_dir():
-        root = root / "h5_files"
-    if not any(_has_shards(root / split) for split in _SCAN_SPLITS):
+    root = data_dir
+    default_folder = "main_split"
+    if data_dir.name in _SCAN_SPLITS and _has_shards(data_dir):
+        root = data_dir.parent
+        default_folder = data_dir.name
+    elif (data_dir / "h5_files").is_dir():
+        root = data_dir / "h5_files"
+    if not any(_has_shards(root / folder) for folder in _SCAN_SPLITS):
         return None
-    split, _, variant = (config.variant or "PB-T50-RS").rpartition("/")
-    split, variant = split or default_split, variant.upper().replace("_", "-")
-    if split not in _SCAN_SPLITS or variant not in _SCAN_VARIANTS:
+
+    folder, variant = _parse_scan_variant(config.variant, default_folder)
+    suffix = _SCAN_VARIANTS[variant]
+    splits = {}
+    for split, prefix in (("train", "training"), ("test", "test")):
+        path = root / folder / f"{prefix}_objectdataset{suffix}.h5"
+        if path.is_file():
+            splits[split] = [Entry(path)]
+        elif config.variant:
+            advice = how_to_get(data_dir, "scanobjectnn_all")
+            raise NoSuchVariant(f"{path}: is missing.{advice}")
+        else:
+            raise UserError(f"{path}: is missing, so ScanObjectNN {variant} is incomplete.")
+    variant = f"{folder}/{variant}"
+    return Catalog("ScanObjectNN", root, splits, read_shard, SCANOBJECTNN_CLASSES, variant=variant)
+
+
+def _parse_scan_variant(setting: str | None, default_folder: str) -> tuple[str, str]:
+    """The folder and the variant that a setting such as `split1/OBJ-BG` names."""
+    folder, _, variant = (setting or "PB-T50-RS").rpartition("/")
+    folder = folder or default_folder
+    variant = variant.upper().replace("_", "-")
+    if folder not in _SCAN_SPLITS or variant not in _SCAN_VARIANTS:
         raise NoSuchVariant(
-            f"data.variant is {config.variant!r}; ScanObjectNN has {', '.join(_SCAN_VARIANTS)}, "
+            f"data.variant is {setting!r}; ScanObjectNN has {', '.join(_SCAN_VARIANTS)}, "
             "optionally after a split's folder, as in split1/OBJ-BG."
         )
-    if variant == "OBJ-ONLY":
-        split = split.removesuffix("_nobg") + "_nobg"
-    splits = {}
-    for name, prefix in (("train", "training"), ("test", "test")):
-        path = root / split / f"{prefix}_objectdataset{_SCAN_VARIANTS[variant]}.h5"
-        if config.variant and not path.is_file():
-            raise NoSuchVariant(f"{path}: is missing.{how_to_get(given, 'scanobjectnn_all')}")
-        require(path.is_file(), f"{path}: is missing, so ScanObjectNN {variant} is incomplete.")
-        splits[name] = [Entry(path)]
-    variant = f"{split}/{variant}"
-    return Catalog("ScanObjectNN", root, splits, read_shard, SCANOBJECTNN_CLASSES, variant=variant)
+    if variant == "OBJ-ONLY" and not folder.endswith("_nobg"):
+        folder += "_nobg"
+    return folder, variant
 
 
 def _has_shards(folder: Path) -> bool:
     return any(folder.glob("*_objectdataset*.h5"))
 
 
-# What several layouts share
+# Helpers for several layouts
 
 
 def _read_lines(path: Path) -> list[str]:
-    return [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    return [line for line in lines if line]
 
 
 def _require_files(entries: list[Entry], listing: Path) -> list[Entry]:
-    missing = [entry.path for entry in entries if not entry.path.is_file()]
     require(entries, f"{listing}: lists no files.")
-    require(
-        not missing,
-        f"{listing} lists {len(missing)} file(s) that are missing, so the data set is incomplete: "
-        + ", ".join(map(str, missing[:5])),
-    )
+    missing = [entry.path for entry in entries if not entry.path.is_file()]
+    if missing:
+        examples = ", ".join(str(path) for path in missing[:5])
+        raise UserError(
+            f"{listing} lists {len(missing)} file(s) that are missing, so the data set is "
+            f"incomplete: {examples}"
+        )
     return entries
 
 
@@ -290,22 +346,30 @@ def _read_whole(
 
 
 def _normal_columns(config: DataConfig) -> str | None:
-    """Of the benchmarks whose text files have normals, if the model is to see them."""
-    return "x,y,z,nx,ny,nz" if "normal" in config.channel_names else None
+    """The columns to read from a text file with normals, if the model is to see them."""
+    if "normal" in config.channel_names:
+        return "x,y,z,nx,ny,nz"
+    return None
 
 
 def read_shard(entry: Entry) -> Iterator[Cloud]:
     """An HDF5 file with `data` (n, N, 3) and `label` (n,) or (n, 1)."""
     with blaming(entry.path), open_hdf5(entry.path) as arrays:
         require("data" in arrays and "label" in arrays, "lacks `data` or `label`.")
-        data, label = arrays["data"], arrays["label"]
-        labels = label.load().ravel() if label.shape and label.nbytes else np.empty(0)
-        require(
-            len(data.shape) == 3 and data.shape[0] == len(labels) > 0 and (labels % 1 == 0).all(),
-            "expected `data` (n, points, 3) and n whole labels, "
-            f"found {data.shape} and {len(labels)} labels of type {label.dtype}.",
-        )
+        data = arrays["data"]
+        label_array = arrays["label"]
+        labels = np.empty(0)
+        if label_array.shape and label_array.nbytes:
+            labels = label_array.load().ravel()
+        count = len(labels)
+        has_shape = len(data.shape) == 3 and data.shape[0] == count > 0
+        if not (has_shape and (labels % 1 == 0).all()):
+            raise UserError(
+                "expected `data` (n, points, 3) and n whole labels, "
+                f"found {data.shape} and {count} labels of type {label_array.dtype}."
+            )
         assert data.load_part
-        for first in range(0, len(labels), _CLOUDS_AT_ONCE):
-            rows = slice(first, first + _CLOUDS_AT_ONCE)
-            yield from map(Cloud, data.load_part([], rows), map(int, labels[rows]))
+        for start in range(0, count, _CLOUDS_AT_ONCE):
+            rows = slice(start, start + _CLOUDS_AT_ONCE)
+            for points, label in zip(data.load_part([], rows), labels[rows], strict=True):
+                yield Cloud(points, int(label))

@@ -13,9 +13,13 @@ from point2vec.cloud import UNLABELLED, Cloud, Parts
 
 TEST_FRACTION = 0.2
 SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
 }
 
 
@@ -36,18 +40,22 @@ class Catalog:
     is_benchmark: bool = True  # y up, and never to be used with files left out
     version: str = ""  # anything else that the clouds depend on
     problems: tuple[str, ...] = ()  # one for each file that had to be left out of the splits
-    is_unsplit: bool = False  # we chose its test files
+    is_unsplit: bool = False  # the folder has no splits, so `split_entries` chose the test files
     numbers: dict[str, float] | None = None  # by file, in place of classes
     download: str | None = None  # the name by which a benchmark is fetched
 
 
 def split_in(path: PurePath) -> str | None:
     """The split that one of a relative path's folders names."""
-    return next(filter(None, (SPLIT_NAMES.get(name.lower()) for name in path.parts[:-1])), None)
+    for folder in path.parts[:-1]:
+        split = SPLIT_NAMES.get(folder.lower())
+        if split is not None:
+            return split
+    return None
 
 
 class Place(NamedTuple):
-    """Where a user has put a file, by its folders or in a table."""
+    """The split and the label of a file, as its folders or a table give them."""
 
     split: str | None
     class_name: str | None
@@ -55,8 +63,10 @@ class Place(NamedTuple):
 
 
 def strata(labels: np.ndarray) -> np.ndarray:
-    """The groups that are each shared out in proportion: classes, or all numbers together."""
-    return np.zeros(len(labels), int) if labels.dtype.kind == "f" else labels
+    """The groups to sample in proportion: the classes, or one group for a regression's targets."""
+    if labels.dtype.kind == "f":
+        return np.zeros(len(labels), int)
+    return labels
 
 
 def choose_held_out(keys: Sequence[str], labels: Iterable[int], fraction: float) -> set[int]:
@@ -65,29 +75,56 @@ def choose_held_out(keys: Sequence[str], labels: Iterable[int], fraction: float)
     They are chosen by a hash of their key, so the choice is the same on every machine, and a new
     file moves at most one other file across.
     """
-    members = defaultdict(list)
+
+    def hash_of_key(index: int) -> bytes:
+        key = keys[index].encode(errors="replace")
+        return hashlib.sha256(key).digest()
+
+    indices_by_class = defaultdict(list)
     for index, label in enumerate(labels):
-        members[label].append(index)
-    chosen = set()
-    for indices in members.values():
-        indices.sort(key=lambda i: hashlib.sha256(keys[i].encode(errors="replace")).digest())
-        count = min(max(round(fraction * len(indices)), 1), len(indices) - 1)
-        chosen.update(indices[:count])
-    return chosen
+        indices_by_class[label].append(index)
+    held_out = set()
+    for indices in indices_by_class.values():
+        indices.sort(key=hash_of_key)
+        count = _at_least_one(fraction, len(indices))
+        count = min(count, len(indices) - 1)
+        held_out.update(indices[:count])
+    return held_out
 
 
 def split_entries(entries: list[Entry]) -> dict[str, list[Entry]]:
-    names, labels = [entry.path.name for entry in entries], [entry.label for entry in entries]
-    test = choose_held_out(names, labels, TEST_FRACTION)
-    splits = {
-        "train": [entry for index, entry in enumerate(entries) if index not in test],
-        "test": [entry for index, entry in enumerate(entries) if index in test],
-    }
-    return {name: members for name, members in splits.items() if members}
+    """Hold out test files from a folder that has no splits. An empty split is left out."""
+    names = [entry.path.name for entry in entries]
+    labels = [entry.label for entry in entries]
+    test_indices = choose_held_out(names, labels, TEST_FRACTION)
+    train = []
+    test = []
+    for index, entry in enumerate(entries):
+        if index in test_indices:
+            test.append(entry)
+        else:
+            train.append(entry)
+    splits = {}
+    if train:
+        splits["train"] = train
+    if test:
+        splits["test"] = test
+    return splits
 
 
 def stratified_share(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Indices of `fraction` of each class, and at least one. A larger share includes a smaller."""
-    order, labels = np.random.default_rng(seed).permutation(len(labels)), strata(labels)
-    members = (order[labels[order] == label] for label in np.unique(labels))
-    return np.sort(np.concatenate([own[: max(round(fraction * len(own)), 1)] for own in members]))
+    """Indices of `fraction` of each class, and at least one. A larger fraction only adds some."""
+    groups = strata(labels)
+    random = np.random.default_rng(seed)
+    order = random.permutation(len(groups))
+    shuffled_groups = groups[order]
+    chosen = []
+    for group in np.unique(groups):
+        indices = order[shuffled_groups == group]
+        count = _at_least_one(fraction, len(indices))
+        chosen.append(indices[:count])
+    return np.sort(np.concatenate(chosen))
+
+
+def _at_least_one(fraction: float, total: int) -> int:
+    return max(round(fraction * total), 1)

@@ -18,9 +18,9 @@ _PARTS = "shapenetcore_partanno_segmentation_benchmark_v0_normal"
 _HARDEST = "objectdataset_augmentedrot_scale75.h5"
 _WEIGHTS = "pre_point2vec-epoch.799-step.64800.ckpt"
 
-_OF_SHAPENET = "For non-commercial research only, under the terms at shapenet.org."
-_OF_MODELNET = "For non-commercial research only, under the terms at modelnet.cs.princeton.edu."
-_OF_SCANOBJECTNN = (
+_SHAPENET_TERMS = "For non-commercial research only, under the terms at shapenet.org."
+_MODELNET_TERMS = "For non-commercial research only, under the terms at modelnet.cs.princeton.edu."
+_SCANOBJECTNN_TERMS = (
     "For non-commercial research only. Its owners ask you to fill in their form first, at "
     "hkust-vgd.github.io/scanobjectnn."
 )
@@ -46,15 +46,17 @@ class Download:
 
     def differences(self, counts: dict[str, int]) -> str:
         """How a copy's counts differ from the published ones. Empty if they do not."""
-        return ", ".join(
-            f"{counts.get(name, 0):,} {name} and not {published:,}"
-            for name, published in self.counts.items()
-            if counts.get(name) != published
-        )
+        differences = []
+        for name, published in self.counts.items():
+            if counts.get(name) != published:
+                count = counts.get(name, 0)
+                differences.append(f"{count:,} {name} and not {published:,}")
+        return ", ".join(differences)
 
 
 def _one_file(address: str, checksum: str | None = None, place: str | None = None) -> tuple[Source]:
-    return (Source(address.rpartition("/")[2], address, checksum, place),)
+    name = address.rpartition("/")[2]
+    return (Source(name, address, checksum, place),)
 
 
 DOWNLOADS = {
@@ -62,7 +64,7 @@ DOWNLOADS = {
         "ShapeNet55 (Chang et al., 2015), with its split lists",
         "ShapeNet55",
         8368,
-        _OF_SHAPENET,
+        _SHAPENET_TERMS,
         (Source("ShapeNet55.zip", f"{_DRIVE}/uc?id=1jUB5yD7DP97-EqqU2A9mmr61JpNwZBVK"),),
         "shapenet_pc",
         {"train": 41_952, "test": 10_518},
@@ -75,7 +77,7 @@ DOWNLOADS = {
         "ModelNet40 (Wu et al., 2015), in HDF5",
         "modelnet40_ply_hdf5_2048",
         440,
-        _OF_MODELNET,
+        _MODELNET_TERMS,
         _one_file(
             f"{_HUB}/Msun/modelnet40/resolve/main/modelnet40_ply_hdf5_2048.zip",
             "sha256:f01b8189281fae5790e39deb9f3eca86e446b771bdc665c6ad05f28d039b20e7",
@@ -87,7 +89,7 @@ DOWNLOADS = {
         "ModelNet40 (Wu et al., 2015), resampled and with normals",
         "modelnet40_normal_resampled",
         1700,
-        _OF_MODELNET,
+        _MODELNET_TERMS,
         _one_file(
             f"{_HUB}/Pointcept/modelnet40_normal_resampled-compressed/resolve/main/"
             "modelnet40_normal_resampled.tar.gz",
@@ -100,7 +102,7 @@ DOWNLOADS = {
         "ScanObjectNN (Uy et al., 2019), its usual variant PB-T50-RS",
         "ScanObjectNN",
         316,
-        _OF_SCANOBJECTNN,
+        _SCANOBJECTNN_TERMS,
         tuple(
             Source(
                 f"{split}_{_HARDEST}",
@@ -120,7 +122,7 @@ DOWNLOADS = {
         "ScanObjectNN (Uy et al., 2019), all variants",
         "ScanObjectNN/h5_files",
         13_000,
-        _OF_SCANOBJECTNN,
+        _SCANOBJECTNN_TERMS,
         _one_file(
             "https://hkust-vgd.ust.hk/scanobjectnn/h5_files.zip",
             "md5:36876af479f9ad39abad5ebcd89038dd",
@@ -132,7 +134,7 @@ DOWNLOADS = {
         "The few-shot folds of ModelNet40 (Yu et al., 2022)",
         "ModelNetFewshot",
         2100,
-        _OF_MODELNET,
+        _MODELNET_TERMS,
         (Source("ModelNetFewshot.zip", _FOLDS),),
         "*way_*shot",
         {"folds": 40, "points a cloud": 8192},
@@ -141,7 +143,7 @@ DOWNLOADS = {
         "ShapeNetPart (Chang et al., 2015; labels by Yi et al., 2016)",
         _PARTS,
         710,
-        _OF_SHAPENET,
+        _SHAPENET_TERMS,
         _one_file(
             f"{_HUB}/cminst/ShapeNet/resolve/main/{_PARTS}.zip",
             "sha256:0e26411700bae2da38ee8ecc719ba4db2e6e0133486e258665952ad5dfced0fe",
@@ -153,7 +155,7 @@ DOWNLOADS = {
         "ModelNet-C (Ren et al., 2022)",
         "modelnet_c",
         1100,
-        _OF_MODELNET,
+        _MODELNET_TERMS,
         (Source("modelnet_c.zip", f"{_DRIVE}/uc?id=1KE6MmXMtfu_mgxg4qLPdEwVD5As8B0rm"),),
         "clean.h5",
         {"clouds": 36 * 2468},
@@ -185,20 +187,29 @@ def meant_by(path: Path) -> str | None:
     """The download that a path is named after."""
     if path.suffix:
         return "pretrained" if path.name == _WEIGHTS else None
-    spelt = path.name.lower().replace("-", "_").replace("few_shot", "fewshot")
-    return next((name for word, name in _WORDS.items() if word in spelt), None)
+    spelling = path.name.lower().replace("-", "_")
+    spelling = spelling.replace("few_shot", "fewshot")
+    for word, name in _WORDS.items():
+        if word in spelling:
+            return name
+    return None
 
 
 def how_to_get(path: Path, name: str | None = None) -> str:
-    """What to add to a message about missing or incomplete data. Empty for a user's own."""
+    """What to add to a message about missing or incomplete data. Empty for a user's own data."""
     name = name or meant_by(path)
     if name is None:
         return ""
     folder = path.parent
-    line = f"point2vec download {name}"
-    line += "" if folder == USUAL_FOLDER else f" --to {shlex.quote(str(folder))}"
+    command = f"point2vec download {name}"
+    if folder != USUAL_FOLDER:
+        command += f" --to {shlex.quote(str(folder))}"
     target = folder / DOWNLOADS[name].target
-    if target.is_dir() and any(target.iterdir()):
-        advice = f"To get it again, move {target} away" if target == path else None
-        return f"\n{advice}, and run: {line}" if advice else f"\nDid you mean {target}?"
-    return f"\nTo get it{'' if target == path else f' as {target}'}, run: {line}"
+    is_downloaded = target.is_dir() and any(target.iterdir())
+    if is_downloaded and target == path:
+        return f"\nTo get it again, move {target} away, and run: {command}"
+    if is_downloaded:
+        return f"\nDid you mean {target}?"
+    if target == path:
+        return f"\nTo get it, run: {command}"
+    return f"\nTo get it as {target}, run: {command}"

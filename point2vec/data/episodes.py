@@ -36,53 +36,71 @@ def holds_published_episodes(folder: Path) -> bool:
     return any(folder.glob("*way_*shot/*.pkl"))
 
 
-def read_episode(path: Path, way: int, how: Preprocessing) -> Splits[CloudSet]:
+def read_episode(path: Path, way: int, preprocessing: Preprocessing) -> Splits[CloudSet]:
+    without_channels = replace(preprocessing, channels=())
+    cloud_sets = {}
+    for split, clouds in _unpickle_episode(path).items():
+        labels = sorted({cloud.label for cloud in clouds})
+        if labels != list(range(way)):
+            raise UserError(f"{path}: expected labels 0 to {way - 1}, found {labels}.")
+        prepared = []
+        for cloud in clouds:
+            cloud = without_channels.prepare(cloud, path)
+            prepared.append(without_strays(cloud))
+        cloud_sets[split] = CloudSet.in_memory(prepared)
+    names = tuple(str(label) for label in range(way))
+    return Splits[CloudSet].of("few-shot", preprocessing, cloud_sets, names, is_benchmark=True)
+
+
+def _unpickle_episode(path: Path) -> dict[str, list[Cloud]]:
+    splits: dict[str, list[Cloud]] = {"train": [], "test": []}
     try:
         with path.open("rb") as file:
             episode = _NumpyUnpickler(file).load()
-        splits = {
-            split: [Cloud(np.asarray(x[0], np.float64)[:, :3], int(x[1])) for x in episode[split]]
-            for split in ("train", "test")
-        }
+        for split, clouds in splits.items():
+            for item in episode[split]:
+                points = np.asarray(item[0], np.float64)
+                label = int(item[1])
+                clouds.append(Cloud(points[:, :3], label))
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{path}: is not a readable few-shot episode ({error}).") from error
-    sets, plain = {}, replace(how, channels=())
-    for split, clouds in splits.items():
-        found = sorted({cloud.label for cloud in clouds})
-        require(found == [*range(way)], f"{path}: expected labels 0 to {way - 1}, found {found}.")
-        sets[split] = CloudSet.in_memory([without_strays(plain.prepare(x, path)) for x in clouds])
-    names = tuple(map(str, range(way)))
-    return Splits[CloudSet].of("few-shot", how, sets, names, is_benchmark=True)
+    return splits
 
 
-def draw_episode(corpus: Splits, way: int, shot: int, seed: list[int]) -> Splits:
+def draw_episode(splits: Splits, way: int, shot: int, seed: list[int]) -> Splits:
     """`shot` training clouds and up to 20 held-out ones, for each of `way` random classes."""
-    train, test = corpus.train, corpus.held_out("test")
-    if test is None or not corpus.class_names:
+    train = splits.train
+    test = splits.held_out("test")
+    if test is None or not splits.class_names:
         raise UserError("Few-shot episodes need a folder for each class, with several files each.")
-    usable = [
-        label
-        for label in range(len(corpus.class_names))
-        if (train.labels == label).sum() >= shot and (test.labels == label).any()
-    ]
+    usable = []
+    for label in range(len(splits.class_names)):
+        train_count = np.count_nonzero(train.labels == label)
+        if train_count >= shot and label in test.labels:
+            usable.append(label)
     require(
         len(usable) >= way,
         f"--way {way} --shot {shot}: only {len(usable)} classes have {shot} training clouds.",
     )
     random = np.random.default_rng(seed)
     classes = random.choice(usable, way, replace=False)
-
-    def draw(clouds: CloudSet, count: int) -> CloudSet:
-        picks = [random.permutation(np.flatnonzero(clouds.labels == c))[:count] for c in classes]
-        labels = np.repeat(np.arange(way), [len(pick) for pick in picks])
-        return replace(clouds.subset(np.concatenate(picks)), labels=labels)
-
+    support = _draw_clouds(train, classes, shot, random)
+    query = _draw_clouds(test, classes, TEST_CLOUDS_PER_CLASS, random)
+    names = tuple(splits.class_names[label] for label in classes)
     return replace(
-        corpus,
-        train=draw(train, shot),
-        val=None,
-        unsplit=None,
-        all_train=None,
-        test=draw(test, TEST_CLOUDS_PER_CLASS),
-        class_names=tuple(corpus.class_names[label] for label in classes),
+        splits, train=support, val=None, test=query, unsplit=None, all_train=None, class_names=names
     )
+
+
+def _draw_clouds(
+    clouds: CloudSet, classes: np.ndarray, count: int, random: np.random.Generator
+) -> CloudSet:
+    """Up to `count` clouds of each class, labelled by that class's position in `classes`."""
+    indices = []
+    labels = []
+    for new_label, label in enumerate(classes):
+        members = np.flatnonzero(clouds.labels == label)
+        for index in random.permutation(members)[:count]:
+            indices.append(index)
+            labels.append(new_label)
+    return replace(clouds.subset(indices), labels=np.array(labels))

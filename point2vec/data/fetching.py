@@ -17,8 +17,9 @@ from point2vec.data.downloads import Download, Source
 from point2vec.utils.display import progress, waiting
 from point2vec.utils.errors import UserError, require
 
-_PATIENCE, _RETRIES = 60, 2  # seconds without a byte; and further tries, which continue the file
-_DAMAGE = zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, NotImplementedError
+_TIMEOUT = 60  # seconds without a byte
+_RETRIES = 2  # each continues the file
+_BAD_ARCHIVE = zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, NotImplementedError
 
 
 def is_address(origin: str) -> bool:
@@ -26,7 +27,7 @@ def is_address(origin: str) -> bool:
 
 
 def is_mirror(origin: str) -> bool:
-    """A folder with the published files under their own names, as opposed to one archive."""
+    """Whether `origin` is a folder with the files under their published names, or one archive."""
     if is_address(origin):
         return origin.endswith("/") and not _is_drive_folder(origin)
     return Path(origin).expanduser().is_dir()
@@ -37,20 +38,23 @@ def _is_drive_folder(address: str) -> bool:
 
 
 def is_there(target: Path) -> bool:
-    return target.is_file() or (target.is_dir() and any(target.iterdir()))
+    if target.is_dir():
+        return any(target.iterdir())
+    return target.is_file()
 
 
 @contextmanager
 def installing(download: Download, folder: Path, origin: str | None) -> Iterator[None]:
-    """Put it into `folder` for the caller to check. If that fails, it is taken out again.
+    """Put a download into `folder` for the caller to check, and remove it if the check fails.
 
     What has been fetched waits in a hidden folder until the check has passed, so that running
     the command again continues. A folder that was there before is only checked.
     """
     target = folder / download.target
-    store = folder / f".{download.target.replace('/', '-')}.download"
+    flat_name = download.target.replace("/", "-")
+    store = folder / f".{flat_name}.download"
     unpacked = store / "unpacked"
-    if is_there(target) and not store.exists():  # which needs no right to write
+    if is_there(target) and not store.exists():  # checking alone needs no right to write
         yield
         return
     try:
@@ -81,11 +85,12 @@ def installing(download: Download, folder: Path, origin: str | None) -> Iterator
 
 def _install(download: Download, origin: str | None, unpacked: Path, target: Path) -> None:
     unpacked.mkdir()
-    store, top = unpacked.parent, unpacked / "files"
+    store = unpacked.parent
+    top = unpacked / "files"
     for source in _sources(download, origin):
         _lay_out(source, top, store)
     if download.mark is not None:
-        top = _holder_of(download, top, origin)
+        top = _data_folder(download, top, origin)
     if not any(top.glob("**/train.txt")):
         for source in _on_mirror(download.lists, origin):
             _lay_out(source, top, store)
@@ -98,7 +103,10 @@ def _install(download: Download, origin: str | None, unpacked: Path, target: Pat
 def _sources(download: Download, origin: str | None) -> Sequence[Source]:
     if origin is None or is_mirror(origin):
         return _on_mirror(download.sources, origin)
-    return [Source(download.sources[0].name, origin, place=None if download.mark else "")]
+    name = download.sources[0].name
+    if download.mark:  # a folder, so the user's file is an archive
+        return [Source(name, origin)]
+    return [Source(name, origin, place="")]
 
 
 def _on_mirror(sources: Sequence[Source], origin: str | None) -> Sequence[Source]:
@@ -106,7 +114,11 @@ def _on_mirror(sources: Sequence[Source], origin: str | None) -> Sequence[Source
     if origin is None or not is_mirror(origin):
         return sources
     base = origin.removesuffix("/")
-    return [source._replace(address=f"{base}/{source.name}", checksum=None) for source in sources]
+    mirrored = []
+    for source in sources:
+        address = f"{base}/{source.name}"
+        mirrored.append(source._replace(address=address, checksum=None))
+    return mirrored
 
 
 def _fetched(source: Source, store: Path) -> Path:
@@ -114,10 +126,14 @@ def _fetched(source: Source, store: Path) -> Path:
         path = Path(source.address).expanduser()
         require(path.is_file(), f"{path}: there is no such file. See `point2vec download --help`.")
         return path
-    path = store / f"{hashlib.sha256(source.address.encode()).hexdigest()[:8]}-{source.name}"
+    address_hash = hashlib.sha256(source.address.encode()).hexdigest()
+    path = store / f"{address_hash[:8]}-{source.name}"
     if not path.is_file():
         _transfer(source.address, path)
-    if path.is_file() and (problem := _problem_with(path, source.checksum)):
+    if not path.is_file():  # a whole folder has been fetched
+        return path
+    problem = _problem_with(path, source.checksum)
+    if problem:
         path.unlink()
         raise UserError(
             f"{source.address}: {problem}, and is discarded. Try again later, or give a copy "
@@ -132,17 +148,18 @@ def _transfer(address: str, path: Path) -> None:
 
     print(f"Fetching {address}", file=sys.stderr, flush=True)
     fetch: Any = gdown.download_folder if _is_drive_folder(address) else gdown.download
-    options = {"resume": True, "use_cookies": False, "timeout": _PATIENCE, "retries": _RETRIES}
-    begun = [*path.parent.glob(f"{path.name}*.gdown.part")]
+    options = {"resume": True, "use_cookies": False, "timeout": _TIMEOUT, "retries": _RETRIES}
+    partial_files = list(path.parent.glob(f"{path.name}*.gdown.part"))
     try:
         fetch(url=address, output=str(path), **options)
     except (gdown.DownloadError, RequestException) as error:
-        if begun and "byte range" in str(error):  # this server cannot continue a file
-            for part in begun:
-                part.unlink()
+        if partial_files and "byte range" in str(error):  # this server cannot continue a file
+            for partial_file in partial_files:
+                partial_file.unlink()
             return _transfer(address, path)
+        cause = " ".join(str(error).split())
         raise UserError(
-            f"{address}: cannot be fetched: {' '.join(str(error).split()):.300}\n"
+            f"{address}: cannot be fetched: {cause:.300}\n"
             "Run the command again to continue; Google Drive lifts its quota within a day. Or get "
             "the files in another way, and give them with --from."
         ) from error
@@ -150,27 +167,33 @@ def _transfer(address: str, path: Path) -> None:
 
 def _problem_with(path: Path, checksum: str | None) -> str | None:
     with path.open("rb") as file:
-        if file.read(200).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        start = file.read(200).lstrip().lower()
+        if start.startswith((b"<!doctype html", b"<html")):
             return "gave a web page in place of the file, such as one about a quota or a login"
         if checksum is None:
             return None
         algorithm, expected = checksum.split(":")
         file.seek(0)
         with waiting("Verifying"):
-            found = hashlib.file_digest(file, algorithm).hexdigest()
-    return None if found == expected else f"has the {algorithm} checksum {found}, not {expected}"
+            actual = hashlib.file_digest(file, algorithm).hexdigest()
+    if actual != expected:
+        return f"has the {algorithm} checksum {actual}, not {expected}"
+    return None
 
 
 def _lay_out(source: Source, top: Path, store: Path) -> None:
-    if (fetched := _fetched(source, store)).is_dir():
+    """Fetch a source, and copy or unpack it into `top`."""
+    fetched = _fetched(source, store)
+    if fetched.is_dir():
         shutil.copytree(fetched, top)
     elif source.place is not None:
-        (top / source.place).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(fetched, top / source.place)
+        destination = top / source.place
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(fetched, destination)
     else:
         try:
             _unpack(fetched, top)
-        except (UserError, *_DAMAGE) as error:
+        except (UserError, *_BAD_ARCHIVE) as error:
             if fetched.parent == store:
                 fetched.unlink()
             cause = error if isinstance(error, UserError) else "is no whole zip or tar archive"
@@ -178,32 +201,62 @@ def _lay_out(source: Source, top: Path, store: Path) -> None:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    """zipfile would rename a path that leaves the folder, and older tarfiles would follow it."""
-    is_zip = zipfile.is_zipfile(archive)
-    packed: Any
-    with zipfile.ZipFile(archive) if is_zip else tarfile.open(archive) as packed:
-        members = packed.infolist() if is_zip else packed.getmembers()
+    if zipfile.is_zipfile(archive):
+        _unpack_zip(archive, folder)
+    else:
+        _unpack_tar(archive, folder)
+
+
+def _unpack_zip(archive: Path, folder: Path) -> None:
+    with zipfile.ZipFile(archive) as packed:
+        members = packed.infolist()
+        size = 0
         for member in members:
-            path = PureWindowsPath(name := member.filename if is_zip else member.name)
-            if path.anchor or ".." in path.parts:
-                raise UserError(f"holds the path {name!r}, which leaves its folder")
-            if not (is_zip or member.isfile() or member.isdir()):
-                raise UserError(f"holds {name!r}, a link or a device, which may leave its folder")
-        needed = sum(member.file_size if is_zip else member.size for member in members)
-        free = shutil.disk_usage(folder.parent).free
-        if needed > free:
-            raise OSError(f"unpacking needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} are free")
+            _require_inside_folder(member.filename)
+            size += member.file_size
+        _require_space(size, folder)
+        for member in progress(members, "Unpacking"):
+            packed.extract(member, folder)
+
+
+def _unpack_tar(archive: Path, folder: Path) -> None:
+    with tarfile.open(archive) as packed:
+        members = packed.getmembers()
+        size = 0
+        for member in members:
+            _require_inside_folder(member.name)
+            if not (member.isfile() or member.isdir()):
+                raise UserError(
+                    f"holds {member.name!r}, a link or a device, which may leave its folder"
+                )
+            size += member.size
+        _require_space(size, folder)
         packed.extraction_filter = getattr(tarfile, "data_filter", None)
         for member in progress(members, "Unpacking"):
             packed.extract(member, folder)
 
 
-def _holder_of(download: Download, unpacked: Path, origin: str | None) -> Path:
-    """The data set's own folder, however deep the archive has put it."""
-    marks = [path for path in unpacked.rglob(str(download.mark)) if "__MACOSX" not in path.parts]
-    require(
-        marks,
-        f"{origin or download.sources[0].address}: holds no {download.mark}, so it is not "
-        f"{download.title}.",
-    )
-    return min(marks, key=lambda path: len(path.parts)).parent
+def _require_inside_folder(name: str) -> None:
+    """zipfile would rename a path that leaves the folder, and older tarfiles would follow it."""
+    path = PureWindowsPath(name)  # which knows both kinds of slash, and drives
+    if path.anchor or ".." in path.parts:
+        raise UserError(f"holds the path {name!r}, which leaves its folder")
+
+
+def _require_space(needed: int, folder: Path) -> None:
+    free = shutil.disk_usage(folder.parent).free
+    if needed > free:
+        raise OSError(f"unpacking needs {needed / 1e6:,.0f} MB, and {free / 1e6:,.0f} are free")
+
+
+def _data_folder(download: Download, unpacked: Path, origin: str | None) -> Path:
+    """The data set's top folder, however deep the archive has put it."""
+    marks = []
+    for path in unpacked.rglob(str(download.mark)):
+        if "__MACOSX" not in path.parts:
+            marks.append(path)
+    if not marks:
+        address = origin or download.sources[0].address
+        raise UserError(f"{address}: holds no {download.mark}, so it is not {download.title}.")
+    shallowest = min(marks, key=lambda path: len(path.parts))
+    return shallowest.parent

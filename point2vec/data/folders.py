@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_ent
 from point2vec.data.config import DataConfig
 from point2vec.formats import SUFFIXES, ReadOptions, is_companion, read_cloud
 from point2vec.formats.decoding import open_text
-from point2vec.utils.errors import UserError, require, warn
+from point2vec.utils.errors import UserError, warn
 
 LAYOUTS = (
     "A folder of point cloud files: flat, <class>/, <class>/{train,val,test}/ or\n"
@@ -25,7 +24,7 @@ LABEL_TABLE = re.compile(r"labels?\.(csv|tsv|txt)", re.IGNORECASE)
 _NOTE = re.compile(
     r"((read_?me|licen[cs]e).*|notes?|source|changelog|citation)\.txt", re.IGNORECASE
 )
-_NOTE_TOP = 4096  # characters
+_NOTE_SAMPLE = 4096  # characters from the top, by which a note is told from a cloud
 _POINT_ROW = re.compile(r"\S{0,20}?([\s,;|\"]*[-+]?\.?\d[\d.eE+-]*+){3}")
 _HIDDEN = (".", "~$", "__MACOSX")  # Excel keeps ~$NAME beside a table that is open
 _BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
@@ -38,40 +37,67 @@ def cloud_files(folder: Path) -> list[Path]:
 
 
 def cloud_files_of_each(folders: Sequence[Path]) -> dict[Path, list[Path]]:
-    """The same for several folders, which may overlap or link to each other.
+    """`cloud_files` for several folders, which may overlap or link to each other."""
+    walk = _Walk(folders)
+    walk.run()
+    repeats = walk.repeats
+    if repeats:
+        examples = ", ".join(repeats[:3])
+        if len(repeats) > 3:
+            examples += f", and {len(repeats) - 3} more"
+        warn(f"Files that can be reached twice count once: {examples}.")
+    for files in walk.files.values():
+        files.sort(key=lambda path: path.parts)
+    return walk.files
+
+
+class _Walk:
+    """Finds the point cloud files below some roots, each file once.
 
     Links are followed last, so a file that can be reached in two ways keeps its real place.
     """
-    found: dict[Path, list[Path]] = {folder: [] for folder in folders}
-    seen: dict[str, Path] = {}  # by real path
-    repeats = []
-    waiting = deque((root, root) for root in found)
-    while waiting:
-        root, path = waiting.popleft()
-        real = os.path.realpath(path)
-        if real in seen:
-            repeats.append(f"{path} is {seen[real]}")
-        elif not path.is_dir():
-            seen[real] = path
-            found[root].append(path)
-        elif path == root or not path.parent.resolve().is_relative_to(real):  # or else it loops
-            seen[real] = path
-            for entry in _entries(path):
-                child, real_child = path / entry.name, os.path.join(real, entry.name)  # noqa: PTH118
-                if entry.is_symlink():
-                    if child.is_dir() or _is_cloud(child):
-                        waiting.append((root, child))
-                elif entry.is_dir():
-                    waiting.appendleft((root, child))
-                elif _is_cloud(child) and seen.setdefault(real_child, child) is child:
-                    found[root].append(child)
-    if repeats:
-        more = f", and {len(repeats) - 3} more" if len(repeats) > 3 else ""
-        warn(f"Files that can be reached twice count once: {', '.join(repeats[:3])}{more}.")
-    return {root: sorted(files, key=lambda path: path.parts) for root, files in found.items()}
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self.files: dict[Path, list[Path]] = {root: [] for root in roots}
+        self.repeats: list[str] = []
+        self._seen: dict[str, Path] = {}  # by real path
+        self._queue = deque((root, root) for root in self.files)
+
+    def run(self) -> None:
+        while self._queue:
+            root, path = self._queue.popleft()
+            real_path = os.path.realpath(path)
+            if real_path in self._seen:
+                self.repeats.append(f"{path} is {self._seen[real_path]}")
+            elif not path.is_dir():
+                self._add_file(root, path, real_path)
+            elif path == root or not _links_to_ancestor(path, real_path):
+                self._seen[real_path] = path
+                self._visit_folder(root, path, real_path)
+
+    def _visit_folder(self, root: Path, folder: Path, real_folder: str) -> None:
+        for entry in _visible_entries(folder):
+            path = folder / entry.name
+            if entry.is_symlink():
+                if path.is_dir() or _is_cloud(path):
+                    self._queue.append((root, path))
+            elif entry.is_dir():
+                self._queue.appendleft((root, path))
+            elif _is_cloud(path):
+                real_path = os.path.join(real_folder, entry.name)  # noqa: PTH118
+                self._add_file(root, path, real_path)
+
+    def _add_file(self, root: Path, path: Path, real_path: str) -> None:
+        if real_path not in self._seen:
+            self._seen[real_path] = path
+            self.files[root].append(path)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _links_to_ancestor(path: Path, real_path: str) -> bool:
+    return path.parent.resolve().is_relative_to(real_path)
+
+
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             visible = [entry for entry in entries if not entry.name.startswith(_HIDDEN)]
@@ -81,9 +107,11 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _is_cloud(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not (
-        _is_note(path) or LABEL_TABLE.fullmatch(path.name) or is_companion(path)
-    )
+    if path.suffix.lower() not in SUFFIXES:
+        return False
+    if _is_note(path) or LABEL_TABLE.fullmatch(path.name):
+        return False
+    return not is_companion(path)
 
 
 def _is_note(path: Path) -> bool:
@@ -92,51 +120,79 @@ def _is_note(path: Path) -> bool:
         return False
     try:
         with open_text(path) as file:
-            lines = file.read(_NOTE_TOP).strip().splitlines()
+            text = file.read(_NOTE_SAMPLE)
     except OSError:
         return False  # reading it as a cloud reports the cause
-    return 2 * sum(bool(_POINT_ROW.match(line)) for line in lines) <= len(lines)
+    lines = text.strip().splitlines()
+    point_rows = [line for line in lines if _POINT_ROW.match(line)]
+    return 2 * len(point_rows) <= len(lines)
 
 
 def class_folder(path: Path) -> str:
     """The nearest folder above a file that does not name a split."""
-    names = path.absolute().parent.parts[::-1]
-    return next(name for name in names if name.lower() not in SPLIT_NAMES)
+    nearest_first = reversed(path.absolute().parent.parts)
+    return next(name for name in nearest_first if name.lower() not in SPLIT_NAMES)
 
 
 def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
-    if marks := [path for name in _BENCHMARK_MARKS for path in root.glob(f"*/{name}")]:
-        raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {marks[0].parent}.")
-    require(config.labels or not config.target, "A target needs --labels, or data.labels in `fit`.")
+    """The catalog of a user's folder, or None if it holds no point cloud files."""
+    _refuse_benchmark_below(root)
+    if config.target and not config.labels:
+        raise UserError("A target needs --labels, or data.labels in `fit`.")
     ReadOptions(config.columns)  # so that a slip is reported once, not for every file
-    table = None if config.labels is None else label_table.locate(config.labels, root)
+    table = None
+    if config.labels is not None:
+        table = label_table.locate(config.labels, root)
     files = _data_files(root, table, config)
     if not files:
         return None
+
     problems: list[str] = []
     if table is None:
         places = _places_by_folder(root, files)
-        _check_unnamed_table(root, places)
+        _check_unnamed_tables(root, places)
     else:
         places, problems = label_table.read_labels(table, root, files, config.target)
         places = _with_split_folders(root, places)
-    names = sorted({place.class_name for place in places.values() if place.class_name is not None})
-    label_of = {name: label for label, name in enumerate(names)}
-    splits = defaultdict(list)
-    for path, (split, name, _) in places.items():
-        splits[split or "train"].append(Entry(path, label_of.get(name or "", UNLABELLED)))
+    return _catalog(root, places, problems, config)
+
+
+def _refuse_benchmark_below(root: Path) -> None:
+    for name in _BENCHMARK_MARKS:
+        for path in root.glob(f"*/{name}"):
+            raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {path.parent}.")
+
+
+def _catalog(
+    root: Path, places: dict[Path, Place], problems: list[str], config: DataConfig
+) -> Catalog:
+    names = {place.class_name for place in places.values() if place.class_name is not None}
+    class_names = tuple(sorted(names))
+    labels = {name: label for label, name in enumerate(class_names)}
+    splits: dict[str, list[Entry]] = defaultdict(list)
+    numbers = {}
+    for path, place in places.items():
+        label = UNLABELLED
+        if place.class_name is not None:
+            label = labels[place.class_name]
+        split = place.split or "train"
+        splits[split].append(Entry(path, label))
+        if place.number is not None:
+            numbers[str(path)] = place.number
     is_unsplit = splits.keys() == {"train"}
+    if is_unsplit:
+        splits = split_entries(splits["train"])
     return Catalog(
         "folder",
         root,
-        split_entries(splits["train"]) if is_unsplit else dict(splits),
+        dict(splits),
         partial(_read, config),
-        tuple(names),
+        class_names,
         is_benchmark=False,
         version=repr((config.label_column, config.columns)),
         problems=tuple(problems),
         is_unsplit=is_unsplit,
-        numbers={str(path): x.number for path, x in places.items() if x.number is not None} or None,
+        numbers=numbers or None,
     )
 
 
@@ -144,24 +200,34 @@ def _data_files(root: Path, table: Path | None, config: DataConfig) -> list[Path
     files = cloud_files(root)
     if table is not None:
         files = label_table.without_table(files, table)
-    if any(path.parent != root for path in files):
-        files = [path for path in files if path.parent != root or not _is_no_cloud(path, config)]
-    return files
+    is_flat = all(path.parent == root for path in files)
+    if is_flat:
+        return files
+    data_files = []
+    for path in files:
+        if path.parent == root and _is_no_cloud(path, config):
+            continue
+        data_files.append(path)
+    return data_files
 
 
-def _check_unnamed_table(root: Path, places: dict[Path, Place]) -> None:
-    """Beside a labels.csv, the folders may be sites or days, and no classes."""
+def _check_unnamed_tables(root: Path, places: dict[Path, Place]) -> None:
+    """Beside a labels.csv that the user has not named, the folders may be sites, not classes."""
     remedy = "To take the classes from it, name it with --data.labels in `fit`, or --labels."
-    for table in (path for path in root.iterdir() if LABEL_TABLE.fullmatch(path.name)):
-        listed: dict[Path, Place] = {}
-        with suppress(UserError):  # then it is a list of another kind
-            listed = label_table.read_labels(table, root, [*places])[0]
-        for path, (_, name, _) in listed.items():
-            require(
-                places[path].class_name in (None, name),
-                f"{path}: its folder says {places[path].class_name}, but {table} says {name}. "
-                f"{remedy} To go by the folders, move the table away.",
-            )
+    for table in root.iterdir():
+        if not LABEL_TABLE.fullmatch(table.name):
+            continue
+        try:
+            table_places, _ = label_table.read_labels(table, root, list(places))
+        except UserError:  # it is a list of another kind
+            table_places = {}
+        for path, place in table_places.items():
+            folder_class = places[path].class_name
+            if folder_class not in (None, place.class_name):
+                raise UserError(
+                    f"{path}: its folder says {folder_class}, but {table} says {place.class_name}. "
+                    f"{remedy} To go by the folders, move the table away."
+                )
         warn(f"{table}: passed over. {remedy}")
 
 
@@ -178,17 +244,25 @@ def _is_no_cloud(path: Path, config: DataConfig) -> bool:
 
 
 def _places_by_folder(root: Path, files: list[Path]) -> dict[Path, Place]:
-    places = dict(zip(files, _places([_folders(root, path) for path in files]), strict=True))
-    kinds = {(split is None, name is None): path for path, (split, name, _) in places.items()}
-    require(
-        len(kinds) == 1,
-        f"{root} mixes layouts, as in {' and '.join(map(str, kinds.values()))}. Either every "
-        "file or none must be in a class folder, and likewise in a train, val or test folder.",
-    )
-    require(
-        not {"train", "test"} <= {str(name).lower() for _, name, _ in places.values()},
-        f"{root}: has other folders with clouds beside train and test. Move them away.",
-    )
+    places = {}
+    example_of_layout = {}
+    class_names = set()
+    for path, place in zip(files, _read_folder_names(root, files), strict=True):
+        places[path] = place
+        layout = place.split is None, place.class_name is None
+        example_of_layout[layout] = path
+        if place.class_name is not None:
+            class_names.add(place.class_name.lower())
+    if len(example_of_layout) != 1:
+        examples = " and ".join(str(path) for path in example_of_layout.values())
+        raise UserError(
+            f"{root} mixes layouts, as in {examples}. Either every file or none must be in a class "
+            "folder, and likewise in a train, val or test folder."
+        )
+    if {"train", "test"} <= class_names:
+        raise UserError(
+            f"{root}: has other folders with clouds beside train and test. Move them away."
+        )
     return places
 
 
@@ -196,38 +270,59 @@ def _with_split_folders(root: Path, places: dict[Path, Place]) -> dict[Path, Pla
     """Where a table gives no splits, the folders train, val and test still do."""
     if any(place.split for place in places.values()):
         return places
-    splits = [place.split for place in _places([_folders(root, path) for path in places])]
+    files = list(places)
+    splits = [place.split for place in _read_folder_names(root, files)]
     if not all(splits):
-        folders = {name.lower() for path in places for name in _folders(root, path)}
-        require(
-            "test" not in map(SPLIT_NAMES.get, folders),
-            f"{root}: only some of the files lie in train, val or test folders. Move the others "
-            "there, or give the table of labels a column `split`.",
-        )
+        _refuse_test_folder(root, files)
         return places
-    return {
-        path: place._replace(split=split)
-        for (path, place), split in zip(places.items(), splits, strict=True)
-    }
+    with_splits = {}
+    for path, split in zip(files, splits, strict=True):
+        with_splits[path] = places[path]._replace(split=split)
+    return with_splits
 
 
-def _folders(root: Path, path: Path) -> tuple[str, ...]:
+def _refuse_test_folder(root: Path, files: list[Path]) -> None:
+    """If the folders' splits are ignored, the files in a test folder would be trained on."""
+    for path in files:
+        for name in _folder_names(root, path):
+            if SPLIT_NAMES.get(name.lower()) == "test":
+                raise UserError(
+                    f"{root}: only some of the files lie in train, val or test folders. Move the "
+                    "others there, or give the table of labels a column `split`."
+                )
+
+
+def _folder_names(root: Path, path: Path) -> tuple[str, ...]:
     return path.parts[len(root.parts) : -1]
 
 
-def _places(folders: list[tuple[str, ...]]) -> Iterator[Place]:
+def _read_folder_names(root: Path, files: list[Path]) -> Iterator[Place]:
     """The split and the class that each file's first two folders name.
 
     The level of the splits is decided for all files at once, since a class may be called train.
     """
-    splits_first = all(not names or names[0].lower() in SPLIT_NAMES for names in folders)
+    folders = [_folder_names(root, path) for path in files]
+    top_folders = {names[0].lower() for names in folders if names}
+    splits_come_first = top_folders <= SPLIT_NAMES.keys()
     for names in folders:
-        first, second = [*names, None, None][:2]
-        split, name = (first, second) if splits_first else (second, first)
-        yield Place(SPLIT_NAMES.get((split or "").lower()), name)
+        outer = names[0] if names else None
+        inner = names[1] if len(names) > 1 else None
+        if splits_come_first:
+            split_folder = outer
+            class_name = inner
+        else:
+            class_name = outer
+            split_folder = inner
+        split = None
+        if split_folder is not None:
+            split = SPLIT_NAMES.get(split_folder.lower())
+        yield Place(split, class_name)
 
 
 def _read(config: DataConfig, entry: Entry) -> list[Cloud]:
-    with_channels, columns = bool({*(config.channels or ())} - {SIZE}), config.columns
-    cloud = read_cloud(entry.path, config.label_column, columns=columns, attributes=with_channels)
+    channels = config.channels or ()
+    needs_attributes = any(name != SIZE for name in channels)  # the size is computed, not read
+    cloud = read_cloud(
+        entry.path, config.label_column, columns=config.columns, attributes=needs_attributes
+    )
     return [replace(cloud, label=entry.label)]

@@ -9,56 +9,92 @@ from point2vec.cloud import Parts
 from point2vec.data.corpus import Splits
 
 
-def without_trained(corpus: Splits[Any], trained: np.ndarray) -> Splits[Any]:
-    """Its held-out splits, less the clouds that have one of these fingerprints."""
+def without_trained(splits: Splits[Any], trained: np.ndarray) -> Splits[Any]:
+    """Remove from the held-out splits the clouds that have one of the `trained` fingerprints."""
     for name in ("val", "test"):
-        split = getattr(corpus, name)
-        if split is not None and (is_known := np.isin(split.fingerprints, trained)).any():
-            changes: Any = {name: _only(split, ~is_known)}
-            corpus = replace(corpus, **changes, left_out=corpus.left_out + int(is_known.sum()))
-    return corpus
+        split = getattr(splits, name)
+        if split is None:
+            continue
+        is_trained = np.isin(split.fingerprints, trained)
+        if is_trained.any():
+            changes: Any = {name: _held_out_subset(split, ~is_trained)}
+            left_out = splits.left_out + int(is_trained.sum())
+            splits = replace(splits, **changes, left_out=left_out)
+    return splits
 
 
-def as_in_training(corpus: Splits[Any], trained: np.ndarray, validated: np.ndarray) -> Splits[Any]:
-    """Where we chose the sides, each cloud keeps the one that it had when the model was trained.
+def as_in_training(splits: Splits[Any], trained: np.ndarray, validated: np.ndarray) -> Splits[Any]:
+    """Put each cloud into the split that it was in when the model was trained.
 
-    In a folder without splits, all clouds that the model has never met are test clouds.
+    This concerns only splits that point2vec chose. `trained` and `validated` are fingerprints.
     """
-    if (whole := corpus.unsplit) is not None:
-        is_trained, is_val = (np.isin(whole.fingerprints, of) for of in (trained, validated))
-        val, test = _only(whole, ~is_trained & is_val), _only(whole, ~is_trained & ~is_val)
-        train = whole.subset(np.flatnonzero(is_trained))
-        left_out = len(train.fingerprints) if val is None and test is None else 0
-        return replace(corpus, train=train, val=val, test=test, left_out=left_out)
-    if corpus.val is None and (is_val := np.isin(corpus.train.fingerprints, validated)).any():
-        train = corpus.train.subset(np.flatnonzero(~is_val))
-        corpus = replace(corpus, train=train, val=_only(corpus.train, is_val))
-    return without_trained(corpus, trained)
+    if splits.unsplit is not None:
+        return _split_by_fingerprints(splits, trained, validated)
+    if splits.val is None:
+        is_val = np.isin(splits.train.fingerprints, validated)
+        if is_val.any():
+            train = splits.train.subset(np.flatnonzero(~is_val))
+            val = _held_out_subset(splits.train, is_val)
+            splits = replace(splits, train=train, val=val)
+    return without_trained(splits, trained)
 
 
-def _only(split: Any, is_kept: np.ndarray) -> Any:
-    return split.held_out(np.flatnonzero(is_kept)) if is_kept.any() else None
+def _split_by_fingerprints(
+    splits: Splits[Any], trained: np.ndarray, validated: np.ndarray
+) -> Splits[Any]:
+    """In a folder without splits, all clouds that the model has never met are test clouds."""
+    clouds = splits.unsplit
+    assert clouds is not None
+    is_trained = np.isin(clouds.fingerprints, trained)
+    is_val = np.isin(clouds.fingerprints, validated)
+    val = _held_out_subset(clouds, ~is_trained & is_val)
+    test = _held_out_subset(clouds, ~is_trained & ~is_val)
+    train = clouds.subset(np.flatnonzero(is_trained))
+    left_out = 0
+    if val is None and test is None:
+        left_out = len(train.fingerprints)
+    return replace(splits, train=train, val=val, test=test, left_out=left_out)
+
+
+def _held_out_subset(split: Any, is_kept: np.ndarray) -> Any:
+    if not is_kept.any():
+        return None
+    return split.held_out(np.flatnonzero(is_kept))
 
 
 def with_classes_of(
-    corpus: Splits[Any], names: tuple[str, ...], parts: Parts | None
+    splits: Splits[Any], names: tuple[str, ...], parts: Parts | None
 ) -> Splits[Any]:
-    """Numbered as a model numbers them, where a user's folder has only some of its classes."""
-    if corpus.has_numbers or corpus.is_benchmark or corpus.preprocessing.voxel_size or not names:
-        return corpus
-    own = corpus.class_names or (names if len(names) == 1 else ("",))
-    if not set(own) <= set(names):
-        return corpus
-    numbers = np.array([names.index(name) for name in own])
-    if parts is not None:
-        pairs = zip(corpus.parts or (), numbers, strict=False)
-        if corpus.parts is None or not all({*found} <= {*parts[place]} for found, place in pairs):
-            return corpus
-    if not corpus.class_names:
-        return replace(corpus, parts=parts)
-    splits: Any = {
-        name: replace(split, labels=numbers[split.labels])
-        for name in ("train", "val", "test", "unsplit")
-        if (split := getattr(corpus, name)) is not None
-    }
-    return replace(corpus, **splits, class_names=names, parts=parts)
+    """Number the classes as a model does, if a user's folder has only some of the model's classes.
+
+    `names` and `parts` are the model's. Data that does not fit them is returned unchanged.
+    """
+    if splits.has_numbers or splits.is_benchmark or splits.preprocessing.voxel_size or not names:
+        return splits
+    data_names = splits.class_names
+    if not data_names:  # a flat folder fits only a model with a single class
+        data_names = names if len(names) == 1 else ("",)
+    if not set(data_names) <= set(names):
+        return splits
+    model_labels = np.array([names.index(name) for name in data_names])
+    if parts is not None and not _parts_fit(splits.parts, parts, model_labels):
+        return splits
+    if not splits.class_names:
+        return replace(splits, parts=parts)
+
+    relabelled: Any = {}
+    for name in ("train", "val", "test", "unsplit"):
+        split = getattr(splits, name)
+        if split is not None:
+            relabelled[name] = replace(split, labels=model_labels[split.labels])
+    return replace(splits, **relabelled, class_names=names, parts=parts)
+
+
+def _parts_fit(data_parts: Parts | None, model_parts: Parts, model_labels: np.ndarray) -> bool:
+    """Whether the model knows every part label that each class has in the data."""
+    if data_parts is None:
+        return False
+    for part_labels, label in zip(data_parts, model_labels, strict=False):
+        if not set(part_labels) <= set(model_parts[label]):
+            return False
+    return True

@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -17,10 +16,11 @@ from point2vec.data.batches import Split
 from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.preprocessing import Preprocessing, fitting_rows, without_strays
 from point2vec.formats import cloud_state
-from point2vec.utils.errors import UserError, require
+from point2vec.utils.errors import UserError
 from point2vec.utils.files import cache_home, cache_root, cached, each_file, warn_of_first_few
 
-_SAMPLE = 100_000
+_SAMPLED_POINTS = 100_000  # from which the channels' scaling is fitted
+_TRAIN_OFFSET = 2**32  # sets a benchmark's training fingerprints apart from its test ones
 
 
 @dataclass
@@ -30,22 +30,27 @@ class CloudSet(Split):
     open: Callable[[], Cloud]  # all points of the split, usually as memory maps
     spans: np.ndarray  # (clouds, 2): each one's first row there, and one past its last
     labels: np.ndarray  # (clouds,): classes, or as floats the numbers to predict
-    sources: np.ndarray  # (clouds, 2): each one's file, and its place among that file's clouds
+    sources: np.ndarray  # (clouds, 2): each one's file, and its position among that file's clouds
     files: Sequence[str] = ("",)
     hashes: np.ndarray | None = None  # (clouds,), from `fingerprint`
 
     @classmethod
     def in_memory(cls, clouds: Sequence[Cloud]) -> Self:
-        parts = [cloud.parts for cloud in clouds if cloud.parts is not None]
         points = np.concatenate([cloud.points for cloud in clouds])
-        attributes = {name: np.concatenate(of) for name, of in attributes_of_each(clouds).items()}
-        joined = partial(
-            Cloud, points, parts=np.concatenate(parts) if parts else None, attributes=attributes
-        )
-        ends = np.cumsum([len(cloud.points) for cloud in clouds])
-        spans = np.stack([np.r_[0, ends[:-1]], ends], axis=1)
-        sources = np.arange(len(clouds))[:, None] * [0, 1]
-        return cls(joined, spans, np.array([cloud.label for cloud in clouds]), sources)
+        part_labels = [cloud.parts for cloud in clouds if cloud.parts is not None]
+        parts = np.concatenate(part_labels) if part_labels else None
+        attributes = {}
+        for name, values in attributes_of_each(clouds).items():
+            attributes[name] = np.concatenate(values)
+        open_joined = partial(Cloud, points, parts=parts, attributes=attributes)
+
+        lengths = np.array([len(cloud.points) for cloud in clouds])
+        ends = lengths.cumsum()
+        spans = np.stack([ends - lengths, ends], axis=1)
+        labels = np.array([cloud.label for cloud in clouds])
+        sources = np.zeros_like(spans)  # all count as coming from one nameless file
+        sources[:, 1] = np.arange(len(clouds))
+        return cls(open_joined, spans, labels, sources)
 
     @cached_property
     def _joined(self) -> Cloud:
@@ -53,32 +58,46 @@ class CloudSet(Split):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker maps the files again; pickling a memory map would copy it.
-        return {key: value for key, value in vars(self).items() if key != "_joined"}
+        state = dict(vars(self))
+        state.pop("_joined", None)
+        return state
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def cloud(self, index: int) -> Cloud:
-        rows = self._joined.take(slice(*self.spans[index]))
-        return replace(rows, points=np.array(rows.points), label=self.labels[index].item())
+        start, end = self.spans[index]
+        cloud = self._joined.take(slice(start, end))
+        points = np.array(cloud.points)  # a copy, since the memory map is read-only
+        label = self.labels[index].item()
+        return replace(cloud, points=points, label=label)
 
     @property
     def fingerprints(self) -> np.ndarray:
-        return super().fingerprints if self.hashes is None else self.hashes
+        if self.hashes is None:
+            return super().fingerprints
+        return self.hashes
 
     def source(self, index: int) -> tuple[str, int]:
-        file, place = self.sources[index].tolist()
-        return self.files[file], place
+        file, position = self.sources[index].tolist()
+        return self.files[file], position
 
     def sample_attributes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Their values at a few evenly spaced points of each cloud."""
-        attributes = {name: of for name, of in self._joined.attributes.items() if name in names}
-        (firsts, ends), count = self.spans.T, _SAMPLE // max(len(self), 1) or 1
-        rows = firsts + np.arange(count)[:, None] * (ends - firsts) // count
-        return {name: values[rows.ravel()] for name, values in attributes.items()}
+        """The named attributes' values at a few evenly spaced points of each cloud."""
+        starts, ends = self.spans.T
+        points_per_cloud = _SAMPLED_POINTS // max(len(self), 1)
+        points_per_cloud = max(points_per_cloud, 1)
+        steps = np.arange(points_per_cloud)[:, None]
+        rows = starts + steps * (ends - starts) // points_per_cloud
+        sample = {}
+        for name, values in self._joined.attributes.items():
+            if name in names:
+                sample[name] = values[rows.ravel()]
+        return sample
 
     def sizes(self) -> np.ndarray:
-        return np.array(self._joined.attributes[SIZE][self.spans[:, 0]])
+        first_rows = self.spans[:, 0]
+        return np.array(self._joined.attributes[SIZE][first_rows])
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> Self:
         return replace(
@@ -93,141 +112,246 @@ class CloudSet(Split):
 
 
 def pack(
-    catalog: Catalog, how: Preprocessing
+    catalog: Catalog, preprocessing: Preprocessing
 ) -> tuple[dict[str, CloudSet], Parts | None, list[str]]:
-    """The splits that have clouds, the part labels seen, and a problem for each file left out.
-
-    A folder without splits is packed as one, `unsplit`, so that a cloud can change its side.
-    """
+    """The splits that have clouds, the part labels seen, and a problem for each file left out."""
     if catalog.is_unsplit:
-        entries = sorted(chain(*catalog.splits.values()), key=lambda entry: entry.path.parts)
-        whole = replace(catalog, splits={"unsplit": entries}, is_unsplit=False)
-        sets, parts, problems = pack(whole, how)
-        for split, own in catalog.splits.items() if sets else ():
-            packed, named = sets["unsplit"], {str(entry.path) for entry in own}
-            if rows := [row for row in range(len(packed)) if packed.source(row)[0] in named]:
-                sets[split] = packed.subset(rows)
-        return sets, parts, problems
-    splits, seen, problems, notes = {}, [], list(catalog.problems), []
-    source = catalog.layout, catalog.root.resolve().as_posix(), catalog.variant, catalog.version
+        return _pack_unsplit(catalog, preprocessing)
+    cloud_sets = {}
+    parts_seen = []
+    problems = list(catalog.problems)
+    warnings = []
+    for split in catalog.splits:
+        folder, contents = _cached_split(catalog, split, preprocessing)
+        cloud_set = _open_split(catalog, split, folder, contents["channels"])
+        if cloud_set is not None:
+            cloud_sets[split] = cloud_set
+        parts_seen += contents["parts_seen"]
+        for _, problem in contents["problems"]:
+            problems.append(problem)
+        warnings += contents["warnings"]
+    warn_of_first_few(warnings)
+    parts = parts_of_classes(parts_seen, catalog.class_names)
+    return cloud_sets, parts, problems
+
+
+def _pack_unsplit(
+    catalog: Catalog, preprocessing: Preprocessing
+) -> tuple[dict[str, CloudSet], Parts | None, list[str]]:
+    """Pack all files as the one split `unsplit`, so that a cloud can move to another split."""
+    all_entries = []
+    for entries in catalog.splits.values():
+        all_entries += entries
+    all_entries.sort(key=lambda entry: entry.path.parts)
+    merged = replace(catalog, splits={"unsplit": all_entries}, is_unsplit=False)
+    cloud_sets, parts, problems = pack(merged, preprocessing)
+    if not cloud_sets:
+        return cloud_sets, parts, problems
+
+    all_clouds = cloud_sets["unsplit"]
     for split, entries in catalog.splits.items():
-        folder, contents = cached(
-            cache_home(split, [*source, how.cache_key]),
-            [catalog.class_names, [_state(entry, catalog.root) for entry in entries]],
-            partial(_pack_split, catalog, split, how),
-            partial(_are_still_bad, catalog, split, how),
-        )
-        if len(index := np.load(folder / "index.npy")):
-            mapped = partial(_map, folder, contents["channels"])
-            paths = [str(entry.path) for entry in entries]
-            spans, labels, sources, hashes = np.split(index, [2, 3, 5], axis=1)
-            if catalog.is_benchmark:  # whose splits stay as published, with any twins in them
-                hashes = hashes + np.arange(len(index))[:, None] + (split == "train") * 2**32
-            if catalog.numbers is not None:
-                labels = np.array([catalog.numbers[paths[file]] for file in sources[:, 0]])
-            splits[split] = CloudSet(mapped, spans, labels.flatten(), sources, paths, hashes[:, 0])
-        seen += contents["parts_seen"]
-        problems += [problem for _, problem in contents["problems"]]
-        notes += contents["warnings"]
-    warn_of_first_few(notes)
-    return splits, parts_of_classes(seen, catalog.class_names), problems
+        paths = {str(entry.path) for entry in entries}
+        indices = []
+        for index in range(len(all_clouds)):
+            path, _ = all_clouds.source(index)
+            if path in paths:
+                indices.append(index)
+        if indices:
+            cloud_sets[split] = all_clouds.subset(indices)
+    return cloud_sets, parts, problems
 
 
-def _state(entry: Entry, root: Path) -> list[object]:
-    # With its folders, since files from an archive can share their name, size and time.
+def _cached_split(
+    catalog: Catalog, split: str, preprocessing: Preprocessing
+) -> tuple[Path, dict[str, Any]]:
+    """A split's folder in the cache, and its table of contents. It is packed if need be."""
+    root = catalog.root.resolve().as_posix()
+    source = [catalog.layout, root, catalog.variant, catalog.version, preprocessing.cache_key]
+    cache_dir = cache_home(split, source)
+    file_states = [_entry_state(entry, catalog.root) for entry in catalog.splits[split]]
+    build = partial(_pack_split, catalog, split, preprocessing)
+    still_holds = partial(_are_still_bad, catalog, split, preprocessing)
+    return cached(cache_dir, [catalog.class_names, file_states], build, still_holds)
+
+
+def _entry_state(entry: Entry, root: Path) -> list[object]:
+    # The name keeps its folders, since files from an archive can share their name, size and time.
     name = str(entry.path).removeprefix(f"{root}{os.sep}")
     return [name, entry.label, *cloud_state(entry.path)]
 
 
-def _pack_split(catalog: Catalog, split: str, how: Preprocessing, folder: Path) -> dict[str, Any]:
-    source = catalog.root if catalog.root.exists() else "the generated shapes"
-    of_split = "" if split == "unsplit" else f"the {split} split of "
-    print(f"Packing {of_split}{source} into {cache_root()}", file=sys.stderr)
-    entries, channels, problems = catalog.splits[split], _ChannelFiles(folder), dict[int, str]()
-    rows: list[tuple[int, ...]] = []  # first, end, label, file, place in the file, fingerprint
-    seen: dict[int, set[int]] = defaultdict(set)
+def _are_still_bad(
+    catalog: Catalog, split: str, preprocessing: Preprocessing, contents: dict[str, Any]
+) -> bool:
+    """A file may have failed for a passing reason, such as a missing extra or a disk's error."""
+    entries = catalog.splits[split]
+    saved_problems = dict(contents["problems"])
+    current_problems: dict[int, str] = {}
 
-    def append(file: int) -> None:
-        for place, (cloud, hashed) in enumerate(_prepared(catalog, entries[file], how)):
-            first = rows[-1][1] if rows else 0
-            channels.append(cloud, first, entries[file].path)
-            rows.append((first, first + len(cloud.points), cloud.label, file, place, hashed))
-            points.write(cloud.points.tobytes())
-            if cloud.parts is not None:
-                parts.write(cloud.parts.astype(np.int32).tobytes())
-                seen[cloud.label].update(np.unique(cloud.parts).tolist())
+    def read(file: int) -> None:
+        for _ in _prepared_clouds(catalog, entries[file], preprocessing):
+            pass
+
+    list(each_file(list(saved_problems), read, "Reading", current_problems))
+    return current_problems == saved_problems
+
+
+# Writing a split
+
+
+def _pack_split(
+    catalog: Catalog, split: str, preprocessing: Preprocessing, folder: Path
+) -> dict[str, Any]:
+    """Write a split's files into `folder`, and return its table of contents."""
+    source = str(catalog.root) if catalog.root.exists() else "the generated shapes"
+    if split != "unsplit":
+        source = f"the {split} split of {source}"
+    print(f"Packing {source} into {cache_root()}", file=sys.stderr)
+    entries = catalog.splits[split]
+    problems: dict[int, str] = {}
 
     with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
-        list(each_file(range(len(entries)), append, "Packing", problems))
-    np.save(folder / "index.npy", np.array(rows, dtype=np.int64).reshape(-1, 6))
+        writer = _Writer(folder, points, parts)
+
+        def pack_file(file: int) -> None:
+            entry = entries[file]
+            clouds = _prepared_clouds(catalog, entry, preprocessing)
+            for position, (cloud, cloud_hash) in enumerate(clouds):
+                writer.append(cloud, entry.path, (file, position), cloud_hash)
+
+        list(each_file(range(len(entries)), pack_file, "Packing", problems))
+
+    index = np.array(writer.index, dtype=np.int64)
+    np.save(folder / "index.npy", index.reshape(-1, 6))
     return {
-        "parts_seen": [[label, sorted(labels)] for label, labels in seen.items()],
+        "parts_seen": [[label, sorted(seen)] for label, seen in writer.parts_seen.items()],
         "problems": list(problems.items()),
-        "channels": list(channels.widths.items()),
+        "channels": list(writer.channel_widths.items()),
     }
 
 
-def _are_still_bad(
-    catalog: Catalog, split: str, how: Preprocessing, contents: dict[str, Any]
-) -> bool:
-    """A file may have failed for a passing reason, such as a missing extra or a disk's error."""
-    then, now, entries = dict(contents["problems"]), dict[int, str](), catalog.splits[split]
-    list(each_file([*then], lambda i: len([*_prepared(catalog, entries[i], how)]), "Reading", now))
-    return now == then
+class _Writer:
+    """Appends clouds to a split's files: one of points, one of part labels, and one a channel."""
+
+    def __init__(self, folder: Path, points_file: BinaryIO, parts_file: BinaryIO) -> None:
+        self.index: list[tuple[int, ...]] = []  # start, end, label, file, position, fingerprint
+        self.parts_seen: dict[int, set[int]] = defaultdict(set)  # by class
+        self.channel_widths: dict[str, int] = {}
+        self._folder = folder
+        self._points_file = points_file
+        self._parts_file = parts_file
+        self._rows_written = 0
+
+    def append(self, cloud: Cloud, path: Path, source: tuple[int, int], cloud_hash: int) -> None:
+        self._register_channels(cloud, path)
+        for number, name in enumerate(self.channel_widths):
+            self._append_channel(cloud, name, self._folder / f"channel_{number}")
+        self._points_file.write(cloud.points.tobytes())
+        if cloud.parts is not None:
+            self._append_parts(cloud.parts, cloud.label)
+        start = self._rows_written
+        end = start + len(cloud.points)
+        self.index.append((start, end, cloud.label, *source, cloud_hash))
+        self._rows_written = end
+
+    def _append_parts(self, parts: np.ndarray, label: int) -> None:
+        self._parts_file.write(parts.astype(np.int32).tobytes())
+        self.parts_seen[label].update(np.unique(parts).tolist())
+
+    def _register_channels(self, cloud: Cloud, path: Path) -> None:
+        """A cloud that is refused leaves no channel behind."""
+        widths = {}
+        for name, values in cloud.attributes.items():
+            width = values.shape[1]
+            expected_width = self.channel_widths.get(name) or width
+            require_width(name, width, expected_width, path)
+            widths[name] = width
+        self.channel_widths.update(widths)
+
+    def _append_channel(self, cloud: Cloud, name: str, path: Path) -> None:
+        """The rows of the clouds that lack the channel, earlier ones too, are filled with NaN."""
+        shape = len(cloud.points), self.channel_widths[name]
+        blank = np.full(shape, np.nan, np.float32)
+        row_bytes = blank[0].nbytes
+        values = cloud.attributes.get(name, blank)
+        with path.open("ab") as file:
+            missing_rows = self._rows_written - file.tell() // row_bytes
+            while missing_rows > 0:
+                filler = blank[:missing_rows]
+                file.write(filler.tobytes())
+                missing_rows -= len(filler)
+            file.write(values.tobytes())
 
 
-class _ChannelFiles:
-    """A file for each channel that some cloud has, with NaN in the rows of the other clouds."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.widths: dict[str, int] = {}
-
-    def append(self, cloud: Cloud, rows_before: int, name: Path) -> None:
-        for key, values in cloud.attributes.items():
-            require_width(key, values.shape[1], self.widths.get(key) or values.shape[1], name)
-        self.widths |= {key: values.shape[1] for key, values in cloud.attributes.items()}
-        for index, (key, width) in enumerate(self.widths.items()):
-            blank = np.full((len(cloud.points), width), np.nan, np.float32)
-            with (self.folder / f"channel_{index}").open("ab") as file:
-                while (lacking := rows_before - file.tell() // blank[0].nbytes) > 0:
-                    file.write(blank[:lacking].tobytes())
-                file.write(cloud.attributes.get(key, blank).tobytes())
-
-
-def _prepared(catalog: Catalog, entry: Entry, how: Preprocessing) -> Iterator[tuple[Cloud, int]]:
+def _prepared_clouds(
+    catalog: Catalog, entry: Entry, preprocessing: Preprocessing
+) -> Iterator[tuple[Cloud, int]]:
     """Each cloud of a file, with its fingerprint."""
-    classes = len(catalog.class_names)
+    class_count = len(catalog.class_names)
     for index, raw in enumerate(catalog.read(entry)):
         name = f"{entry.path}, cloud {index}" if index else entry.path
-        require(
-            not classes or 0 <= raw.label < classes,
-            f"{name}: label {raw.label} is out of range; there are {classes} classes.",
-        )
-        cloud = how.prepare(raw, name)
+        if class_count and not 0 <= raw.label < class_count:
+            raise UserError(
+                f"{name}: label {raw.label} is out of range; there are {class_count} classes."
+            )
+        cloud = preprocessing.prepare(raw, name)
         if raw.parts is None:  # with parts, every point is kept, because every point is scored
             cloud = without_strays(cloud)
-            cloud = cloud.take(fitting_rows(cloud.points, least=0))
+            rows = fitting_rows(cloud.points, least=0)
+            cloud = cloud.take(rows)
         elif raw.parts.min() < 0 or raw.parts.max() >= 2**31:
             raise UserError(f"{name}: part labels must lie between 0 and 2**31 - 1.")
         yield cloud, fingerprint(raw.points).item()
 
 
-def _map(folder: Path, channels: list[tuple[str, int]]) -> Cloud:
-    has_parts = (folder / "parts").stat().st_size > 0
-    return Cloud(
-        np.memmap(folder / "points", np.float32, mode="r").reshape(-1, 3),
-        parts=np.memmap(folder / "parts", np.int32, mode="r") if has_parts else None,
-        attributes={
-            name: np.memmap(folder / f"channel_{index}", np.float32, mode="r").reshape(-1, width)
-            for index, (name, width) in enumerate(channels)
-        },
-    )
+# Reading a split
+
+
+def _open_split(
+    catalog: Catalog, split: str, folder: Path, channels: list[tuple[str, int]]
+) -> CloudSet | None:
+    """The packed clouds in `folder`, or None if there are none."""
+    index = np.load(folder / "index.npy")
+    if not len(index):
+        return None
+    paths = [str(entry.path) for entry in catalog.splits[split]]
+    spans = index[:, 0:2]
+    labels = index[:, 2].copy()
+    sources = index[:, 3:5]
+    hashes = index[:, 5]
+    if catalog.is_benchmark:  # its splits stay as published, so duplicates must count as distinct
+        hashes = hashes + np.arange(len(index))
+        if split == "train":
+            hashes += _TRAIN_OFFSET
+    if catalog.numbers is not None:
+        files = sources[:, 0]
+        labels = np.array([catalog.numbers[paths[file]] for file in files])
+    open_joined = partial(_map_files, folder, channels)
+    return CloudSet(open_joined, spans, labels, sources, paths, hashes)
+
+
+def _map_files(folder: Path, channels: list[tuple[str, int]]) -> Cloud:
+    points = _map_floats(folder / "points", width=3)
+    parts = None
+    parts_path = folder / "parts"
+    if parts_path.stat().st_size > 0:
+        parts = np.memmap(parts_path, np.int32, mode="r")
+    attributes = {}
+    for number, (name, width) in enumerate(channels):
+        attributes[name] = _map_floats(folder / f"channel_{number}", width)
+    return Cloud(points, parts=parts, attributes=attributes)
+
+
+def _map_floats(path: Path, width: int) -> np.ndarray:
+    return np.memmap(path, np.float32, mode="r").reshape(-1, width)
 
 
 def parts_of_classes(seen: Sequence[Sequence[Any]], class_names: Sequence[str]) -> Parts | None:
-    """`seen` has pairs of a class and some of its part labels."""
-    of_class: list[set[int]] = [set() for _ in range(len(class_names) or 1)]
+    """Each class's part labels. `seen` has pairs of a class and some of its part labels."""
+    if not seen:
+        return None
+    class_count = max(len(class_names), 1)  # unlabelled clouds form one class
+    parts_by_class: list[set[int]] = [set() for _ in range(class_count)]
     for label, parts in seen:
-        of_class[max(label, 0)].update(parts)
-    return tuple(tuple(sorted(own)) for own in of_class) if seen else None
+        parts_by_class[max(label, 0)].update(parts)
+    return tuple(tuple(sorted(parts)) for parts in parts_by_class)
