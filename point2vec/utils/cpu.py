@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 _COUNT_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-_OUR_COUNT = "_POINT2VEC_NUM_THREADS"  # tells child processes that the count is not the user's
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_USERS_CHOICE = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
+_AUTOMATIC_COUNT = "_POINT2VEC_NUM_THREADS"  # tells child processes that no user set the count
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+_M_MMAP_THRESHOLD = -3
+_SPIN_VARIABLES = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
 _SHORTEST_WINDOW = 0.2  # seconds; the kernel counts in hundredths
 _TOLERATED_CORES = 0.3
 
@@ -27,23 +28,28 @@ def configure_threads() -> None:
     """
     if sys.platform != "linux" or any(name in os.environ for name in _COUNT_VARIABLES):
         return
-    count, visible = usable_cpus(), len(os.sched_getaffinity(0))
-    if count < visible:
-        from threadpoolctl import threadpool_limits
+    usable = usable_cpus()
+    visible = len(os.sched_getaffinity(0))
+    if usable >= visible:
+        return
+    from threadpoolctl import threadpool_limits
 
-        os.environ["OMP_NUM_THREADS"] = os.environ[_OUR_COUNT] = str(count)
-        threadpool_limits(count, "blas")  # NumPy has read the variable already
-        torch = sys.modules.get("torch")
-        # torch starts with a thread for each physical core. Fewer than that is the user's choice.
-        if torch is not None and torch.get_num_threads() >= max(count, visible // 2):
-            torch.set_num_threads(count)
+    os.environ["OMP_NUM_THREADS"] = str(usable)
+    os.environ[_AUTOMATIC_COUNT] = str(usable)
+    threadpool_limits(usable, "blas")  # NumPy has read the variable already
+    torch = sys.modules.get("torch")
+    # torch starts with a thread for each physical core. Fewer than that is the user's choice.
+    physical_cores = visible // 2
+    if torch is not None and torch.get_num_threads() >= max(usable, physical_cores):
+        torch.set_num_threads(usable)
 
 
 def share_cpu(processes: int = 1) -> None:
     """Finish the set-up when training starts, in one of `processes` on this machine."""
     torch = sys.modules["torch"]
-    if os.environ.get(_OUR_COUNT) == str(torch.get_num_threads()):
-        torch.set_num_threads(max(1, usable_cpus() // processes))
+    if os.environ.get(_AUTOMATIC_COUNT) == str(torch.get_num_threads()):
+        threads = usable_cpus() // processes
+        torch.set_num_threads(max(1, threads))
 
 
 def usable_cpus() -> int:
@@ -54,11 +60,12 @@ def usable_cpus() -> int:
 
 
 def keep_freed_memory() -> None:
-    """A CPU step needs again what the last one freed, and the kernel would zero it all anew."""
+    """Keep freed memory in the process: the next step needs it, and the kernel would zero it."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+    libc_name, _ = platform.libc_ver()
+    if libc_name == "glibc" and not is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the largest value that glibc accepts
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
@@ -77,24 +84,32 @@ def adapt_spinning(threads: int) -> None:
     training runs up to ten times slower. No fixed amount of spinning suits both, so it follows the
     load. The way of waiting changes no result.
     """
-    if sys.platform == "linux" and threads > 1 and not any(map(os.getenv, _USERS_CHOICE)):
+    if sys.platform != "linux" or threads <= 1:
+        return
+    is_set_by_user = any(os.getenv(name) for name in _SPIN_VARIABLES)
+    if not is_set_by_user:
         _watch(os.getpid()).update(threads)
 
 
 class LoadWatch:
+    """Keeps an `IdleTeam` for as long as other programs compete for the cores."""
+
     def __init__(self) -> None:
         self._latest = read_usage()
         self._team: IdleTeam | None = None
 
     def update(self, threads: int) -> None:
-        before = self._latest
-        if time.monotonic() - before.wall < _SHORTEST_WINDOW:
+        previous = self._latest
+        if time.monotonic() - previous.wall < _SHORTEST_WINDOW:
             return
-        now = self._latest = read_usage()
-        taken = (now.by_others - before.by_others) / (now.wall - before.wall)
-        spare = len(os.sched_getaffinity(0)) - threads
-        if taken > spare + _TOLERATED_CORES:
-            self._team = self._team or IdleTeam()
+        current = read_usage()
+        self._latest = current
+        elapsed = current.wall - previous.wall
+        cores_taken = (current.by_others - previous.by_others) / elapsed
+        cores_spare = len(os.sched_getaffinity(0)) - threads
+        if cores_taken > cores_spare + _TOLERATED_CORES:
+            if self._team is None:
+                self._team = IdleTeam()
         elif self._team is not None:
             self._team.dismiss()
             self._team = None
@@ -107,10 +122,15 @@ def _watch(process_id: int) -> LoadWatch:
 
 
 def read_usage(statistics: Path = Path("/proc/stat")) -> Usage:
-    ours = {f"cpu{index}" for index in os.sched_getaffinity(0)}
-    rows = map(str.split, statistics.read_text().splitlines() if statistics.exists() else [])
-    ticks = sum(int(x) for row in rows if row[0] in ours for x in row[1:4])  # user, nice, system
-    return Usage(time.monotonic(), ticks / os.sysconf("SC_CLK_TCK") - time.process_time())
+    allowed_cpus = {f"cpu{index}" for index in os.sched_getaffinity(0)}
+    ticks = 0
+    if statistics.exists():
+        for line in statistics.read_text().splitlines():
+            name, *counters = line.split()
+            if name in allowed_cpus:
+                ticks += sum(int(counter) for counter in counters[:3])  # user, nice, system
+    busy_seconds = ticks / os.sysconf("SC_CLK_TCK")
+    return Usage(time.monotonic(), busy_seconds - time.process_time())
 
 
 class IdleTeam:
@@ -121,7 +141,8 @@ class IdleTeam:
     """
 
     def __init__(self) -> None:
-        self._formed, self._dismissed = threading.Event(), threading.Event()
+        self._formed = threading.Event()
+        self._dismissed = threading.Event()
         self._leader = threading.Thread(target=self._lead, name="point2vec-idle", daemon=True)
         self._leader.start()
         self._formed.wait()

@@ -4,7 +4,7 @@ import math
 import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import TypeVar
@@ -24,40 +24,68 @@ def progress(items: Sequence[T], description: str) -> Iterator[T]:
     if len(items) < 2 or in_background or not console.is_terminal:
         yield from items
         return
-    with Progress(console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+    redirect_stdout = sys.stdout.isatty()
+    with Progress(console=console, transient=True, redirect_stdout=redirect_stdout) as bar:
         yield from bar.track(items, description=description)
 
 
 def waiting(description: str) -> AbstractContextManager[object]:
     """A spinner, for a library's call that cannot tell how far it is."""
     console = Console(stderr=True)
-    return console.status(description) if console.is_terminal else nullcontext()
+    if console.is_terminal:
+        return console.status(description)
+    return nullcontext()
 
 
 def as_percentages(rows: Rows) -> Rows:
-    def shown(cell: object) -> object:
-        if isinstance(cell, float):
-            return "-" if math.isnan(cell) else f"{100 * cell:.1f}"
-        return f"{cell:,}" if isinstance(cell, Integral) else cell
+    """Write floats as percentages, and group the digits of integers."""
+    return _map_cells(_as_percentage, rows)
 
-    return [[shown(cell) for cell in row] for row in rows]
+
+def _as_percentage(cell: object) -> object:
+    if isinstance(cell, Integral):
+        return f"{cell:,}"
+    if not isinstance(cell, float):
+        return cell
+    if math.isnan(cell):
+        return "-"
+    return f"{100 * cell:.1f}"
 
 
 def aligned(rows: Rows) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    text_rows = _map_cells(str, rows)
+    widths = []
+    for column in zip(*text_rows, strict=True):
+        widths.append(max(len(cell) for cell in column))
+    lines = []
+    for row in text_rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def as_markdown(rows: Rows) -> str:
-    escaped = [[_MARKUP.sub(r"\\\g<0>", _one_line(cell)) for cell in row] for row in rows]
+    escaped = _map_cells(_escape_markup, rows)
     return _typeset(escaped, "github")
 
 
 def as_latex(rows: Rows) -> str:
-    """For the booktabs package. The braces keep a leading bracket from being read as an option."""
-    table = _typeset([[*map(_one_line, row)] for row in rows], "latex_booktabs")
-    return re.sub(r"^ *(?=[\[*])", " {}", table, flags=re.MULTILINE).replace("±", r"$\pm$")
+    """A table for the booktabs package."""
+    table = _typeset(_map_cells(_one_line, rows), "latex_booktabs")
+    # The braces keep a leading bracket or star from being read as an option of the row above.
+    table = re.sub(r"^ *(?=[\[*])", " {}", table, flags=re.MULTILINE)
+    return table.replace("±", r"$\pm$")
+
+
+def _map_cells(convert: Callable[[object], T], rows: Rows) -> list[list[T]]:
+    converted = []
+    for row in rows:
+        converted.append([convert(cell) for cell in row])
+    return converted
+
+
+def _escape_markup(cell: object) -> str:
+    return _MARKUP.sub(r"\\\g<0>", _one_line(cell))
 
 
 def _one_line(cell: object) -> str:
@@ -67,4 +95,5 @@ def _one_line(cell: object) -> str:
 def _typeset(rows: list[list[str]], style: str) -> str:
     from tabulate import tabulate  # slow to import
 
-    return tabulate(rows[1:], rows[0], style, disable_numparse=True)
+    header, *body = rows
+    return tabulate(body, header, style, disable_numparse=True)

@@ -26,29 +26,36 @@ T = TypeVar("T")
 R = TypeVar("R")
 _CACHE_VERSION = 10  # raise it when the same files would be packed or embedded differently
 _IN_USE = 5, 32  # Windows' codes for a file that another program has open
-_TRIES, _PAUSE = 150, 0.2
+_TRIES = 150
+_PAUSE = 0.2  # seconds
 _KEEP_FOR = 14 * 24 * 3600  # seconds since a cache was last used
 _SLACK = 24 * 3600  # for clocks that differ between the machines that share a cache
 # The cache root may hold the user's files too. Nothing is removed that is not named like this.
-_MARKS, _LEASES = "point2vec-marks", "point2vec-leases"
-_HOME = re.compile(rf"(train|val|test|unsplit|tile|embeddings)-[0-9a-f]{{16}}|{_MARKS}")
+_MARKS = "point2vec-marks"
+_LEASES = "point2vec-leases"
+_CACHE_DIR = re.compile(rf"(train|val|test|unsplit|tile|embeddings)-[0-9a-f]{{16}}|{_MARKS}")
 _ENTRY = re.compile(r"[0-9a-f]{16}|draft|rows\.npz|\.rows\.\d+\.part\.npz")
 _LEASE = re.compile(r"(\d+)-[0-9a-f]{32}")
+_MAX_WARNINGS = 10
+_FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
 _marks_to_leave: dict[Path, str] = {}
 
 
 @contextmanager
-def replacing(target: Path, draft: Path | None = None) -> Iterator[Path]:
+def replacing(target: Path, temp_path: Path | None = None) -> Iterator[Path]:
     """Yield a path to write to, which replaces `target` once it is complete and on disk."""
     # Beside the target, since a move between file systems is a copy, and can stop halfway.
-    draft = draft or target.with_name(f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}")
+    if temp_path is None:
+        temp_name = f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}"
+        temp_path = target.with_name(temp_name)
     try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        with draft.open("r+b") as file:
+        temp_path.parent.mkdir(parents=True, exist_ok=True)
+        yield temp_path
+        with temp_path.open("r+b") as file:
             os.fsync(file.fileno())
-        _replace(draft, target)
-        if mark := _marks_to_leave.pop(target.absolute(), None):
+        _replace(temp_path, target)
+        mark = _marks_to_leave.pop(target.absolute(), None)
+        if mark:
             _leave_mark(target, mark)
     except OSError as error:
         raise UserError(
@@ -57,23 +64,27 @@ def replacing(target: Path, draft: Path | None = None) -> Iterator[Path]:
         ) from error
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temp_path.unlink()
 
 
-def _replace(draft: Path, target: Path) -> None:
+def _replace(temp_path: Path, target: Path) -> None:
     """On Windows, a virus scanner or a reader of last.ckpt stands in the way for a moment."""
     for tries_left in reversed(range(_TRIES)):
         try:
-            draft.replace(target)
+            temp_path.replace(target)
             return
         except PermissionError as error:
-            if not tries_left or getattr(error, "winerror", None) not in _IN_USE:
+            is_in_use = getattr(error, "winerror", None) in _IN_USE
+            if not is_in_use or tries_left == 0:
                 raise
             time.sleep(_PAUSE)
 
 
 def mark_when_written(target: Path, mark: str) -> None:
-    """`replacing` leaves it at once, so a later crash cannot lose it, or a later edit gain it."""
+    """Have `replacing` mark the file as soon as it is written.
+
+    A later crash then cannot lose the mark, and a file that was edited meanwhile cannot gain it.
+    """
     _marks_to_leave[target.absolute()] = mark
 
 
@@ -100,7 +111,8 @@ def _leave_mark(path: Path, mark: str) -> None:
 def _mark_entry(path: Path, mark: str) -> Path:
     status = path.stat()
     facts: list[object] = [mark, str(path.resolve()), status.st_size, status.st_mtime_ns]
-    keep(entry := cache_root() / _MARKS / _digest(facts))
+    entry = cache_root() / _MARKS / _digest(facts)
+    keep(entry)
     return entry
 
 
@@ -110,7 +122,8 @@ def require_writable(target: Path) -> None:
         if target.exists():
             require(target.is_file(), f"{target}: is a folder or a device. Name a file to write.")
             require(os.access(target, os.W_OK), f"{target}: is read-only. Choose another output.")
-        folder = next(above for above in target.absolute().parents if os.path.lexists(above))
+        parents = target.absolute().parents
+        folder = next(parent for parent in parents if os.path.lexists(parent))
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UserError(
@@ -119,23 +132,26 @@ def require_writable(target: Path) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
-    with replacing(target) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with replacing(target) as temp_path:
+        temp_path.write_text(text, encoding="utf-8")
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("POINT2VEC_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "point2vec"
+    chosen_root = os.environ.get("POINT2VEC_CACHE")
+    if chosen_root:
+        return Path(chosen_root)
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(user_cache) / "point2vec"
 
 
 def cache_home(kind: str, source: Sequence[object]) -> Path:
     """Where to keep what is made of `source`, which lists the files and all settings that count."""
-    return cache_root() / f"{kind}-{_digest([_CACHE_VERSION, source])}"
+    digest = _digest([_CACHE_VERSION, source])
+    return cache_root() / f"{kind}-{digest}"
 
 
 def cached(
-    home: Path,
+    cache_dir: Path,
     state: list[object],
     build: Callable[[Path], dict[str, Any]],
     still_holds: Callable[[dict[str, Any]], bool] = lambda contents: True,
@@ -145,25 +161,25 @@ def cached(
     Ranks, workers and later runs share it. Its warnings are kept under `warnings`, so that later
     runs can show them too. If `build` raises, nothing is kept.
     """
-    folder = home / _digest(state)
-
-    def usable() -> dict[str, Any] | None:
-        contents = _contents_if_whole(folder)
-        return contents if contents is not None and still_holds(contents) else None
-
+    folder = cache_dir / _digest(state)
     keep(folder)
     try:
-        if (contents := usable()) is None:
-            home.mkdir(parents=True, exist_ok=True)
-            with FileLock(home / "lock"):
-                if (contents := usable()) is None:  # another rank may have built it meanwhile
-                    for wreck in filter(Path.is_dir, (folder, home / "draft")):
-                        shutil.rmtree(wreck)
-                    contents = _build(build, home / "draft", folder)
+        contents = _usable_contents(folder, still_holds)
+        if contents is not None:
+            return folder, contents
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache_dir / "lock"):
+            contents = _usable_contents(folder, still_holds)  # another rank may have been first
+            if contents is None:
+                temp_path = cache_dir / "draft"
+                for leftover in (folder, temp_path):
+                    if leftover.is_dir():
+                        shutil.rmtree(leftover)
+                contents = _build(build, temp_path, folder)
         return folder, contents
     except OSError as error:
         raise UserError(
-            f"{home}: the data cache cannot be written ({error.strerror or error}). "
+            f"{cache_dir}: the data cache cannot be written ({error.strerror or error}). "
             "Set POINT2VEC_CACHE to a writable folder with enough space."
         ) from error
 
@@ -177,29 +193,35 @@ def file_state(path: Path) -> list[object]:
     return [status.st_size, status.st_mtime_ns, *identity, os.access(path, os.R_OK)]
 
 
-def _build(build: Callable[[Path], dict[str, Any]], draft: Path, folder: Path) -> dict[str, Any]:
-    draft.mkdir()
+def _build(
+    build: Callable[[Path], dict[str, Any]], temp_path: Path, folder: Path
+) -> dict[str, Any]:
+    temp_path.mkdir()
     try:
-        with warnings.catch_warnings(record=True) as seen:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Point2VecWarning)
-            contents = build(draft)
-        contents["sizes"] = {path.name: path.stat().st_size for path in draft.iterdir()}
-        contents["warnings"] = [str(warning.message) for warning in seen]
-        (draft / "contents.json").write_text(json.dumps(contents))
-        draft.rename(folder)
+            contents = build(temp_path)
+        sizes = {}
+        for path in temp_path.iterdir():
+            sizes[path.name] = path.stat().st_size
+        contents["sizes"] = sizes
+        contents["warnings"] = [str(warning.message) for warning in caught]
+        (temp_path / "contents.json").write_text(json.dumps(contents))
+        temp_path.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(temp_path, ignore_errors=True)
     return contents
 
 
 def keep(entry: Path) -> None:
-    """Call it before using an entry of a cache's home, which then outlasts this process."""
+    """Call it before using an entry of the cache, so that no sweep removes the entry meanwhile."""
     root = entry.absolute().parents[1]
     with suppress(OSError, NotImplementedError):  # a shared cache may be read-only, or lack locks
         _lease(root).add(entry.absolute())
     for path in (entry.parent, entry):
         with suppress(OSError, NotImplementedError):
-            if time.time() - path.stat().st_mtime < _KEEP_FOR - _SLACK:
+            age = time.time() - path.stat().st_mtime
+            if age < _KEEP_FOR - _SLACK:
                 os.utime(path)
             else:  # a sweep may be just about to remove it
                 with FileLock(root / _LEASES / "sweep"):
@@ -209,9 +231,12 @@ def keep(entry: Path) -> None:
 @cache
 def _lease(root: Path) -> set[Path]:
     """One lock, named after the present time, guards all that this process uses from now on."""
-    (root / _LEASES).mkdir(parents=True, exist_ok=True)
-    lock, used = FileLock(root / _LEASES / f"{time.time():.0f}-{uuid.uuid4().hex}"), set[Path]()
+    leases_dir = root / _LEASES
+    leases_dir.mkdir(parents=True, exist_ok=True)
+    name = f"{time.time():.0f}-{uuid.uuid4().hex}"
+    lock = FileLock(leases_dir / name)
     lock.acquire()
+    used: set[Path] = set()
 
     @atexit.register  # and not sooner, or an old cache would go just before it is wanted
     def leave() -> None:
@@ -221,7 +246,7 @@ def _lease(root: Path) -> set[Path]:
         with suppress(OSError):
             lock.release(force=True)
             Path(lock.lock_file).unlink(missing_ok=True)
-        if (root / _LEASES).is_dir():  # or else the cache has been deleted, and must not come back
+        if leases_dir.is_dir():  # or else the cache has been deleted, and must not come back
             sweep(root)
 
     return used
@@ -230,53 +255,77 @@ def _lease(root: Path) -> set[Path]:
 def sweep(root: Path) -> None:
     """Remove the caches that have long been unused. What cannot be removed waits for next time."""
     with suppress(OSError), FileLock(root / _LEASES / "sweep", timeout=0):
-        limit = min([time.time() - _KEEP_FOR, *_starts_of_long_runs(root)])
-        for home in list(root.iterdir()):
-            if _HOME.fullmatch(home.name) and not home.is_symlink():
+        cutoff = time.time() - _KEEP_FOR
+        for start in _starts_of_long_runs(root):
+            cutoff = min(cutoff, start)
+        for cache_dir in list(root.iterdir()):
+            if _CACHE_DIR.fullmatch(cache_dir.name) and not cache_dir.is_symlink():
                 with suppress(OSError):
-                    _sweep_home(home, limit)
+                    _sweep_cache_dir(cache_dir, cutoff)
 
 
 def _starts_of_long_runs(root: Path) -> Iterator[float]:
-    for lease in list((root / _LEASES).iterdir()):
-        named = _LEASE.fullmatch(lease.name)
-        if named and (start := int(named[1]) - _SLACK) < time.time() - _KEEP_FOR:
-            try:
-                with FileLock(lease, timeout=0):
-                    pass
-                lease.unlink(missing_ok=True)  # its process was killed
-            except OSError:  # which includes the timeout
-                yield start
+    """The start times of the processes that still run, and are older than a cache is kept."""
+    leases_dir = root / _LEASES
+    for lease in list(leases_dir.iterdir()):
+        match = _LEASE.fullmatch(lease.name)
+        if match is None:
+            continue
+        start = int(match[1]) - _SLACK
+        if start >= time.time() - _KEEP_FOR:
+            continue
+        try:
+            with FileLock(lease, timeout=0):
+                pass
+            lease.unlink(missing_ok=True)  # its process was killed
+        except OSError:  # which includes the timeout
+            yield start
 
 
-def _sweep_home(home: Path, limit: float) -> None:
-    is_unused = home.stat().st_mtime < limit
-    for entry in list(home.iterdir()):
-        if _ENTRY.fullmatch(entry.name) and entry.lstat().st_mtime < limit:
-            (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
-    if is_unused and {entry.name for entry in home.iterdir()} <= {"lock"}:
-        (home / "lock").unlink(missing_ok=True)
-        home.rmdir()
+def _sweep_cache_dir(cache_dir: Path, cutoff: float) -> None:
+    is_unused = cache_dir.stat().st_mtime < cutoff
+    for entry in list(cache_dir.iterdir()):
+        if not _ENTRY.fullmatch(entry.name) or entry.lstat().st_mtime >= cutoff:
+            continue
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+    if not is_unused:
+        return
+    remaining = {entry.name for entry in cache_dir.iterdir()}
+    if remaining <= {"lock"}:
+        (cache_dir / "lock").unlink(missing_ok=True)
+        cache_dir.rmdir()
 
 
 def _digest(description: list[object]) -> str:
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
+    text = json.dumps(description)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _contents_if_whole(folder: Path) -> dict[str, Any] | None:
+def _usable_contents(
+    folder: Path, still_holds: Callable[[dict[str, Any]], bool]
+) -> dict[str, Any] | None:
+    """A cached folder's table of contents, if all its files are whole and it still holds."""
     try:
-        contents = json.loads((folder / "contents.json").read_text())
-        sizes = {name: (folder / name).stat().st_size for name in contents["sizes"]}
+        text = (folder / "contents.json").read_text()
+        contents = json.loads(text)
+        for name, size in contents["sizes"].items():
+            if (folder / name).stat().st_size != size:
+                return None
     except (OSError, ValueError):
         return None
-    return contents if sizes == contents["sizes"] else None
+    if not still_holds(contents):
+        return None
+    return contents
 
 
 def each_file(
-    files: Sequence[T], work: Callable[[T], R], doing: str, problems: dict[T, str]
+    files: Sequence[T], work: Callable[[T], R], description: str, problems: dict[T, str]
 ) -> Iterator[tuple[T, R]]:
-    """What `work` gives for each file. One that it refuses is entered in `problems`."""
-    for file in progress(files, doing):
+    """Yield each file with the result of `work`. A file that it refuses goes into `problems`."""
+    for file in progress(files, description):
         try:
             result = work(file)
         except UserError as error:
@@ -286,38 +335,51 @@ def each_file(
 
 
 def list_problems(problems: Collection[str], root: Path | None = None) -> str:
-    return "\n  ".join([f"{len(problems)} bad file(s){f' in {root}' if root else ''}:", *problems])
+    heading = f"{len(problems)} bad file(s)"
+    if root:
+        heading += f" in {root}"
+    return "\n  ".join([f"{heading}:", *problems])
 
 
 def require_no_bad_files(problems: Collection[str], skip: bool, root: Path | None = None) -> None:
-    if problems:
-        require(
-            skip,
-            f"{list_problems(problems, root)}\nFix them, or leave them out with --skip_bad_files, "
-            "or in `fit` with --data.skip_bad_files true.",
+    if not problems:
+        return
+    listing = list_problems(problems, root)
+    if not skip:
+        raise UserError(
+            f"{listing}\nFix them, or leave them out with --skip_bad_files, "
+            "or in `fit` with --data.skip_bad_files true."
         )
-        warn(f"Left out {list_problems(problems, root)}")
+    warn(f"Left out {listing}")
 
 
 def warn_of_first_few(notes: Iterable[str]) -> None:
-    if distinct := list(dict.fromkeys(notes)):
-        more = [f"and {len(distinct) - 10} more warnings"] if len(distinct) > 10 else []
-        warn("\n  ".join(distinct[:10] + more))
+    distinct = list(dict.fromkeys(notes))
+    if not distinct:
+        return
+    lines = distinct[:_MAX_WARNINGS]
+    omitted = len(distinct) - len(lines)
+    if omitted:
+        lines.append(f"and {omitted} more warnings")
+    warn("\n  ".join(lines))
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     with (
-        replacing(path) as draft,
+        replacing(path) as temp_path,
         # A file's name may hold bytes that are not UTF-8, and they are written back as they were.
-        draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
+        temp_path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file,
     ):
-        csv.writer(file).writerows(map(_as_text, row) for row in rows)
+        writer = csv.writer(file)
+        for row in rows:
+            writer.writerow(map(_as_text, row))
 
 
 def _as_text(cell: object) -> object:
     """A spreadsheet would run a name such as `=cmd` as a formula."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+    if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell
 
 
 def write_json(path: Path, values: Any) -> None:

@@ -38,10 +38,12 @@ def test_a_crop_takes_one_side_and_a_drop_any_points(kind):
     points = torch.cat([BALL, torch.full((50, 3), 99.0)]).expand(100, -1, -1)
     rows = draw_rows(points, torch.full((100,), 200), 200, AugmentConfig(**{kind: 0.8}))
     assert rows.max() < 200  # never the padding
-    kept = [own.unique() for own in rows]
-    assert 30 < sum(len(own) == 200 for own in kept) < 70
+    kept = [kept_rows.unique() for kept_rows in rows]
+    assert 30 < sum(len(kept_rows) == 200 for kept_rows in kept) < 70
     assert 40 <= min(map(len, kept)) < 60
-    offsets = torch.stack([BALL[own].mean(0).norm() for own in kept if len(own) < 100])
+    offsets = torch.stack(
+        [BALL[kept_rows].mean(0).norm() for kept_rows in kept if len(kept_rows) < 100]
+    )
     assert (offsets > 0.6).all() if kind == "crop" else (offsets < 0.6).all()
 
 
@@ -62,10 +64,10 @@ def test_holes_are_whole_neighbourhoods():
     line = torch.cat([torch.arange(200.0)[:, None].expand(-1, 3), torch.zeros(50, 3)])
     settings = AugmentConfig(holes=0.6, often=1.0)
     rows = draw_rows(line.expand(100, -1, -1), torch.full((100,), 200), 200, settings)
-    kept = [own.unique() for own in rows]
+    kept = [kept_rows.unique() for kept_rows in rows]
     assert rows.max() < 200
     assert 80 <= min(map(len, kept)) < 95
-    assert 3 < max((own.diff() > 1).sum() for own in kept) <= 8
+    assert 3 < max((kept_rows.diff() > 1).sum() for kept_rows in kept) <= 8
 
 
 def test_clutter_takes_the_last_rows_and_includes_floors():
@@ -107,9 +109,9 @@ def test_a_model_for_any_pose_ignores_the_pose(tmp_path, classifier):
 
 def test_balanced_sampling_draws_each_class_equally_often():
     labels = np.repeat([0, 1, 2], [100, 18, 2])
-    shares = [
+    rank_indices = [
         TrainingSampler(120, 6, 10, 1, rank, 2, 0, lambda: (0, 0), labels=labels) for rank in (0, 1)
     ]
-    drawn = np.concatenate([np.ravel(list(share)) for share in shares])
+    drawn = np.concatenate([np.ravel(list(indices)) for indices in rank_indices])
     assert np.bincount(labels[drawn]).tolist() == [40, 40, 40]
     assert len(set(drawn[labels[drawn] == 0])) == 40

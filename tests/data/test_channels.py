@@ -46,8 +46,8 @@ def test_a_channel_is_scaled_and_says_whether_it_is_there():
 def test_intensity_is_scaled_by_its_own_deciles_whatever_the_sensor():
     levels = np.arange(1.0, 102)
     wild = np.r_[levels[:-1], 1e6]
-    found = [channel_values({"intensity": v}, ["intensity"], "") for v in (levels, 100 * wild)]
-    for values in found:
+    results = [channel_values({"intensity": v}, ["intensity"], "") for v in (levels, 100 * wild)]
+    for values in results:
         assert values["intensity"][[10, 50, 90], 0].tolist() == [-1, 0, 1]
 
 

@@ -62,11 +62,11 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_as_people_save_it(form):
-    found = catalog(FORMS[form])
-    entries = [entry for split in found.splits.values() for entry in split]
-    assert {entry.path.stem: found.class_names[entry.label] for entry in entries} == CLASS_OF
-    assert found.problems == ()
-    assert found.splits == catalog(FORMS["clean"]).splits
+    listed = catalog(FORMS[form])
+    entries = [entry for split in listed.splits.values() for entry in split]
+    assert {entry.path.stem: listed.class_names[entry.label] for entry in entries} == CLASS_OF
+    assert listed.problems == ()
+    assert listed.splits == catalog(FORMS["clean"]).splits
 
 
 @pytest.mark.parametrize("header", ["file,class,split\n", ""])
@@ -84,8 +84,8 @@ def test_split_folders_count_when_the_table_has_no_splits():
 
 
 def test_numbers_as_classes_and_as_names():
-    found = catalog("".join(f"{stem},{int(stem) % 2}\n" for stem in CLASS_OF))
-    assert all(entry.label == int(entry.path.stem) % 2 for entry in found.splits["train"])
+    listed = catalog("".join(f"{stem},{int(stem) % 2}\n" for stem in CLASS_OF))
+    assert all(entry.label == int(entry.path.stem) % 2 for entry in listed.splits["train"])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_map_takes_its_groups_from_a_table(monkeypatch):
     drawn = []
     monkeypatch.setattr(
         "point2vec.cli.pictures.png.write_map",
-        lambda *own: drawn.append(own) or own[1].touch(),
+        lambda *arguments: drawn.append(arguments) or arguments[1].touch(),
     )
     flags = "--show", "map", "--labels", "mine.csv", "--limit", 3, "-o", "map.png"
     with pytest.warns(Point2VecWarning, match="4.xyz: is not in"):

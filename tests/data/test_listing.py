@@ -20,9 +20,9 @@ def test_folders_that_link_to_each_other_keep_their_own_files(tmp_path):
     (tmp_path / "mug" / "up").symlink_to(tmp_path.parent)
     with pytest.warns(Point2VecWarning, match="count once"):
         assert cloud_files(tmp_path) == expected
-    given = [tmp_path / name for name in folders.CLASSES]
+    class_folders = [tmp_path / name for name in folders.CLASSES]
     with pytest.warns(Point2VecWarning, match="count once"):
-        assert CloudFiles.find(given, Namespace(columns=None)).paths == expected
+        assert CloudFiles.find(class_folders, Namespace(columns=None)).paths == expected
 
 
 @pytest.mark.filterwarnings("error")

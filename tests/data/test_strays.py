@@ -42,8 +42,8 @@ def test_far_points_are_found_scattered_or_in_line(count):
 
 @pytest.mark.parametrize("count", [9, 100, 5000])
 def test_any_number_of_zeros_beside_an_object_on_a_map(count):
-    found = find_strays(np.r_[2 * CHAIR + [4e5, 5e6, 90], np.zeros((count, 3))])
-    assert found.tolist() == [*range(len(CHAIR), len(CHAIR) + count)]
+    stray_rows = find_strays(np.r_[2 * CHAIR + [4e5, 5e6, 90], np.zeros((count, 3))])
+    assert stray_rows.tolist() == [*range(len(CHAIR), len(CHAIR) + count)]
 
 
 def test_points_whose_height_marks_missing_data():

@@ -28,13 +28,13 @@ def test_a_fixed_scale_keeps_the_size():
     )
 
 
-@pytest.mark.parametrize("how", ["farthest", "random", "replacement"])
-def test_sampling_leaves_padding_alone(how):
+@pytest.mark.parametrize("sampling", ["farthest", "random", "replacement"])
+def test_sampling_leaves_padding_alone(sampling):
     points = COPIES.clone()
     points[:, 30:] = points[:, :1]
-    index = sample_for_training(points, torch.full((4,), 30), 30, how)
+    index = sample_for_training(points, torch.full((4,), 30), 30, sampling)
     assert index.max() < 30
-    assert (len(index[0].unique()) == 30) == (how != "replacement")
+    assert (len(index[0].unique()) == 30) == (sampling != "replacement")
     assert index[0].tolist() != index[1].tolist()
 
 
