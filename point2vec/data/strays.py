@@ -105,11 +105,12 @@ def _are_wide(gaps: np.ndarray, min_width: np.ndarray, in_median_gaps: float) ->
 
 def _pick_candidates(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The candidates' rows (K,), and the distances (K, K) between them."""
-    farthest = np.square(centred).sum(1).argmax()
-    start = torch.tensor([farthest])
+    squared_radii = np.square(centred).sum(1)
+    start = torch.tensor([squared_radii.argmax()])
     cloud = torch.from_numpy(centred)[None]
     count = min(CANDIDATES, len(centred))
-    rows = ops.farthest_point_sample(cloud, count, start)[0].numpy()
+    sampled = ops.farthest_point_sample(cloud, count, start)
+    rows = sampled[0].numpy()
     distances = _pairwise_distances(centred[rows])
 
     # Sampling repeats a position once it has run out of others, and the repeats are left out.
