@@ -6,18 +6,26 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from point2vec.utils.errors import did_you_mean, require, warn
+from point2vec.utils.errors import UserError, did_you_mean, require, warn
 
 Parts = tuple[tuple[int, ...], ...]  # each class's part labels, or for scenes its codes
 UNLABELLED = -1
 Attributes = dict[str, np.ndarray]
 MOST_WIDTH = 64
 # A channel that no file has: the logarithms of the object's radius, height and width.
-SIZE, SIZE_WIDTH, SIZE_SPREAD = "(size)", 3, 5.0
+SIZE = "(size)"
+SIZE_WIDTH = 3
+SIZE_SPREAD = 5.0
 NOT_PROJECTED = "has x and y in degrees, or in another system that does not follow the ground"
 # For hashing positions. Models store such hashes, so these never change.
 ODD_NUMBERS = np.array([11749869230777074271, 4976686463289251617, 755828109848996025], np.uint64)
-_SPELLINGS = {**dict.fromkeys(["colour", "colors", "colours", "rgb"], "color"), "normals": "normal"}
+_SPELLINGS = {
+    "colour": "color",
+    "colors": "color",
+    "colours": "color",
+    "rgb": "color",
+    "normals": "normal",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,41 +56,55 @@ class Cloud:
 
     def take(self, rows: np.ndarray | slice) -> Self:
         """The same cloud with these rows only, in everything that has a row for each point."""
-        return replace(
-            self,
-            points=self.points[rows],
-            parts=None if self.parts is None else self.parts[rows],
-            attributes={name: values[rows] for name, values in self.attributes.items()},
-            finite=None,
-        )
+        points = self.points[rows]
+        parts = None
+        if self.parts is not None:
+            parts = self.parts[rows]
+        attributes = {name: values[rows] for name, values in self.attributes.items()}
+        return replace(self, points=points, parts=parts, attributes=attributes, finite=None)
 
 
 def fingerprint(points: np.ndarray) -> np.ndarray:
-    """An int64 (1,) that is the same under any name, format and order. Those of pieces add up."""
-    bits = (np.ascontiguousarray(points, np.float32) + np.float32(0)).view(np.uint32)
-    mixed = bits.astype(np.uint64) @ ODD_NUMBERS
-    return ((mixed ^ mixed >> 29) * ODD_NUMBERS[0]).sum(keepdims=True).view(np.int64)
+    """A hash of the points as int64 (1,), the same under any name, format and order.
+
+    The fingerprints of a cloud's pieces add up to the fingerprint of the whole.
+    """
+    positions = np.ascontiguousarray(points, np.float32)
+    positions = positions + np.float32(0)  # turns -0.0 into 0.0
+    bits = positions.view(np.uint32)
+    hashes = bits.astype(np.uint64) @ ODD_NUMBERS
+    hashes ^= hashes >> 29
+    hashes *= ODD_NUMBERS[0]
+    return hashes.sum(keepdims=True).view(np.int64)
 
 
 def attributes_of_each(clouds: Sequence[Cloud]) -> dict[str, list[np.ndarray]]:
-    """Each prepared cloud's values of any channel that one of them has. The others get NaN."""
-    found = {}
-    widths = {name: of.shape[1] for cloud in clouds[::-1] for name, of in cloud.attributes.items()}
+    """For each channel, the values of every prepared cloud. A cloud that lacks it gets NaN."""
+    widths = {}
+    for cloud in reversed(clouds):  # so that the first cloud with a channel sets its width
+        for name, values in cloud.attributes.items():
+            widths[name] = values.shape[1]
+
+    nan = np.float32(np.nan)
+    by_channel: dict[str, list[np.ndarray]] = {}
     for name, width in widths.items():
-        blanks = (np.broadcast_to(np.float32(np.nan), (len(x.points), width)) for x in clouds)
-        found[name] = [
-            x.attributes.get(name, blank) for x, blank in zip(clouds, blanks, strict=True)
-        ]
-        for index, values in enumerate(found[name]):
+        by_channel[name] = []
+        for index, cloud in enumerate(clouds):
+            if name in cloud.attributes:
+                values = cloud.attributes[name]
+            else:
+                values = np.broadcast_to(nan, (len(cloud.points), width))
             require_width(name, values.shape[1], width, f"cloud {index}")
-    return found
+            by_channel[name].append(values)
+    return by_channel
 
 
 def by_file_row(values: np.ndarray, finite: np.ndarray | None, filler: float) -> np.ndarray:
-    """Line values for the points up with their file, which may have had non-finite rows too."""
+    """Spread per-point values over the file's rows. Rows that were dropped get `filler`."""
     if finite is None:
         return values
-    aligned = np.full((len(finite), *values.shape[1:]), filler, values.dtype)
+    shape = (len(finite), *values.shape[1:])
+    aligned = np.full(shape, filler, values.dtype)
     aligned[finite] = values
     return aligned
 
@@ -103,17 +125,16 @@ class Channel:
             len(self.centre) == len(self.spread) <= MOST_WIDTH,
             f"The channel {self.name} must have between 1 and {MOST_WIDTH} values a point.",
         )
-        require(
-            np.isfinite([self.centre, self.spread]).all() and min(self.spread, default=1) > 0,
-            f"The channel {self.name} has no usable scaling.",
-        )
+        is_finite = np.isfinite([self.centre, self.spread]).all()
+        is_positive = min(self.spread, default=1) > 0
+        require(is_finite and is_positive, f"The channel {self.name} has no usable scaling.")
 
     @property
     def width(self) -> int:
         return len(self.centre)
 
 
-# Their ranges are known. Any other field is scaled by what the training data holds.
+# The channels whose ranges are known. Any other is scaled by the range of the training data.
 STANDARD = {
     "color": Channel("color", (0.5,) * 3, (0.25,) * 3),
     "normal": Channel("normal", (0.0,) * 3, (1.0,) * 3),
@@ -123,77 +144,105 @@ STANDARD = {
 }
 
 
-def channel_names(given: Iterable[str]) -> tuple[str, ...]:
-    """As the readers spell attributes."""
-    spelt = ["_".join(name.lower().split()).removeprefix("scalar_") for name in given]
-    names = tuple(_SPELLINGS.get(name, name) for name in spelt)
+def channel_names(spellings: Iterable[str]) -> tuple[str, ...]:
+    """The names that a user gave for channels, spelled as the readers spell attributes."""
+    names = []
+    for spelling in spellings:
+        words = spelling.lower().split()
+        name = "_".join(words).removeprefix("scalar_")
+        names.append(_SPELLINGS.get(name, name))
     require(len(set(names)) == len(names), "data.channels names a channel twice.")
     require(
         {"classification", "class"}.isdisjoint(names),
         "data.channels must not name the classification: a model would learn to copy it.",
     )
-    return names
+    return tuple(names)
 
 
 def count_columns(channels: Sequence[Channel]) -> int:
-    """Each channel has one more than its width, which says whether it is there."""
+    """A channel takes a column for each of its values, and one that says whether it is present."""
     return sum(channel.width + 1 for channel in channels)
 
 
 def first_column(channels: Sequence[Channel], name: str) -> int | None:
-    """Where a channel begins, counted from the x of a point."""
-    names = [channel.name for channel in channels]
-    return 3 + count_columns(channels[: names.index(name)]) if name in names else None
+    """The column at which a channel begins, where x is column 0. None if it is not listed."""
+    column = 3
+    for channel in channels:
+        if channel.name == name:
+            return column
+        column += channel.width + 1
+    return None
 
 
 def sizes_in(points: Any, channels: Sequence[Channel]) -> Any:
-    """Those (B, SIZE_WIDTH) of clouds (B, N, 3 + C), or (B, 0) without that channel."""
-    at = first_column(channels, SIZE)
-    return points[:, 0, :0] if at is None else points[:, 0, at : at + SIZE_WIDTH] * SIZE_SPREAD
+    """The sizes (B, SIZE_WIDTH) of clouds (B, N, 3 + C), or (B, 0) without the size channel."""
+    start = first_column(channels, SIZE)
+    if start is None:
+        return points[:, 0, :0]
+    end = start + SIZE_WIDTH
+    return points[:, 0, start:end] * SIZE_SPREAD
 
 
 def usual_range(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centre and spread of each column of (N, w) that take its deciles to -1 and 1."""
-    centres, spreads = np.zeros(values.shape[1]), np.ones(values.shape[1])
+    """For each column of (N, w), the centre and spread that take its outer deciles to -1 and 1."""
+    width = values.shape[1]
+    centres = np.zeros(width)
+    spreads = np.ones(width)
     for index, column in enumerate(values.T):
-        if (known := column[np.isfinite(column)]).size:
-            low, high = np.percentile(known, [10, 90])
-            if low == high:  # such as a flag that is rarely set
-                low, high = known.min(), known.max()
-            centres[index], spreads[index] = (low + high) / 2, (high - low) / 2 or 1
+        finite_values = column[np.isfinite(column)]
+        if not finite_values.size:
+            continue
+        low, high = np.percentile(finite_values, [10, 90])
+        if low == high:  # such as a flag that is rarely set
+            low = finite_values.min()
+            high = finite_values.max()
+        centres[index] = (low + high) / 2
+        spread = (high - low) / 2
+        if spread:
+            spreads[index] = spread
     return centres, spreads
 
 
-def as_columns(attributes: Attributes, names: Sequence[str], of: object) -> Attributes:
-    """Those of the named attributes that a cloud has, as float32 (N, w)."""
+def as_columns(attributes: Attributes, names: Sequence[str], source: object) -> Attributes:
+    """The named attributes that a cloud has, as float32 (N, w). Messages begin with `source`."""
     columns = {}
     for name in names:
-        if name in attributes:
-            values = np.asarray(attributes[name])
-            require(values.dtype.kind in "biuf", f"{of}: its {name} is not a number.")
-            if name == "color":
-                values = _from_0_to_1(values, of)
-            columns[name] = values.reshape(len(values), -1).astype(np.float32)
-            width = STANDARD[name].width if name in STANDARD else columns[name].shape[1]
-            require_width(name, columns[name].shape[1], width, of)
+        if name not in attributes:
+            continue
+        values = np.asarray(attributes[name])
+        require(values.dtype.kind in "biuf", f"{source}: its {name} is not a number.")
+        if name == "color":
+            values = _from_0_to_1(values, source)
+        values = values.reshape(len(values), -1)
+        if name in STANDARD:
+            require_width(name, values.shape[1], STANDARD[name].width, source)
+        columns[name] = values.astype(np.float32)
     if "returns" in columns:
-        number, count = columns["returns"].T
-        if (is_wrong := (number < 1) | (number > count)).any() and columns["returns"].any():
-            warn(f"{of}: has returns that cannot be true, such as 0 of 0. They count as missing.")
-        columns["returns"][is_wrong] = np.nan
+        _blank_impossible_returns(columns["returns"], source)
     return columns
 
 
-def _from_0_to_1(colors: np.ndarray, of: object) -> np.ndarray:
-    """The readers have done this, but a user's own `Cloud` may hold bytes."""
+def _blank_impossible_returns(returns: np.ndarray, source: object) -> None:
+    """Set the rows of (N, 2) to NaN whose return number is not from 1 to the number of returns."""
+    number, count = returns.T
+    is_impossible = (number < 1) | (number > count)
+    if is_impossible.any() and returns.any():
+        warn(f"{source}: has returns that cannot be true, such as 0 of 0. They count as missing.")
+    returns[is_impossible] = np.nan
+
+
+def _from_0_to_1(colors: np.ndarray, source: object) -> np.ndarray:
+    """The readers scale colours, but a `Cloud` that a user builds may hold bytes."""
     if colors.dtype in (np.uint8, np.uint16):
         return colors / np.iinfo(colors.dtype).max
-    require(not (colors > 1.5).any(), f"{of}: its color must be from 0 to 1, or uint8 or uint16.")
+    is_too_large = (colors > 1.5).any()
+    require(not is_too_large, f"{source}: its color must be from 0 to 1, or uint8 or uint16.")
     return colors
 
 
-def require_width(name: str, found: int, expected: int, of: object) -> None:
-    require(found == expected, f"{of}: its {name} has {found} value(s) a point, not {expected}.")
+def require_width(name: str, width: int, expected: int, source: object) -> None:
+    if width != expected:
+        raise UserError(f"{source}: its {name} has {width} value(s) a point, not {expected}.")
 
 
 def is_blank(values: np.ndarray) -> bool:
@@ -204,24 +253,36 @@ def is_blank(values: np.ndarray) -> bool:
 def file_scaling(name: str, sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The centre and spread that undo what differs from one sensor or program to the next."""
     if name == "intensity":
-        return usual_range(np.where(sample == 0, np.nan, sample))  # made-up points have none
-    is_8_bits_of_16 = name == "color" and np.nanmax(sample) <= 255.5 / 65535
-    return np.zeros(1), np.full(1, 255 / 65535 if is_8_bits_of_16 else 1.0)
+        measured = np.where(sample == 0, np.nan, sample)  # made-up points have no intensity
+        return usual_range(measured)
+    spread = 1.0
+    if name == "color" and np.nanmax(sample) <= 255.5 / 65535:
+        spread = 255 / 65535  # 8-bit colours in a 16-bit field
+    return np.zeros(1), np.full(1, spread)
 
 
-def warn_of_missing(missing: Sequence[str], available: Iterable[str], of: object) -> None:
-    if missing:
-        others = set(available) - set(missing)
-        hints = "".join(did_you_mean(name, others) for name in missing if name not in STANDARD)
-        warn(f"{of}: has no {' or '.join(missing)}, or only zeros. It counts as missing.{hints}")
+def warn_of_missing(missing: Sequence[str], available: Iterable[str], source: object) -> None:
+    if not missing:
+        return
+    other_names = set(available) - set(missing)
+    hints = ""
+    for name in missing:
+        if name not in STANDARD:
+            hints += did_you_mean(name, other_names)
+    listed = " or ".join(missing)
+    warn(f"{source}: has no {listed}, or only zeros. It counts as missing.{hints}")
 
 
-def channel_values(attributes: Attributes, names: Sequence[str], of: object) -> Attributes:
-    """One cloud's channels as float32 (N, w). Those that it lacks are left out, with a warning."""
-    scaled, names = {}, [name for name in names if name != SIZE]
-    for name, values in as_columns(attributes, names, of).items():
-        if not is_blank(values):
-            centre, spread = file_scaling(name, values)
-            scaled[name] = ((values - centre) / spread).astype(np.float32)
-    warn_of_missing([name for name in names if name not in scaled], attributes, of)
+def channel_values(attributes: Attributes, names: Sequence[str], source: object) -> Attributes:
+    """One cloud's channels as float32 (N, w). Any that it lacks are left out, with a warning."""
+    names = [name for name in names if name != SIZE]
+    columns = as_columns(attributes, names, source)
+    scaled = {}
+    for name, values in columns.items():
+        if is_blank(values):
+            continue
+        centre, spread = file_scaling(name, values)
+        scaled[name] = ((values - centre) / spread).astype(np.float32)
+    missing = [name for name in names if name not in scaled]
+    warn_of_missing(missing, attributes, source)
     return scaled

@@ -1,7 +1,6 @@
-"""Files of bare numbers: NumPy's NPY and NPZ, HDF5, and raw binary."""
+"""Files of bare numbers: NumPy's NPY and NPZ, and HDF5."""
 
 import math
-import struct
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,15 +11,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from point2vec.formats import base, records
+from point2vec.formats import base
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import AXES, Geometry, Naming, ReadOptions, parse_columns
+from point2vec.formats.base import AXES, Geometry, ReadOptions
 from point2vec.formats.columns import (
     REMEDY,
     check_first_is_x,
     check_one_point_a_row,
     find_axes,
     named_units,
+    number_unnamed,
     rename,
 )
 from point2vec.utils.errors import UserError, require, warn
@@ -31,14 +31,7 @@ _SMALLEST_CLOUD = 32  # a shorter row of an (H, W, 3) array is hardly a cloud of
 _BLOCK_BYTES = 1 << 24
 _BLOCK_CHUNKS = 1000  # HDF5 needs kilobytes for each chunk of one read
 _FEW_CHUNKS = 100_000
-_RAW_SAMPLE_BYTES = 1 << 18
-_RAW_REMEDY = (
-    "Name every value of a point with --columns, as in --columns x,y,z,intensity. "
-    "Values are float32, unless a name has a type, as in x:float64."
-)
-_COLMAP_POINT = np.dtype(
-    [("point3d_id", "<u8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")]
-)
+_SAMPLE_PIXELS = 4096
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,7 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], np.ndarray]
-    # Some columns (or with none, all) of some rows, where the format can leave the others alone.
+    # Loads only the given columns and rows, if the format can. An empty list means all columns.
     load_part: Callable[[list[int], slice], np.ndarray] | None = None
 
     @property
@@ -57,18 +50,20 @@ class StoredArray:
 
 
 def read_npy(path: Path, options: ReadOptions) -> Geometry:
-    return _read_arrays({"": _describe_npy(lambda: path.open("rb"), "NPY")}, path, options)
+    array = _describe_npy(lambda: path.open("rb"), "NPY")
+    return _read_arrays({"": array}, path, options)
 
 
 def read_npz(path: Path, options: ReadOptions) -> Geometry:
     with base.parsing("NPZ"):
         archive = zipfile.ZipFile(path)
     with archive:
-        arrays = {
-            name.removesuffix(".npy"): _describe_npy(partial(archive.open, name), "NPZ")
-            for name in archive.namelist()
-            if name.endswith(".npy")
-        }
+        arrays = {}
+        for member in archive.namelist():
+            if member.endswith(".npy"):
+                name = member.removesuffix(".npy")
+                open_member = partial(archive.open, member)
+                arrays[name] = _describe_npy(open_member, "NPZ")
         return _read_arrays(arrays, path, options)
 
 
@@ -78,7 +73,8 @@ def _describe_npy(open_file: Callable[[], IO[bytes]], format_name: str) -> Store
             return np.lib.format.read_array(file, allow_pickle=False)
 
     with base.parsing(format_name), open_file() as file:
-        if np.lib.format.read_magic(file) == (1, 0):
+        version = np.lib.format.read_magic(file)
+        if version == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         else:
             shape, _, dtype = np.lib.format.read_array_header_2_0(file)
@@ -97,294 +93,307 @@ def open_hdf5(path: Path) -> Iterator[dict[str, StoredArray]]:
 
     with ExitStack() as stack:
         with base.parsing("HDF5"):
-            file, arrays = stack.enter_context(h5py.File(path, "r")), {}
+            file = stack.enter_context(h5py.File(path, "r"))
             names: list[str] = []
             file.visit(names.append)
+            arrays = {}
             for name in names:
-                if isinstance(item := file[name], h5py.Dataset):
+                item = file[name]
+                if isinstance(item, h5py.Dataset):
+                    shape = item.shape or ()
                     load = partial(_load_hdf5, item, path)
-                    arrays[str(name)] = StoredArray(item.shape or (), item.dtype, load, load)
+                    arrays[str(name)] = StoredArray(shape, item.dtype, load, load)
         yield arrays
 
 
 def _load_hdf5(
     array: Any, path: Path, columns: Sequence[int] = (), rows: slice = slice(None)
 ) -> np.ndarray:
-    """Some `rows` of an array, and of those all or only some `columns`."""
+    """The given rows and columns of an array, read in blocks. No `columns` means all of them."""
     with base.parsing("HDF5"):
-        is_elsewhere, chunks = array.external or array.is_virtual, array.chunks
+        is_elsewhere = array.external or array.is_virtual
+        chunk_shape = array.chunks
     require(not is_elsewhere, "keeps its points in other files")
-    step = max(1, _BLOCK_BYTES // max(1, array.nbytes // len(array)))
-    if chunks:
-        base.check_unpacked_size(math.prod(chunks) * array.dtype.itemsize, path)
-        down, *others = (-(-n // size) for n, size in zip(array.shape, chunks, strict=True))
-        require(
-            down * math.prod(others) <= max(_FEW_CHUNKS, path.stat().st_size),
-            "is incomplete: it has more chunks than bytes, so most were never written",
-        )
-        bands = min(step // chunks[0], _BLOCK_CHUNKS // max(1, math.prod(others)))
-        step = chunks[0] * max(1, bands)  # so that no chunk is unpacked twice
+    step = _rows_per_block(array, chunk_shape, path)
+
+    row_shape = array.shape[1:]
+    span = slice(None)  # from the first wanted column to the last
+    is_contiguous = False
+    if columns:
+        row_shape = (*row_shape[:-1], len(columns))
+        span = slice(min(columns), max(columns) + 1)
+        is_contiguous = list(columns) == list(range(span.start, span.stop))
+
     first, end, _ = rows.indices(len(array))
-    row_shape = (*array.shape[1:-1], len(columns)) if columns else array.shape[1:]
     values = np.empty((end - first, *row_shape), array.dtype)
-    span = slice(min(columns), max(columns) + 1) if columns else slice(None)
     for start in range(first, end, step):
-        source, target = slice(start, min(end, start + step)), values[start - first :][:step]
+        stop = min(end, start + step)
+        source = slice(start, stop)
+        target = values[start - first : stop - first]
         with base.parsing("HDF5"):
             if not columns:
                 target[:] = array[source]
-            elif list(columns) == list(range(span.start, span.stop)):
+            elif is_contiguous:
                 array.read_direct(target, np.s_[source, ..., span])
             else:
-                target[:] = array[source, ..., span][..., np.subtract(columns, span.start)]
+                within_span = np.subtract(columns, span.start)
+                target[:] = array[source, ..., span][..., within_span]
     return values
+
+
+def _rows_per_block(array: Any, chunk_shape: tuple[int, ...] | None, path: Path) -> int:
+    """How many rows to read at once: whole chunks, so that none is unpacked twice."""
+    row_bytes = max(1, array.nbytes // len(array))
+    rows = max(1, _BLOCK_BYTES // row_bytes)
+    if not chunk_shape:
+        return rows
+    chunk_bytes = math.prod(chunk_shape) * array.dtype.itemsize
+    base.check_unpacked_size(chunk_bytes, path)
+
+    chunk_counts = []  # along each axis
+    for length, chunk_length in zip(array.shape, chunk_shape, strict=True):
+        chunk_counts.append((length + chunk_length - 1) // chunk_length)
+    limit = max(_FEW_CHUNKS, path.stat().st_size)
+    require(
+        math.prod(chunk_counts) <= limit,
+        "is incomplete: it has more chunks than bytes, so most were never written",
+    )
+
+    # A band is the chunks that hold the same rows.
+    band_rows = chunk_shape[0]
+    chunks_per_band = max(1, math.prod(chunk_counts[1:]))
+    bands = min(rows // band_rows, _BLOCK_CHUNKS // chunks_per_band)
+    return band_rows * max(1, bands)
 
 
 def _read_arrays(arrays: dict[str, StoredArray], path: Path, options: ReadOptions) -> Geometry:
     """The cloud of a container. Arrays beside it that have a row for each point are its fields."""
-    used, main = _choose(arrays)
-    grid = _check_shape(main)
-    group = used[0].rpartition("/")[0]
-    beside = {
-        name.rpartition("/")[2]: array
-        for name, array in arrays.items()
-        if options.attributes
-        and name not in used
-        and name.rpartition("/")[0] == group
-        and array.dtype.kind in "fiub"
-        and array.shape[: len(grid)] == grid
-    }
+    cloud_names, cloud_array = _choose(arrays)
+    grid = _check_shape(cloud_array)
     count = math.prod(grid)
-    if main.dtype.names:
-        base.check_unpacked_size(max(main.nbytes, count * base.POINT_BYTES), path)
-        geometry = _read_records(main.load().ravel(), options)
+    if cloud_array.dtype.names:
+        size = max(cloud_array.nbytes, count * base.POINT_BYTES)
+        base.check_unpacked_size(size, path)
+        geometry = _read_records(cloud_array.load().ravel(), options)
     else:
-        geometry = _read_matrix(main, count, path, options)
+        geometry = _read_matrix(cloud_array, count, path, options)
     if len(grid) == 2 and min(grid) > 1:
-        _check_is_one_image(geometry.vertices.reshape(*grid, 3), path)
+        pixels = geometry.vertices.reshape(*grid, 3)
+        _check_is_one_image(pixels, path)
 
-    base.check_unpacked_size(sum(array.nbytes for array in beside.values()), path)
-    pairs = list(geometry.fields.items())
-    for name, array in beside.items():
-        per_point = array.shape[len(grid) :]
-        pairs.append((name, array.load().reshape(count, *(() if per_point == (1,) else per_point))))
-    return replace(geometry, fields=named_fields(pairs))
+    field_arrays = {}
+    if options.attributes:
+        field_arrays = _arrays_beside(arrays, cloud_names, grid)
+    size = sum(array.nbytes for array in field_arrays.values())
+    base.check_unpacked_size(size, path)
+    fields = list(geometry.fields.items())
+    for name, array in field_arrays.items():
+        point_shape = array.shape[len(grid) :]
+        if point_shape == (1,):
+            point_shape = ()
+        values = array.load().reshape(count, *point_shape)
+        fields.append((name, values))
+    return replace(geometry, fields=named_fields(fields))
+
+
+def _arrays_beside(
+    arrays: dict[str, StoredArray], cloud_names: list[str], grid: tuple[int, ...]
+) -> dict[str, StoredArray]:
+    """The other numeric arrays in the cloud's group that have a row for each point."""
+    cloud_group, _, _ = cloud_names[0].rpartition("/")
+    beside = {}
+    for name, array in arrays.items():
+        group, _, short_name = name.rpartition("/")
+        if name in cloud_names or group != cloud_group:
+            continue
+        is_numeric = array.dtype.kind in "fiub"
+        is_per_point = array.shape[: len(grid)] == grid
+        if is_numeric and is_per_point:
+            beside[short_name] = array
+    return beside
 
 
 def _choose(arrays: dict[str, StoredArray]) -> tuple[list[str], StoredArray]:
-    """The only array, the only one that is named like a cloud, or x, y and z joined."""
+    """The names of the arrays that hold the points, and the points as one array.
+
+    That is the only array, the only one that is named like a cloud, or x, y and z joined.
+    """
     require(arrays, "holds no arrays")
-    short = {name: name.rpartition("/")[2].lower() for name in arrays}
-    chosen = [name for name in arrays if len(arrays) == 1 or short[name] in ARRAY_NAMES]
-    if len(chosen) == 1:
-        return chosen, arrays[chosen[0]]
-    axes = sorted((name for name in arrays if short[name] in AXES), key=short.__getitem__)
-    parts = [arrays[name] for name in axes]
+    cloud_names = [name for name in arrays if _short_name(name) in ARRAY_NAMES]
+    if len(arrays) == 1:
+        cloud_names = list(arrays)
+    if len(cloud_names) == 1:
+        return cloud_names, arrays[cloud_names[0]]
+
+    axis_names = [name for name in arrays if _short_name(name) in AXES]
+    axis_names.sort(key=_short_name)
+    axes = [arrays[name] for name in axis_names]
+    has_each_axis = tuple(map(_short_name, axis_names)) == AXES
+    have_one_shape = len({axis.shape for axis in axes}) == 1
+    are_numeric = all(axis.dtype.kind in "fiu" for axis in axes)
     require(
-        not chosen
-        and tuple(short[name] for name in axes) == AXES
-        and all(part.shape == parts[0].shape and part.dtype.kind in "fiu" for part in parts),
+        not cloud_names and has_each_axis and have_one_shape and are_numeric,
         f"holds several arrays ({', '.join(arrays):.200}). Exactly one must be called "
         f"{' or '.join(ARRAY_NAMES)}, or three of one shape x, y and z.",
     )
-    record = np.dtype([(axis, part.dtype) for axis, part in zip(AXES, parts, strict=True)])
-    return axes, StoredArray(
-        parts[0].shape, record, lambda: np.rec.fromarrays([p.load() for p in parts], dtype=record)
-    )
+    return axis_names, _joined(*axes)
+
+
+def _short_name(name: str) -> str:
+    """An array's name without its group, in lower case."""
+    return name.rpartition("/")[2].lower()
+
+
+def _joined(x: StoredArray, y: StoredArray, z: StoredArray) -> StoredArray:
+    record = np.dtype([("x", x.dtype), ("y", y.dtype), ("z", z.dtype)])
+
+    def load() -> np.ndarray:
+        columns = [x.load(), y.load(), z.load()]
+        return np.rec.fromarrays(columns, dtype=record)
+
+    return StoredArray(x.shape, record, load)
 
 
 def _check_shape(array: StoredArray) -> tuple[int, ...]:
     """Refuse, from its header alone, an array that is no cloud. Return (N,) or (H, W)."""
-    dtype, shape = array.dtype, array.shape
+    dtype = array.dtype
+    shape = array.shape
     require(not dtype.hasobject, "holds Python objects, which are unsafe to load. Save numbers.")
     require(dtype.names or dtype.kind in "fiu", f"holds values of type {dtype}, not real numbers")
     base.require_points(math.prod(shape))
-    grid = shape if dtype.names else shape[:-1]
-    require(
-        len(grid) in (1, 2) and (dtype.names or shape[-1] >= 3),
-        f"holds an array of shape {shape}, not (N, 3)",
-    )
+    wrong_shape = f"holds an array of shape {shape}, not (N, 3)"
+    if dtype.names:  # each element is a record with all of a point's values
+        grid = shape
+    else:
+        require(shape and shape[-1] >= 3, wrong_shape)
+        grid = shape[:-1]
+    require(len(grid) in (1, 2), wrong_shape)
     base.check_count(math.prod(grid))
     return grid
 
 
 def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOptions) -> Geometry:
     width = array.shape[-1]
+    names = _column_names(count, width, options)
+    wanted = [names.index(axis) for axis in AXES]
+    if options.attributes:
+        for column, name in enumerate(names):
+            if name and name not in AXES:
+                wanted.append(column)
+
+    size = count * len(wanted) * 8
+    if array.load_part is None:
+        size = max(size, array.nbytes)
+    base.check_unpacked_size(size, path)
+    load_part = array.load_part or partial(_select, array.load())
+    table = load_part(wanted, slice(None))
+    table = table.reshape(count, len(wanted))
+
+    points = np.ascontiguousarray(table[:, :3], np.float64)
+    if width > 3 and not options.naming:
+        fourth_column = load_part([3], _TOP_ROWS).ravel()
+        check_first_is_x(points, fourth_column, width)
+    fields = {}
+    for position, column in enumerate(wanted[3:], start=3):
+        fields[names[column]] = table[:, position]
+    return Geometry(points, fields=fields)
+
+
+def _column_names(count: int, width: int, options: ReadOptions) -> list[str]:
+    """A name for each column of a matrix, or "" for a column that is not read."""
     if options.naming and width <= base.MAX_COLUMNS:
         names = rename([""] * width, options.naming)
     else:
         check_one_point_a_row(count, width)
-        names = [*AXES, *[""] * (width - 3)]
+        names = [""] * width
+        names[:3] = AXES
     if options.verbatim:
-        names = [name or f"column_{i}" for i, name in enumerate(names)]
-    others = [i for i, name in enumerate(names) if options.attributes and name not in ("", *AXES)]
-    wanted = [*map(names.index, AXES), *others]
-    loaded = 0 if array.load_part else array.nbytes
-    base.check_unpacked_size(max(count * len(wanted) * 8, loaded), path)
-
-    load_part = array.load_part or partial(_part, array.load())
-    table = load_part(wanted, slice(None)).reshape(count, len(wanted))
-    points = np.ascontiguousarray(table[:, :3], np.float64)
-    if width > 3 and not options.naming:
-        check_first_is_x(points, load_part([3], _TOP_ROWS).ravel(), width)
-    return Geometry(points, fields={names[i]: table[:, n] for n, i in enumerate(others, 3)})
+        return number_unnamed(names)
+    return names
 
 
-def _part(array: np.ndarray, columns: list[int], rows: slice) -> np.ndarray:
-    return array[rows, ..., :3] if columns == [0, 1, 2] else array[rows][..., columns]
+def _select(array: np.ndarray, columns: list[int], rows: slice) -> np.ndarray:
+    if columns == [0, 1, 2]:
+        return array[rows, ..., :3]  # a view, which takes no memory
+    return array[rows][..., columns]
 
 
 def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
-    given: list[str] = []
+    stored_names, columns = _record_columns(table)
+    width = len(columns)
+    names = stored_names
+    is_unnamed = False
+    if options.naming:
+        names = rename(stored_names, options.naming)
+    elif width >= 3:
+        numpy_defaults = [f"f{index}" for index in range(width)]
+        is_unnamed = stored_names == numpy_defaults
+
+    axes = [0, 1, 2] if is_unnamed else find_axes(names)
+    if axes is None or not all(_is_coordinate(columns[index]) for index in axes):
+        listed = ", ".join(stored_names)
+        raise UserError(f"needs numeric fields x, y and z, but has {listed:.200}. {REMEDY}")
+    coordinates = [columns[index] for index in axes]
+    points = np.stack(coordinates, axis=1, dtype=np.float64)
+
+    field_indices = []
+    for index, column in enumerate(columns):
+        if index not in axes and column.dtype.kind in "fiub":
+            field_indices.append(index)
+    if is_unnamed and 3 in field_indices:
+        check_first_is_x(points, columns[3].ravel(), width)
+    fields = {}
+    if options.attributes:
+        fields = named_fields((names[index], columns[index]) for index in field_indices)
+    units = named_units([stored_names[index] for index in axes])
+    return Geometry(points, fields=fields, units=units)
+
+
+def _record_columns(table: np.ndarray) -> tuple[list[str], list[np.ndarray]]:
+    """The names and values of the fields of records. A field of positions becomes x, y and z."""
+    names: list[str] = []
     columns: list[np.ndarray] = []
     for name in table.dtype.names or ():
-        if name.lower() in (*ARRAY_NAMES, "position") and table[name].shape[1:] == (3,):
-            given += AXES
-            columns += list(table[name].T)
+        values = table[name]
+        is_position = name.lower() in (*ARRAY_NAMES, "position")
+        if is_position and values.shape[1:] == (3,):
+            names.extend(AXES)
+            columns.extend(values.T)
         else:
-            given.append(name)
-            columns.append(table[name])
-    is_unnamed = len(given) >= 3 and given == [f"f{i}" for i in range(len(given))]  # by NumPy
-    names = rename(given, options.naming) if options.naming else given
-    axes = [0, 1, 2] if is_unnamed and not options.naming else find_axes(names) or []
-    require(
-        axes and all(columns[i].ndim == 1 and columns[i].dtype.kind in "fiu" for i in axes),
-        f"needs numeric fields x, y and z, but has {', '.join(given):.200}. {REMEDY}",
-    )
-    points = np.stack([columns[i] for i in axes], axis=1, dtype=np.float64)
-    others = [i for i, c in enumerate(columns) if i not in axes and c.dtype.kind in "fiub"]
-    if is_unnamed and not options.naming and 3 in others:
-        check_first_is_x(points, columns[3].ravel(), len(columns))
-    fields = named_fields((names[i], columns[i]) for i in others if options.attributes)
-    return Geometry(points, fields=fields, units=named_units([given[i] for i in axes]))
+            names.append(name)
+            columns.append(values)
+    return names, columns
+
+
+def _is_coordinate(column: np.ndarray) -> bool:
+    return column.ndim == 1 and column.dtype.kind in "fiu"
 
 
 def _check_is_one_image(pixels: np.ndarray, path: Path) -> None:
     """(H, W, 3) may also be H clouds. In an image, a point is near its neighbours on both axes."""
     height, width = pixels.shape[:2]
     generator = np.random.default_rng(0)
-    rows, columns = generator.integers((height - 1, width - 1), size=(4096, 2)).T
-    here = pixels[rows, columns]
-    down, across, anywhere = (
-        _typical_distance(here, other)
-        for other in (pixels[rows + 1, columns], pixels[rows, columns + 1], here[::-1])
-    )
+    rows, columns = generator.integers((height - 1, width - 1), size=(_SAMPLE_PIXELS, 2)).T
+    sample = pixels[rows, columns]
+    down = _median_distance(sample, pixels[rows + 1, columns])
+    across = _median_distance(sample, pixels[rows, columns + 1])
+    anywhere = _median_distance(sample, sample[::-1])
     if max(down, across) < anywhere / 2:
         return
+    is_shaped_like_image = max(height, width) <= 4 * min(height, width)
     require(
-        width < _SMALLEST_CLOUD and max(height, width) <= 4 * min(height, width),
+        width < _SMALLEST_CLOUD and is_shaped_like_image,
         f"seems to hold several clouds: {height} of {width} points each. Save one (N, 3) cloud a "
         "file. If it is one organised cloud, save it as array.reshape(-1, 3).",
     )
     warn(f"{path}: is read as one cloud of {height} by {width} points, not as {height} clouds.")
 
 
-def _typical_distance(these: np.ndarray, those: np.ndarray) -> float:
-    is_valid = these.any(axis=1) & those.any(axis=1)  # 0 0 0 marks an invalid pixel, as NaN does
-    distances = np.linalg.norm(these - those, axis=1)[is_valid]
-    distances = distances[np.isfinite(distances)]
-    return float(np.median(distances)) if len(distances) else 0.0
-
-
-def read_raw(path: Path, options: ReadOptions) -> Geometry:
-    """Records as KITTI, nuScenes and ScanObjectNN keep them. Nothing in the file says so."""
-    if path.stem == "points3D" and not options.naming:
-        return _read_colmap(path, options)
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        top = file.read(_RAW_SAMPLE_BYTES)
-        record = _raw_record(options.naming, _recognise(top, size, path.name))
-        start = 4 if _starts_with_count(top, size, record.itemsize) else 0
-        count, rest = divmod(size - start, record.itemsize)
-        require(
-            not rest,
-            f"is truncated, or its points do not have {record.itemsize} bytes each. {_RAW_REMEDY}",
-        )
-        base.check_count(count)
-        file.seek(start)
-        points, fields = records.binary_table(file, count, record, options.attributes)
-    require(
-        _are_coordinates(points[:10_000]),
-        f"is damaged, or its values are of another type: its coordinates are absurd. {_RAW_REMEDY}",
-    )
-    return Geometry(points, fields=fields)
-
-
-def _raw_record(given: Naming | None, recognised: Naming | None) -> np.dtype:
-    if (columns := given or recognised) is None:
-        raise UserError(f"is ambiguous: raw binary does not say how long a point is. {_RAW_REMEDY}")
-    require(columns.layout, f"is raw binary, so columns cannot be picked from it. {_RAW_REMEDY}")
-    record = records.record_type(columns.layout, [np.dtype(name) for name in columns.types])
-    if recognised and record.itemsize % (4 * len(recognised.layout)):
-        raise UserError(
-            f"seems to have {len(recognised.layout)} float32 values a point, but --columns "
-            f"names {record.itemsize} bytes. {_RAW_REMEDY}"
-        )
-    return record
-
-
-def _starts_with_count(top: bytes, size: int, point_bytes: int) -> bool:
-    count, rest = divmod(size - 4, point_bytes)
-    return (
-        count > 0 and not rest and top[:4] in (struct.pack("<f", count), struct.pack("<I", count))
-    )
-
-
-def _recognise(top: bytes, size: int, name: str) -> Naming | None:
-    """The one known layout that the content bears out."""
-    if _starts_with_count(top, size, 44):
-        return parse_columns("scanobjectnn")
-    values = np.frombuffer(top, "<f4", len(top) // 4)
-    fitting = [
-        layout
-        for layout, width in (("kitti", 4), ("nuscenes", 5))
-        if not size % (4 * width) and _is_sweep(values[: len(values) // width * width], width)
-    ]
-    if not fitting and name.lower().endswith(".pcd.bin"):
-        fitting = ["nuscenes"]
-    return parse_columns(fitting[0]) if len(fitting) == 1 else None
-
-
-def _is_sweep(values: np.ndarray, width: int) -> bool:
-    """Whether rows of this width have three coordinates, an intensity, and perhaps a ring."""
-    table = values.reshape(-1, width).astype(np.float64)
-    table = table[np.isfinite(table).all(axis=1)]
-    if len(table) < 12 or not _are_coordinates(table[:, :3]):
-        return False
-    is_byte = ((table >= 0) & (table <= 255) & (table % 1 == 0)).all(axis=0)
-    is_share = ((table >= 0) & (table <= 1)).all(axis=0)
-    could_be_intensity = is_byte | is_share
-    if could_be_intensity[:3].all() or not could_be_intensity[3] or not is_byte[4:].all():
-        return False
-    # If a point were two or three such rows, those rows would differ in their spread.
-    spread = table[:, :3].std(axis=0).sum()
-    return all(
-        table[first::step, :3].std(axis=0).sum() > spread / 2
-        for step in (2, 3)
-        for first in range(step)
-    )
-
-
-def _are_coordinates(points: np.ndarray) -> bool:
-    """Bytes of another type give numbers of every magnitude."""
-    sizes = np.abs(points[np.isfinite(points) & (points != 0)])
-    return not len(sizes) or bool(np.mean((sizes > 1e12) | (sizes < 1e-30)) < 0.01)
-
-
-def _read_colmap(path: Path, options: ReadOptions) -> Geometry:
-    """COLMAP's points3D.bin. Its points3D.txt is read as text."""
-    data = path.read_bytes()
-    base.check_count(count := int.from_bytes(data[:8], "little"))
-    base.require_points(count)
-    starts: list[int] = []
-    offset = 8
-    while len(starts) < count and offset < len(data):
-        starts.append(offset)
-        offset += _COLMAP_POINT.itemsize
-        # Each point is followed by the list of images that show it, with 8 bytes for each.
-        offset += 8 + 8 * int.from_bytes(data[offset : offset + 8], "little")
-    is_whole = len(starts) == count and offset == len(data)
-    require(is_whole, "is truncated or damaged: its size does not fit its points")
-    table = records.gather(data, np.array(starts), _COLMAP_POINT)
-    names = ("point3d_id", "rgb", "error") if options.attributes else ()
-    return Geometry(table["xyz"].astype(np.float64), fields={name: table[name] for name in names})
+def _median_distance(points: np.ndarray, partners: np.ndarray) -> float:
+    """Invalid pixels, which are 0 0 0 or NaN, are left out."""
+    is_valid = points.any(axis=1) & partners.any(axis=1)
+    distances = np.linalg.norm(points - partners, axis=1)
+    distances = distances[is_valid & np.isfinite(distances)]
+    if not len(distances):
+        return 0.0
+    return float(np.median(distances))

@@ -1,4 +1,4 @@
-"""What all readers share: what they are asked, what they return, limits and errors."""
+"""What all readers have in common: their options, their result, limits and errors."""
 
 import errno
 import math
@@ -22,6 +22,7 @@ MAX_COLUMNS = 10_000
 MAX_HEADER_BYTES = 4 << 20
 MAX_UNPACKED_BYTES = 512 << 20
 MAX_EXPANSION = 100  # measured points compress by a factor of 2 to 10
+_COUNTING_BYTES = 1 << 24
 
 AXES = ("x", "y", "z")
 EXAMPLES = "Name the columns in order, as in id,x,y,z, or pick three, as in 1,2,3 or x=E,y=N,z=H."
@@ -61,35 +62,64 @@ class ReadOptions:
 
     @cached_property
     def naming(self) -> Naming | None:
-        return None if self.columns is None else parse_columns(self.columns)
+        if self.columns is None:
+            return None
+        return parse_columns(self.columns)
 
 
 def parse_columns(columns: str | Sequence[str | int]) -> Naming:
-    """Read what a user typed, or a list of its entries."""
-    typed = columns.split(",") if isinstance(columns, str) else columns
-    entries = [str(entry).strip() for entry in typed]
-    if len(entries) == 1 and entries[0].lower() in _LAYOUTS:
-        return parse_columns(_LAYOUTS[entries[0].lower()])
-    problem = f"--columns {','.join(entries)!r:.200}"
+    """Parse the value of --columns, or a list of its entries."""
+    if isinstance(columns, str):
+        columns = columns.split(",")
+    entries = [str(entry).strip() for entry in columns]
+    if len(entries) == 1:
+        known_layout = _LAYOUTS.get(entries[0].lower())
+        if known_layout:
+            return parse_columns(known_layout)
+    flag = f"--columns {','.join(entries)!r:.200}"
 
-    matches = [_TYPED.fullmatch(entry) for entry in entries]
-    names = [(m[1] if m else entry).lower() for m, entry in zip(matches, entries, strict=True)]
-    if set(AXES) <= set(names) and not any("=" in name for name in names):
-        layout = tuple("" if name == "_" else name for name in names)
-        named = [name for name in layout if name]
-        require(len(set(named)) == len(named), f"{problem} repeats a name. Write _ to skip one.")
-        return Naming(layout, tuple(m[2].lower() if m else "float32" for m in matches), {})
+    names = []
+    types = []
+    for entry in entries:
+        name, value_type = _name_and_type(entry)
+        names.append(name)
+        types.append(value_type)
+    has_picks = any("=" in name for name in names)
+    if has_picks or not set(AXES).issubset(names):
+        return Naming((), (), _parse_picks(entries, flag))
 
+    layout = tuple("" if name == "_" else name for name in names)
+    named = [name for name in layout if name]
+    require(len(set(named)) == len(named), f"{flag} repeats a name. Write _ to skip one.")
+    return Naming(layout, tuple(types), {})
+
+
+def _name_and_type(entry: str) -> tuple[str, str]:
+    """Split an entry such as x:float64. The type is float32 unless it is given."""
+    match = _TYPED.fullmatch(entry)
+    if match is None:
+        return entry.lower(), "float32"
+    name, value_type = match.groups()
+    return name.lower(), value_type.lower()
+
+
+def _parse_picks(entries: list[str], flag: str) -> dict[str, int | str]:
+    """The column for each name, from entries such as 1,2,3 or x=E,y=N,z=H."""
     picks: dict[str, int | str] = {}
     for position, entry in enumerate(entries):
-        name, _, column = (part.strip() for part in entry.rpartition("="))
+        name, _, column = entry.rpartition("=")
+        name = name.strip().lower()
+        column = column.strip()
         is_index = re.fullmatch(r"-?\d{1,9}", column)
-        name = name.lower() or (AXES[position] if position < 3 else "" if is_index else column)
-        require(name and column, f"{problem} does not say what {entry!r} is. {EXAMPLES}")
-        require(name not in picks, f"{problem} gives {name} twice. {EXAMPLES}")
+        if not name and position < 3:
+            name = AXES[position]
+        elif not name and not is_index:
+            name = column
+        require(name and column, f"{flag} does not say what {entry!r} is. {EXAMPLES}")
+        require(name not in picks, f"{flag} gives {name} twice. {EXAMPLES}")
         picks[name] = int(column) if is_index else column
-    require(set(AXES) <= set(picks), f"{problem} does not give x, y and z. {EXAMPLES}")
-    return Naming((), (), picks)
+    require(set(AXES).issubset(picks), f"{flag} does not give x, y and z. {EXAMPLES}")
+    return picks
 
 
 class Unit(NamedTuple):
@@ -97,7 +127,9 @@ class Unit(NamedTuple):
     metres: float | None  # None where no factor gives lengths along the ground
 
 
-METRES, FEET, DEGREES = Unit("metres", 1.0), Unit("feet", 0.3048), Unit("degrees", None)
+METRES = Unit("metres", 1.0)
+FEET = Unit("feet", 0.3048)
+DEGREES = Unit("degrees", None)
 UNSTATED = Unit("metres (assumed)", 1.0)
 UNITS = {"m": METRES, "ft": FEET, "cm": Unit("centimetres", 1e-2), "mm": Unit("millimetres", 1e-3)}
 
@@ -110,7 +142,9 @@ class Units(NamedTuple):
     def stated(cls, across: Unit | None, up: Unit | None) -> Self:
         """An axis without a unit is taken to match the other, and a file without any as metres."""
         across = across or up or UNSTATED
-        return cls(across, up or (METRES if across == DEGREES else across))
+        if up is None:
+            up = METRES if across == DEGREES else across
+        return cls(across, up)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,35 +164,41 @@ def join(parts: list[Geometry]) -> Geometry:
     """The scans or parts of one file, in order. Only the fields that all of them have are kept."""
     if len(parts) == 1:
         return parts[0]
-    starts = np.cumsum([0] + [len(part.vertices) for part in parts[:-1]])
-    triangles = [
-        part.triangles + start
-        for part, start in zip(parts, starts, strict=True)
-        if part.triangles is not None
-    ]
-    fields = {
-        name: np.concatenate([part.fields[name] for part in parts])
-        for name, first in parts[0].fields.items()
-        if all(name in p.fields and p.fields[name].shape[1:] == first.shape[1:] for p in parts)
-    }
-    return Geometry(
-        np.concatenate([part.vertices for part in parts]),
-        np.concatenate(triangles) if triangles else None,
-        fields,
-        placeholders=sum(part.placeholders for part in parts),
-    )
+    triangle_blocks = []
+    first_vertex = np.int64(0)
+    for part in parts:
+        if part.triangles is not None:
+            triangle_blocks.append(part.triangles + first_vertex)
+        first_vertex += len(part.vertices)
+    triangles = None
+    if triangle_blocks:
+        triangles = np.concatenate(triangle_blocks)
+
+    fields = {}
+    for name, values in parts[0].fields.items():
+        row_shape = values.shape[1:]
+        blocks = [part.fields[name] for part in parts if name in part.fields]
+        is_everywhere = len(blocks) == len(parts)
+        if is_everywhere and all(block.shape[1:] == row_shape for block in blocks):
+            fields[name] = np.concatenate(blocks)
+
+    vertices = np.concatenate([part.vertices for part in parts])
+    placeholders = sum(part.placeholders for part in parts)
+    return Geometry(vertices, triangles, fields, placeholders=placeholders)
 
 
 def rotation_matrix(xyzw: list[float]) -> np.ndarray:
     """The matrix (3, 3) with which a quaternion rotates a column vector."""
     from scipy.spatial.transform import Rotation
 
-    require(1e-99 < math.hypot(*xyzw) < 1e99, "is damaged: a rotation is not a quaternion")
-    return Rotation.from_quat(np.array(xyzw, np.float64)).as_matrix()
+    norm = math.hypot(*xyzw)
+    require(1e-99 < norm < 1e99, "is damaged: a rotation is not a quaternion")
+    quaternion = np.array(xyzw, np.float64)
+    return Rotation.from_quat(quaternion).as_matrix()
 
 
-def require_points(has_some: object) -> None:
-    if not has_some:
+def require_points(has_points: object) -> None:
+    if not has_points:
         raise NoPoints("holds no points")
 
 
@@ -176,27 +216,34 @@ def check_line_count(path: Path) -> None:
         return
     lines = 0
     with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
+        while chunk := file.read(_COUNTING_BYTES):
             lines += chunk.count(b"\n")
             check_count(lines, "lines or more")
 
 
 def check_unpacked_size(size: int, *files: Path) -> None:
     """A few kilobytes can announce gigabytes, which are compressed, repeated or not stored."""
+    stored_size = sum(file.stat().st_size for file in files)
+    limit = max(MAX_UNPACKED_BYTES, MAX_EXPANSION * stored_size)
     require(
-        size <= max(MAX_UNPACKED_BYTES, MAX_EXPANSION * sum(f.stat().st_size for f in files)),
+        size <= limit,
         f"would unpack to {size >> 20:,} MiB, and the limit is {MAX_UNPACKED_BYTES >> 20} MiB or "
         f"{MAX_EXPANSION} times the file's size. Unless it is damaged, save it uncompressed.",
     )
 
 
+def file_size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
 def check_bytes_left(file: BinaryIO, needed: int) -> None:
-    left = os.fstat(file.fileno()).st_size - file.tell()
+    left = file_size(file) - file.tell()
     require(needed <= left, f"is truncated: its header announces {needed} bytes, but {left} follow")
 
 
 def read_struct(file: BinaryIO, layout: str) -> tuple[Any, ...]:
-    check_bytes_left(file, size := struct.calcsize(layout))
+    size = struct.calcsize(layout)
+    check_bytes_left(file, size)
     return struct.unpack(layout, file.read(size))
 
 

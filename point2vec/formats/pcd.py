@@ -2,80 +2,125 @@
 
 import io
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from point2vec.formats import base, records
 from point2vec.formats.attributes import bare
-from point2vec.formats.base import AXES, Fields, Geometry, ReadOptions
+from point2vec.formats.base import AXES, Geometry, ReadOptions
 from point2vec.utils.errors import UserError, import_extra, require
 
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 
 
+class _Field(NamedTuple):
+    """One entry of FIELDS, with its TYPE, SIZE and COUNT."""
+
+    name: str
+    kind: str
+    size: int
+    repeats: int
+
+    @property
+    def type_code(self) -> str:
+        return f"{self.kind}{self.size}"
+
+    @property
+    def is_number(self) -> bool:
+        return self.type_code in _TYPES and self.repeats > 0
+
+
 def read(path: Path, options: ReadOptions) -> Geometry:
     with path.open("rb") as file:
         entries = _read_entries(file)
-        (record, as_text), count = _record_types(entries), _count_points(entries)
+        record, text_record = _record_types(_declared_fields(entries))
+        count = _count_points(entries)
         match entries["data"][0]:
             case "binary":
                 points, fields = records.binary_table(file, count, record, options.attributes)
             case "ascii":
-                with io.TextIOWrapper(file, "latin-1") as text:
-                    lines = records.content_lines(text)
-                    points, fields = records.text_table(lines, count, as_text, options.attributes)
-                    records.check_no_more_lines(lines)
-                fields = {n: records.as_declared(v, record[n].base) for n, v in fields.items()}
+                points, fields = _read_ascii(file, count, text_record, options.attributes)
+                for name, values in fields.items():
+                    fields[name] = records.as_declared(values, record[name].base)
             case "binary_compressed":
                 base.check_unpacked_size(count * record.itemsize, path)
-                fields = _read_compressed(file, count, record)
-                points = np.stack([fields.pop(axis) for axis in AXES], axis=1, dtype=np.float64)
+                points, fields = _read_compressed(file, count, record)
             case encoding:
                 raise UserError(f"has the unknown encoding {encoding!r:.40}")
-    return Geometry(points, fields=fields if options.attributes else {})
+    if not options.attributes:
+        return Geometry(points)
+    return Geometry(points, fields=fields)
 
 
 def _read_entries(file: BinaryIO) -> dict[str, list[str]]:
+    """The header's lines, by their first word. The file is left at the start of the data."""
     entries = {}
-    for line in records.content_lines(raw.decode("utf-8-sig", "replace") for raw in file):
+    lines = (line.decode("utf-8-sig", "replace") for line in file)
+    for line in records.content_lines(lines):
         key, *values = line.lower().split()
-        entries["fields" if key == "columns" else key] = values or [""]  # the oldest name
+        if key == "columns":  # the oldest name
+            key = "fields"
+        entries[key] = values or [""]
         if key == "data":
             return entries
     raise UserError("is truncated or not PCD: it has no DATA line")
 
 
-def _record_types(entries: dict[str, list[str]]) -> tuple[np.dtype, np.dtype]:
-    """A point in binary, and as the float64 of a line. Old headers get the defaults of PCL."""
+def _declared_fields(entries: dict[str, list[str]]) -> list[_Field]:
+    """Old headers lack TYPE, SIZE or COUNT, and get the defaults of PCL."""
     names = entries.get("fields", [])
-    has_axes = all(axis in names and [*map(bare, names)].count(axis) == 1 for axis in AXES)
-    require(has_axes, f"needs fields x, y, z, but has {names}")
-    kinds = entries.get("type", ["f"] * len(names))
-    sizes = [records.parse_count(n, "bytes") for n in entries.get("size", ["4"] * len(names))]
-    repeats = [records.parse_count(n, "values") for n in entries.get("count", ["1"] * len(names))]
-    axes = [names.index(axis) for axis in AXES]
-    require(
-        len(kinds) == len(sizes) == len(repeats) == len(names)
-        and max(sizes) <= base.MAX_COLUMNS
-        and all(repeats[i] == 1 and f"{kinds[i]}{sizes[i]}" in _TYPES for i in axes),
-        "is damaged: SIZE, TYPE and COUNT do not fit FIELDS",
-    )
-    if (width := sum(repeats)) > base.MAX_COLUMNS:
+    bare_names = [bare(name) for name in names]
+    for axis in AXES:
+        has_axis = axis in names and bare_names.count(axis) == 1
+        require(has_axis, f"needs fields x, y, z, but has {names}")
+    field_count = len(names)
+    kinds = entries.get("type", ["f"] * field_count)
+    size_words = entries.get("size", ["4"] * field_count)
+    repeat_words = entries.get("count", ["1"] * field_count)
+    sizes = [records.parse_count(word, "bytes") for word in size_words]
+    repeats = [records.parse_count(word, "values") for word in repeat_words]
+
+    misfit = "is damaged: SIZE, TYPE and COUNT do not fit FIELDS"
+    require(len(kinds) == len(sizes) == len(repeats) == field_count, misfit)
+    fields = list(map(_Field, names, kinds, sizes, repeats))
+    for field in fields:
+        require(field.size <= base.MAX_COLUMNS, misfit)
+        if field.name in AXES:
+            require(field.is_number and field.repeats == 1, misfit)
+    width = sum(repeats)
+    if width > base.MAX_COLUMNS:
         raise UserError(f"has {width:,} values a point, and the limit is {base.MAX_COLUMNS:,}")
-    stored, as_text = [], []
-    for i, (kind, size, repeat) in enumerate(zip(kinds, sizes, repeats, strict=True)):
-        is_number = f"{kind}{size}" in _TYPES and repeat > 0
-        names[i], shape = names[i] if is_number else "_", () if repeat == 1 else (repeat,)
-        stored.append(np.dtype((f"<{kind}{size}", shape) if is_number else f"V{size * repeat}"))
-        as_text.append(np.dtype((np.float64, shape)))
-    return records.record_type(names, stored), records.record_type(names, as_text)
+    return fields
+
+
+def _record_types(fields: list[_Field]) -> tuple[np.dtype, np.dtype]:
+    """The type of a point in binary, and the type of a line of text that is parsed as float64."""
+    names = []
+    binary_types = []
+    text_types = []
+    for field in fields:
+        shape = () if field.repeats == 1 else (field.repeats,)
+        text_types.append(np.dtype((np.float64, shape)))
+        if field.is_number:
+            names.append(field.name)
+            binary_types.append(np.dtype((f"<{field.type_code}", shape)))
+        else:
+            names.append("_")
+            binary_types.append(np.dtype(f"V{field.size * field.repeats}"))
+    binary_record = records.record_type(names, binary_types)
+    text_record = records.record_type(names, text_types)
+    return binary_record, text_record
 
 
 def _count_points(entries: dict[str, list[str]]) -> int:
-    keys = entries.keys() & {"points", "width", "height"}
-    stated = {key: records.parse_count(entries[key][0], "points") for key in keys}
-    counts = [stated["points"]] if "points" in stated else []
+    stated = {}
+    for key in ("points", "width", "height"):
+        if key in entries:
+            stated[key] = records.parse_count(entries[key][0], "points")
+    counts = []
+    if "points" in stated:
+        counts.append(stated["points"])
     if "width" in stated:
         counts.append(stated["width"] * stated.get("height", 1))
     require(counts, "is damaged: it has neither POINTS nor WIDTH")
@@ -85,7 +130,15 @@ def _count_points(entries: dict[str, list[str]]) -> int:
     return counts[0]
 
 
-def _read_compressed(file: BinaryIO, count: int, record: np.dtype) -> Fields:
+def _read_ascii(file: BinaryIO, count: int, record: np.dtype, attributes: bool) -> records.Table:
+    with io.TextIOWrapper(file, "latin-1") as text:
+        lines = records.content_lines(text)
+        table = records.text_table(lines, count, record, attributes)
+        records.check_no_more_lines(lines)
+    return table
+
+
+def _read_compressed(file: BinaryIO, count: int, record: np.dtype) -> records.Table:
     lzf = import_extra("lzf", "pcd", "reading compressed PCD")
     packed_size, size = base.read_struct(file, "<II")
     base.check_bytes_left(file, packed_size)
@@ -95,7 +148,10 @@ def _read_compressed(file: BinaryIO, count: int, record: np.dtype) -> Fields:
     require(data is not None and len(data) == size, "is damaged: it does not decompress")
 
     # Here the data is stored field by field: every x, then every y, and so on.
-    return {
-        name: np.frombuffer(data, dtype, count, offset * count)
-        for name, (dtype, offset, *_) in (record.fields or {}).items()
-    }
+    assert record.fields is not None
+    fields = {}
+    for name, (dtype, offset, *_) in record.fields.items():
+        fields[name] = np.frombuffer(data, dtype, count, offset * count)
+    coordinates = [fields.pop(axis) for axis in AXES]
+    points = np.stack(coordinates, axis=1, dtype=np.float64)
+    return points, fields

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import BinaryIO
 
 import numpy as np
@@ -20,8 +20,12 @@ Table = tuple[np.ndarray, Fields]  # x, y and z as float64 (N, 3), and the other
 
 def content_lines(lines: Iterable[str]) -> Iterator[str]:
     """The lines without # comments, and without those that are then blank."""
-    cut = (respell_nans(line).partition("#")[0] if "#" in line else line for line in lines)
-    return filter(None, map(str.strip, cut))
+    for line in lines:
+        if "#" in line:
+            line, _, _ = respell_nans(line).partition("#")
+        line = line.strip()
+        if line:
+            yield line
 
 
 def take(lines: Iterator[str], count: int, what: str) -> Iterator[list[str]]:
@@ -30,7 +34,8 @@ def take(lines: Iterator[str], count: int, what: str) -> Iterator[list[str]]:
         size = min(_BLOCK_LINES, count - start)
         block = list(islice(lines, size))
         if len(block) < size:
-            raise UserError(f"is truncated: it ends after {start + len(block)} of {count} {what}")
+            available = start + len(block)
+            raise UserError(f"is truncated: it ends after {available} of {count} {what}")
         yield block
 
 
@@ -48,8 +53,9 @@ def parse_count(word: str, what: str) -> int:
     """A whole number from a header, checked against the limit."""
     is_whole = re.fullmatch(r"[+-]?\d{1,30}", word)
     require(is_whole, f"is damaged: {word!r:.40} should be a number of {what}")
-    check_count(int(word), what)
-    return int(word)
+    count = int(word)
+    check_count(count, what)
+    return count
 
 
 class TextRows:
@@ -59,10 +65,11 @@ class TextRows:
         self._lines = lines
         try:
             table = np.loadtxt(lines, comments=None, ndmin=2)
-            self._values, lengths = table.ravel(), np.full(len(lines), table.shape[1])
-        except ValueError:
+            self._values = table.ravel()
+            lengths = np.full(len(lines), table.shape[1])
+        except ValueError:  # the lines differ in length, or spell their numbers in another way
             rows = [parse_words(line.split()) for line in lines]
-            self._values = np.array([value for row in rows for value in row])
+            self._values = np.array(list(chain.from_iterable(rows)))
             lengths = np.array([len(row) for row in rows])
         self._ends = np.cumsum(lengths)
         self.left = lengths  # how many values each line has yet to give
@@ -71,16 +78,19 @@ class TextRows:
         """One value of each line. With `may_lack`, a line that has ended gives NaN."""
         has_more = self.left > 0
         self._check(has_more | may_lack)
-        values = np.where(has_more, self._values.take(self._ends - self.left, mode="clip"), np.nan)
+        positions = self._ends - self.left
+        values = self._values.take(positions, mode="clip")
         self.left = self.left - has_more
-        return values
+        return np.where(has_more, values, np.nan)
 
     def next_lists(self) -> tuple[np.ndarray, np.ndarray]:
         """A list of each line, written as its length and values. All values, and the lengths."""
         lengths = self.next_values()
-        self._check((lengths >= 0) & (lengths <= self.left) & (lengths % 1 == 0))
+        is_count = (lengths >= 0) & (lengths % 1 == 0)
+        self._check(is_count & (lengths <= self.left))
         sizes = lengths.astype(np.int64)
-        values = self._values[runs(self._ends - self.left, sizes)]
+        starts = self._ends - self.left
+        values = self._values[runs(starts, sizes)]
         self.left = self.left - sizes
         return values, sizes
 
@@ -107,52 +117,80 @@ def check_no_more_lines(lines: Iterator[str]) -> None:
 
 def record_type(names: Sequence[str], types: Sequence[np.dtype]) -> np.dtype:
     """A record without gaps. Values called "" or "_" are padding, and repeats get a number."""
-    *offsets, size = accumulate((dtype.itemsize for dtype in types), initial=0)
-    named = named_fields(zip(names, range(len(names)), strict=True))
-    formats, starts = [types[i] for i in named.values()], [offsets[i] for i in named.values()]
-    return np.dtype({"names": [*named], "formats": formats, "offsets": starts, "itemsize": size})
+    sizes = [dtype.itemsize for dtype in types]
+    offsets = list(accumulate(sizes, initial=0))
+    index_by_name = named_fields((name, index) for index, name in enumerate(names))
+    indices = index_by_name.values()
+    return np.dtype(
+        {
+            "names": list(index_by_name),
+            "formats": [types[index] for index in indices],
+            "offsets": [offsets[index] for index in indices],
+            "itemsize": sum(sizes),
+        }
+    )
 
 
 def runs(starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> np.ndarray:
     """From each start, as many positions as its size says, all in one array."""
-    firsts = np.cumsum(sizes) - sizes
-    return np.repeat(starts - step * firsts, sizes) + step * np.arange(sizes.sum())
+    output_starts = np.cumsum(sizes) - sizes
+    shifts = np.repeat(starts - step * output_starts, sizes)
+    return step * np.arange(sizes.sum()) + shifts
 
 
 def gather(data: bytes, offsets: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The values that start at these bytes."""
-    return np.ndarray(max(0, len(data) - dtype.itemsize + 1), dtype, data, strides=(1,))[offsets]
+    possible_offsets = max(0, len(data) - dtype.itemsize + 1)
+    value_at_each_byte = np.ndarray(possible_offsets, dtype, data, strides=(1,))
+    return value_at_each_byte[offsets]
 
 
 def binary_table(file: BinaryIO, count: int, record: np.dtype, attributes: bool) -> Table:
     check_bytes_left(file, count * record.itemsize)
+    return _collect(_binary_blocks(file, count, record), count, record, attributes)
+
+
+def _binary_blocks(file: BinaryIO, count: int, record: np.dtype) -> Iterator[np.ndarray]:
     step = max(1, _BLOCK_BYTES // record.itemsize)
-    sizes = (min(step, left) * record.itemsize for left in range(count, 0, -step))
-    blocks = (np.frombuffer(file.read(size), record) for size in sizes)
-    return _collect(blocks, count, record, attributes)
+    for start in range(0, count, step):
+        block_count = min(step, count - start)
+        data = file.read(block_count * record.itemsize)
+        yield np.frombuffer(data, record)
 
 
 def text_table(lines: Iterator[str], count: int, record: np.dtype, attributes: bool) -> Table:
     """A line has a value for each float64 of the record."""
-    tables = (TextRows(block).table(record.itemsize // 8) for block in take(lines, count, "points"))
-    return _collect((table.view(record).ravel() for table in tables), count, record, attributes)
+    return _collect(_text_blocks(lines, count, record), count, record, attributes)
+
+
+def _text_blocks(lines: Iterator[str], count: int, record: np.dtype) -> Iterator[np.ndarray]:
+    width = record.itemsize // 8
+    for block in take(lines, count, "points"):
+        table = TextRows(block).table(width)
+        yield table.view(record).ravel()
 
 
 def _collect(blocks: Iterator[np.ndarray], count: int, record: np.dtype, attributes: bool) -> Table:
     """Block by block, so that fields which are not wanted never pile up in memory."""
-    names = [name for name in record.names or () if attributes and name not in AXES]
-    points, start = np.empty((count, 3)), 0
-    fields = {name: np.empty(count, record[name]) for name in names}
+    points = np.empty((count, 3))
+    fields = {}
+    for name in record.names or ():
+        if attributes and name not in AXES:
+            fields[name] = np.empty(count, record[name])
+    start = 0
     for block in blocks:
-        rows = slice(start, start := start + len(block))
+        end = start + len(block)
         for column, axis in enumerate(AXES):
-            points[rows, column] = block[axis]
+            points[start:end, column] = block[axis]
         for name, values in fields.items():
-            values[rows] = block[name]
+            values[start:end] = block[name]
+        start = end
     return points, fields
 
 
 def as_declared(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A field from text in the type that the header gives it, unless its values do not fit."""
     typed = values.astype(dtype)
-    return typed if dtype.kind == "f" or (typed == values).all() else values
+    if dtype.kind == "f" or (typed == values).all():
+        return typed
+    return values

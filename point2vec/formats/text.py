@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -13,10 +13,11 @@ import numpy as np
 from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
 from point2vec.formats.attributes import named_fields
-from point2vec.formats.base import Geometry, ReadOptions
+from point2vec.formats.base import Fields, Geometry, ReadOptions
 from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_a_row
 from point2vec.formats.decoding import NOT_TEXT, open_text
-from point2vec.formats.text_layout import Layout, find_layout, names_axes
+from point2vec.formats.text_header import names_axes
+from point2vec.formats.text_layout import Layout, find_layout
 from point2vec.utils.errors import UserError, require, warn
 
 SUFFIXES = (
@@ -36,70 +37,102 @@ def read(path: Path, options: ReadOptions) -> Geometry:
     with open_text(path) as file:
         preamble, sample = _read_top(file)
         layout = find_layout(preamble, sample, path.name, options)
-        top = preamble[: layout.first_line]
-        counts = [count for count in map(dialect.point_count, top) if count is not None]
+        counts = _announced_counts(preamble[: layout.first_line])
         base.check_count(sum(counts))
         parser = _Parser(layout, counts)
-        table = parser.parse(chain([*preamble, *sample][layout.first_line :], file))
+        top = preamble + sample
+        table = parser.parse(chain(top[layout.first_line :], file))
 
-    found = len(table) - parser.empty_rows
-    if counts and sum(counts) not in (found, len(table)):
-        raise UserError(f"announces {sum(counts)} points but has {found}. Is it truncated?")
+    announced = sum(parser.counts)
+    point_count = len(table) - parser.empty_rows
+    if parser.counts and announced not in (point_count, len(table)):
+        raise UserError(f"announces {announced} points but has {point_count}. Is it truncated?")
+    points = table[:, :3]
     if layout.fourth is not None:
         check_one_point_a_row(len(table), layout.width)
-        check_first_is_x(table[:, :3], layout.fourth, layout.width)
+        check_first_is_x(points, layout.fourth, layout.width)
     for column, cell in parser.words.items():
         warn(f"{path}: column {layout.fields[column]} has words such as {cell!r:.40}, read as NaN")
-    columns = zip(layout.fields.values(), table.T[len(layout.required) :], strict=True)
+    labels = None
+    if options.label_column is not None:
+        labels = table[:, 3]
+    fields = _fields(table, layout)
     return Geometry(
-        table[:, :3],
-        fields=named_fields(pair for pair in columns if not np.isnan(pair[1]).all()),
-        labels=None if options.label_column is None else table[:, 3],
-        placeholders=parser.empty_rows,
-        units=layout.units,
+        points, fields=fields, labels=labels, placeholders=parser.empty_rows, units=layout.units
     )
 
 
+def _announced_counts(lines: list[str]) -> list[int]:
+    counts = []
+    for line in lines:
+        count = dialect.point_count(line)
+        if count is not None:
+            counts.append(count)
+    return counts
+
+
+def _fields(table: np.ndarray, layout: Layout) -> Fields:
+    """The columns after the coordinates and the label, unless they are empty."""
+    fields = []
+    for position, name in enumerate(layout.fields.values(), start=len(layout.required)):
+        values = table[:, position]
+        if not np.isnan(values).all():
+            fields.append((name, values))
+    return named_fields(fields)
+
+
 def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
-    """The lines above the first row of numbers, and some lines from that row on."""
-    lines = iter(partial(_read_short_line, file), "")
+    """The lines above the first row of numbers, and a sample of lines from that row on."""
+    lines = _short_lines(file)
     preamble: list[str] = []
     length = 0
     for line in islice(lines, MAX_TOP_LINES):
-        require(
-            preamble or not line.lower().startswith("ncols "),
-            "is a raster in Esri's ASCII format, not a table of points. Export it as XYZ.",
-        )
+        if not preamble and line.lower().startswith("ncols "):
+            raise UserError(
+                "is a raster in Esri's ASCII format, not a table of points. Export it as XYZ."
+            )
         joined = dialect.whole_rows([line], lines)
         if dialect.is_row(joined[0]):
-            sample = joined + dialect.whole_rows([*islice(lines, _SAMPLE_LINES - 1)], lines)
-            start = 0 if any(map(names_axes, preamble[-3:])) else _end_of_details(sample)
+            next_lines = list(islice(lines, _SAMPLE_LINES - 1))
+            sample = joined + dialect.whole_rows(next_lines, lines)
+            if any(names_axes(above) for above in preamble[-3:]):
+                return preamble, sample
+            start = _end_of_details(sample)
             return preamble + sample[:start], sample[start:]
         preamble += joined
-        if (length := length + len(joined[0])) > MAX_TOP_LENGTH:
+        length += len(joined[0])
+        if length > MAX_TOP_LENGTH:
             break
     require("\0" not in "".join(preamble), NOT_TEXT)
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
 
 
-def _read_short_line(file: TextIO) -> str:
-    line = file.readline(MAX_TOP_LINE_LENGTH + 1)
-    if len(line) > MAX_TOP_LINE_LENGTH:
-        raise UserError(
-            f"has a line longer than the limit of {MAX_TOP_LINE_LENGTH:,} characters. "
-            "A row must be one point. Is it transposed?"
-        )
-    return line
+def _short_lines(file: TextIO) -> Iterator[str]:
+    """The file's lines. One that is too long is refused before it is read whole."""
+    while line := file.readline(MAX_TOP_LINE_LENGTH + 1):
+        if len(line) > MAX_TOP_LINE_LENGTH:
+            raise UserError(
+                f"has a line longer than the limit of {MAX_TOP_LINE_LENGTH:,} characters. "
+                "A row must be one point. Is it transposed?"
+            )
+        yield line
 
 
 def _end_of_details(sample: list[str]) -> int:
-    """Details such as "Origin,10,20,0" look like rows, but the header comes after them."""
+    """The index of the first real row.
+
+    Details such as "Origin,10,20,0" look like rows, but the header comes after them.
+    """
+    has_passed_header = False
     for index, line in enumerate(sample):
         if dialect.is_row(line):
-            if dialect.is_number(dialect.split(line, dialect.find_delimiter(line))[0]):
-                break
+            if has_passed_header:
+                return index
+            cells = dialect.split(line, dialect.find_delimiter(line))
+            if dialect.is_number(cells[0]):
+                return 0
         elif names_axes(line) and not dialect.is_comment(line):
-            return next((i for i in range(index, len(sample)) if dialect.is_row(sample[i])), 0)
+            has_passed_header = True
     return 0
 
 
@@ -114,22 +147,31 @@ class _Parser:
 
     def parse(self, lines: Iterator[str]) -> np.ndarray:
         """The wanted columns, with one row for each row of the file."""
-        number, blocks = self.layout.first_line + 1, []
+        line_number = self.layout.first_line + 1
+        tables = []
         while block := list(islice(lines, _BLOCK_LINES)):
             try:
-                blocks.append(self._parse_tidy(block))
+                tables.append(self._parse_tidy(block))
             except ValueError:
                 block = dialect.whole_rows(block, lines)
-                for start in range(0, len(block), _PIECE_LINES):  # most of it may still be tidy
-                    piece = block[start : start + _PIECE_LINES]
-                    try:
-                        blocks.append(self._parse_tidy(piece))
-                    except ValueError:
-                        blocks.append(self._parse_untidy(piece, number + start))
-            number += len(block)
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+                tables.extend(self._parse_in_pieces(block, line_number))
+            line_number += len(block)
+        if len(tables) == 1:
+            return tables[0]
+        return np.concatenate(tables)
+
+    def _parse_in_pieces(self, block: list[str], line_number: int) -> Iterator[np.ndarray]:
+        """Most of an untidy block may still be tidy."""
+        for start in range(0, len(block), _PIECE_LINES):
+            piece = block[start : start + _PIECE_LINES]
+            try:
+                table = self._parse_tidy(piece)
+            except ValueError:
+                table = self._parse_untidy(piece, line_number + start)
+            yield table
 
     def _parse_tidy(self, lines: list[str]) -> np.ndarray:
+        """Parse lines with NumPy, or raise a ValueError if it cannot be trusted with them."""
         layout = self.layout
         if layout.decimal_mark == ",":
             if layout.delimiter == ",":
@@ -140,71 +182,96 @@ class _Parser:
             raise ValueError("the block may have no rows, or half of one")
         if 0 not in layout.required and any(map(_may_be_comment, lines)):
             raise ValueError("NumPy would take a comment for a row")
-        # Unlike `usecols`, a field for every column makes NumPy refuse ragged rows.
-        wanted = dict.fromkeys(layout.wanted)
-        fields = [(str(i), "f8" if i in wanted else "U1") for i in range(layout.width)]
+        used_columns = None
+        if layout.has_tail:
+            used_columns = range(layout.width)
         table = np.loadtxt(
             lines,
-            np.dtype(fields),
+            self._row_type,
             comments=None,
             delimiter=layout.delimiter,
-            usecols=range(layout.width) if layout.has_tail else None,
+            usecols=used_columns,
             quotechar='"',
             ndmin=1,
         )
         if len(table) != len(lines) and len(table) != len(lines) - lines.count("\n"):
             raise ValueError("an unclosed quote swallowed rows")
-        if any((table[str(i)] != "").any() for i in layout.gaps):
-            raise ValueError("a column that was passed over as empty is not")
-        return np.stack([table[str(i)] for i in layout.wanted], axis=1)
+        for column in layout.gaps:
+            if (table[str(column)] != "").any():
+                raise ValueError("a column that was passed over as empty is not")
+        columns = [table[str(column)] for column in layout.wanted]
+        return np.stack(columns, axis=1)
 
-    def _parse_untidy(self, lines: list[str], start: int) -> np.ndarray:
-        """Parse the lines from number `start` on."""
-        layout, rows = self.layout, []
-        for number, line in enumerate(lines, start):
+    @cached_property
+    def _row_type(self) -> np.dtype:
+        """Unlike `usecols`, a field for every column makes NumPy refuse ragged rows."""
+        wanted = set(self.layout.wanted)
+        fields = []
+        for column in range(self.layout.width):
+            value_type = "f8" if column in wanted else "U1"
+            fields.append((str(column), value_type))
+        return np.dtype(fields)
+
+    def _parse_untidy(self, lines: list[str], first_number: int) -> np.ndarray:
+        """Parse lines cell by cell. `first_number` is the first one's line number, for messages."""
+        layout = self.layout
+        width = len(layout.wanted)
+        rows = []
+        for number, line in enumerate(lines, first_number):
             if dialect.is_blank(line):
                 if line.count(layout.delimiter or "\t") >= 2:
-                    rows.append([math.nan] * len(layout.wanted))
+                    rows.append([math.nan] * width)
                     self.empty_rows += 1
-            elif self.counts and (count := dialect.point_count(line)) is not None:
-                self.counts.append(count)
-            elif not dialect.is_comment(line) and line != layout.header_line:
-                try:
-                    rows.append(self._parse_row(line))
-                except UserError as error:
-                    raise UserError(f"line {number} ({line.strip()!r:.80}) {error}") from None
-        return np.array(rows).reshape(-1, len(layout.wanted))
+                continue
+            if self.counts:
+                count = dialect.point_count(line)
+                if count is not None:
+                    self.counts.append(count)
+                    continue
+            if dialect.is_comment(line) or line == layout.header_line:
+                continue
+            try:
+                rows.append(self._parse_row(line))
+            except UserError as error:
+                raise UserError(f"line {number} ({line.strip()!r:.80}) {error}") from None
+        return np.array(rows).reshape(-1, width)
 
     def _parse_row(self, line: str) -> list[float]:
-        cells, values = self._cells(line), []
-        for column in self.layout.gaps:
+        layout = self.layout
+        cells = self._cells(line)
+        for column in layout.gaps:
             if cells[column]:
                 raise UserError(f"has a value in a column that is empty above it. {REMEDY}")
-        for column in self.layout.required:
+        values = []
+        for column in layout.required:
+            cell = cells[column]
             try:
-                values.append(dialect.parse_number(cells[column], self.layout.decimal_mark))
+                values.append(dialect.parse_number(cell, layout.decimal_mark))
             except ValueError:
                 raise UserError(
-                    f"has {cells[column]!r:.40} where a number belongs. Write numbers as in "
+                    f"has {cell!r:.40} where a number belongs. Write numbers as in "
                     "-1.5 or 1.5e3, with one decimal mark throughout and no thousands separators, "
                     "or pick other columns with --columns."
                 ) from None
-        for column in self.layout.fields:
+        for column in layout.fields:
+            cell = cells[column]
             try:
-                values.append(dialect.parse_field(cells[column], self.layout.decimal_mark))
+                values.append(dialect.parse_field(cell, layout.decimal_mark))
             except ValueError:  # a word in a field is no reason to refuse the points
-                self.words.setdefault(column, cells[column])
+                self.words.setdefault(column, cell)
                 values.append(math.nan)
         return values
 
     def _cells(self, line: str) -> list[str]:
-        delimiter, width = self.layout.delimiter, self.layout.width
+        delimiter = self.layout.delimiter
+        width = self.layout.width
         cells = dialect.split(line, delimiter)
         if len(cells) == width or (self.layout.has_tail and len(cells) > width):
             return cells
         # A # may be part of a text, and tabs may enclose an empty cell.
-        if len(other := dialect.split(line, delimiter or "\t", comments=False)) == width:
-            return other
+        literal_cells = dialect.split(line, delimiter or "\t", comments=False)
+        if len(literal_cells) == width:
+            return literal_cells
         raise UserError(f"has {len(cells)} values, but other rows have {width}. Is it cut off?")
 
 

@@ -36,7 +36,9 @@ _HALF_A_DECIMAL = re.compile(r"-0|0\d+")
 
 def respell_nans(line: str) -> str:
     """Write Visual C's 1.#QNAN and a spreadsheet's #N/A as nan, lest they pass for comments."""
-    return _HASHED_NAN.sub("nan", line) if "#" in line else line
+    if "#" not in line:
+        return line
+    return _HASHED_NAN.sub("nan", line)
 
 
 def is_number(cell: str) -> bool:
@@ -59,7 +61,9 @@ def parse_number(cell: str, decimal_mark: str = ".") -> float:
     except ValueError:
         if is_missing(cell):
             return math.nan
-    cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").replace("\u2019", "'")
+    cell = unicodedata.normalize("NFKC", cell)
+    cell = cell.replace("\N{MINUS SIGN}", "-")
+    cell = cell.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     if is_grouped(cell, decimal_mark):
         cell = re.sub(rf"[^\d{decimal_mark}-]", "", cell)
     return _parse_plain(cell, decimal_mark)
@@ -90,15 +94,19 @@ def split(line: str, delimiter: Delimiter, comments: bool = True) -> list[str]:
     line = respell_nans(line)
     if not line.isascii() and "\t" in line:
         line = _NO_BREAK_IN_NUMBER.sub("", line)
-    quoted = _QUOTATION.findall(line) if '"' in line else []
-    if quoted:  # shrink each quotation to one mark, split, and put the quotations back
+
+    # Shrink each quotation to one mark, split, and put the quotations back.
+    quotations = []
+    if '"' in line:
+        quotations = _QUOTATION.findall(line)
         line = _QUOTATION.sub("\x01", line)
     if comments and "#" in line:
-        row = _COMMENT_AFTER_ROW.split(line, maxsplit=1)[0]
-        line = row if re.search(r"[\d\x01]", row) else line  # "Point #3" is a name
+        before_comment = _COMMENT_AFTER_ROW.split(line, maxsplit=1)[0]
+        if re.search(r"[\d\x01]", before_comment):  # "Point #3" is a name
+            line = before_comment
     cells = line.split(delimiter)
-    if quoted:
-        texts = iter(quoted)
+    if quotations:
+        texts = iter(quotations)
         cells = [re.sub("\x01", lambda _: next(texts, ""), cell) for cell in cells]
     return [cell.strip() for cell in cells]
 
@@ -107,8 +115,13 @@ def has_open_quote(line: str) -> bool:
     """Whether a quoted cell goes on in the next line. A stray mark in a title does not."""
     if line.count('"') % 2 == 0 or is_comment(line):
         return False
-    before, *after = re.split(_OPENING_QUOTE, _QUOTATION.sub("0", line), maxsplit=1)
-    return bool(after) and "#" not in before and bool(re.search(r"(^|[,;\t|\d]) *$", before))
+    without_quotations = _QUOTATION.sub("0", line)
+    opening = re.search(_OPENING_QUOTE, without_quotations)
+    if opening is None:
+        return False
+    before = without_quotations[: opening.start()]
+    starts_a_cell = re.search(r"(^|[,;\t|\d]) *$", before) is not None
+    return starts_a_cell and "#" not in before
 
 
 def whole_rows(lines: list[str], following: Iterator[str]) -> list[str]:
@@ -116,23 +129,29 @@ def whole_rows(lines: list[str], following: Iterator[str]) -> list[str]:
 
     Blank lines stand in for those that were joined, so that the rest keep their numbers.
     """
-    rows, rest = [], iter(lines)
-    for line in rest:
+    rows = []
+    remaining = iter(lines)
+    for line in remaining:
         joined = 0
         while has_open_quote(line):
-            more = next(rest, None) or next(following, None)
-            if more is None or joined == _MAX_LINES_OF_A_CELL or _is_swallowed_row(more):
+            next_line = next(remaining, None) or next(following, None)
+            if next_line is None or joined == _MAX_LINES_OF_A_CELL or _is_swallowed_row(next_line):
                 raise UserError(f"has a quotation mark that is not closed, in {line.strip()!r:.80}")
-            line, joined = f"{line.rstrip()} {more}", joined + 1
-        rows += [line] + ["\n"] * joined
+            line = f"{line.rstrip()} {next_line}"
+            joined += 1
+        rows.append(line)
+        rows.extend(["\n"] * joined)
     return rows
 
 
 def _is_swallowed_row(line: str) -> bool:
     """Whether a line within a quotation looks like a row of its own."""
-    inside = line.partition('"')[0]
+    inside, _, _ = line.partition('"')
+    if not is_row(inside):
+        return False
     delimiter = find_delimiter(inside)
-    return is_row(inside) and _count_numbers(split(inside, delimiter), delimiter) >= 3
+    cells = split(inside, delimiter)
+    return _count_numbers(cells, delimiter) >= 3
 
 
 def is_comment(line: str) -> bool:
@@ -153,11 +172,12 @@ def point_count(line: str) -> int | None:
 def find_delimiter(row: str) -> Delimiter:
     """The delimiter that yields the most numbers, and then the fewest other cells."""
 
-    def merit(delimiter: Delimiter) -> tuple[int, int]:
+    def score(delimiter: Delimiter) -> tuple[int, int]:
         cells = split(row, delimiter)
         return _count_numbers(cells, delimiter), -len(cells)
 
-    return max((mark for mark in _DELIMITERS if mark is None or mark in row), key=merit)
+    delimiters = [mark for mark in _DELIMITERS if mark is None or mark in row]
+    return max(delimiters, key=score)
 
 
 def is_row(line: str) -> bool:
@@ -175,23 +195,31 @@ def is_row(line: str) -> bool:
 
 def find_decimal_mark(values: list[str]) -> str:
     with_comma = [value for value in values if "," in value]
-    if not with_comma or any(is_grouped(value.strip("\u2212"), ".") for value in with_comma):
+    if not with_comma:
         return "."
-    require(
-        len(with_comma) == len(values) or not all(map(_THOUSANDS.fullmatch, values)),
-        f"is ambiguous: the comma in {with_comma[0]!r:.40} could mark decimals or thousands. "
-        "Save it with decimal points and without thousands separators.",
-    )
+    for value in with_comma:
+        if is_grouped(value.strip("\N{MINUS SIGN}"), "."):
+            return "."
+    some_lack_a_comma = len(with_comma) < len(values)
+    if some_lack_a_comma and all(_THOUSANDS.fullmatch(value) for value in values):
+        raise UserError(
+            f"is ambiguous: the comma in {with_comma[0]!r:.40} could mark decimals or thousands. "
+            "Save it with decimal points and without thousands separators."
+        )
     return ","
 
 
 def check_commas_have_one_role(rows: list[list[str]]) -> None:
     """In comma-separated rows, 0,05 is two integers; only -0 or 05 gives the decimal away."""
-    cells = [cell for row in rows for cell in row[:6]]
+    if len(rows[0]) <= 3:
+        return
+    cells = []
+    for row in rows:
+        cells += row[:6]
+    if any("." in cell or "," in cell for cell in cells):
+        return
     require(
-        len(rows[0]) <= 3
-        or any("." in cell or "," in cell for cell in cells)
-        or not any(_HALF_A_DECIMAL.fullmatch(cell) for cell in cells),
+        not any(_HALF_A_DECIMAL.fullmatch(cell) for cell in cells),
         "is ambiguous: commas seem to mark both columns and decimals. "
         "Save it with decimal points, or with semicolons between the columns.",
     )

@@ -3,7 +3,7 @@ import pytest
 import trimesh
 
 from point2vec.formats import is_companion, read_cloud, read_points
-from point2vec.formats.gltf import linked_files
+from point2vec.formats.gltf_asset import linked_files
 from tests.formats.attribute_forms import data_uri, save_gltf
 from tests.formats.forms import random_points, refusal
 

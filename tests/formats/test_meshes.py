@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from point2vec.formats import read_cloud, read_points
-from point2vec.formats.meshes import triangulate
+from point2vec.formats.surfaces import triangulate
 from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import (
     MESH_FORMS,

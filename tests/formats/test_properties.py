@@ -148,7 +148,7 @@ def assert_no_crash_of_ours_caused(error):
     if error is not None:
         innermost = traceback.extract_tb(error.__traceback__)[-1]
         if Path(innermost.filename).is_relative_to(Path(formats.__file__).parent):
-            compiled = ("_read_compressed", "read_e57", "_read_fields", "_has_more_points")
+            compiled = ("_read_compressed", "_open_image", "_read_fields", "_has_more_points")
             assert innermost.name in compiled or isinstance(error, OSError | MemoryError), error
 
 

@@ -10,7 +10,7 @@ import pytest
 from laspy.vlrs.known import GeoKeyDirectoryVlr, GeoKeyEntryStruct, WktCoordinateSystemVlr
 from laspy.vlrs.vlrlist import VLRList
 
-from point2vec.formats import las_units, read_cloud, read_points, scanners
+from point2vec.formats import e57, las_units, read_cloud, read_points
 from point2vec.utils.errors import Point2VecWarning
 from tests.formats.forms import E57_AXES, as_text, random_points, refusal, write_e57_scans
 
@@ -22,7 +22,7 @@ TURNED = POINTS[:, [1, 0, 2]] * [-1, 1, 1]  # by a quarter, about z
 
 
 def test_e57_scans_are_placed_and_keep_their_invalid_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(scanners, "_BLOCK_POINTS", 7)
+    monkeypatch.setattr(e57, "_BLOCK_POINTS", 7)
     states = np.zeros(30, np.uint8)
     states[[0, 9]] = 1, 2
     fields = {**dict(zip(E57_AXES, POINTS.T, strict=True)), "cartesianInvalidState": states}
