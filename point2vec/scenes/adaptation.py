@@ -1,7 +1,7 @@
 """A mean teacher (Tarvainen and Valpola, 2017) that adapts a model of scenes to unlabelled tiles.
 
 The teacher classifies a real crop. The student must agree with it on a copy that is thinned and
-turned, and may lack its returns. Simulated crops in the same batch keep the classes' meaning.
+rotated, and may lack its returns. Simulated crops in the same batch keep the classes' meaning.
 """
 
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class AdaptConfig:
     """Weight of the teacher's loss. Above 0, the tiles' labels are not read, and simulated scans
     take their place."""
     temperature: float = 0.5
-    """Below 1, it makes the teacher's probabilities more decided."""
+    """Below 1, it sharpens the teacher's probabilities."""
     teacher: TeacherConfig = field(default_factory=lambda: TeacherConfig(0.997, 0.997, None))
 
     def __post_init__(self) -> None:
@@ -37,36 +37,53 @@ class AdaptConfig:
 
 
 class Adaptation(nn.Module):
+    """The teacher's copies of the encoder and the head, and the loss of disagreeing with them."""
+
     first_classes: Tensor  # of a fixed sample of the tiles' points, before adapting
 
     def __init__(
-        self, config: AdaptConfig, encoder: Encoder, head: SceneHead, sample: int, of_ground: int
+        self, config: AdaptConfig, encoder: Encoder, head: SceneHead, sample: int, ground_label: int
     ) -> None:
         super().__init__()
-        self.config, self.encoder, self.head = config, Teacher(encoder), Teacher(head)
-        self.of_ground = of_ground  # that class's number
+        self.config = config
+        self.encoder = Teacher(encoder)
+        self.head = Teacher(head)
+        self.ground_label = ground_label
         self.register_buffer("first_classes", torch.zeros(sample, dtype=torch.int32))
 
     def forward(
-        self, logits: Tensor, points: Tensor, ground: Ground, asked: Tensor, anchors: Tensor
+        self, logits: Tensor, points: Tensor, ground: Ground, queries: Tensor, anchors: Tensor
     ) -> Tensor:
-        """The loss of the student's logits (B, Q, classes). The rest is the teacher's view."""
-        taught = self.head(self.encoder.average, points, ground, asked, anchors).float()
-        targets = (taught / self.config.temperature).softmax(-1)
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(0, 1), reduction="none")
-        is_grass = _is_low(points, ground, asked, anchors) & (taught.argmax(-1) != self.of_ground)
-        return self.config.weight * (losses * ~is_grass.flatten()).mean()
+        """The loss of the student's logits (B, Q, classes). The rest is the teacher's input."""
+        teacher_logits = self.head(self.encoder.average, points, ground, queries, anchors)
+        teacher_logits = teacher_logits.float().flatten(0, 1)
+        sharpened = teacher_logits / self.config.temperature
+        targets = sharpened.softmax(-1)
+        losses = F.cross_entropy(logits.flatten(0, 1), targets, reduction="none")
+
+        is_low = _is_low(points, ground, queries, anchors).flatten()
+        is_not_ground = teacher_logits.argmax(-1) != self.ground_label
+        is_grass = is_low & is_not_ground
+        losses = losses * ~is_grass
+        return self.config.weight * losses.mean()
 
 
-def _is_low(points: Tensor, ground: Ground, asked: Tensor, anchors: Tensor) -> Tensor:
-    """Which points (B, Q) lie just above the floor. The teacher may only confirm them as ground.
+def _is_low(points: Tensor, ground: Ground, queries: Tensor, anchors: Tensor) -> Tensor:
+    """Which queries (B, Q) lie just above the floor. The teacher may only confirm them as ground.
 
     Thinning can make a blade of grass the lowest point that the student sees. Taught that it is
     grass, the student would lower the border of the ground, and the teacher would follow it down.
     """
-    rise = asked[..., 1] - points[..., 1].gather(1, anchors)
-    over_floor, over_ground = (
-        SCENE_SCALE * (ground.heights[..., column].gather(1, anchors) + rise)
-        for column in floor_columns(ground)
-    )
-    return (over_floor < _GRASS) & (over_ground < 2 * _GRASS) & (over_floor > _GRASS / 10)
+    anchor_y = points[..., 1].gather(1, anchors)
+    rise = queries[..., 1] - anchor_y
+
+    def voxels_above(column: int) -> Tensor:
+        anchor_heights = ground.heights[..., column].gather(1, anchors)
+        return SCENE_SCALE * (anchor_heights + rise)
+
+    floor_column, ground_column = floor_columns(ground)
+    above_floor = voxels_above(floor_column)
+    is_near_floor = above_floor < _GRASS
+    is_off_floor = above_floor > _GRASS / 10
+    is_near_ground = voxels_above(ground_column) < 2 * _GRASS
+    return is_near_floor & is_off_floor & is_near_ground

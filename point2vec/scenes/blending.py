@@ -1,4 +1,4 @@
-"""Runs a tile's crops side by side, and averages what they say of each point, in bounded memory."""
+"""Runs a tile's crops in threads, and averages their outputs for each point, in bounded memory."""
 
 import mmap
 import tempfile
@@ -6,18 +6,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from itertools import chain
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
-from point2vec.scenes.crops import Crop, Queries, Spot
+from point2vec.scenes.covering import Spot
+from point2vec.scenes.crops import Crop, Queries
 from point2vec.utils.display import progress
 from point2vec.utils.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
-Answer = Callable[[Queries], np.ndarray]  # (Q, C), for any of one crop's points
+Predictor = Callable[[Queries], np.ndarray]  # the outputs (Q, C) for any of one crop's points
+Prediction = tuple[Queries, np.ndarray]
 POINTS_AT_ONCE = 65_536
 _BYTES_AT_ONCE = 1 << 24
 
@@ -26,12 +29,14 @@ class Averages:
     """Weighted means (N, C), which lie in a temporary file."""
 
     def __init__(self, length: int, width: int) -> None:
-        self.length, self.width = length, width
+        self.length = length
+        self.width = width
         self._file = tempfile.TemporaryFile(prefix="point2vec-")  # noqa: SIM115
         size = 4 * length * (width + 1)  # the last column sums the weights
-        try:  # now, since a full disk under a mapped file ends the process
-            for first in range(0, size, _BYTES_AT_ONCE):
-                self._file.write(bytes(min(_BYTES_AT_ONCE, size - first)))
+        try:  # fill the file at once, since a full disk under a mapped file ends the process
+            for start in range(0, size, _BYTES_AT_ONCE):
+                byte_count = min(_BYTES_AT_ONCE, size - start)
+                self._file.write(bytes(byte_count))
             self._file.flush()
         except OSError as error:
             raise UserError(
@@ -45,57 +50,78 @@ class Averages:
         self._file.close()
 
     def add(self, rows: np.ndarray, values: np.ndarray, weights: np.ndarray) -> None:
-        self._sums()[rows] += np.c_[values * weights[:, None], weights]
+        weights = weights[:, None]
+        terms = np.hstack([values * weights, weights])
+        self._sums()[rows] += terms
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         sums = self._sums()[rows]
-        return sums[:, :-1] / sums[:, -1:]
+        weighted_values = sums[:, :-1]
+        weights = sums[:, -1:]
+        return weighted_values / weights
 
     def runs(self) -> Iterator[tuple[slice, np.ndarray]]:
-        for first in range(0, self.length, POINTS_AT_ONCE):
-            rows = slice(first, min(first + POINTS_AT_ONCE, self.length))
+        """All the means, as runs of consecutive rows."""
+        for start in range(0, self.length, POINTS_AT_ONCE):
+            end = min(start + POINTS_AT_ONCE, self.length)
+            rows = slice(start, end)
             yield rows, self[rows]
 
     def _sums(self) -> np.ndarray:
-        """Mapped anew each time, so that the pages do not pile up."""
-        sums = np.frombuffer(mmap.mmap(self._file.fileno(), 0), np.float32)
+        """Map the file anew each time, so that its pages do not pile up in memory."""
+        mapping = mmap.mmap(self._file.fileno(), 0)
+        sums = np.frombuffer(mapping, np.float32)
         return sums.reshape(self.length, -1)
 
 
 def blend(
     spots: list[Spot],
-    look: Callable[[list[Spot]], Iterable[tuple[Crop, Answer]]],
+    run_crops: Callable[[list[Spot]], Iterable[tuple[Crop, Predictor]]],
     averages: Averages,
     name: str,
     crops_at_once: int,
-    most_threads: int | None = None,
+    max_threads: int | None = None,
 ) -> None:
-    """`look` cuts crops and runs the network. A crop's weight falls to nothing at its rim."""
+    """Add the outputs of the crops at all spots to `averages`, each weighted less at its rim.
 
-    def work(some: list[Spot]) -> list[Iterable[tuple[Queries, np.ndarray]]]:
-        return [_answered(crop, answer) for crop, answer in look(some)]
+    `run_crops` cuts a batch of crops and runs the network on them.
+    """
 
-    groups = [spots[first : first + crops_at_once] for first in range(0, len(spots), crops_at_once)]
-    with closing(_in_threads(work, progress(groups, name), most_threads)) as results:
-        for of_crops in results:
-            for asked, values in (piece for pieces in of_crops for piece in pieces):
-                averages.add(asked.rows, values, asked.weights)
+    def predict_batch(batch: list[Spot]) -> Iterable[Prediction]:
+        by_crop = [_predictions(crop, predictor) for crop, predictor in run_crops(batch)]
+        return chain.from_iterable(by_crop)
+
+    batches = []
+    for start in range(0, len(spots), crops_at_once):
+        batches.append(spots[start : start + crops_at_once])
+    results = _in_threads(predict_batch, progress(batches, name), max_threads)
+    with closing(results):
+        for predictions in results:
+            for queries, values in predictions:
+                averages.add(queries.rows, values, queries.weights)
 
 
-def _answered(crop: Crop, answer: Answer) -> Iterable[tuple[Queries, np.ndarray]]:
-    """A crop of a dense scan may hold millions of points, which wait until they are wanted."""
-    firsts = range(0, crop.size, POINTS_AT_ONCE)
-    pieces = (crop.asked(np.arange(x, min(x + POINTS_AT_ONCE, crop.size))) for x in firsts)
-    answers = ((asked, answer(asked)) for asked in pieces)
-    return answers if len(firsts) > 1 else list(answers)
+def _predictions(crop: Crop, predictor: Predictor) -> Iterable[Prediction]:
+    """A crop of a dense scan may hold millions of points. Those are predicted lazily, in pieces."""
+    size = crop.size
+
+    def pieces() -> Iterator[Prediction]:
+        for start in range(0, size, POINTS_AT_ONCE):
+            end = min(start + POINTS_AT_ONCE, size)
+            queries = crop.queries(np.arange(start, end))
+            yield queries, predictor(queries)
+
+    if size > POINTS_AT_ONCE:
+        return pieces()
+    return list(pieces())
 
 
 def _in_threads(
-    work: Callable[[T], R], items: Iterable[T], most: int | None
+    work: Callable[[T], R], items: Iterable[T], max_threads: int | None
 ) -> Generator[R, None, None]:
     """Each core takes whole items. That is faster than all of them sharing each operation."""
     cores = torch.get_num_threads()
-    threads = min(cores, most or cores)
+    threads = min(cores, max_threads or cores)
     waiting: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
     try:

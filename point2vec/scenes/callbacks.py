@@ -1,5 +1,6 @@
 """Callbacks that run a model of scenes on a sample of its training tiles, labelled or not."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from point2vec.train.callbacks import evaluating, is_last_step
 from point2vec.train.logging import is_validating_in_fit
 from point2vec.utils.display import aligned, as_percentages
 
-SPARSE = 0.1  # the share of labelled points below which they are taken to be picked by class
-_CROPS, _POINTS_A_CROP = 100, 500
-_ITERATIONS = 5  # with many more, the share of a rare class that is hard to tell dwindles away
+SPARSE = 0.1  # the fraction of labelled points below which they are taken to be picked by class
+_CROPS = 100
+_POINTS_A_CROP = 500
 SAMPLE = _CROPS * _POINTS_A_CROP
-_LEAST_SHARE = 1e-3  # so that no class is ruled out
+_ITERATIONS = 5  # with many more, the frequency of a rare class that is hard to tell dwindles away
+_LEAST_FREQUENCY = 1e-3  # so that no class is ruled out
 
 
 def _batches(trainer: Trainer) -> CropBatches:
@@ -29,55 +31,72 @@ def _batches(trainer: Trainer) -> CropBatches:
 
 @torch.no_grad()
 def _logits_of_sample(trainer: Trainer, task: Any) -> Tensor:
-    """(SAMPLE, classes), of the same points each time."""
-    random, logits = np.random.default_rng(0), list[Tensor]()
+    """The logits (SAMPLE, classes) of a sample of points, which is the same each time."""
+    random = np.random.default_rng(0)
+    batches = _batches(trainer)
+    logits = []
     with evaluating(task):
         runner = SceneRunner(task.encoder, task.head, task.preprocessing)
         for _ in range(_CROPS):
-            tile, crop = _batches(trainer).anywhere(random)
-            asked = crop.asked(random.integers(crop.size, size=_POINTS_A_CROP))
-            logits.append(runner.logits(tile, [crop])[0](asked))
+            tile, crop = batches.anywhere(random)
+            indices = random.integers(crop.size, size=_POINTS_A_CROP)
+            queries = crop.queries(indices)
+            (classify,) = runner.logits(tile, [crop])
+            logits.append(classify(queries))
     return torch.cat(logits).float()
 
 
 class ShowChanges(Callback):
-    """Without labels there is no score, but there is what adapting has done to the classes."""
+    """Prints how adapting has changed the predicted classes. Without labels there is no score."""
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        if not trainer.global_step:
-            task.adaptation.first_classes.copy_(_logits_of_sample(trainer, task).argmax(1))
+        if trainer.global_step == 0:
+            classes = _logits_of_sample(trainer, task).argmax(1)
+            task.adaptation.first_classes.copy_(classes)
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
-        if not (is_last_step(trainer, task) and trainer.is_global_zero):
-            return
-        both = task.adaptation.first_classes.long(), _logits_of_sample(trainer, task).argmax(1)
-        names = task.manifest.class_names
-        counts = metrics.confusion_matrix(both[0].cpu().numpy(), both[1].cpu().numpy(), len(names))
-        changed = SAMPLE - np.trace(counts)
-        print(f"Of {SAMPLE:,} sampled points, {changed:,} ({changed / SAMPLE:.1%}) changed class:")
-        rows = [(name, *row) for name, row in zip(names, counts, strict=True)]
-        print(aligned(as_percentages([("from, to", *names), *rows])))
+        if is_last_step(trainer, task) and trainer.is_global_zero:
+            before = task.adaptation.first_classes.long()
+            after = _logits_of_sample(trainer, task).argmax(1)
+            _print_changes(before.cpu().numpy(), after.cpu().numpy(), task.manifest.class_names)
+
+
+def _print_changes(before: np.ndarray, after: np.ndarray, names: Sequence[str]) -> None:
+    counts = metrics.confusion_matrix(before, after, len(names))
+    changed = SAMPLE - np.trace(counts)
+    fraction = changed / SAMPLE
+    print(f"Of {SAMPLE:,} sampled points, {changed:,} ({fraction:.1%}) changed class:")
+    table = [("from, to", *names)]
+    for name, row in zip(names, counts, strict=True):
+        table.append((name, *row))
+    print(aligned(as_percentages(table)))
 
 
 class EstimateClassShares(Callback):
     """Sets the head's `shift`, which corrects for labels that are no fair sample of the points.
 
     Somebody who clicks on 100 cars and 100 points of ground teaches a model that both are equally
-    common, and it then finds cars everywhere. The true shares follow from its own predictions on
-    unlabelled points, by expectation maximisation (Saerens, Latinne and Decaestecker, 2002).
+    common, and it then finds cars everywhere. The classes' true frequencies follow from its
+    predictions on unlabelled points, by expectation maximisation (Saerens, Latinne and
+    Decaestecker, 2002).
     """
 
     def __init__(self, always: bool) -> None:
         self._always = always
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
-        """Start at the labels' shares. Learning those would spoil a pretrained head's features."""
-        if trainer.global_step or not self._is_wanted(trainer):
+        """Start the head at the labels' frequencies, since learning those spoils its features."""
+        if trainer.global_step > 0 or not self._is_wanted(trainer):
             return
-        counts = torch.from_numpy(_batches(trainer).scenes.label_counts()).clamp_min(1)
-        shares = _logits_of_sample(trainer, task).softmax(1).mean(0).clamp_min(_LEAST_SHARE)
-        move = trainer.strategy.broadcast((counts / counts.sum() / shares.cpu()).log().tolist())
-        task.head.decide[-1].bias.data += shares.new_tensor(move)
+        label_counts = _batches(trainer).scenes.label_counts()
+        counts = torch.from_numpy(label_counts).clamp_min(1)
+        wanted = counts / counts.sum()
+        logits = _logits_of_sample(trainer, task)
+        predicted = _class_frequencies(logits)
+        log_ratios = torch.log(wanted / predicted.cpu())
+        correction = trainer.strategy.broadcast(log_ratios.tolist())
+        last_layer = task.head.decide[-1]
+        last_layer.bias.data += predicted.new_tensor(correction)
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
         if is_last_step(trainer, task):
@@ -88,18 +107,31 @@ class EstimateClassShares(Callback):
             self._estimate(trainer, task)
 
     def _is_wanted(self, trainer: Trainer) -> bool:
-        return self._always or _batches(trainer).scenes.labelled_share() < SPARSE
+        if self._always:
+            return True
+        scenes = _batches(trainer).scenes
+        return scenes.labelled_fraction() < SPARSE
 
     def _estimate(self, trainer: Trainer, task: Any) -> None:
         if self._is_wanted(trainer):
-            shift = prior_shift(_logits_of_sample(trainer, task), task.head.labels_seen)
+            logits = _logits_of_sample(trainer, task)
+            shift = prior_shift(logits, task.head.labels_seen)
             task.head.shift.copy_(shift)
 
 
 def prior_shift(logits: Tensor, labels_seen: Tensor) -> Tensor:
-    """What to add to logits (N, classes) of a model that was taught these numbers of labels."""
-    taught, shift = labels_seen / labels_seen.sum().clamp_min(1), torch.zeros_like(labels_seen)
+    """What to add to the logits (N, classes) of a model that trained on these numbers of labels."""
+    total = labels_seen.sum().clamp_min(1)
+    training_prior = labels_seen / total
+    is_trained = training_prior > 0
+    shift = torch.zeros_like(labels_seen)
     for _ in range(_ITERATIONS):
-        shares = (logits + shift).softmax(1).mean(0).clamp_min(_LEAST_SHARE)
-        shift = torch.where(taught > 0, (shares / taught).log(), 0)
+        prior = _class_frequencies(logits + shift)
+        log_ratios = torch.log(prior / training_prior)
+        shift = torch.where(is_trained, log_ratios, 0)
     return shift
+
+
+def _class_frequencies(logits: Tensor) -> Tensor:
+    probabilities = logits.softmax(1)
+    return probabilities.mean(0).clamp_min(_LEAST_FREQUENCY)

@@ -14,30 +14,37 @@ from point2vec.data.config import REST, Classes
 from point2vec.utils.errors import require
 
 UNCLASSIFIED = UNLABELLED, 0, 1  # an empty cell, and the two codes that LAS has for it
-GROUND, NOISE = 2, (7, 18)
+GROUND = 2
+NOISE = 7, 18  # low and high
 _LAST_STANDARD = 22
 _MAY_BE_GROUND = 8, 9, 10, 11, 12, 20  # key points, water, rails, roads, overlap, ignored ground
 
 
 def to_classes(codes: np.ndarray, classes: Parts) -> np.ndarray:
-    """Each code's class, or -1 for a code of none."""
+    """Each code's class, or -1 for a code that belongs to no class."""
     labels = np.full(len(codes), UNLABELLED)
-    for label, own in enumerate(classes):
-        labels[np.isin(codes, own)] = label
+    for label, class_codes in enumerate(classes):
+        is_member = np.isin(codes, class_codes)
+        labels[is_member] = label
     return labels
 
 
 def count_codes(codes: np.ndarray) -> Counter[int]:
-    found, counts = np.unique(codes, return_counts=True)
-    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+    distinct, counts = np.unique(codes, return_counts=True)
+    items = zip(distinct.tolist(), counts.tolist(), strict=True)
+    return Counter(dict(items))
 
 
 def count_pairs(first: np.ndarray, second: np.ndarray) -> Counter[tuple[int, int]]:
-    """Each pair is viewed as one number, since those sort far faster than rows."""
+    """Each pair is viewed as one number, since numbers sort far faster than rows."""
     pairs = np.stack([first, second], axis=1).astype(np.int32)
-    found, counts = np.unique(pairs.view(np.int64), return_counts=True)
-    keys = [(one, other) for one, other in found.view(np.int32).reshape(-1, 2).tolist()]
-    return Counter(dict(zip(keys, counts.tolist(), strict=True)))
+    numbers = pairs.view(np.int64)
+    numbers, counts = np.unique(numbers, return_counts=True)
+    distinct = numbers.view(np.int32).reshape(-1, 2)
+    counter: Counter[tuple[int, int]] = Counter()
+    for pair, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+        counter[tuple(pair)] = count
+    return counter
 
 
 def is_noise(class_name: str) -> bool:
@@ -45,27 +52,43 @@ def is_noise(class_name: str) -> bool:
 
 
 def noise_codes(classes: Classes | None, learns: bool = False) -> tuple[int, ...]:
-    """Those whose points the model must not see. A user may have given them another meaning."""
-    taken = [own for name, own in (classes or {}).items() if learns or not is_noise(name)]
-    return tuple(code for code in NOISE if not any(code in own for own in taken))
+    """The codes whose points the model must not see.
 
-
-def rest_codes(found: Collection[int], classes: Classes, is_standard: bool) -> list[int]:
-    """Those of `found` that are in no class, and whose points are surely of none.
-
-    They are taught as the class of code 1. Where that is one of the user's, it may mean anything
-    unless the codes are the standard ones.
+    A code that the user has put into a class is no noise, unless that class is named as noise.
+    While the model `learns`, it sees even such a class.
     """
-    listed = {code for own in classes.values() for code in own}
-    rest = [code for code in found if code not in (*listed, *UNCLASSIFIED, *NOISE)]
+    visible: set[int] = set()
+    for name, class_codes in (classes or {}).items():
+        if learns or not is_noise(name):
+            visible.update(class_codes)
+    return tuple(code for code in NOISE if code not in visible)
+
+
+def _codes_of(classes: Classes) -> set[int]:
+    codes: set[int] = set()
+    for class_codes in classes.values():
+        codes.update(class_codes)
+    return codes
+
+
+def rest_codes(present: Collection[int], classes: Classes, is_standard: bool) -> list[int]:
+    """The `present` codes that are in no class, and whose points surely belong to no class.
+
+    They are trained as the class of code 1. Where that is one of the user's classes, it may mean
+    anything unless the codes are the standard ones.
+    """
+    accounted_for = _codes_of(classes).union(UNCLASSIFIED, NOISE)
+    rest = [code for code in present if code not in accounted_for]
     if is_standard:
         return [code for code in rest if code not in _MAY_BE_GROUND and code <= _LAST_STANDARD]
-    return rest if REST in classes else []
+    if REST in classes:
+        return rest
+    return []
 
 
 @dataclass(frozen=True)
 class Keeping:
-    """Which of a file's own codes outlast a model's opinion."""
+    """Which of the codes in a file are kept, whatever the model predicts."""
 
     classes: Classes
     also: tuple[int, ...] = ()
@@ -76,10 +99,13 @@ class Keeping:
 
     @property
     def hidden(self) -> tuple[int, ...]:
-        return () if self.reclassify else noise_codes(self.classes)
+        if self.reclassify:
+            return ()
+        return noise_codes(self.classes)
 
     def keeps(self, codes: np.ndarray) -> np.ndarray:
         if self.reclassify:
             return np.zeros(len(codes), bool)
-        known = [*UNCLASSIFIED, *(code for own in self.classes.values() for code in own)]
-        return np.isin(codes, [code for code in known if code not in self.also], invert=True)
+        replaceable = _codes_of(self.classes).union(UNCLASSIFIED)
+        replaceable.difference_update(self.also)
+        return np.isin(codes, list(replaceable), invert=True)

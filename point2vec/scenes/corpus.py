@@ -5,7 +5,7 @@ from typing import Any
 from point2vec.data.config import SIMULATED, DataConfig
 from point2vec.data.corpus import Splits
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.scenes.dataset import open_scenes
+from point2vec.scenes.folder import open_scenes
 from point2vec.scenes.simulated import open_simulated
 
 

@@ -3,8 +3,6 @@
 So it has the same number of points in a forest as on a field, and its size in metres varies.
 """
 
-import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +11,15 @@ from scipy.spatial import KDTree
 from point2vec.cloud import Cloud
 from point2vec.data.preprocessing import SCENE_SCALE, turn_y_up
 from point2vec.scenes.noise import is_apart
-from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of, cells_of_keys, key_of, ranges
+from point2vec.scenes.tile import Tile, cell_of, cells_of_keys, key_of, ranges
 
-_WELL_INSIDE = 0.9  # of a crop's radius
-_OVERLAP = 2.5  # how many round crops a point is in
-_FULLEST_BLOCK = 0.86  # the share of a crop that it answers for; the rest is a margin
-_WIDEST_BLOCK, _MARGIN = 30, 4  # in cells, so that the crop lies well within its map
+# In cells, so that a rectangular crop lies well within its map
+WIDEST_BLOCK = 30
+_BLOCK_MARGIN = 4
+
+# A crop's shape is None for a disc. For a rectangle, it holds how much longer each half side is
+# than the shorter one.
+Shape = np.ndarray | None
 SQUARE = np.zeros(2)
 
 
@@ -26,46 +27,80 @@ class Queries(NamedTuple):
     """Points of a crop that are to be given a class."""
 
     rows: np.ndarray  # (Q,), in the tile
-    anchors: np.ndarray  # (Q,): the shown point that stands for each
+    anchors: np.ndarray  # (Q,): the index of the encoder's input point that stands for each
     weights: np.ndarray  # (Q,): from 1 at the crop's centre down to almost 0 at its rim
 
 
 class Crop(NamedTuple):
+    """The points that the encoder sees, and the voxels whose points the crop predicts."""
+
     centre: np.ndarray  # (2,)
-    shown: np.ndarray  # (N,): the tile's points that the encoder sees
+    input_rows: np.ndarray  # (N,): the tile's points that the encoder sees
     is_thinned: bool
-    voxels: np.ndarray  # (V,): those that it answers for. The rest has a value for each.
-    firsts: np.ndarray  # of their points
-    ends: np.ndarray
-    anchors: np.ndarray
-    weights: np.ndarray
+    voxels: np.ndarray  # (V,)
+    starts: np.ndarray  # (V,): each voxel's points are the tile's rows from its start to its end
+    ends: np.ndarray  # (V,)
+    anchors: np.ndarray  # (V,), as in `Queries`
+    weights: np.ndarray  # (V,)
 
     @property
     def size(self) -> int:
-        """The number of points that it answers for."""
-        return int((self.ends - self.firsts).sum())
+        """The number of points that the crop predicts."""
+        counts = self.ends - self.starts
+        return int(counts.sum())
 
-    def asked(self, places: np.ndarray | None = None) -> Queries:
-        """All of those, or the ones at some places among them."""
-        places = np.arange(self.size) if places is None else places
-        passed = (self.ends - self.firsts).cumsum()
-        voxels = passed.searchsorted(places, side="right")
-        rows = (self.ends - passed)[voxels] + places
+    def queries(self, indices: np.ndarray | None = None) -> Queries:
+        """All the points that the crop predicts, or those with these indices among them."""
+        if indices is None:
+            indices = np.arange(self.size)
+        counts = self.ends - self.starts
+        totals = counts.cumsum()
+        voxels = totals.searchsorted(indices, side="right")
+        row_offsets = self.ends - totals
+        rows = row_offsets[voxels] + indices
         return Queries(rows, self.anchors[voxels], self.weights[voxels])
+
+    def select(self, index: np.ndarray) -> "Crop":
+        """The same crop, predicting only some of its voxels."""
+        return self._replace(
+            voxels=self.voxels[index],
+            starts=self.starts[index],
+            ends=self.ends[index],
+            anchors=self.anchors[index],
+            weights=self.weights[index],
+        )
+
+
+class Sparser(NamedTuple):
+    """Thins a crop as if the scan had only a fraction of its points, among them the row `kept`."""
+
+    fraction: float
+    kept: int
+    random: np.random.Generator
+
+    def lowest_left(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The row of each voxel's lowest remaining point. If none remains, it is past the end."""
+        dropped = self.random.geometric(self.fraction, len(starts)) - 1
+        lowest = starts + dropped
+        holds_kept = (starts <= self.kept) & (self.kept < ends)
+        lowest[holds_kept] = lowest[holds_kept].clip(max=self.kept)
+        return lowest
 
 
 class Surroundings(NamedTuple):
     """The cells around a spot, nearest first."""
 
-    numbers: np.ndarray  # among the tile's cells
-    cells: np.ndarray  # (M, 2)
-    distances: np.ndarray  # of their middles, in metres
-    voxel_counts: np.ndarray
+    numbers: np.ndarray  # (M,), among the tile's cells
+    distances: np.ndarray  # (M,), of their middles, in metres
+    voxel_counts: np.ndarray  # (M,)
 
-    def radius_of(self, count: int, most: float) -> float:
+    def radius_of(self, count: int, max_radius: float) -> float:
         """About how far out the nearest `count` voxels lie."""
-        enough = self.voxel_counts.cumsum().searchsorted(count)
-        return min(self.distances[enough], most) if enough < len(self.numbers) else most
+        totals = self.voxel_counts.cumsum()
+        last_cell = totals.searchsorted(count)
+        if last_cell == len(totals):
+            return max_radius
+        return min(self.distances[last_cell], max_radius)
 
 
 def reach(tile: Tile, count: int) -> float:
@@ -75,31 +110,40 @@ def reach(tile: Tile, count: int) -> float:
 
 def cells_within(tile: Tile, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The numbers (M,) and the places (M, 2) of the tile's cells from one corner to another."""
-    keys, rows = tile.array("cell_keys"), np.arange(low[1], high[1] + 1)
-    numbers = ranges(*(keys.searchsorted(key_of(x, rows)) for x in (low[0], high[0] + 1)))
+    left, bottom = low
+    right, top = high
+    keys = tile.array("cell_keys")
+    rows = np.arange(bottom, top + 1)
+    starts = keys.searchsorted(key_of(left, rows))
+    ends = keys.searchsorted(key_of(right + 1, rows))
+    numbers = ranges(starts, ends)
     return numbers, cells_of_keys(keys[numbers])
 
 
-def distances_of(offsets: np.ndarray, shape: np.ndarray | None) -> np.ndarray:
-    """Those of offsets (N, 2) from a crop's centre. Its `shape` is None for a disc.
-
-    For a rectangle, it is how much longer each half side is than the shorter one.
-    """
+def distances_of(offsets: np.ndarray, shape: Shape) -> np.ndarray:
+    """The lengths of offsets (N, 2) from a crop's centre, which are equal all along its rim."""
     if shape is None:
-        return np.hypot(*offsets.T)
-    return np.maximum(*(np.abs(offsets) - shape).T)
+        x, y = offsets.T
+        return np.hypot(x, y)
+    x, y = (np.abs(offsets) - shape).T
+    return np.maximum(x, y)
 
 
 def surroundings(
-    tile: Tile, centre: np.ndarray, radius: float, shape: np.ndarray | None = None
+    tile: Tile, centre: np.ndarray, radius: float, shape: Shape = None
 ) -> Surroundings:
-    cell_size, half = tile.voxel_size * VOXELS_A_CELL, radius + (0 if shape is None else shape)
-    corners = cell_of(np.stack([centre - half, centre + half]), tile.voxel_size)
-    index, cells = cells_within(tile, *corners)
-    distances = distances_of((cells + 0.5) * cell_size - centre, shape)
-    order, starts = distances.argsort(), tile.array("cell_starts")
-    index = index[order]
-    return Surroundings(index, cells[order], distances[order], starts[index + 1] - starts[index])
+    half_sides = radius if shape is None else radius + shape
+    low = cell_of(centre - half_sides, tile.voxel_size)
+    high = cell_of(centre + half_sides, tile.voxel_size)
+    numbers, cells = cells_within(tile, low, high)
+    middles = (cells + 0.5) * tile.cell_size
+    distances = distances_of(middles - centre, shape)
+
+    order = distances.argsort()
+    numbers = numbers[order]
+    starts = tile.array("cell_starts")
+    voxel_counts = starts[numbers + 1] - starts[numbers]
+    return Surroundings(numbers, distances[order], voxel_counts)
 
 
 def cut(
@@ -107,126 +151,116 @@ def cut(
     centre: np.ndarray,
     count: int,
     covering: float = 0.0,
-    sparser: "Sparser | None" = None,
-    shape: np.ndarray | None = None,
+    sparser: Sparser | None = None,
+    shape: Shape = None,
 ) -> Crop:
-    """Show `count` points, and ask about at least those that lie within `covering` metres."""
-    cell_size, most = tile.voxel_size * VOXELS_A_CELL, max(reach(tile, count), covering)
-    if shape is not None:
-        most = max(min(most, (_WIDEST_BLOCK / 2 + _MARGIN) * cell_size - shape.max()), covering)
-    around = surroundings(tile, centre, most + 2 * cell_size, shape)
-    enough = count if sparser is None else round(count / sparser.share)
-    margin = (1.5 if shape is None else 1) * cell_size
-    radius = max(around.radius_of(enough, most), covering) + margin
-    cells, starts = around.numbers[around.distances <= radius], tile.array("cell_starts")
-    voxels = ranges(starts[cells], starts[cells + 1])
-    lows = tile.array("cell_lows")[cells].repeat(starts[cells + 1] - starts[cells])
-    firsts, ends = tile.array("voxel_starts")[[voxels, voxels + 1]]
+    """A crop with `count` input points, which predicts at least all within `covering` metres."""
+    voxels_needed = count
     if sparser is not None:
-        firsts = sparser.lowest_left(firsts, ends)
-        voxels, lows, firsts, ends = (of[firsts < ends] for of in (voxels, lows, firsts, ends))
+        voxels_needed = round(count / sparser.fraction)
+    max_radius = _max_radius(tile, count, covering, shape)
+    cells = _cells_to_search(tile, centre, voxels_needed, covering, max_radius, shape)
+    voxels, cell_lows = _voxels_in(tile, cells)
+    voxel_starts = tile.array("voxel_starts")
+    starts = voxel_starts[voxels]
+    ends = voxel_starts[voxels + 1]
+    if sparser is not None:
+        starts = sparser.lowest_left(starts, ends)
+        has_points = starts < ends
+        voxels = voxels[has_points]
+        cell_lows = cell_lows[has_points]
+        starts = starts[has_points]
+        ends = ends[has_points]
 
-    points = tile.array("points")[firsts]
-    distances = distances_of(points[:, :2] - centre, shape)
+    points = tile.array("points")[starts]  # each voxel's lowest
+    offsets = points[:, :2] - centre
+    distances = distances_of(offsets, shape)
     order = distances.argsort(kind="stable")
-    if (is_above := points[order, 2].astype(np.float32) >= lows[order]).any():
-        order = order[is_above]
-    shown = order[~is_apart(points[order, 2] / tile.voxel_size)][:count]
-    rim = distances[shown[-1]]
-    inside = np.flatnonzero(distances <= max(rim, covering))
+    order = _without_noise(order, points[:, 2], cell_lows, tile.voxel_size)
+    inputs = order[:count]
+
+    rim = distances[inputs[-1]]
+    is_inside = distances <= max(rim, covering)
+    crop = Crop(
+        centre=centre,
+        input_rows=np.resize(starts[inputs], count),  # too few points are repeated
+        is_thinned=sparser is not None,
+        voxels=voxels,
+        starts=starts,
+        ends=ends,
+        anchors=_anchors(points, inputs, is_inside),
+        weights=_weights(distances, rim + tile.voxel_size),
+    )
+    return crop.select(np.flatnonzero(is_inside))
+
+
+def _max_radius(tile: Tile, count: int, covering: float, shape: Shape) -> float:
+    radius = reach(tile, count)
+    if shape is not None:
+        half_side = (WIDEST_BLOCK / 2 + _BLOCK_MARGIN) * tile.cell_size
+        radius = min(radius, half_side - shape.max())
+    return max(radius, covering)
+
+
+def _cells_to_search(
+    tile: Tile, centre: np.ndarray, count: int, covering: float, max_radius: float, shape: Shape
+) -> np.ndarray:
+    """The numbers of the cells that hold the nearest `count` voxels, and all within `covering`."""
+    search_radius = max_radius + 2 * tile.cell_size
+    around = surroundings(tile, centre, search_radius, shape)
+    radius = around.radius_of(count, max_radius)
+    margin = 1.5 if shape is None else 1  # in cells, since the distances are of their middles
+    radius = max(radius, covering) + margin * tile.cell_size
+    return around.numbers[around.distances <= radius]
+
+
+def _voxels_in(tile: Tile, cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The voxels of these cells, and for each the height below which its cell has only noise."""
+    cell_starts = tile.array("cell_starts")
+    starts = cell_starts[cells]
+    ends = cell_starts[cells + 1]
+    lows = tile.array("cell_lows")[cells]
+    return ranges(starts, ends), lows.repeat(ends - starts)
+
+
+def _without_noise(
+    indices: np.ndarray, z: np.ndarray, cell_lows: np.ndarray, voxel_size: float
+) -> np.ndarray:
+    """Leave out points below their cell's floor, and those far above or below all the others."""
+    is_above_floor = z.astype(np.float32) >= cell_lows
+    if is_above_floor.any():
+        indices = indices[is_above_floor[indices]]
+    is_noise = is_apart(z[indices] / voxel_size)
+    return indices[~is_noise]
+
+
+def _anchors(points: np.ndarray, inputs: np.ndarray, is_inside: np.ndarray) -> np.ndarray:
+    """For each point inside the crop, the index of the nearest input point, which may be itself."""
     anchors = np.full(len(points), -1)
-    anchors[shown] = np.arange(len(shown))
-    if (others := inside[anchors[inside] < 0]).size:
-        anchors[others] = KDTree(points[shown]).query(points[others])[1]
-    weights = (1 - (distances.clip(0) / (rim + tile.voxel_size)) ** 2).clip(0) ** 2 + 1e-6
-    of_voxels = voxels, firsts, ends, anchors, weights.astype(np.float32)
-    repeated = np.resize(firsts[shown], count)
-    return Crop(centre, repeated, sparser is not None, *(of[inside] for of in of_voxels))
+    anchors[inputs] = np.arange(len(inputs))
+    needs_anchor = is_inside & (anchors < 0)
+    if needs_anchor.any():
+        tree = KDTree(points[inputs])
+        _, nearest = tree.query(points[needs_anchor])
+        anchors[needs_anchor] = nearest
+    return anchors
 
 
-class Sparser(NamedTuple):
-    """Makes a crop that of a scan with only a share of the points, among them the point `kept`."""
-
-    share: float
-    kept: int
-    random: np.random.Generator
-
-    def lowest_left(self, firsts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Each voxel's first point. In one that has none left, it lies beyond the end."""
-        lowest = firsts + self.random.geometric(self.share, len(firsts)) - 1
-        holds_kept = (firsts <= self.kept) & (self.kept < ends)
-        lowest[holds_kept] = lowest[holds_kept].clip(max=self.kept)
-        return lowest
+def _weights(distances: np.ndarray, radius: float) -> np.ndarray:
+    """Tukey's biweight, which falls smoothly from 1 at the centre to almost 0 at the radius."""
+    relative = distances.clip(0) / radius
+    falloff = (1 - relative**2).clip(0)
+    weights = falloff**2 + 1e-6
+    return weights.astype(np.float32)
 
 
 def crop_cloud(tile: Tile, rows: np.ndarray, origin: np.ndarray) -> Cloud:
     """Points as the model takes them: from `origin`, in float32, y up and scaled."""
-    points = (tile.array("points")[rows] - origin) / (SCENE_SCALE * tile.voxel_size)
+    unit = SCENE_SCALE * tile.voxel_size
+    points = tile.array("points")[rows]
+    points = (points - origin) / unit
+    points = turn_y_up(points.astype(np.float32), "z")
     attributes = tile.attributes(rows)
     if "normal" in attributes:
         attributes["normal"] = turn_y_up(attributes["normal"], "z")
-    return Cloud(turn_y_up(points.astype(np.float32), "z"), attributes=attributes)
-
-
-# Covering a tile, so that every point lies well inside a crop
-
-
-class Spot(NamedTuple):
-    centre: np.ndarray  # (2,)
-    covering: float  # the distance to the farthest point that this crop answers for
-    shape: np.ndarray | None = None
-    cells: np.ndarray | None = None  # of a block: the sorted numbers of those that it answers for
-
-    def cut(self, tile: Tile, count: int) -> Crop:
-        crop = cut(tile, self.centre, count, self.covering, shape=self.shape)
-        if self.cells is None:
-            return crop
-        cells = tile.array("cell_starts").searchsorted(crop.voxels, side="right") - 1
-        is_own = np.isin(cells, self.cells)
-        return Crop(*crop[:3], *(of[is_own] for of in crop[3:]))
-
-
-def cover(tile: Tile, count: int, in_blocks: bool = False) -> list[Spot]:
-    """Spots for crops of `count` points: discs that overlap, or blocks that lie side by side."""
-    if not tile.point_count:
-        return []
-    cells = cells_of_keys(tile.array("cell_keys")).astype(np.int32)
-    sizes = np.diff(tile.array("cell_starts")).astype(np.int32)
-    if in_blocks:
-        return list(_blocks(tile, np.c_[cells, np.arange(len(cells))], sizes, count))
-    return sorted(_discs(tile, cells, sizes, count), key=lambda spot: spot.centre[1])
-
-
-def _discs(tile: Tile, cells: np.ndarray, sizes: np.ndarray, count: int) -> Iterator[Spot]:
-    cell_size = tile.voxel_size * VOXELS_A_CELL
-    parts = max(round(sizes.sum() * _OVERLAP / count), 1)
-    if parts == 1 or len(cells) == 1:
-        centre = (cells.min(0).astype(float) + cells.max(0) + 1) / 2 * cell_size
-        farthest = np.hypot(*((cells + 0.5) * cell_size - centre).T).max()
-        most = reach(tile, count)
-        if farthest <= _WELL_INSIDE * surroundings(tile, centre, most).radius_of(count, most):
-            yield Spot(centre, farthest + 0.71 * cell_size)
-            return
-        parts = 2
-    for half in _halves(cells, sizes, parts):
-        yield from _discs(tile, cells[half], sizes[half], count)
-
-
-def _blocks(tile: Tile, cells: np.ndarray, sizes: np.ndarray, count: int) -> Iterator[Spot]:
-    """`cells` (M, 3) have their numbers in the last column."""
-    low, end = cells[:, :2].min(0), cells[:, :2].max(0) + 1
-    parts = math.ceil(sizes.sum() / (_FULLEST_BLOCK * count))
-    if len(cells) == 1 or (parts == 1 and max(end - low) <= _WIDEST_BLOCK):
-        centre, half = np.array([low + end, end - low]) / 2 * tile.voxel_size * VOXELS_A_CELL
-        yield Spot(centre, half.min() + 1e-6, half - half.min(), np.sort(cells[:, 2]))
-        return
-    # A little to spare, or uneven halves would each need one more cut.
-    for side in _halves(cells[:, :2], sizes, max(2, math.ceil(1.03 * parts - 0.9))):
-        yield from _blocks(tile, cells[side], sizes[side], count)
-
-
-def _halves(cells: np.ndarray, sizes: np.ndarray, parts: int) -> list[np.ndarray]:
-    """Cut across the longer side, on the way to `parts` with equally many voxels."""
-    order = cells[:, np.ptp(cells, axis=0).argmax()].argsort(kind="stable")
-    before = sizes[order].cumsum().searchsorted(sizes.sum() * (parts // 2) / parts)
-    return np.split(order, [np.clip(before, 1, len(order) - 1)])
+    return Cloud(points, attributes=attributes)

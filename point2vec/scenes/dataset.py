@@ -1,11 +1,8 @@
-"""A folder of tiles as a data set: flat, or in the folders train, val and test."""
+"""A set of tiles as one split of a data set."""
 
-import sys
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,54 +10,24 @@ from torch.utils.data import Dataset
 
 from point2vec.cloud import Parts, require_width
 from point2vec.data.batches import Split
-from point2vec.data.catalog import choose_held_out, split_in
-from point2vec.data.config import EXAMPLE_CLASSES, REST, DataConfig, with_rest
+from point2vec.data.config import EXAMPLE_CLASSES, REST
 from point2vec.data.corpus import Splits
-from point2vec.data.folders import cloud_files
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.formats import ReadOptions, cloud_state
 from point2vec.scenes.batches import CropBatches, TileBatches
-from point2vec.scenes.codes import UNCLASSIFIED, noise_codes, to_classes
-from point2vec.scenes.labelling import Labelling, Survey, survey
-from point2vec.scenes.receipts import without_predictions
-from point2vec.scenes.sorting import build_tile
-from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
-from point2vec.utils import files
-from point2vec.utils.errors import UserError, require, warn
+from point2vec.scenes.codes import UNCLASSIFIED, to_classes
+from point2vec.scenes.labelling import Labelling
+from point2vec.scenes.tile import Tile
+from point2vec.utils.errors import require, warn
 
 VOXELS_A_CROP = 2048  # for the length of an epoch, which is about one pass over the tiles
-_SHORTEST_EPOCH, _VALIDATION_CROPS = 1024, 128
-_SAMPLE = 100_000
-
-
-def open_scenes(config: DataConfig, usual: Preprocessing, is_new: bool) -> Splits["SceneSet"]:
-    """For a model that `is_new`, a class is added if the user's leave some points out."""
-    require(config.data_dir, "No data: give --data.data_dir, a folder of tiles.")
-    require(config.classes or not config.labels_per_class, "data.labels_per_class needs classes.")
-    how, classes = config.preprocessing(usual), config.class_codes
-    found, is_unsplit = _find_tiles(config.root, config.val_fraction)
-    tiles, labelling = _pack(found, config, how)
-    whole = SceneSet(sum(tiles.values(), ()), classes, False, labelling=labelling)
-    if classes is not None:
-        _require_no_twins(whole.tiles)
-        widened = replace(whole, tiles=tiles["train"], classes=with_rest(classes))
-        if is_new and widened.class_counts()[:, len(classes) :].any():
-            whole = replace(whole, classes=widened.classes)
-    sets = {"train": replace(whole, tiles=tiles["train"], labels_per_class=config.labels_per_class)}
-    for split in sorted(tiles.keys() - {"train"}):
-        sets[split] = replace(whole, tiles=tiles[split], is_held_out=True)
-        if classes is not None and not sets[split].class_counts()[:, : len(classes)].any():
-            warn(f"The {split} tiles are passed over: no point of theirs has a code of a class.")
-            del sets[split]
-    if is_unsplit:
-        sets["unsplit"] = whole
-    names, codes = (*(whole.classes or ()),), whole.classes and (*whole.classes.values(),)
-    return Splits[SceneSet].of("scenes", how, sets, names, codes or None)
+_SHORTEST_EPOCH = 1024  # crops
+_VALIDATION_CROPS = 128
+_SAMPLE = 100_000  # points from which the channels' scaling is estimated
 
 
 @dataclass(frozen=True)
 class SceneSet(Split):
-    """Its items are crops, but for a held-out split with classes, which is scored by the tile."""
+    """Its items are random crops. Those of a held-out split with classes are whole tiles."""
 
     tiles: tuple[Tile, ...]
     classes: dict[str, tuple[int, ...]] | None
@@ -85,14 +52,20 @@ class SceneSet(Split):
             return len(self.tiles)
         if self.is_held_out:
             return _VALIDATION_CROPS
-        return max(sum(tile.voxel_count for tile in self.tiles) // VOXELS_A_CROP, _SHORTEST_EPOCH)
+        voxel_count = sum(tile.voxel_count for tile in self.tiles)
+        return max(voxel_count // VOXELS_A_CROP, _SHORTEST_EPOCH)
+
+    @property
+    def point_count(self) -> int:
+        return sum(tile.point_count for tile in self.tiles)
 
     @property
     def fingerprints(self) -> np.ndarray:
         return np.array([tile.fingerprint for tile in self.tiles], np.int64)
 
     def subset(self, indices: np.ndarray) -> Self:
-        return replace(self, tiles=tuple(self.tiles[index] for index in indices))
+        tiles = tuple(self.tiles[index] for index in indices)
+        return replace(self, tiles=tiles)
 
     def held_out(self, indices: np.ndarray) -> Self:
         return replace(self.subset(indices), is_held_out=True, labels_per_class=None)
@@ -111,162 +84,139 @@ class SceneSet(Split):
         return super().for_evaluation(num_points, batch_size)
 
     def describe(self, name: str) -> str:
-        points = sum(tile.point_count for tile in self.tiles)
-        told = f"{points:,} {name} points in {len(self.tiles):,} tile(s)"
+        summary = f"{self.point_count:,} {name} points in {len(self.tiles):,} tile(s)"
         if self.is_held_out or not self.classes or not self.tiles:
-            return told
-        counts = zip(self.classes, self.class_counts().sum(0), strict=True)
-        return f"{told} (labels: {', '.join(f'{name} {count:,}' for name, count in counts)})"
+            return summary
+        counts = self.class_counts().sum(0)
+        labels = []
+        for class_name, count in zip(self.classes, counts, strict=True):
+            labels.append(f"{class_name} {count:,}")
+        return f"{summary} (labels: {', '.join(labels)})"
 
     def class_counts(self) -> np.ndarray:
-        """The labelled points (tiles, classes)."""
-        counts = [
-            [sum(tile.code_counts.get(code, 0) for code in own) for own in self.codes_in(tile)]
-            for tile in self.tiles
-        ]
-        return np.array(counts, int).reshape(len(self.tiles), len(self.classes or ()))
+        """The number of labelled points, as (tiles, classes)."""
+        class_count = len(self.classes or ())
+        counts = np.zeros((len(self.tiles), class_count), int)
+        for index, tile in enumerate(self.tiles):
+            for label, codes in enumerate(self.codes_in(tile)):
+                for code in codes:
+                    counts[index, label] += tile.code_counts.get(code, 0)
+        return counts
 
     def label_counts(self) -> np.ndarray:
         """How many labels of each class are trained on."""
-        return self.class_counts().sum(0).clip(0, self.labels_per_class)
+        counts = self.class_counts().sum(0)
+        return counts.clip(0, self.labels_per_class)
 
-    def labelled_share(self) -> float:
-        """Among the points that may be of a class. One with another real code is not."""
-        others = [
-            count
-            for tile in self.tiles
-            for code, count in tile.code_counts.items()
-            if not any(code in own for own in (UNCLASSIFIED, *self.codes_in(tile)))
-        ]
-        points = sum(tile.point_count for tile in self.tiles)
-        return self.label_counts().sum() / (points - sum(others))
+    def labelled_fraction(self) -> float:
+        """The fraction of labelled points, among those that have a class's code or no real code."""
+        candidates = self.point_count
+        for tile in self.tiles:
+            candidate_codes = set(UNCLASSIFIED).union(*self.codes_in(tile))
+            for code, count in tile.code_counts.items():
+                if code not in candidate_codes:
+                    candidates -= count
+        return self.label_counts().sum() / candidates
 
-    def draw_labelled(self, most: int, random: np.random.Generator) -> np.ndarray:
-        """Up to `most` points of each class, all equally likely, as sorted (tile, row, class)."""
-        counts = self.class_counts()
-        ranks = [np.sort(random.choice(n, min(n, most), replace=False)) for n in counts.sum(0)]
-        drawn, seen = [np.empty((0, 3), int)], np.zeros(len(ranks), int)
-        for index, tile in enumerate(self.tiles):
-            for first in range(0, tile.point_count if counts[index].any() else 0, POINTS_AT_ONCE):
-                codes = tile.array("codes")[first : first + POINTS_AT_ONCE]
-                labels = to_classes(codes, self.codes_in(tile))
-                for label, own in enumerate(ranks):
-                    rows = first + np.flatnonzero(labels == label)
-                    here = own[slice(*own.searchsorted([seen[label], seen[label] + len(rows)]))]
-                    chosen = rows[here - seen[label]]
-                    drawn.append(np.column_stack(np.broadcast_arrays(index, chosen, label)))
-                    seen[label] += len(rows)
+    def draw_labelled(self, per_class: int, random: np.random.Generator) -> np.ndarray:
+        """Up to `per_class` points of each class, all equally likely, as sorted (tile, row, class).
+
+        A point's rank is its place among all points of its class. The ranks are drawn first, so
+        that the tiles can then be read in pieces.
+        """
+        ranks_by_class = []
+        for total in self.class_counts().sum(0):
+            count = min(total, per_class)
+            ranks = random.choice(total, count, replace=False)
+            ranks_by_class.append(np.sort(ranks))
+
+        drawn = [np.empty((0, 3), int)]
+        next_rank = [0] * len(ranks_by_class)
+        for tile_index, label, rows in self._rows_by_class():
+            ranks = ranks_by_class[label] - next_rank[label]
+            start, end = ranks.searchsorted([0, len(rows)])
+            chosen = rows[ranks[start:end]]
+            columns = np.broadcast_arrays(tile_index, chosen, label)
+            drawn.append(np.column_stack(columns))
+            next_rank[label] += len(rows)
         return np.unique(np.concatenate(drawn), axis=0)
 
+    def _rows_by_class(self) -> Iterator[tuple[int, int, np.ndarray]]:
+        """A tile's index, a class, and the rows of that class in one piece of the tile."""
+        has_labels = self.class_counts().any(1)
+        for tile_index, tile in enumerate(self.tiles):
+            if not has_labels[tile_index]:
+                continue
+            class_codes = self.codes_in(tile)
+            for piece in tile.pieces():
+                codes = tile.array("codes")[piece]
+                labels = to_classes(codes, class_codes)
+                for label in range(len(class_codes)):
+                    rows = piece.start + np.flatnonzero(labels == label)
+                    yield tile_index, label, rows
+
     def sample_attributes(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Their values at evenly spaced points."""
-        step = 1 + sum(tile.point_count for tile in self.tiles) // _SAMPLE
-        samples = [tile.attributes(slice(None, None, step)) for tile in self.tiles]
-        of_each = {name: [own[name] for own in samples if name in own] for name in names}
-        for name, values in of_each.items():
-            for tile, own in zip(self.tiles, samples, strict=True):
-                if name in own:
-                    require_width(name, own[name].shape[1], values[0].shape[1], tile.name)
-        return {name: np.concatenate(values) for name, values in of_each.items() if values}
+        """The values of these channels at evenly spaced points."""
+        step = 1 + self.point_count // _SAMPLE
+        rows = slice(None, None, step)
+        samples = [tile.attributes(rows) for tile in self.tiles]
+        attributes = {}
+        for name in names:
+            pieces = []
+            for tile, sample in zip(self.tiles, samples, strict=True):
+                if name not in sample:
+                    continue
+                pieces.append(sample[name])
+                width = pieces[-1].shape[1]
+                first_width = pieces[0].shape[1]
+                require_width(name, width, first_width, tile.name)
+            if pieces:
+                attributes[name] = np.concatenate(pieces)
+        return attributes
 
 
-def _find_tiles(root: Path, val_fraction: float) -> tuple[dict[str, list[Path]], bool]:
-    """Each split's files, and whether the folder has no splits of its own."""
-    advice = "Point --data.data_dir at a folder of tiles."
-    require(root.is_dir(), f"{root} is not a folder. {advice}")
-    splits: dict[str | None, list[Path]] = defaultdict(list)
-    for path in without_predictions(cloud_files(root)):
-        splits[split_in(path.relative_to(root))].append(path)
-    require(splits, f"{root} holds no point cloud files. {advice}")
-    if None in splits and len(splits) > 1:
-        raise UserError(
-            f"{root}: only some tiles lie in a train, val or test folder. Move the others there, "
-            f"such as {splits[None][0]}."
-        )
-    found = {split or "train": paths for split, paths in splits.items()}
-    is_unsplit = found.keys() == {"train"}
-    if val_fraction:
-        require("val" not in found, "data.val_fraction is set, but the data has a val split.")
-        paths = found.get("train", [])
-        chosen = choose_held_out([path.name for path in paths], [0] * len(paths), val_fraction)
-        require(chosen, "data.val_fraction holds out whole tiles, so it needs two or more.")
-        found["val"] = [paths[index] for index in sorted(chosen)]
-        found["train"] = [path for index, path in enumerate(paths) if index not in chosen]
-    return found, is_unsplit
-
-
-def _pack(
-    splits: dict[str, list[Path]], config: DataConfig, how: Preprocessing
-) -> tuple[dict[str, tuple[Tile, ...]], Labelling]:
-    """Each file is packed by itself, so a new tile in the folder costs only its own time."""
-    options = ReadOptions(config.columns, config.label_column, unit=config.unit)
-    hidden = noise_codes(config.class_codes, learns=True)
-    notes, problems, surveys = [], dict[Path, str](), dict[str, Survey]()
-
-    def build(path: Path, folder: Path) -> dict[str, Any]:
-        print(f"Packing {path} into {files.cache_root()}", file=sys.stderr)
-        return {"survey": survey(build_tile(path, how, options, folder, hidden))}
-
-    def packed(path: Path) -> Tile:
-        source = [path.resolve().as_posix(), how.cache_key, repr(options), hidden]
-        home = files.cache_home("tile", source)
-        folder, contents = files.cached(home, cloud_state(path), partial(build, path))
-        notes.extend(contents["warnings"])
-        surveys[str(path)] = Survey(*contents["survey"])
-        return replace(Tile.open(folder), name=str(path))
-
-    split_of = {path: split for split, paths in splits.items() for path in paths}
-    tiles: dict[str, list[Tile]] = {split: [] for split in ("train", *splits)}
-    for path, tile in files.each_file([*split_of], packed, "Packing", problems):
-        if tile.point_count:
-            tiles[split_of[path]].append(tile)
-        else:
-            notes.append(f"{path}: holds no points, and is passed over.")
-    files.warn_of_first_few(notes)
-    files.require_no_bad_files(problems.values(), config.skip_bad_files, config.root)
-    require(any(tiles.values()), f"{config.root}: has no tile with points.")
-    filled = {split: tuple(of) for split, of in tiles.items() if of or split == "train"}
-    return filled, Labelling.of(surveys, config.fully_labelled)
-
-
-def _require_no_twins(tiles: Sequence[Tile]) -> None:
-    """Such as a tile and a prediction for it, which was moved away from its receipt."""
-    firsts: dict[int, Tile] = {}
-    for tile in tiles:
-        first = firsts.setdefault(tile.fingerprint, tile)
-        require(
-            first.code_counts == tile.code_counts,
-            f"{tile.name}: has the same points as {first.name}, but other classes. Only one can "
-            "hold the true ones: move the other out of the folder.",
-        )
+def scene_splits(
+    name: str, preprocessing: Preprocessing, sets: Mapping[str, SceneSet]
+) -> Splits[SceneSet]:
+    """Gather sets of tiles as a data set, whose classes are those of the training set."""
+    classes = sets["train"].classes or {}
+    class_names = tuple(classes)
+    class_codes = tuple(classes.values())
+    return Splits[SceneSet].of(name, preprocessing, sets, class_names, class_codes or None)
 
 
 def _check_training_labels(train: SceneSet) -> None:
-    counts, classes = train.class_counts().sum(0), train.classes or {}
-    is_known = [name != REST for name in classes]
+    classes = train.classes or {}
+    counts = train.class_counts().sum(0)
+    code_counts: Counter[int] = Counter()
+    for tile in train.tiles:
+        code_counts.update(tile.code_counts)
+    is_users_class = [name != REST for name in classes]
     require(
-        counts[is_known].any(),
-        f"No training point has a code of data.classes. {_describe_codes(train)}",
+        counts[is_users_class].any(),
+        f"No training point has a code of data.classes. {_describe_codes(code_counts)}",
     )
-    for (name, own), count in zip(classes.items(), counts, strict=True):
+    for name, count in zip(classes, counts, strict=True):
         if name == REST:
             continue
+        codes = list(classes[name])
+        has_code = any(code in code_counts for code in codes)
         require(
-            count or not any(code in tile.code_counts for tile in train.tiles for code in own),
-            f"The class {name} has the code {min(own)}, but the tiles are labelled in places only, "
-            "and that code is also on all that nobody has labelled, such as most of the ground. "
-            f"Give the true points of {name} another code, or leave the class out. If every point "
-            "is labelled after all, add --data.fully_labelled true.",
+            count or not has_code,
+            f"The class {name} has the code {min(codes)}, but the tiles are labelled in places "
+            "only, and that code is also on all that nobody has labelled, such as most of the "
+            f"ground. Give the true points of {name} another code, or leave the class out. If "
+            "every point is labelled after all, add --data.fully_labelled true.",
         )
         if not count:
-            warn(f"The class {name} cannot be learnt: no training point has a code of {list(own)}.")
-        elif count < (train.labels_per_class or 0):
+            warn(f"The class {name} cannot be learnt: no training point has a code of {codes}.")
+        elif train.labels_per_class and count < train.labels_per_class:
             warn(f"The class {name} has only {count:,} labelled points, and all are kept.")
 
 
-def _describe_codes(scenes: SceneSet) -> str:
-    counts = sum((Counter(tile.code_counts) for tile in scenes.tiles), Counter[int]())
-    if not counts:
+def _describe_codes(code_counts: Counter[int]) -> str:
+    if not code_counts:
         return "The tiles have no classification. Name another field with --data.label_column."
-    listed = ", ".join(f"{code} ({count:,})" for code, count in sorted(counts.most_common(30)))
+    commonest = sorted(code_counts.most_common(30))
+    listed = ", ".join(f"{code} ({count:,})" for code, count in commonest)
     return f"The training tiles' codes and their points: {listed}. For example: {EXAMPLE_CLASSES}"

@@ -6,19 +6,29 @@ from scipy.spatial import KDTree
 from point2vec.cloud import ODD_NUMBERS
 
 _SAMPLE = 100_000  # points, or up to twice as many
-_NEIGHBOURS, _FOR_DENSITY = 8, (30_000, 1000)  # at most: points to search, and to search from
-_FEW, _MANY = 100, 5000  # points. A survey's edge tile may have a few, in any arrangement.
-_HIGHEST, _MOST_RELIEF = 9000, 2500  # metres
-_POLE, _LAST_ZONE = 1.05e7, 6.2e7  # an easting may begin with the number of its zone
 HASH_BITS = 24
 SPARSEST = 8  # voxels between two points
 
+# For the density
+_NEIGHBOURS = 8
+_MOST_SEARCHED = 30_000  # points to search among
+_MOST_PROBES = 1000  # points to search from
+
+# For the unit. A survey's edge tile may have a few points, in any arrangement.
+_FEW_POINTS = 100
+_MANY_POINTS = 5000
+_HIGHEST = 9000  # metres
+_MOST_RELIEF = 2500  # metres
+_LARGEST_NORTHING = 1.05e7  # at the pole
+_LARGEST_EASTING = 6.2e7  # which may begin with the number of its zone
+
 
 class Sample:
-    """Values of every `stride`th point or so, whatever order the points come in."""
+    """Values of about every `stride`th point. The same are chosen in any order of the points."""
 
     def __init__(self) -> None:
-        self.count, self.stride = 0, 1
+        self.count = 0
+        self.stride = 1
         self._hashes = np.empty(0, np.uint64)
         self.values: np.ndarray = np.empty(0)
 
@@ -27,39 +37,72 @@ class Sample:
         while self.count > 2 * _SAMPLE * self.stride:
             self.stride *= 2
         hashes = position_hash(points)
-        old, new = (self._hashes & self.stride - 1 == 0, hashes & self.stride - 1 == 0)
-        self.values = np.concatenate([self.values[old], values[new]]) if old.any() else values[new]
-        self._hashes = np.r_[self._hashes[old], hashes[new]]
+        keeps_old = self._is_sampled(self._hashes)
+        takes_new = self._is_sampled(hashes)
+        values = values[takes_new]
+        if keeps_old.any():
+            old_values = self.values[keeps_old]
+            values = np.concatenate([old_values, values])
+        self.values = values
+        old_hashes = self._hashes[keeps_old]
+        self._hashes = np.concatenate([old_hashes, hashes[takes_new]])
+
+    def _is_sampled(self, hashes: np.ndarray) -> np.ndarray:
+        low_bits = self.stride - 1  # the stride is a power of two
+        return (hashes & low_bits) == 0
 
 
 def position_hash(points: np.ndarray) -> np.ndarray:
-    millimetres = (points * 1000).round().astype(np.int64).view(np.uint64)
-    mixed = millimetres @ ODD_NUMBERS
-    return (mixed ^ mixed >> 29) * ODD_NUMBERS[0] >> 64 - HASH_BITS
+    """A number of HASH_BITS bits for each point (N, 3), from its position alone."""
+    millimetres = (points * 1000).round().astype(np.int64)
+    hashes = millimetres.view(np.uint64) @ ODD_NUMBERS
+    hashes ^= hashes >> 29
+    hashes *= ODD_NUMBERS[0]
+    return hashes >> (64 - HASH_BITS)
 
 
 def density_of(sample: np.ndarray, stride: int) -> float:
-    """Points a square metre where there are any, from every so many points (N, 3) of a scan."""
-    if (count := min(_NEIGHBOURS, len(sample) - 1)) < 1:
+    """Points a square metre where there are any, from every `stride`th point (N, 3) of a scan."""
+    size = len(sample)
+    neighbours = min(_NEIGHBOURS, size - 1)
+    if neighbours < 1:
         return 0.0
     hashes = position_hash(sample) // stride
-    xy, probes = (sample[hashes % (1 + len(sample) // most) == 0, :2] for most in _FOR_DENSITY)
-    stride *= 1 + len(sample) // _FOR_DENSITY[0]
-    radius = np.median(KDTree(xy, balanced_tree=False).query(probes, [count + 1])[0])
-    return stride * count / (np.pi * max(radius, 1e-6) ** 2)
+    search_stride = 1 + size // _MOST_SEARCHED
+    probe_stride = 1 + size // _MOST_PROBES
+    xy = sample[:, :2]
+    searched = xy[hashes % search_stride == 0]
+    probes = xy[hashes % probe_stride == 0]
+
+    tree = KDTree(searched, balanced_tree=False)
+    distances, _ = tree.query(probes, [neighbours + 1])
+    radius = max(np.median(distances), 1e-6)
+    area = np.pi * radius**2
+    return stride * search_stride * neighbours / area
 
 
 def why_not_metres(sample: np.ndarray, density: float, voxel_size: float) -> str | None:
-    low, (x, y, z), high = np.percentile(sample, [5, 50, 95], axis=0)
-    width, relief = (high - low)[:2].max(), (high - low)[2]
-    if abs(y) > _POLE or abs(x) > _LAST_ZONE:
+    """What would be odd about the scan if its unit were the metre, or None if nothing would."""
+    low, median, high = np.percentile(sample, [5, 50, 95], axis=0)
+    x, y, z = median
+    if abs(y) > _LARGEST_NORTHING or abs(x) > _LARGEST_EASTING:
         return f"lies at x {x:,.0f} and y {y:,.0f}, which is on no map in metres"
     if abs(z) > _HIGHEST:
         return f"would be {z:,.0f} m high"
-    if len(sample) >= _FEW and relief > _MOST_RELIEF:
+
+    if len(sample) < _FEW_POINTS:
+        return None
+    sides = high - low
+    width = sides[:2].max()
+    relief = sides[2]
+    if relief > _MOST_RELIEF:
         return f"would be {relief:,.0f} m tall"
-    if len(sample) >= _FEW and width < voxel_size:
+    if width < voxel_size:
         return f"would be {width:.2g} m wide"
-    if len(sample) >= _MANY and (spacing := density**-0.5) > 2 * SPARSEST * voxel_size:
+
+    if len(sample) < _MANY_POINTS:
+        return None
+    spacing = density**-0.5
+    if spacing > 2 * SPARSEST * voxel_size:
         return f"would have a point every {spacing:,.0f} m"
     return None

@@ -10,106 +10,218 @@ from scipy import ndimage
 
 from point2vec.data.preprocessing import SCENE_SCALE
 from point2vec.nn.ground import COLUMNS, MAP, OPENINGS, STEPS, WIDE_OPENINGS, Ground
-from point2vec.ops.numba_backend import kernel
+from point2vec.ops.numba_backend import kernel, subroutine
 from point2vec.scenes.crops import Crop, cells_within
 from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of
 
 _MAP_MARGIN = 14  # cells beyond the map, for its openings
+_RASTER_SIZE = MAP + 2 * _MAP_MARGIN
+_SWEEPS = (1, 1), (-1, -1), (1, -1), (-1, 1)  # the four diagonal directions across a raster
+_Cell = tuple[int, int]
 
 
 def ground_of(tile: Tile, crop: Crop, is_wide: bool, turn: int = 0) -> Ground:
-    """`turn`, from 0 to 7, mirrors the map and turns it by right angles."""
-    points = tile.array("points")[crop.shown]
+    """`turn`, from 0 to 7, mirrors the map and rotates it by right angles."""
+    points = tile.array("points")[crop.input_rows]
     if is_wide:
         heights, layers, places = _wide_view(tile, crop, points, turn)
     else:
-        heights, layers, places = _narrow_view(tile, points), np.empty(0), np.empty(0)
+        heights = _narrow_view(tile, points)
+        layers = np.empty(0)
+        places = np.empty(0)
     return Ground(
-        torch.from_numpy(heights / SCENE_SCALE).float(),
-        torch.from_numpy(layers).float(),
-        torch.from_numpy(places).long(),
+        heights=torch.from_numpy(heights / SCENE_SCALE).float(),
+        map=torch.from_numpy(layers).float(),
+        places=torch.from_numpy(places).long(),
     )
 
 
 def _narrow_view(tile: Tile, points: np.ndarray) -> np.ndarray:
-    own, margin = cell_of(points[:, :2], tile.voxel_size), max(OPENINGS) + 1
-    corner = own.min(0) - margin
-    (lows,) = _rasters(tile, corner, own.max(0) + margin + 1 - corner, "cell_lows")
-    third_lowest = ndimage.rank_filter(lows, 2, size=3)  # an echo from underground makes a pit
-    lows = np.maximum(lows, third_lowest, where=np.isfinite(third_lowest), out=lows)
-    at = (points[:, :2] / (tile.voxel_size * VOXELS_A_CELL) - corner - 0.5).T
-    grounds = [ndimage.map_coordinates(_opened(lows, size), at, order=1) for size in OPENINGS]
-    return (points[:, 2:] - np.stack(grounds, axis=1)) / tile.voxel_size
+    """The points' heights (N, len(OPENINGS)) above each opening, in voxels."""
+    xy = points[:, :2]
+    z = points[:, 2:]
+    cells = cell_of(xy, tile.voxel_size)
+    margin = max(OPENINGS) + 1
+    corner = cells.min(0) - margin
+    end = cells.max(0) + margin + 1
+    (lows,) = _rasters(tile, ["cell_lows"], corner, end)
+
+    # An echo from underground makes a pit, which the third lowest cell around it fills.
+    third_lowest = ndimage.rank_filter(lows, 2, size=3)
+    has_neighbours = np.isfinite(third_lowest)
+    np.maximum(lows, third_lowest, where=has_neighbours, out=lows)
+
+    positions = xy / tile.cell_size - corner - 0.5
+    grounds = []
+    for width in OPENINGS:
+        opened = _opened(lows, width)
+        ground = ndimage.map_coordinates(opened, positions.T, order=1)
+        grounds.append(ground)
+    heights = z - np.stack(grounds, axis=1)
+    return heights / tile.voxel_size
 
 
 def _wide_view(tile: Tile, crop: Crop, points: np.ndarray, turn: int) -> tuple[np.ndarray, ...]:
-    size, voxel = MAP + 2 * _MAP_MARGIN, tile.voxel_size
-    corner = cell_of(crop.centre, voxel) - size // 2
-    rasters = _rasters(tile, corner, np.array([size, size]), "cell_lows", "cell_highs")
-    rasters = (rasters - points[0, 2]).astype(np.float32) / voxel
-    xy, z = points[:, :2] / voxel - corner * VOXELS_A_CELL, (points[:, 2] - points[0, 2]) / voxel
-    for axis in (0, 1):
-        if turn >> axis & 1:
-            rasters, xy[:, axis] = np.flip(rasters, 1 + axis), size * VOXELS_A_CELL - xy[:, axis]
-    if turn & 4:
-        rasters, xy = rasters.transpose(0, 2, 1), xy[:, ::-1]
+    """The fields of a `Ground`. Lengths are in voxels, and heights start at the first point."""
+    voxel_size = tile.voxel_size
+    corner = cell_of(crop.centre, voxel_size) - _RASTER_SIZE // 2
+    base = points[0, 2]
+    xy = points[:, :2] / voxel_size
+    xy -= corner * VOXELS_A_CELL
+    z = points[:, 2] - base
+    z /= voxel_size
+    rasters = _height_range(tile, corner, base)
+    rasters, xy = _turned(rasters, xy, turn)
     lows, highs = np.ascontiguousarray(rasters)
     if crop.is_thinned or np.isinf(lows).all():  # the map must not know of points that are gone
-        own = tuple((xy // VOXELS_A_CELL).clip(0, size - 1).astype(np.int64).T)
-        lows[own], highs[own] = np.inf, -np.inf
-        np.minimum.at(lows, own, z.astype(np.float32))
-        np.maximum.at(highs, own, z.astype(np.float32))
+        _redraw_cells(lows, highs, xy, z)
 
-    # Without the hillside's own slope, a wide opening reaches the top of the tile.
+    # Take the hillside's slope away first, or a wide opening reaches the top of the tile.
     is_filled = np.isfinite(lows)
-    hillside = _plane_through(_opened(lows, WIDE_OPENINGS[2]), is_filled)
-    nearest = ndimage.distance_transform_edt(
+    rough_ground = _opened(lows, WIDE_OPENINGS[2])
+    hillside = _plane_through(rough_ground, is_filled)
+    surface, grounds = _estimate_grounds(lows - hillside, is_filled)
+
+    heights = _heights_above(grounds, hillside, xy, z)
+    layers = _map_layers(lows, highs, surface, grounds)
+    places = _places(crop, xy, z)
+    return heights, layers, places
+
+
+def _height_range(tile: Tile, corner: np.ndarray, base: float) -> np.ndarray:
+    """Each cell's lowest and highest point (2, R, R), in voxels above `base`."""
+    rasters = _rasters(tile, ["cell_lows", "cell_highs"], corner, corner + _RASTER_SIZE)
+    rasters = rasters - base
+    return rasters.astype(np.float32) / tile.voxel_size
+
+
+def _turned(rasters: np.ndarray, xy: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
+    """The three bits of `turn` mirror x, mirror y, and swap the two."""
+    side = _RASTER_SIZE * VOXELS_A_CELL
+    if turn & 1:
+        rasters = np.flip(rasters, 1)
+        xy[:, 0] = side - xy[:, 0]
+    if turn & 2:
+        rasters = np.flip(rasters, 2)
+        xy[:, 1] = side - xy[:, 1]
+    if turn & 4:
+        rasters = rasters.transpose(0, 2, 1)
+        xy = xy[:, ::-1]
+    return rasters, xy
+
+
+def _redraw_cells(lows: np.ndarray, highs: np.ndarray, xy: np.ndarray, z: np.ndarray) -> None:
+    """Set the cells that hold any of these points to the range of these points alone."""
+    cells = xy // VOXELS_A_CELL
+    cells = cells.clip(0, _RASTER_SIZE - 1)
+    index = tuple(cells.astype(np.int64).T)
+    z = z.astype(np.float32)
+    lows[index] = np.inf
+    highs[index] = -np.inf
+    np.minimum.at(lows, index, z)
+    np.maximum.at(highs, index, z)
+
+
+def _estimate_grounds(
+    lows: np.ndarray, is_filled: np.ndarray
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The lowest points as a surface without holes, and the estimates of the ground below it."""
+    nearest_filled = ndimage.distance_transform_edt(
         ~is_filled, return_distances=False, return_indices=True
     )
-    level = lows - hillside
-    grounds = [_opened(level, width)[*nearest] for width in WIDE_OPENINGS]
-    level = level[*nearest]
+    surface = lows[*nearest_filled]
+    grounds = []
+    for width in WIDE_OPENINGS:
+        opened = _opened(lows, width)
+        grounds.append(opened[*nearest_filled])
     for step in STEPS:
-        _lower_along_slopes(climbs := level - grounds[-1], level, step)
-        grounds.append(level - climbs)
-    grounds.append(ndimage.gaussian_filter(np.minimum(grounds[0], grounds[-1]), 0.8))
-
-    inner = (slice(_MAP_MARGIN, -_MAP_MARGIN),) * 2
-    layers = [is_filled, np.where(is_filled, highs, 0) - np.where(is_filled, lows, 0)]
-    layers += [level - ground for ground in grounds]
-    layers += [level - np.roll(level, way, axis) for axis in (0, 1) for way in (-1, 1)]
-    over = z[:, None] - _at(np.stack(grounds, -1) + hillside[..., None], xy / VOXELS_A_CELL - 0.5)
-    heights = np.c_[over, _over_columns(xy.astype(np.int64), over[:, -1])]
-
-    cells = (xy // VOXELS_A_CELL - _MAP_MARGIN).clip(0, MAP - 1).astype(np.int64) @ [MAP, 1]
-    cubes = np.unique(cells + MAP**2 * (z // VOXELS_A_CELL), return_inverse=True)[1]
-    copies = np.cumsum(crop.shown == crop.shown[0]) - 1
-    return heights, np.stack([layer[inner] for layer in layers]), np.c_[cells, cubes, copies]
+        climbs = surface - grounds[-1]
+        _lower_along_slopes(climbs, surface, step)
+        grounds.append(surface - climbs)
+    lowest = np.minimum(grounds[0], grounds[-1])
+    best_estimate = ndimage.gaussian_filter(lowest, 0.8)
+    grounds.append(best_estimate)
+    return surface, grounds
 
 
-def _rasters(tile: Tile, corner: np.ndarray, shape: np.ndarray, *names: str) -> np.ndarray:
-    """A value for each cell of a rectangle, and infinity where it has no point."""
-    numbers, cells = cells_within(tile, corner, corner + shape - 1)
-    rasters = np.full((len(names), *shape), np.inf, np.float32)
-    rasters[:, *(cells - corner).T] = [tile.array(name)[numbers] for name in names]
+def _heights_above(
+    grounds: list[np.ndarray], hillside: np.ndarray, xy: np.ndarray, z: np.ndarray
+) -> np.ndarray:
+    """The points' heights (N, WIDE_HEIGHTS) above each estimate, and above the points nearby."""
+    rasters = np.stack(grounds, -1) + hillside[..., None]
+    positions = xy / VOXELS_A_CELL - 0.5
+    above_grounds = z[:, None] - _bilinear(rasters, positions)
+    above_best = above_grounds[:, -1]
+    columns = xy.astype(np.int64)
+    above_columns = _above_columns(columns, above_best)
+    return np.hstack([above_grounds, above_columns])
+
+
+def _map_layers(
+    lows: np.ndarray, highs: np.ndarray, surface: np.ndarray, grounds: list[np.ndarray]
+) -> np.ndarray:
+    """The map (MAP_LAYERS, MAP, MAP), which is the rasters without their margin."""
+    is_filled = np.isfinite(lows)
+    tops = np.where(is_filled, highs, 0)
+    bottoms = np.where(is_filled, lows, 0)
+    layers = [is_filled, tops - bottoms]
+    for ground in grounds:
+        layers.append(surface - ground)
+    for axis in (0, 1):
+        for direction in (-1, 1):
+            neighbours = np.roll(surface, direction, axis)
+            layers.append(surface - neighbours)
+    inner = slice(_MAP_MARGIN, -_MAP_MARGIN)
+    return np.stack([layer[inner, inner] for layer in layers])
+
+
+def _places(crop: Crop, xy: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Each point's cell on the map, its cube, and which copy of the point it is: (N, 3)."""
+    on_map = xy // VOXELS_A_CELL - _MAP_MARGIN
+    on_map = on_map.clip(0, MAP - 1).astype(np.int64)
+    cells = on_map @ [MAP, 1]
+    storeys = z // VOXELS_A_CELL
+    cube_keys = cells + MAP**2 * storeys
+    _, cubes = np.unique(cube_keys, return_inverse=True)
+    starts_a_copy = crop.input_rows == crop.input_rows[0]
+    copies = np.cumsum(starts_a_copy) - 1
+    return np.column_stack([cells, cubes, copies])
+
+
+def _rasters(tile: Tile, names: list[str], corner: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The tile's arrays of these names over a rectangle of cells. Empty cells are infinite."""
+    numbers, cells = cells_within(tile, corner, end - 1)
+    rows, columns = (cells - corner).T
+    shape = len(names), *(end - corner)
+    rasters = np.full(shape, np.inf, np.float32)
+    for raster, name in zip(rasters, names, strict=True):
+        raster[rows, columns] = tile.array(name)[numbers]
     return rasters
 
 
-def _opened(lows: np.ndarray, size: int) -> np.ndarray:
-    eroded = ndimage.minimum_filter(lows, size)
+def _opened(lows: np.ndarray, width: int) -> np.ndarray:
+    eroded = ndimage.minimum_filter(lows, width)
     eroded[np.isinf(lows)] = -np.inf  # beyond the scan, or a roof at its edge would stay
-    ground = ndimage.maximum_filter(eroded, size)
+    ground = ndimage.maximum_filter(eroded, width)
     ground[np.isinf(ground)] = 0  # too far from any point to be read
     return ground
 
 
-def _plane_through(raster: np.ndarray, where: np.ndarray) -> np.ndarray:
-    cells = np.argwhere(where)
-    middle, mean = cells.mean(0), raster[where].mean()
+def _plane_through(raster: np.ndarray, is_filled: np.ndarray) -> np.ndarray:
+    """Fit a plane to the filled cells by ridge regression, and return it as a raster."""
+    cells = np.argwhere(is_filled)
+    heights = raster[is_filled]
+    middle = cells.mean(0)
     offsets = cells - middle
-    slopes = np.linalg.solve(offsets.T @ offsets + 100 * np.eye(2), raster[where] @ offsets)
-    rows, columns = (np.arange(len(raster)) - middle[:, None]) * slopes[:, None]
-    return (mean + rows[:, None] + columns).astype(np.float32)
+    ridge = 100 * np.eye(2)
+    gram = offsets.T @ offsets + ridge
+    slopes = np.linalg.solve(gram, heights @ offsets)
+
+    axis = np.arange(len(raster))
+    from_middle = axis - middle[:, None]
+    row_rises, column_rises = from_middle * slopes[:, None]
+    plane = heights.mean() + row_rises[:, None] + column_rises
+    return plane.astype(np.float32)
 
 
 @kernel
@@ -119,38 +231,68 @@ def _lower_along_slopes(climbs: np.ndarray, lows: np.ndarray, step: float) -> No
     So a hill is at 0 however high it is, and a roof stays as high as its walls however wide it is.
     """
     rows, columns = lows.shape
-    for sweep in range(4):
-        down, right = 1 - 2 * (sweep % 2), 1 - 2 * ((sweep + 1) // 2 % 2)
+    for down, right in _SWEEPS:
         for row in range(1, rows):
             i = row if down > 0 else rows - 1 - row
             for column in range(1, columns):
                 j = column if right > 0 else columns - 1 - column
-                for a, b in ((i - down, j), (i, j - right)):
-                    rise = lows[i, j] - lows[a, b]
-                    wall = max(rise - step, 0.0) + min(rise + step, 0.0)
-                    climbs[i, j] = min(climbs[i, j], max(climbs[a, b] + wall, 0.0))
+                _lower_from(climbs, lows, step, (i - down, j), (i, j))
+                _lower_from(climbs, lows, step, (i, j - right), (i, j))
 
 
-def _at(rasters: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Rasters (R, R, L) between their cells, at places (N, 2)."""
-    places = places.clip(0, len(rasters) - 1.001).astype(np.float32)
-    corners, table = places.astype(np.int64), rasters.reshape(-1, rasters.shape[-1])
-    across, along = (places - corners.astype(np.float32)).T[..., None]
-    first = corners[:, 0] * len(rasters) + corners[:, 1]
-    a, b, c, d = (table.take(first + by, 0) for by in (0, 1, len(rasters), len(rasters) + 1))
-    near, far = a + along * (b - a), c + along * (d - c)
+@subroutine
+def _lower_from(
+    climbs: np.ndarray, lows: np.ndarray, step: float, origin: _Cell, cell: _Cell
+) -> None:
+    """Try the way to `cell` from its neighbour. Only what exceeds a `step` counts as a wall."""
+    rise = lows[cell] - lows[origin]
+    wall_up = max(rise - step, 0.0)
+    wall_down = min(rise + step, 0.0)
+    wall = wall_up + wall_down
+    climb = max(climbs[origin] + wall, 0.0)
+    climbs[cell] = min(climbs[cell], climb)
+
+
+def _bilinear(rasters: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Interpolate rasters (R, R, L) at positions (N, 2), in cells: (N, L)."""
+    size, _, depth = rasters.shape
+    positions = positions.clip(0, size - 1.001)
+    positions = positions.astype(np.float32)
+    corners = positions.astype(np.int64)
+    fractions = positions - corners.astype(np.float32)
+    across = fractions[:, :1]
+    along = fractions[:, 1:]
+    table = rasters.reshape(-1, depth)
+
+    def along_row(cells: np.ndarray) -> np.ndarray:
+        left = table.take(cells, 0)
+        right = table.take(cells + 1, 0)
+        return left + along * (right - left)
+
+    rows, columns = corners.T
+    cells = rows * size + columns
+    near = along_row(cells)
+    far = along_row(cells + size)
     return near + across * (far - near)
 
 
-def _over_columns(columns: np.ndarray, heights: np.ndarray) -> np.ndarray:
-    """Heights over the lowest point of the voxel columns nearby, and over the highest."""
-    columns, heights = columns - columns.min(0), heights.astype(np.float32)
+def _above_columns(columns: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    """Heights above the lowest point of the voxel columns (N, 2) nearby, and above the highest."""
+    columns = columns - columns.min(0)
+    heights = heights.astype(np.float32)
     shape = columns.max(0) + 1
-    own, found = columns @ [shape[1], 1], []
-    for sign, widths in ((1, COLUMNS), (-1, COLUMNS[:1])):
-        least = np.full(shape.prod(), np.inf, np.float32)
-        np.minimum.at(least, own, sign * heights)
-        found += [
-            sign * ndimage.minimum_filter(least.reshape(shape), w).ravel()[own] for w in widths
-        ]
-    return heights[:, None] - np.stack(found, axis=1)
+    numbers = columns @ [shape[1], 1]
+
+    def minima_nearby(values: np.ndarray, widths: tuple[int, ...]) -> list[np.ndarray]:
+        raster = np.full(shape, np.inf, np.float32)
+        np.minimum.at(raster.ravel(), numbers, values)
+        minima = []
+        for width in widths:
+            eroded = ndimage.minimum_filter(raster, width)
+            minima.append(eroded.ravel()[numbers])
+        return minima
+
+    levels = minima_nearby(heights, COLUMNS)
+    (negated_highest,) = minima_nearby(-heights, COLUMNS[:1])
+    levels.append(-negated_highest)
+    return heights[:, None] - np.stack(levels, axis=1)

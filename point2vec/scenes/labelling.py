@@ -15,42 +15,74 @@ from point2vec.cloud import Parts
 from point2vec.data.config import REST, Classes
 from point2vec.scenes.codes import GROUND, rest_codes
 from point2vec.scenes.crops import surroundings
-from point2vec.scenes.tile import POINTS_AT_ONCE, VOXELS_A_CELL, Tile, cells_of_keys
+from point2vec.scenes.tile import Tile, cells_of_keys
 
-_PLACES, _AROUND = 200, 3  # at which the lowest cell is looked up, and within how many cells
-_SOME, _MOSTLY = 0.15, 0.7
-_LOW_GROUND = 0.4  # even among cliffs, this share of the ground lies at the bottom of its cell
+_PLACES = 200  # at which a tile is sampled
+_AROUND = 3  # cells around such a place, among which the lowest is looked up
+_LEAST_LABELLED = 0.15  # a floor with a smaller fraction of labelled points counts as unlabelled
+_MOSTLY = 0.7  # a tile is labelled in places if more than this fraction of floors is unlabelled
+_LOW_GROUND = 0.4  # even among cliffs, this fraction of the ground lies at the bottom of its cell
 
 
 class Survey(NamedTuple):
+    """What a sample of a tile's points tells about its labels."""
+
     background: int | None  # 0 or 1, if in most places the lowest points have no other code
-    coded_as_ground: int  # points of a sample
-    of_them_low: int
+    ground_count: int  # sampled points that have the code of the ground
+    low_ground_count: int  # how many of those lie at the bottom of their cell
 
 
 def survey(tile: Tile) -> Survey:
     if not tile.point_count:
         return Survey(None, 0, 0)
-    lows, cell_size = tile.array("cell_lows"), VOXELS_A_CELL * tile.voxel_size
-    starts, votes = tile.array("cell_starts"), Counter[int]()
-    for cell in cells_of_keys(tile.array("cell_keys")[:: 1 + len(lows) // _PLACES]):
-        around = surroundings(tile, (cell + 0.5) * cell_size, _AROUND * cell_size).numbers
-        deepest = around[lows[around].argmin()]
-        own = slice(*tile.array("voxel_starts")[starts[deepest : deepest + 2]])
-        is_floor = tile.array("points")[own, 2] < lows[deepest] + cell_size / 2
-        codes = tile.array("codes")[own][is_floor]
-        is_blank = np.mean(codes > 1) < _SOME
-        votes[int(np.median(codes).clip(0, 1)) if is_blank else GROUND] += 1
-    background = max((0, 1), key=votes.__getitem__)
-    is_in_places = votes[0] + votes[1] > _MOSTLY * votes.total()
+    is_low = _is_ground_low(tile)
+    return Survey(_background_code(tile), len(is_low), sum(is_low))
 
+
+def _background_code(tile: Tile) -> int | None:
+    """The code of unlabelled points, if the floor has it in most places."""
+    keys = tile.array("cell_keys")
+    step = 1 + len(keys) // _PLACES
+    places = cells_of_keys(keys[::step])
+    votes: Counter[int] = Counter()
+    for cell in places:
+        codes = _floor_codes(tile, cell)
+        if np.mean(codes > 1) < _LEAST_LABELLED:
+            code = np.median(codes).clip(0, 1)
+            votes[int(code)] += 1
+    if votes.total() <= _MOSTLY * len(places):
+        return None
+    return 1 if votes[1] > votes[0] else 0
+
+
+def _floor_codes(tile: Tile, cell: np.ndarray) -> np.ndarray:
+    """The codes of the lowest points in the lowest cell around this one."""
+    centre = (cell + 0.5) * tile.cell_size
+    around = surroundings(tile, centre, _AROUND * tile.cell_size)
+    lows = tile.array("cell_lows")[around.numbers]
+    lowest_cell = around.numbers[lows.argmin()]
+    voxel_range = tile.array("cell_starts")[lowest_cell : lowest_cell + 2]
+    start, end = tile.array("voxel_starts")[voxel_range]
+    heights = tile.array("points")[start:end, 2]
+    codes = tile.array("codes")[start:end]
+    floor_top = lows.min() + tile.cell_size / 2
+    return codes[heights < floor_top]
+
+
+def _is_ground_low(tile: Tile) -> list[bool]:
+    """For a sample of the points that are coded as ground, whether each is low in its cell."""
     is_low: list[bool] = []
-    for first in range(0, tile.point_count, POINTS_AT_ONCE):
-        rows = first + np.flatnonzero(tile.array("codes")[first : first + POINTS_AT_ONCE] == GROUND)
-        rows = rows[:: 1 + len(rows) // _PLACES]
-        cells = starts.searchsorted(tile.voxels_of(rows), side="right") - 1
-        is_low += (tile.array("points")[rows, 2] < lows[cells] + cell_size).tolist()
-    return Survey(background if is_in_places else None, len(is_low), sum(is_low))
+    for piece in tile.pieces():
+        is_ground = tile.array("codes")[piece] == GROUND
+        rows = piece.start + np.flatnonzero(is_ground)
+        step = 1 + len(rows) // _PLACES
+        rows = rows[::step]
+        voxels = tile.voxels_of(rows)
+        cells = tile.cells_of(voxels)
+        heights = tile.array("points")[rows, 2]
+        limits = tile.array("cell_lows")[cells] + tile.cell_size
+        is_low += (heights < limits).tolist()
+    return is_low
 
 
 @dataclass(frozen=True)
@@ -59,20 +91,34 @@ class Labelling:
     backgrounds: Mapping[str, int] = field(default_factory=dict)  # by tile: its code for no label
 
     @classmethod
-    def of(cls, surveys: Mapping[str, Survey], is_full: bool) -> Self:
-        ground = sum(one.coded_as_ground for one in surveys.values())
-        is_standard = sum(one.of_them_low for one in surveys.values()) > _LOW_GROUND * ground
-        backgrounds = {
-            name: one.background for name, one in surveys.items() if one.background is not None
-        }
-        return cls(is_standard, backgrounds if is_standard and not is_full else {})
+    def from_surveys(cls, surveys: Mapping[str, Survey], is_fully_labelled: bool) -> Self:
+        ground_count = 0
+        low_ground_count = 0
+        backgrounds = {}
+        for name, tile_survey in surveys.items():
+            ground_count += tile_survey.ground_count
+            low_ground_count += tile_survey.low_ground_count
+            if tile_survey.background is not None:
+                backgrounds[name] = tile_survey.background
+        is_standard = low_ground_count > _LOW_GROUND * ground_count
+        if is_fully_labelled or not is_standard:
+            return cls(is_standard)
+        return cls(is_standard, backgrounds)
 
     def codes_in(self, tile: Tile, classes: Classes, takes_rest: bool) -> Parts:
-        rest = rest_codes(tile.code_counts, classes, self.is_standard) if takes_rest else []
+        """Each class's codes in this tile. The class of code 1 may take the codes of no class."""
+        rest = []
+        if takes_rest:
+            rest = rest_codes(tile.code_counts, classes, self.is_standard)
         background = self.backgrounds.get(tile.name)
         if REST in classes and not self.is_standard:
-            background = 1  # nothing shows that it is a label
-        return tuple(
-            tuple(code for code in (*own, *rest * (1 in own)) if code != background)
-            for own in classes.values()
-        )
+            background = 1  # nothing shows that this code is a label
+
+        parts = []
+        for class_codes in classes.values():
+            codes = list(class_codes)
+            if 1 in codes:
+                codes += rest
+            label_codes = [code for code in codes if code != background]
+            parts.append(tuple(label_codes))
+        return tuple(parts)

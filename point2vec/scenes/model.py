@@ -20,10 +20,15 @@ class SceneModel(Model):
 
     def embed_points(self, cloud: CloudLike, *, unit: str | None = None) -> np.ndarray:
         """Points that are withheld or marked as noise get NaN. `unit` is as for `segment`."""
-        count, pieces = self.runner().embed(_as_scan(cloud), ReadOptions(unit=unit))
-        features, done = np.empty((count, self.encoder.width), np.float32), 0
+        runner = self.runner()
+        options = ReadOptions(unit=unit)
+        count, pieces = runner.embed(_as_scan(cloud), options)
+        features = np.empty((count, self.encoder.width), np.float32)
+        start = 0
         for piece in pieces:
-            features[done : (done := done + len(piece))] = piece
+            end = start + len(piece)
+            features[start:end] = piece
+            start = end
         return features
 
     def segment(
@@ -42,18 +47,24 @@ class SceneModel(Model):
         """
         self._require_task("segment_scenes", "segment")
         require(category is None, "A model of scenes takes no category.")
-        keeping = Keeping(self.manifest.scene_classes or {}, tuple(keep), reclassify)
-        result = self.runner().classify(_as_scan(cloud), ReadOptions(unit=unit), keeping)
+        classes = self.manifest.scene_classes or {}
+        keeping = Keeping(classes, tuple(keep), reclassify)
+        runner = self.runner()
+        options = ReadOptions(unit=unit)
+        result = runner.classify(_as_scan(cloud), options, keeping)
         return result.codes.astype(np.int64)
 
     @property
     def codes(self) -> dict[str, int]:
         """The code as which each class is written."""
-        return {name: own[0] for name, own in (self.manifest.scene_classes or {}).items()}
+        classes = self.manifest.scene_classes or {}
+        return {name: class_codes[0] for name, class_codes in classes.items()}
 
     def runner(self, crops_at_once: int | None = None) -> SceneRunner:
         return SceneRunner(self.encoder, self.head, self.manifest.preprocessing, crops_at_once)
 
 
 def _as_scan(cloud: CloudLike) -> Path | Cloud:
-    return Path(cloud) if isinstance(cloud, str | PathLike) else as_cloud(cloud, "cloud")
+    if isinstance(cloud, str | PathLike):
+        return Path(cloud)
+    return as_cloud(cloud, "cloud")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,17 +19,20 @@ from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
 from point2vec.nn.ground import Ground
 from point2vec.nn.scene_head import Described, SceneHead, centred
-from point2vec.scenes.blending import Answer, Averages, blend
+from point2vec.scenes.blending import Averages, Predictor, blend
 from point2vec.scenes.codes import Keeping, count_codes, count_pairs
-from point2vec.scenes.crops import Crop, Queries, Spot, cover, crop_cloud
+from point2vec.scenes.covering import Spot, cover
+from point2vec.scenes.crops import Crop, Queries, crop_cloud
 from point2vec.scenes.ground import ground_of
 from point2vec.scenes.sorting import temporary_tile
-from point2vec.scenes.tile import POINTS_AT_ONCE, Tile
+from point2vec.scenes.tile import Tile
 from point2vec.utils.errors import UserError
 
+_CROPS_AT_ONCE = 4
+_CROPS_AT_ONCE_ON_A_GPU = 32
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 _FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
-Compute = Callable[[Queries], Tensor]
+Compute = Callable[[Queries], Tensor]  # the outputs (Q, C) for any of one crop's points
 
 
 class Classified(NamedTuple):
@@ -45,9 +48,11 @@ class Classified(NamedTuple):
 
 @dataclass(frozen=True)
 class SceneRunner:
+    """Runs an encoder, and its head if it has one, over whole scans."""
+
     encoder: Encoder
     head: SceneHead | None
-    how: Preprocessing
+    preprocessing: Preprocessing
     crops_at_once: int | None = None  # by default what suits the device
 
     def __post_init__(self) -> None:
@@ -56,83 +61,109 @@ class SceneRunner:
 
     def classify(self, scan: Path | Cloud, options: ReadOptions, keeping: Keeping) -> Classified:
         """Read and sort, cut, run and blend, and lay the classes over the scan's own codes."""
-        written = np.array([own[0] for own in keeping.classes.values()], np.int32)
-        with temporary_tile(scan, self.how, options, keeping.hidden) as tile:
-            codes, changes = tile.file_codes(), Counter[tuple[int, int]]()
-            confidence, kept = np.ones(len(codes), np.float32), count_codes(codes)
-            with self.probabilities(tile) as probabilities:
-                for points, shares in probabilities.runs():
+        first_codes = [class_codes[0] for class_codes in keeping.classes.values()]
+        code_by_label = np.array(first_codes, np.int32)
+        with temporary_tile(scan, self.preprocessing, options, keeping.hidden) as tile:
+            codes = tile.file_codes()
+            confidence = np.ones(len(codes), np.float32)
+            changes: Counter[tuple[int, int]] = Counter()
+            kept = count_codes(codes)
+            with self.probabilities(tile) as averages:
+                for points, probabilities in averages.runs():
                     rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
-                    is_open = ~keeping.keeps(codes[rows])
-                    rows, shares = rows[is_open], shares[is_open]
-                    before, after = codes[rows], written[shares.argmax(1)]
-                    changes += count_pairs(before.clip(0), after)  # no code counts as 0
-                    kept -= count_codes(before)
-                    codes[rows], confidence[rows] = after, shares.max(1)
+                    is_kept = keeping.keeps(codes[rows])
+                    rows = rows[~is_kept]
+                    probabilities = probabilities[~is_kept]
+                    old_codes = codes[rows]
+                    new_codes = code_by_label[probabilities.argmax(1)]
+                    changes += count_pairs(old_codes.clip(0), new_codes)  # no code counts as 0
+                    kept -= count_codes(old_codes)
+                    codes[rows] = new_codes
+                    confidence[rows] = probabilities.max(1)
             return Classified(codes, confidence, tile.finite(), changes, kept, tile.unit)
 
     def probabilities(self, tile: Tile) -> Averages:
-        """Of each class, for the tile's points in its own order."""
+        """Each class's probability, for the tile's points in the tile's order."""
         assert self.head is not None
         shift = self.head.shift
 
-        def of_crops(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
-            for crop, logits in zip(crops, self.logits(tile, crops), strict=True):
-                yield crop, partial(lambda of, asked: (of(asked) + shift).softmax(1), logits)
+        def softmax(classify: Compute, queries: Queries) -> Tensor:
+            logits = classify(queries) + shift
+            return logits.softmax(1)
 
-        return self._blend(tile, of_crops, tile.point_count, len(shift), self.head.is_wide)
+        def run_network(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
+            classifiers = self.logits(tile, crops)
+            for crop, classify in zip(crops, classifiers, strict=True):
+                yield crop, partial(softmax, classify)
+
+        class_count = len(shift)
+        return self._blend(tile, run_network, tile.point_count, class_count, self.head.is_wide)
 
     def logits(self, tile: Tile, crops: list[Crop]) -> list[Compute]:
-        """For each crop, a function of any of its points."""
+        """For each crop, a function that gives the logits of any of its points."""
         assert self.head is not None
-        grounds = [ground_of(tile, crop, self.head.is_wide) for crop in crops]
-        ground = Ground(*(torch.stack(of).to(self._device) for of in zip(*grounds, strict=True)))
-        described = self.head.describe(self.encoder, self._shown(tile, crops), ground)
-        return [partial(self._logits, tile, described, *one) for one in enumerate(crops)]
+        ground = self._grounds(tile, crops, self.head.is_wide)
+        points = self._encoder_inputs(tile, crops)
+        described = self.head.describe(self.encoder, points, ground)
+        classifiers: list[Compute] = []
+        for index, crop in enumerate(crops):
+            classifiers.append(partial(self._logits, tile, described, index, crop))
+        return classifiers
 
-    def _logits(self, tile: Tile, of: Described, index: int, crop: Crop, asked: Queries) -> Tensor:
+    def _grounds(self, tile: Tile, crops: list[Crop], is_wide: bool) -> Ground:
+        grounds = [ground_of(tile, crop, is_wide) for crop in crops]
+        stacked = []
+        for field in zip(*grounds, strict=True):
+            stacked.append(torch.stack(field).to(self._device))
+        return Ground(*stacked)
+
+    def _logits(
+        self, tile: Tile, described: Described, index: int, crop: Crop, queries: Queries
+    ) -> Tensor:
+        """`described` holds a batch of crops, in which this crop has the given index."""
         assert self.head is not None
-        anchors = torch.from_numpy(asked.anchors + index * len(crop.shown)).to(self._device)
-        points = self._inputs(tile, crop, asked.rows)
-        return in_pieces(partial(self.head.classify, of), points, anchors)
+        first_row = index * len(crop.input_rows)
+        anchors = torch.from_numpy(queries.anchors + first_row)
+        anchors = anchors.to(self._device)
+        points = self._inputs(tile, crop, queries.rows)
+        classify = partial(self.head.classify, described)
+        return in_pieces(classify, points, anchors)
 
     def features(self, tile: Tile) -> Averages:
-        """For each voxel those of the three nearest patches, as for an object's points."""
+        """Each voxel's features, interpolated from the three nearest patches as for an object."""
 
-        def of_crops(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
-            points = centred(self._shown(tile, crops))
+        def look_up(point_features: Tensor, queries: Queries) -> Tensor:
+            return point_features[queries.anchors]
+
+        def run_network(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
+            points = centred(self._encoder_inputs(tile, crops))
             patches = self.encoder.group(points)
-            spread = interpolate(patches.centres, self.encoder(patches).final, points[..., :3])
-            for crop, own in zip(crops, spread, strict=True):
-                by_voxel = crop._replace(firsts=crop.voxels, ends=crop.voxels + 1)
-                yield by_voxel, partial(lambda of, asked: of[asked.anchors], own)
+            patch_features = self.encoder(patches).final
+            features = interpolate(patches.centres, patch_features, points[..., :3])
+            for crop, point_features in zip(crops, features, strict=True):
+                # One query for each voxel, whose row is the voxel's number
+                by_voxel = crop._replace(starts=crop.voxels, ends=crop.voxels + 1)
+                yield by_voxel, partial(look_up, point_features)
 
-        return self._blend(tile, of_crops, tile.voxel_count, self.encoder.width)
+        return self._blend(tile, run_network, tile.voxel_count, self.encoder.width)
 
     def embed(
         self, scan: Path | Cloud, options: ReadOptions, by_row: bool = False
     ) -> tuple[int, Iterator[np.ndarray]]:
         """The number of points and their features, in the file's order and in pieces.
 
-        Marked noise gets NaN. So do, `by_row`, the rows of the file that hold no point.
+        Marked noise gets NaN. With `by_row`, so do the rows of the file that hold no point.
         """
-        with temporary_tile(scan, self.how, options) as tile:
-            features, voxels = self.features(tile), np.full(tile.row_count, -1)
-            for first in range(0, tile.point_count, POINTS_AT_ONCE):
-                points = np.arange(first, min(first + POINTS_AT_ONCE, tile.point_count))
-                voxels[tile.array("rows")[points]] = tile.voxels_of(points)
-            voxels = by_file_row(voxels, tile.finite() if by_row else None, -1)
-
-        def pieces() -> Iterator[np.ndarray]:
-            with features:
-                for first in range(0, max(len(voxels), 1), _FEATURES_AT_ONCE):
-                    some = voxels[first : first + _FEATURES_AT_ONCE]
-                    piece = np.full((len(some), features.width), np.nan, np.float32)
-                    if (is_point := some >= 0).any():
-                        piece[is_point] = features[some[is_point]]
-                    yield piece
-
-        return len(voxels), pieces()
+        with temporary_tile(scan, self.preprocessing, options) as tile:
+            features = self.features(tile)
+            voxels = np.full(tile.row_count, -1)
+            for piece in tile.pieces():
+                points = np.arange(piece.start, piece.stop)
+                rows = tile.array("rows")[points]
+                voxels[rows] = tile.voxels_of(points)
+            finite = tile.finite() if by_row else None
+            voxels = by_file_row(voxels, finite, -1)
+        return len(voxels), _features_in_pieces(features, voxels)
 
     @property
     def _device(self) -> torch.device:
@@ -141,40 +172,75 @@ class SceneRunner:
     def _blend(
         self,
         tile: Tile,
-        of_crops: Callable[[list[Crop]], Iterable[tuple[Crop, Compute]]],
+        run_network: Callable[[list[Crop]], Iterable[tuple[Crop, Compute]]],
         length: int,
         width: int,
         in_blocks: bool = False,
     ) -> Averages:
-        device, count = self._device, self.how.num_points
-        on_gpu = device.type == "cuda"
+        """Cover the tile with crops, and average the network's outputs into (length, width)."""
+        device = self._device
+        count = self.preprocessing.num_points
+        if device.type == "cuda":
+            crops_at_once = self.crops_at_once or _CROPS_AT_ONCE_ON_A_GPU
+            max_threads = _THREADS_ON_A_GPU
+        else:
+            crops_at_once = self.crops_at_once or _CROPS_AT_ONCE
+            max_threads = None
 
-        @contextmanager
-        def computing() -> Iterator[None]:  # each thread has settings of its own
-            with torch.no_grad(), torch.cuda.device(device) if on_gpu else nullcontext():
-                yield
+        @_inference_on(device)
+        def predict(compute: Compute, queries: Queries) -> np.ndarray:
+            outputs = compute(queries)
+            return outputs.float().cpu().numpy()
 
-        @computing()
-        def answer(compute: Compute, asked: Queries) -> np.ndarray:
-            return compute(asked).float().cpu().numpy()
-
-        @computing()
-        def look(spots: list[Spot]) -> list[tuple[Crop, Answer]]:
+        @_inference_on(device)
+        def run_crops(spots: list[Spot]) -> list[tuple[Crop, Predictor]]:
             crops = [spot.cut(tile, count) for spot in spots]
-            return [(crop, partial(answer, compute)) for crop, compute in of_crops(crops)]
+            results: list[tuple[Crop, Predictor]] = []
+            for crop, compute in run_network(crops):
+                results.append((crop, partial(predict, compute)))
+            return results
 
-        at_once = self.crops_at_once or (32 if on_gpu else 4), _THREADS_ON_A_GPU if on_gpu else None
         with ExitStack() as on_failure:
             averages = on_failure.enter_context(Averages(length, width))
-            blend(cover(tile, count, in_blocks), look, averages, tile.name, *at_once)
+            spots = cover(tile, count, in_blocks)
+            blend(spots, run_crops, averages, tile.name, crops_at_once, max_threads)
             on_failure.pop_all()
         return averages
 
-    def _shown(self, tile: Tile, crops: list[Crop]) -> Tensor:
-        return torch.stack([self._inputs(tile, crop, crop.shown) for crop in crops])
+    def _encoder_inputs(self, tile: Tile, crops: list[Crop]) -> Tensor:
+        inputs = [self._inputs(tile, crop, crop.input_rows) for crop in crops]
+        return torch.stack(inputs)
 
     def _inputs(self, tile: Tile, crop: Crop, rows: np.ndarray) -> Tensor:
-        cloud = crop_cloud(tile, rows, origin=tile.array("points")[crop.shown[0]])
-        attributes = {name: torch.from_numpy(values) for name, values in cloud.attributes.items()}
+        """Points of a crop, each followed by its channels: (N, 3 + C)."""
+        first_row = crop.input_rows[0]
+        origin = tile.array("points")[first_row]
+        cloud = crop_cloud(tile, rows, origin)
+        attributes = {}
+        for name, values in cloud.attributes.items():
+            attributes[name] = torch.from_numpy(values)
         points = torch.from_numpy(cloud.points).to(self._device)
-        return with_channels(points, attributes, self.how.channels)
+        return with_channels(points, attributes, self.preprocessing.channels)
+
+
+@contextmanager
+def _inference_on(device: torch.device) -> Iterator[None]:
+    """Gradients and the current GPU are settings that each thread must make for itself."""
+    with ExitStack() as settings:
+        settings.enter_context(torch.no_grad())
+        if device.type == "cuda":
+            settings.enter_context(torch.cuda.device(device))
+        yield
+
+
+def _features_in_pieces(features: Averages, voxels: np.ndarray) -> Iterator[np.ndarray]:
+    """The features of these voxels, or NaN for -1. There is always at least one piece."""
+    with features:
+        for start in range(0, max(len(voxels), 1), _FEATURES_AT_ONCE):
+            piece = voxels[start : start + _FEATURES_AT_ONCE]
+            shape = len(piece), features.width
+            values = np.full(shape, np.nan, np.float32)
+            is_point = piece >= 0
+            if is_point.any():
+                values[is_point] = features[piece[is_point]]
+            yield values

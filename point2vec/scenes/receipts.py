@@ -26,36 +26,57 @@ def digest_of(path: Path) -> str:
 
 
 def receipt_of(scan: Path) -> dict[str, Any] | None:
+    """The scan's receipt, or None if it has none or has changed since `predict` wrote it."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        real = scan.resolve()
-        receipt = json.loads(_place(real, "json").read_text(encoding="utf-8"))
-        return receipt if receipt["output"] == digest_of(real) else None
+        scan = scan.resolve()
+        text = _beside(scan, "json").read_text(encoding="utf-8")
+        receipt = json.loads(text)
+        if receipt["output"] == digest_of(scan):
+            return receipt
     return None
 
 
 @contextmanager
 def writing(scan: Path, receipt: dict[str, Any]) -> Iterator[Path]:
     """As `replacing`. The receipt comes first, so that no scan is ever there without one."""
-    for left_by_a_kill in (scan.parent / FOLDER).glob(f"{glob.escape(scan.name)}.*.part"):
-        left_by_a_kill.unlink(missing_ok=True)
-    with replacing(scan, _place(scan, f"{os.getpid()}.part")) as draft:
-        yield draft
-        with replacing(_place(scan, "json"), _place(scan, f"{os.getpid()}.json.part")) as note:
-            note.write_text(json.dumps(receipt | {"output": digest_of(draft)}), encoding="utf-8")
+    _remove_leftovers(scan)
+    process = os.getpid()
+    temp_scan = _beside(scan, f"{process}.part")
+    temp_receipt = _beside(scan, f"{process}.json.part")
+    receipt_path = _beside(scan, "json")
+    with replacing(scan, temp_scan) as new_scan:
+        yield new_scan
+        with replacing(receipt_path, temp_receipt) as new_receipt:
+            receipt = receipt | {"output": digest_of(new_scan)}
+            new_receipt.write_text(json.dumps(receipt), encoding="utf-8")
+
+
+def _remove_leftovers(scan: Path) -> None:
+    """Delete the temporary files of a process that was killed while it wrote this scan."""
+    folder = scan.parent / FOLDER
+    pattern = f"{glob.escape(scan.name)}.*.part"
+    for path in folder.glob(pattern):
+        path.unlink(missing_ok=True)
 
 
 def without_predictions(scans: list[Path]) -> list[Path]:
-    """Those found in a folder. If it holds nothing else, the user has named them."""
-    predicted = {scan: None for scan in scans if receipt_of(scan)}
-    if len(predicted) in (0, len(scans)):
+    """Leave out the scans of a folder that `predict` wrote, unless it holds nothing else."""
+    originals = []
+    predictions = []
+    for scan in scans:
+        if receipt_of(scan):
+            predictions.append(scan)
+        else:
+            originals.append(scan)
+    if not originals or not predictions:
         return scans
-    first = next(iter(predicted))
+    first = predictions[0]
     warn(
-        f"{len(predicted):,} file(s) that `predict` wrote are passed over, such as {first}. To use "
-        f"them, name their own folder, or delete {first.parent / FOLDER}."
+        f"{len(predictions):,} file(s) that `predict` wrote are passed over, such as {first}. To "
+        f"use them, name their own folder, or delete {first.parent / FOLDER}."
     )
-    return [scan for scan in scans if scan not in predicted]
+    return originals
 
 
-def _place(scan: Path, ending: str) -> Path:
+def _beside(scan: Path, ending: str) -> Path:
     return scan.parent / FOLDER / f"{scan.name}.{ending}"

@@ -5,6 +5,7 @@ It is sorted by a grid of square cells on the ground, each over columns of voxel
 
 import json
 import mmap
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,12 +16,12 @@ from point2vec.cloud import Attributes
 
 DESCRIPTION = "tile.json"
 # One file each. Points are sorted by cell, then by voxel, and within a voxel from the lowest up.
-OF_POINTS: dict[str, Any] = {
+POINT_ARRAYS: dict[str, Any] = {
     "points": np.dtype((np.float64, 3)),  # metres, z up
     "codes": np.dtype(np.int32),  # the file's classes
-    "rows": np.dtype(np.int64),  # its place among the file's points, which include hidden ones
+    "rows": np.dtype(np.int64),  # the index among the file's points, which include hidden ones
 }
-_ARRAYS: dict[str, Any] = OF_POINTS | {
+_ARRAYS: dict[str, Any] = POINT_ARRAYS | {
     "voxel_starts": np.dtype(np.int64),  # each voxel's first point, and then the number of points
     "cell_starts": np.dtype(np.int64),  # each cell's first voxel, and then the number of voxels
     "cell_keys": np.dtype(np.int64),
@@ -30,6 +31,7 @@ _ARRAYS: dict[str, Any] = OF_POINTS | {
 VOXELS_A_CELL = 4  # along a side
 MOST_CELLS = 2**30  # from the origin, along an axis
 POINTS_AT_ONCE = 1_000_000
+Channel = tuple[str, list[float], list[float]]  # its file, and its values' centre and spread
 
 
 @dataclass(frozen=True)
@@ -42,51 +44,75 @@ class Tile:
     voxel_count: int
     fingerprint: int
     code_counts: dict[int, int]
-    channels: dict[str, tuple[str, list[float], list[float]]]  # file, and its centre and spread
+    channels: dict[str, Channel]
     unit: str | None
     files: dict[str, bytes] | None = field(default=None, compare=False, repr=False)  # if in memory
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         values = json.loads((folder / DESCRIPTION).read_text())
-        return cls(folder, **values | {"code_counts": dict(values["code_counts"])})
+        values["code_counts"] = dict(values["code_counts"])
+        return cls(folder, **values)
+
+    @property
+    def cell_size(self) -> float:
+        return self.voxel_size * VOXELS_A_CELL
 
     def in_memory(self) -> Self:
         """A copy that outlasts the folder."""
-        return replace(self, files={path.name: path.read_bytes() for path in self.folder.iterdir()})
+        files = {}
+        for path in self.folder.iterdir():
+            files[path.name] = path.read_bytes()
+        return replace(self, files=files)
 
     def array(self, name: str) -> np.ndarray:
         return self._map(name, _ARRAYS[name])
 
     def _map(self, name: str, dtype: Any) -> np.ndarray:
-        """Anew each time, so that no open files and read pages pile up. np.memmap is slower."""
+        """Map the file anew, so that no open files or read pages pile up. np.memmap is slower."""
         if self.files is not None:
             return np.frombuffer(self.files[name], dtype)
         with open(f"{self.folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapping, dtype)
 
     def finite(self) -> np.ndarray | None:
         """As for a `Cloud`: which of the file's rows became points. `rows` counts only those."""
         path = self.folder / "finite"
-        return np.fromfile(path, bool) if path.exists() else None
+        if not path.exists():
+            return None
+        return np.fromfile(path, bool)
 
     def file_codes(self) -> np.ndarray:
         """The classification of all `row_count` points in the file's order, or -1."""
         return np.fromfile(self.folder / "file_codes", np.int32)
 
     def voxels_of(self, points: np.ndarray) -> np.ndarray:
-        return self.array("voxel_starts").searchsorted(points, side="right") - 1
+        starts = self.array("voxel_starts")
+        return starts.searchsorted(points, side="right") - 1
+
+    def cells_of(self, voxels: np.ndarray) -> np.ndarray:
+        starts = self.array("cell_starts")
+        return starts.searchsorted(voxels, side="right") - 1
+
+    def pieces(self) -> Iterator[slice]:
+        """The rows of all points, in pieces that fit into memory."""
+        for start in range(0, self.point_count, POINTS_AT_ONCE):
+            end = min(start + POINTS_AT_ONCE, self.point_count)
+            yield slice(start, end)
 
     def attributes(self, rows: np.ndarray | slice) -> Attributes:
         attributes = {}
         for name, (file, centre, spread) in self.channels.items():
-            values = self._map(file, np.float32).reshape(self.point_count, -1)[rows]
-            attributes[name] = ((values - centre) / spread).astype(np.float32)
+            values = self._map(file, np.float32)
+            values = values.reshape(self.point_count, -1)
+            values = (values[rows] - centre) / spread
+            attributes[name] = values.astype(np.float32)
         return attributes
 
 
 def cell_of(xy: np.ndarray, voxel_size: float) -> np.ndarray:
-    """Positions (..., 2) -> whole numbers (..., 2)."""
+    """The column and row (..., 2) of the cell that holds each position (..., 2)."""
     return voxel_of(xy, voxel_size) // VOXELS_A_CELL
 
 
@@ -99,8 +125,16 @@ def key_of(column: np.ndarray | int, row: np.ndarray | int) -> np.ndarray:
     return (np.asarray(row) << 32) + (column + MOST_CELLS)
 
 
+def cell_keys(points: np.ndarray, voxel_size: float) -> np.ndarray:
+    """The key of the cell that holds each point (N, 3)."""
+    columns, rows = cell_of(points[:, :2], voxel_size).T
+    return key_of(columns, rows)
+
+
 def cells_of_keys(keys: np.ndarray) -> np.ndarray:
-    return np.stack([(keys & 0xFFFFFFFF) - MOST_CELLS, keys >> 32], axis=-1)
+    columns = (keys & 0xFFFFFFFF) - MOST_CELLS
+    rows = keys >> 32
+    return np.stack([columns, rows], axis=-1)
 
 
 def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -110,4 +144,6 @@ def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     [5, 6, 7, 0, 1]
     """
     counts = ends - starts
-    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    output_starts = counts.cumsum() - counts
+    shifts = np.repeat(starts - output_starts, counts)
+    return np.arange(len(shifts)) + shifts

@@ -13,7 +13,8 @@ import torch
 import point2vec
 from point2vec import Cloud, Point2VecWarning
 from point2vec.model.loading import shipped_models
-from point2vec.scenes.crops import SQUARE, cover, cut
+from point2vec.scenes.covering import cover
+from point2vec.scenes.crops import SQUARE, cut
 from point2vec.scenes.ground import ground_of
 from point2vec.scenes.simulator import simulate
 from tests.scenes.test_tiles import flat
@@ -41,7 +42,7 @@ def fit(root, config, *flags):
 def test_blocks_answer_once_for_each_point_and_are_mostly_full(tmp_path):
     tile = scenes.tile_of(simulate(3, 80, 8, "village in woods"), tmp_path / "tile")
     spots = cover(tile, 2048, in_blocks=True)
-    rows = np.concatenate([spot.cut(tile, 2048).asked().rows for spot in spots])
+    rows = np.concatenate([spot.cut(tile, 2048).queries().rows for spot in spots])
     assert np.array_equal(np.sort(rows), np.arange(tile.point_count))
     assert len(spots) * 2048 < 1.6 * tile.voxel_count
 

@@ -13,7 +13,7 @@ from point2vec import Point2VecWarning
 from point2vec.data.config import REST, DataConfig
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.scenes.codes import Keeping
-from point2vec.scenes.dataset import open_scenes
+from point2vec.scenes.folder import open_scenes
 from tests.support import scenes
 from tests.support.runs import cli, refused
 

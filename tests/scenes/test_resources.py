@@ -44,7 +44,7 @@ def test_a_gpu_holds_two_batches_however_many_cores_there_are(
             everyone.set()
         assert everyone.wait(60)
         time.sleep(0.01)  # a pool starts another thread only while all are busy
-        return [(crop, lambda asked: torch.ones(len(asked.rows), 1)) for crop in crops]
+        return [(crop, lambda queries: torch.ones(len(queries.rows), 1)) for crop in crops]
 
     monkeypatch.setattr(SceneRunner, "_device", torch.device(device))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)

@@ -274,4 +274,4 @@ def test_a_site_with_test_tiles_only_is_scored_but_not_trained_on(
 
 def test_rare_classes_of_a_classified_tile_are_not_sparse_labels(tiles):
     everything = crop_batches(tiles).scenes
-    assert replace(everything, classes={"other": (1,), "building": (6,)}).labelled_share() == 1
+    assert replace(everything, classes={"other": (1,), "building": (6,)}).labelled_fraction() == 1

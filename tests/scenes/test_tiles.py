@@ -13,9 +13,9 @@ from pyproj import CRS
 
 from point2vec import Cloud, UserError
 from point2vec.formats import ReadOptions, las, read_scan
-from point2vec.scenes import blending, crops, extent, sorting
+from point2vec.scenes import blending, crops, extent, sorting, spool
 from point2vec.scenes import tile as tiles
-from point2vec.scenes.crops import cover
+from point2vec.scenes.covering import cover
 from point2vec.scenes.ground import ground_of
 from tests.support import scenes
 
@@ -45,6 +45,7 @@ def test_a_tile_is_the_same_in_any_pieces_and_any_order(tmp_path, monkeypatch):
     monkeypatch.setattr(extent, "_SAMPLE", 200)
     whole = scenes.tile_of(cloud, tmp_path / "whole", "intensity")
     monkeypatch.setattr(sorting, "POINTS_AT_ONCE", 300)
+    monkeypatch.setattr(spool, "POINTS_AT_ONCE", 300)
     sizes, sort = [], sorting._in_voxel_order
     monkeypatch.setattr(
         sorting, "_in_voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
@@ -114,24 +115,24 @@ def test_a_crop_is_the_nearest_voxels_whatever_the_density(tmp_path):
         tile = scenes.tile_of(Cloud(flat(30, step)), tmp_path / str(step))
         crop = crops.cut(tile, np.array([15.0, 15.0]), 400)
         points = tile.array("points")
-        assert len(set(crop.shown)) == 400
-        rows, anchors, _ = crop.asked()
-        assert np.array_equal(points[rows] // 0.5, points[crop.shown[anchors]] // 0.5)
-        radii.append(np.hypot(*(points[crop.shown, :2] - 15).T).max())
+        assert len(set(crop.input_rows)) == 400
+        rows, anchors, _ = crop.queries()
+        assert np.array_equal(points[rows] // 0.5, points[crop.input_rows[anchors]] // 0.5)
+        radii.append(np.hypot(*(points[crop.input_rows, :2] - 15).T).max())
     assert radii == pytest.approx([(400 * 0.25 / np.pi) ** 0.5] * 2, abs=0.1)
 
 
 def test_noise_is_asked_about_but_not_shown(tmp_path):
     tile = scenes.tile_of(scenes.with_noise(scenes.scene()), tmp_path / "tile")
     crop = crops.cut(tile, np.array([12.0, 12.0]), 8192)
-    assert tile.array("points")[crop.shown, 2].max() < 30
+    assert tile.array("points")[crop.input_rows, 2].max() < 30
     assert crop.size == tile.point_count
 
 
 def test_a_wire_is_no_noise(tmp_path):
     wire = np.c_[np.arange(0, 20, 0.5), np.full(40, 10), np.full(40, 35)]
     tile = scenes.tile_of(Cloud(np.r_[flat(20), wire]), tmp_path / "tile")
-    shown = np.unique(crops.cut(tile, np.array([10.0, 10.0]), 4096).shown)
+    shown = np.unique(crops.cut(tile, np.array([10.0, 10.0]), 4096).input_rows)
     assert (tile.array("points")[shown, 2] == 35).sum() == 40
 
 

@@ -10,7 +10,7 @@ from pyproj import CRS, Transformer
 import point2vec
 from point2vec import Cloud, UserError
 from point2vec.formats import ReadOptions, read_scan
-from point2vec.scenes.crops import cover
+from point2vec.scenes.covering import cover
 from tests.support import scenes
 from tests.support.runs import cli, refused
 

@@ -104,7 +104,7 @@ class TileSample(NamedTuple):
 
 def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) -> TileSample:
     runner, hidden = model.runner(), noise_codes(model.manifest.scene_classes)
-    with temporary_tile(path, runner.how, options, hidden) as tile:
+    with temporary_tile(path, runner.preprocessing, options, hidden) as tile:
         require(tile.point_count, f"{path}: holds no points")
         require(
             show != "errors" or tile.code_counts,
