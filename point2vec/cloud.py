@@ -60,7 +60,9 @@ class Cloud:
         parts = None
         if self.parts is not None:
             parts = self.parts[rows]
-        attributes = {name: values[rows] for name, values in self.attributes.items()}
+        attributes = {}
+        for name, values in self.attributes.items():
+            attributes[name] = values[rows]
         return replace(self, points=points, parts=parts, attributes=attributes, finite=None)
 
 
@@ -127,7 +129,8 @@ class Channel:
         )
         is_finite = np.isfinite([self.centre, self.spread]).all()
         is_positive = min(self.spread, default=1) > 0
-        require(is_finite and is_positive, f"The channel {self.name} has no usable scaling.")
+        if not (is_finite and is_positive):
+            raise UserError(f"The channel {self.name} has no usable scaling.")
 
     @property
     def width(self) -> int:
@@ -151,7 +154,8 @@ def channel_names(spellings: Iterable[str]) -> tuple[str, ...]:
         words = spelling.lower().split()
         name = "_".join(words).removeprefix("scalar_")
         names.append(_SPELLINGS.get(name, name))
-    require(len(set(names)) == len(names), "data.channels names a channel twice.")
+    if len(set(names)) < len(names):
+        raise UserError("data.channels names a channel twice.")
     require(
         {"classification", "class"}.isdisjoint(names),
         "data.channels must not name the classification: a model would learn to copy it.",
@@ -210,12 +214,14 @@ def as_columns(attributes: Attributes, names: Sequence[str], source: object) -> 
         if name not in attributes:
             continue
         values = np.asarray(attributes[name])
-        require(values.dtype.kind in "biuf", f"{source}: its {name} is not a number.")
+        if values.dtype.kind not in "biuf":
+            raise UserError(f"{source}: its {name} is not a number.")
         if name == "color":
             values = _from_0_to_1(values, source)
         values = values.reshape(len(values), -1)
         if name in STANDARD:
-            require_width(name, values.shape[1], STANDARD[name].width, source)
+            expected_width = STANDARD[name].width
+            require_width(name, values.shape[1], expected_width, source)
         columns[name] = values.astype(np.float32)
     if "returns" in columns:
         _blank_impossible_returns(columns["returns"], source)

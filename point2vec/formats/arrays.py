@@ -122,10 +122,12 @@ def _load_hdf5(
     if columns:
         row_shape = (*row_shape[:-1], len(columns))
         span = slice(min(columns), max(columns) + 1)
-        is_contiguous = list(columns) == list(range(span.start, span.stop))
+        span_columns = range(span.start, span.stop)
+        is_contiguous = list(columns) == list(span_columns)
 
     first, end, _ = rows.indices(len(array))
-    values = np.empty((end - first, *row_shape), array.dtype)
+    shape = (end - first, *row_shape)
+    values = np.empty(shape, array.dtype)
     for start in range(first, end, step):
         stop = min(end, start + step)
         source = slice(start, stop)
@@ -245,7 +247,7 @@ def _short_name(name: str) -> str:
 
 
 def _joined(x: StoredArray, y: StoredArray, z: StoredArray) -> StoredArray:
-    record = np.dtype([("x", x.dtype), ("y", y.dtype), ("z", z.dtype)])
+    record = np.dtype({"names": AXES, "formats": [x.dtype, y.dtype, z.dtype]})
 
     def load() -> np.ndarray:
         columns = [x.load(), y.load(), z.load()]
@@ -259,7 +261,9 @@ def _check_shape(array: StoredArray) -> tuple[int, ...]:
     dtype = array.dtype
     shape = array.shape
     require(not dtype.hasobject, "holds Python objects, which are unsafe to load. Save numbers.")
-    require(dtype.names or dtype.kind in "fiu", f"holds values of type {dtype}, not real numbers")
+    is_numeric = dtype.kind in "fiu"
+    if not is_numeric and not dtype.names:
+        raise UserError(f"holds values of type {dtype}, not real numbers")
     base.require_points(math.prod(shape))
     wrong_shape = f"holds an array of shape {shape}, not (N, 3)"
     if dtype.names:  # each element is a record with all of a point's values
@@ -373,14 +377,17 @@ def _check_is_one_image(pixels: np.ndarray, path: Path) -> None:
     """(H, W, 3) may also be H clouds. In an image, a point is near its neighbours on both axes."""
     height, width = pixels.shape[:2]
     generator = np.random.default_rng(0)
-    rows, columns = generator.integers((height - 1, width - 1), size=(_SAMPLE_PIXELS, 2)).T
+    last_pixel = (height - 1, width - 1)
+    positions = generator.integers(last_pixel, size=(_SAMPLE_PIXELS, 2))
+    rows, columns = positions.T
     sample = pixels[rows, columns]
     down = _median_distance(sample, pixels[rows + 1, columns])
     across = _median_distance(sample, pixels[rows, columns + 1])
     anywhere = _median_distance(sample, sample[::-1])
     if max(down, across) < anywhere / 2:
         return
-    is_shaped_like_image = max(height, width) <= 4 * min(height, width)
+    short_side, long_side = sorted([height, width])
+    is_shaped_like_image = long_side <= 4 * short_side
     require(
         width < _SMALLEST_CLOUD and is_shaped_like_image,
         f"seems to hold several clouds: {height} of {width} points each. Save one (N, 3) cloud a "

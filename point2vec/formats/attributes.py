@@ -67,7 +67,10 @@ def standardize(fields: Fields, verbatim: bool = False) -> Fields:
     """The attributes of a `Cloud`, from the fields of a file. `verbatim` rescales none."""
     if not fields:
         return {}
-    remaining = named_fields((field_name(name), values) for name, values in fields.items())
+    renamed = []
+    for name, values in fields.items():
+        renamed.append((field_name(name), values))
+    remaining = named_fields(renamed)
     standard = {
         "color": _take_color(remaining, verbatim),
         "normal": _take_normal(remaining, verbatim),
@@ -76,9 +79,9 @@ def standardize(fields: Fields, verbatim: bool = False) -> Fields:
         "classification": _take_classification(remaining),
     }
     attributes = []
-    for name, values in standard.items():
-        if values is not None:
-            attributes.append((name, values))
+    for name, attribute in standard.items():
+        if attribute is not None:
+            attributes.append((name, attribute))
     for name, values in remaining.items():
         if name in standard:  # it has another shape, or repeats an attribute
             name = f"raw_{name}"
@@ -187,7 +190,8 @@ def _take(fields: Fields, alternatives: list[str], widths: tuple[int, ...]) -> n
         if any(column.ndim > 2 for column in columns):
             continue
         table = np.column_stack(columns)
-        if alternative in ("rgb", "rgba") and table.shape[1] == 1:
+        is_packed = alternative in ("rgb", "rgba") and table.shape[1] == 1
+        if is_packed:
             table = _unpack_colors(table)
         if table.shape[1] in widths:
             for name in names:

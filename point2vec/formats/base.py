@@ -57,7 +57,9 @@ class ReadOptions:
     verbatim: bool = False  # for a copy: attributes keep their values, and unnamed columns count
 
     def __post_init__(self) -> None:
-        require(self.unit in (None, *UNITS), f"The unit must be one of {', '.join(UNITS)}.")
+        if self.unit is not None and self.unit not in UNITS:
+            listed = ", ".join(UNITS)
+            raise UserError(f"The unit must be one of {listed}.")
         _ = self.naming  # so that a slip is reported once, not for every file
 
     @cached_property
@@ -88,10 +90,15 @@ def parse_columns(columns: str | Sequence[str | int]) -> Naming:
     if has_picks or not set(AXES).issubset(names):
         return Naming((), (), _parse_picks(entries, flag))
 
-    layout = tuple("" if name == "_" else name for name in names)
-    named = [name for name in layout if name]
-    require(len(set(named)) == len(named), f"{flag} repeats a name. Write _ to skip one.")
-    return Naming(layout, tuple(types), {})
+    layout = []
+    for name in names:
+        if name == "_":
+            layout.append("")
+        elif name and name in layout:
+            raise UserError(f"{flag} repeats a name. Write _ to skip one.")
+        else:
+            layout.append(name)
+    return Naming(tuple(layout), tuple(types), {})
 
 
 def _name_and_type(entry: str) -> tuple[str, str]:
@@ -115,10 +122,13 @@ def _parse_picks(entries: list[str], flag: str) -> dict[str, int | str]:
             name = AXES[position]
         elif not name and not is_index:
             name = column
-        require(name and column, f"{flag} does not say what {entry!r} is. {EXAMPLES}")
-        require(name not in picks, f"{flag} gives {name} twice. {EXAMPLES}")
+        if not name or not column:
+            raise UserError(f"{flag} does not say what {entry!r} is. {EXAMPLES}")
+        if name in picks:
+            raise UserError(f"{flag} gives {name} twice. {EXAMPLES}")
         picks[name] = int(column) if is_index else column
-    require(set(AXES).issubset(picks), f"{flag} does not give x, y and z. {EXAMPLES}")
+    if not set(AXES).issubset(picks):
+        raise UserError(f"{flag} does not give x, y and z. {EXAMPLES}")
     return picks
 
 
@@ -177,9 +187,12 @@ def join(parts: list[Geometry]) -> Geometry:
     fields = {}
     for name, values in parts[0].fields.items():
         row_shape = values.shape[1:]
-        blocks = [part.fields[name] for part in parts if name in part.fields]
-        is_everywhere = len(blocks) == len(parts)
-        if is_everywhere and all(block.shape[1:] == row_shape for block in blocks):
+        blocks = []
+        for part in parts:
+            block = part.fields.get(name)
+            if block is not None and block.shape[1:] == row_shape:
+                blocks.append(block)
+        if len(blocks) == len(parts):
             fields[name] = np.concatenate(blocks)
 
     vertices = np.concatenate([part.vertices for part in parts])
@@ -203,7 +216,8 @@ def require_points(has_points: object) -> None:
 
 
 def check_count(count: int, what: str = "points") -> None:
-    require(count >= 0, f"is damaged: it declares {count} {what}")
+    if count < 0:
+        raise UserError(f"is damaged: it declares {count} {what}")
     require(
         count <= MAX_POINTS,
         f"has {count:,} {what}, and the limit is {MAX_POINTS:,}. Thin it or cut it into objects.",
@@ -238,7 +252,8 @@ def file_size(file: BinaryIO) -> int:
 
 def check_bytes_left(file: BinaryIO, needed: int) -> None:
     left = file_size(file) - file.tell()
-    require(needed <= left, f"is truncated: its header announces {needed} bytes, but {left} follow")
+    if needed > left:
+        raise UserError(f"is truncated: its header announces {needed} bytes, but {left} follow")
 
 
 def read_struct(file: BinaryIO, layout: str) -> tuple[Any, ...]:
@@ -274,7 +289,9 @@ def parsing(format_name: str) -> Iterator[None]:
     except BaseException as error:  # a panic in lazrs's Rust code is not an Exception
         for cause in (error, error.__context__):  # zipfile calls any failure a bad archive
             # A damaged offset makes a seek invalid. Other error numbers are not the file's fault.
-            if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+            if not isinstance(cause, OSError):
+                continue
+            if cause.errno not in (None, errno.EINVAL):
                 raise cause from None
         message = f"is truncated, damaged or not {format_name}. Copy or export it again."
         raise UserError(message) from error

@@ -41,7 +41,9 @@ def checked_cloud(geometry: Geometry, path: object, options: ReadOptions) -> Clo
     across = units.across.metres
     if _looks_geographic(cloud.points):
         across = None
-    return replace(cloud, name=str(path), metres=(across, units.up.metres), unit=_unit_name(units))
+    metres = (across, units.up.metres)
+    unit = _unit_name(units)
+    return replace(cloud, name=str(path), metres=metres, unit=unit)
 
 
 def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
@@ -50,7 +52,8 @@ def _finite_rows(vertices: np.ndarray) -> np.ndarray | None:
     if is_finite.all():
         return None
     finite = is_finite.all(axis=1)
-    require(finite.any(), f"holds no finite points: all {len(finite)} are NaN or infinite")
+    if not finite.any():
+        raise UserError(f"holds no finite points: all {len(finite)} are NaN or infinite")
     return finite
 
 
@@ -153,5 +156,6 @@ def _looks_geographic(points: np.ndarray) -> bool:
     x, y, _ = sample[0].tolist()
     x_range, y_range, z_range = np.ptp(sample, axis=0).tolist()
     is_tall = 0 < 1000 * max(x_range, y_range) < z_range
-    could_be_degrees = 1 < max(abs(x), abs(y)) <= 360
+    magnitude = max(abs(x), abs(y))
+    could_be_degrees = 1 < magnitude <= 360
     return is_tall and could_be_degrees

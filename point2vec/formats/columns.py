@@ -90,7 +90,10 @@ def _chosen_names(header: Sequence[str], naming: Naming) -> dict[int, str]:
     layout, types, picks = naming
     if set(types) - {"float32"}:
         raise UserError("is not raw binary. In --columns, types are for raw binary only.")
-    header_axes = [columns[0] for columns in candidates(header) if len(columns) == 1]
+    header_axes = []
+    for columns in candidates(header):
+        if len(columns) == 1:
+            header_axes.append(columns[0])
     if layout and len(header_axes) == 3:
         layout_axes = [layout.index(axis) for axis in AXES]
         if header_axes != layout_axes:
@@ -103,17 +106,25 @@ def _chosen_names(header: Sequence[str], naming: Naming) -> dict[int, str]:
             )
             picks = dict(zip(AXES, header_axes, strict=True))
     if picks:
-        chosen = {_position(column, header): name for name, column in picks.items()}
+        chosen = {}
+        for name, column in picks.items():
+            index = _position(column, header)
+            chosen[index] = name
         require(len(chosen) == len(picks), "has a column that --columns picks twice")
         return chosen
     width = len(header)
-    require(len(layout) <= width, f"has {width} columns, but --columns names {len(layout)}")
+    if len(layout) > width:
+        raise UserError(f"has {width} columns, but --columns names {len(layout)}")
     return dict(enumerate(layout))
 
 
 def number_unnamed(names: Sequence[str]) -> list[str]:
     """Call each column that has no name by its index, as in column_4."""
-    return [name or f"column_{index}" for index, name in enumerate(names)]
+    numbered = list(names)
+    for index, name in enumerate(names):
+        if not name:
+            numbered[index] = f"column_{index}"
+    return numbered
 
 
 def _position(column: int | str, header: Sequence[str]) -> int:
@@ -159,7 +170,10 @@ def candidates(names: Sequence[str]) -> list[list[int]]:
             if claim.axis == axis:
                 doubts[index] = claim.doubt
         least_doubt = min(doubts.values(), default=0)
-        columns = [index for index, doubt in doubts.items() if doubt == least_doubt]
+        columns = []
+        for index, doubt in doubts.items():
+            if doubt == least_doubt:
+                columns.append(index)
         columns_by_axis.append(sorted(columns))
     return columns_by_axis
 
@@ -264,15 +278,18 @@ def check_first_is_x(first_three: np.ndarray, fourth: np.ndarray, width: int) ->
     # The top rows clear most tables. Doubt needs all rows, since a grid's first line also rises.
     top = first_three[:_ENOUGH_TO_BE_SORTED, 0].tolist()
     top = [value for value in top if math.isfinite(value)]
-    is_measured = any(value % 1 and abs(value) < _BEYOND_ANY_MAP for value in top)
-    is_sorted = sorted(top) in (top, top[::-1])
+    fractional = [value for value in top if value % 1]
+    is_measured = any(abs(value) < _BEYOND_ANY_MAP for value in fractional)
+    ascending = sorted(top)
+    is_sorted = top in (ascending, ascending[::-1])
     if is_measured and not is_sorted:
         return
     top_role = _other_role(first_three[:_TOP_ROWS], fourth[:_TOP_ROWS], width)
     if top_role is None and len(top) >= _ENOUGH_TO_BE_SORTED:
         return
     role = _other_role(first_three, fourth, width)
-    require(role is None, f"is ambiguous: its first column seems to {role}. {REMEDY}")
+    if role is not None:
+        raise UserError(f"is ambiguous: its first column seems to {role}. {REMEDY}")
 
 
 def _other_role(first_three: np.ndarray, fourth: np.ndarray, width: int) -> str | None:
@@ -282,18 +299,22 @@ def _other_role(first_three: np.ndarray, fourth: np.ndarray, width: int) -> str 
     fourth = fourth[np.isfinite(fourth)].astype(np.float64)
     if not len(first) or not len(fourth):
         return None
-    largest_coordinate = max(_BEYOND_ANY_MAP, 30 * np.abs(second).max())
+    largest_second = np.abs(second).max()
+    largest_coordinate = max(_BEYOND_ANY_MAP, 30 * largest_second)
     if np.abs(first).min() > largest_coordinate:
         return "hold times"
     if len(first) < _ENOUGH_TO_COUNT:
         return None
 
-    direction = np.sign(first[-1] - first[0])
+    total_change = first[-1] - first[0]
+    direction = np.sign(total_change)
     steps = np.diff(first) * direction
     if _is_whole(first):
         are_measured = [_is_measured(column) for column in (second, third, fourth)]
         never_repeats = steps.min() > 0
-        if never_repeats and (steps.max() == 1 or any(are_measured[:2])):
+        counts_by_one = steps.max() == 1
+        precedes_measurement = any(are_measured[:2])
+        if never_repeats and (counts_by_one or precedes_measurement):
             return "number the rows"
         if all(are_measured) and np.ptp(first):
             return "number the rows"

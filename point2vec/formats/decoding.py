@@ -19,7 +19,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
     with blaming(path):
         data = Path(path).read_bytes()
         try:
-            text, _ = webencodings.decode(data, _detect(data, is_whole_file=True), "strict")
+            label = _detect(data, is_whole_file=True)
+            text, _ = webencodings.decode(data, label, "strict")
         except UnicodeError as error:
             raise UserError(NOT_TEXT) from error
         first_line = text.partition("\n")[0]
@@ -31,7 +32,8 @@ def open_text(path: Path) -> TextIO:
     """Stream a file of any size, in the encoding of its top. Bad bytes are replaced."""
     with path.open("rb") as binary_file:
         top = binary_file.read(_TOP_BYTES)
-    _, encoding = webencodings.decode(top, _detect(top, is_whole_file=len(top) < _TOP_BYTES))
+    label = _detect(top, is_whole_file=len(top) < _TOP_BYTES)
+    _, encoding = webencodings.decode(top, label)
     file = path.open(encoding=encoding.codec_info.name, errors="replace")
     if file.read(1) != "\N{BYTE ORDER MARK}":
         file.seek(0)

@@ -172,7 +172,8 @@ def _read_fields(libe57: ModuleType, image: Any, scan: _StoredScan, names: list[
                 for name, block in blocks.items():
                     fields[name][start:end] = block[:size]
                 start = end
-    require(start == scan.size, f"is truncated: a scan ends after {start} of {scan.size} points")
+    if start != scan.size:
+        raise UserError(f"is truncated: a scan ends after {start} of {scan.size} points")
     return fields
 
 

@@ -62,7 +62,9 @@ def _are_markers(
 
 
 def _diagonal(points: np.ndarray) -> float:
-    extent = np.nanmax(points, axis=0) - np.nanmin(points, axis=0)
+    low = np.nanmin(points, axis=0)
+    high = np.nanmax(points, axis=0)
+    extent = high - low
     return float(np.linalg.norm(extent))
 
 
@@ -70,10 +72,13 @@ def _placements(asset: Asset) -> dict[int, list[np.ndarray]]:
     """The matrices with which the scene places each mesh. It may put one in many places."""
     placements = defaultdict(list)
     visited = set()
-    stack = [(index, np.eye(4)) for index in reversed(_root_nodes(asset))]
+    roots = _root_nodes(asset)
+    identity = np.eye(4)
+    stack = [(index, identity) for index in reversed(roots)]
     while stack:
         index, parent_matrix = stack.pop()
-        require(index not in visited, f"is damaged: its scene has node {index} more than once")
+        if index in visited:
+            raise UserError(f"is damaged: its scene has node {index} more than once")
         visited.add(index)
         node = asset.item("nodes", index)
         matrix = parent_matrix @ _local_matrix(node)
@@ -102,10 +107,12 @@ def _local_matrix(node: dict[str, Any]) -> np.ndarray:
         by_column = np.array(node["matrix"], np.float64)
         return by_column.reshape(4, 4).T
     scale = node.get("scale", (1, 1, 1))
-    matrix = np.diag(np.array([*scale, 1], np.float64))
+    diagonal = np.array([*scale, 1], np.float64)
+    matrix = np.diag(diagonal)
     if "rotation" in node:
         rotation = base.rotation_matrix(node["rotation"])
-        matrix[:3, :3] = rotation @ matrix[:3, :3]
+        scaling = matrix[:3, :3]
+        matrix[:3, :3] = rotation @ scaling
     matrix[:3, 3] = node.get("translation", 0)
     return matrix
 
@@ -196,7 +203,8 @@ def _read_primitive(asset: Asset, primitive: Primitive, options: ReadOptions) ->
     require(vertices.shape[1] == 3, "is damaged: its positions do not have three values")
     vertex_count = len(vertices)
     if "indices" in primitive:
-        indices = check_corners(asset.array(primitive["indices"]).ravel(), vertex_count)
+        stored_indices = asset.array(primitive["indices"])
+        indices = check_corners(stored_indices.ravel(), vertex_count)
     else:
         indices = np.arange(vertex_count)
     mode = _mode(primitive)

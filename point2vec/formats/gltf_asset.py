@@ -53,7 +53,8 @@ class Asset:
     def item(self, kind: str, index: object) -> dict[str, Any]:
         items = self.description.get(kind, [])
         exists = isinstance(index, int) and 0 <= index < len(items)
-        require(exists, f"is damaged: it refers to number {index!r:.40} of its {kind}")
+        if not exists:
+            raise UserError(f"is damaged: it refers to number {index!r:.40} of its {kind}")
         return items[index]
 
     def count(self, accessor: int) -> int:
@@ -92,7 +93,8 @@ class Asset:
         """Overwrite the rows that a sparse accessor lists."""
         count = sparse["count"]
         indices = sparse["indices"]
-        rows = self._view(indices, indices["componentType"], (count, 1)).ravel()
+        index_type = indices["componentType"]
+        rows = self._view(indices, index_type, (count, 1)).ravel()
         require((rows < len(values)).all(), "is damaged: a sparse array has too few rows")
         shape = (count, values.shape[1])
         values[rows] = self._view(sparse["values"], component_type, shape)
@@ -128,7 +130,9 @@ class Asset:
         if uri is None:  # only the first buffer can be a GLB's binary chunk
             return self._binary_chunk if index == 0 else b""
         data = self._read_uri(uri)
-        require(len(data) >= buffer.get("byteLength", 0), f"has a truncated buffer, {uri:.60}")
+        stated_size = buffer.get("byteLength", 0)
+        if len(data) < stated_size:
+            raise UserError(f"has a truncated buffer, {uri:.60}")
         self._buffers[index] = data
         return data
 
@@ -160,7 +164,8 @@ def _read_description(file: BinaryIO) -> Any:
     json_size = -1  # to the end of the file
     if is_binary:
         version, size, json_size = read_struct(file, "<4xIII4x")
-        require(version == 2, f"is GLB of version {version}. Export it as version 2.")
+        if version != 2:
+            raise UserError(f"is GLB of version {version}. Export it as version 2.")
         check_bytes_left(file, max(size - file.tell(), json_size))
     with base.parsing("glTF 2"):
         return json.loads(file.read(json_size), object_hook=_without_nulls)
@@ -170,7 +175,8 @@ def _check_description(description: Any) -> None:
     require(_fits(description, {"asset?": {}}), "is not glTF: it has no description")
     metadata = description.get("asset", {})
     version = str(metadata.get("version", "2"))
-    require(version.startswith("2"), f"is glTF {version:.9}. Export it as version 2.")
+    if not version.startswith("2"):
+        raise UserError(f"is glTF {version:.9}. Export it as version 2.")
     extensions = str(description.get("extensionsUsed"))
     unreadable = _UNREADABLE_EXTENSION.search(extensions)
     if unreadable:
@@ -208,13 +214,17 @@ def _fits(value: Any, schema: Any) -> bool:
         case dict():
             return isinstance(value, dict) and _members_fit(value, schema)
         case list():
-            if not isinstance(value, list) or len(schema) not in (1, len(value)):
+            if not isinstance(value, list):
+                return False
+            has_fixed_length = len(schema) > 1
+            if has_fixed_length and len(value) != len(schema):
                 return False
             return all(_fits(entry, schema[0]) for entry in value)
         case set():
             return isinstance(value, int | str) and value in schema
     if schema is float:
-        return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+        is_number = isinstance(value, int | float)
+        return is_number and abs(value) <= sys.float_info.max
     if schema is int:
         return type(value) is int and 0 <= value < 2**53
     return isinstance(value, str)
@@ -236,11 +246,13 @@ def linked_files(path: Path) -> list[Path]:
     """The other files in which a glTF file keeps its data, even those that are missing."""
     # Reading the file itself reports what is wrong with it.
     with suppress(OSError, ValueError, TypeError, AttributeError, MemoryError):
-        if path.suffix.lower() in (".glb", ".gltf") and path.is_file():
+        is_gltf = path.suffix.lower() in (".glb", ".gltf")
+        if is_gltf and path.is_file():
             with path.open("rb") as file:
                 description = _read_description(file)
             uris = _external_uris(description)
-            return [path.parent / unquote(uri) for uri in uris if _is_local(uri)]
+            local_uris = filter(_is_local, uris)
+            return [path.parent / unquote(uri) for uri in local_uris]
     return []
 
 

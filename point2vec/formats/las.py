@@ -255,7 +255,8 @@ def _has_more_points(file: BinaryIO, header: Any, lazrs: ModuleType, settings: b
     if not is_last_partial or laszip.uses_variable_size_chunks():
         return header.point_count < sum(counts)
     check_bytes_left(file, sum(sizes))
-    file.seek(sum(sizes[:-1]), os.SEEK_CUR)
+    earlier_bytes = sum(sizes[:-1])
+    file.seek(earlier_bytes, os.SEEK_CUR)
     if header.point_format.id >= 6:  # a chunk counts its points after the first one
         (stored_count,) = read_struct(file, f"<{point_bytes}xI")
         return last_count < stored_count
@@ -301,7 +302,9 @@ def _no_data_values(header: Any) -> Fields:
 def _fields(block: Any, no_data: Fields) -> Fields:
     with base.parsing("LAS or LAZ"):
         names = list(block.point_format.dimension_names)
-        fields = {name: np.asarray(block[name]) for name in names[3:]}  # after X, Y and Z
+        fields = {}
+        for name in names[3:]:  # after X, Y and Z
+            fields[name] = np.asarray(block[name])
     for name in no_data.keys() & fields.keys():
         is_missing = block.array[name] == no_data[name]
         fields[name] = np.where(is_missing, np.nan, fields[name])

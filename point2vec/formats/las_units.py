@@ -31,7 +31,9 @@ def stated_units(wkt: str | None, header: Any) -> Units:
     across, up = _units(system)
     if across is None:
         system = _by_code(keys[_PROJECTED])
-        across = _MODELS.get(keys[_MODEL]) or _UNIT_CODES.get(keys[_PROJECTED_UNIT])
+        across = _MODELS.get(keys[_MODEL])
+        if across is None:
+            across = _UNIT_CODES.get(keys[_PROJECTED_UNIT])
     if across is None:
         across, _ = _units(system)
     if up is None:

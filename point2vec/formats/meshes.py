@@ -100,21 +100,24 @@ def read_off(path: Path, options: ReadOptions) -> Geometry:
         vertices, fields = records.text_table(
             vertex_lines, vertex_count, record, options.attributes
         )
-
-        corner_blocks = []
-        size_blocks = []
-        for block in records.take(lines, face_count, "faces"):
-            corners, sizes = TextRows(block).next_lists()
-            corner_blocks.append(corners)
-            size_blocks.append(sizes)
+        corners, sizes = _off_faces(lines, face_count)
         records.check_no_more_lines(lines)
 
     if not face_count:
         return Geometry(vertices, fields=fields)
-    corners = np.concatenate(corner_blocks)
-    sizes = np.concatenate(size_blocks)
     triangles = triangulate(vertices, corners, sizes)
     return Geometry(vertices, triangles, fields)
+
+
+def _off_faces(lines: Iterator[str], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The corners of all faces in a row, and each face's number of corners."""
+    corner_blocks = [np.empty(0)]
+    size_blocks = [np.empty(0, np.int64)]
+    for block in records.take(lines, count, "faces"):
+        corners, sizes = TextRows(block).next_lists()
+        corner_blocks.append(corners)
+        size_blocks.append(sizes)
+    return np.concatenate(corner_blocks), np.concatenate(size_blocks)
 
 
 def _off_counts(header: re.Match[str], lines: Iterator[str]) -> tuple[int, int]:
@@ -151,7 +154,8 @@ def read_stl(path: Path, options: ReadOptions) -> Geometry:
             require(face_count, "holds no faces")
             file.seek(_STL_HEADER_BYTES)
             corners = _read_stl_corners(file, face_count)
-    triangles = np.arange(len(corners)).reshape(-1, 3)
+    indices = np.arange(len(corners))
+    triangles = indices.reshape(-1, 3)
     return Geometry(corners, triangles)
 
 
@@ -186,7 +190,8 @@ def _count_binary_faces(file: BinaryIO, size: int) -> int | None:
 def _read_stl_corners(file: BinaryIO, face_count: int) -> np.ndarray:
     data = file.read(face_count * _STL_FACE.itemsize)
     faces = np.frombuffer(data, _STL_FACE)
-    return faces["corners"].astype(np.float64).reshape(-1, 3)
+    corners = faces["corners"].astype(np.float64)
+    return corners.reshape(-1, 3)
 
 
 def _is_plausible(corners: np.ndarray) -> bool:

@@ -82,7 +82,8 @@ def _declared_fields(entries: dict[str, list[str]]) -> list[_Field]:
     repeats = [records.parse_count(word, "values") for word in repeat_words]
 
     misfit = "is damaged: SIZE, TYPE and COUNT do not fit FIELDS"
-    require(len(kinds) == len(sizes) == len(repeats) == field_count, misfit)
+    for entry in (kinds, sizes, repeats):
+        require(len(entry) == field_count, misfit)
     fields = list(map(_Field, names, kinds, sizes, repeats))
     for field in fields:
         require(field.size <= base.MAX_COLUMNS, misfit)
@@ -104,10 +105,12 @@ def _record_types(fields: list[_Field]) -> tuple[np.dtype, np.dtype]:
         text_types.append(np.dtype((np.float64, shape)))
         if field.is_number:
             names.append(field.name)
-            binary_types.append(np.dtype((f"<{field.type_code}", shape)))
+            value_type = f"<{field.type_code}"
+            binary_types.append(np.dtype((value_type, shape)))
         else:
             names.append("_")
-            binary_types.append(np.dtype(f"V{field.size * field.repeats}"))
+            padding_bytes = field.size * field.repeats
+            binary_types.append(np.dtype(f"V{padding_bytes}"))
     binary_record = records.record_type(names, binary_types)
     text_record = records.record_type(names, text_types)
     return binary_record, text_record
@@ -117,12 +120,14 @@ def _count_points(entries: dict[str, list[str]]) -> int:
     stated = {}
     for key in ("points", "width", "height"):
         if key in entries:
-            stated[key] = records.parse_count(entries[key][0], "points")
+            word = entries[key][0]
+            stated[key] = records.parse_count(word, "points")
     counts = []
     if "points" in stated:
         counts.append(stated["points"])
     if "width" in stated:
-        counts.append(stated["width"] * stated.get("height", 1))
+        height = stated.get("height", 1)
+        counts.append(stated["width"] * height)
     require(counts, "is damaged: it has neither POINTS nor WIDTH")
     base.check_count(max(counts))
     require(min(counts) == max(counts), "is damaged: POINTS is not WIDTH times HEIGHT")
@@ -145,13 +150,15 @@ def _read_compressed(file: BinaryIO, count: int, record: np.dtype) -> records.Ta
     require(size == count * record.itemsize, "is damaged: its sizes disagree")
     with base.parsing("PCD"):
         data = lzf.decompress(file.read(packed_size), size)
-    require(data is not None and len(data) == size, "is damaged: it does not decompress")
+    if data is None or len(data) != size:
+        raise UserError("is damaged: it does not decompress")
 
     # Here the data is stored field by field: every x, then every y, and so on.
     assert record.fields is not None
     fields = {}
     for name, (dtype, offset, *_) in record.fields.items():
-        fields[name] = np.frombuffer(data, dtype, count, offset * count)
+        field_start = offset * count
+        fields[name] = np.frombuffer(data, dtype, count, field_start)
     coordinates = [fields.pop(axis) for axis in AXES]
     points = np.stack(coordinates, axis=1, dtype=np.float64)
     return points, fields

@@ -109,7 +109,8 @@ def _read_ascii(file: BinaryIO, elements: list[Element], attributes: bool) -> _C
             elif element.name in _SURFACES:
                 columns_by_element[element] = _text_columns(lines, element, attributes)
             else:
-                for _ in records.take(lines, element.count, f"{element.name} records"):
+                what = f"{element.name} records"
+                for _ in records.take(lines, element.count, what):
                     pass  # the lines of other elements are only counted
         records.check_no_more_lines(lines)
     return vertices, columns_by_element
@@ -213,7 +214,8 @@ def _ragged_columns(data: bytes, element: Element, offsets: np.ndarray) -> _Colu
             columns[prop] = _Column(values)
             offsets = offsets + value_bytes
         else:
-            sizes = records.gather(data, offsets, prop.length_type).astype(np.int64)
+            sizes = records.gather(data, offsets, prop.length_type)
+            sizes = sizes.astype(np.int64)
             offsets = offsets + prop.length_type.itemsize
             values = records.gather(
                 data, records.runs(offsets, sizes, value_bytes), prop.value_type

@@ -48,7 +48,8 @@ class Element:
         named = [prop for prop in self.properties if prop.name in names]
         matches = [prop for prop in named if prop.is_list == is_list]
         count = len(matches)
-        require(count == 1, f"needs one {self.name} property {names[0]}, but has {count}")
+        if count != 1:
+            raise UserError(f"needs one {self.name} property {names[0]}, but has {count}")
         return matches[0]
 
 
@@ -103,7 +104,8 @@ def _header_lines(file: BinaryIO) -> list[bytes]:
 
 
 def _type(name: str, order: str) -> np.dtype:
-    require(name in _TYPES, f"has the unknown type {name!r:.40}. Export it as standard PLY.")
+    if name not in _TYPES:
+        raise UserError(f"has the unknown type {name!r:.40}. Export it as standard PLY.")
     return np.dtype(order + _TYPES[name])
 
 

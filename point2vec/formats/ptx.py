@@ -42,7 +42,8 @@ def _read_pose(lines: list[str]) -> np.ndarray:
     problem = "is damaged: lines 7 to 10 of a scan are not a matrix that ends in a position"
     require(pose.shape == (4, 4), problem)
     last_column = pose[:, 3]
-    require(np.allclose(last_column, [0, 0, 0, 1], atol=1e-4), problem)
+    is_affine = np.allclose(last_column, [0, 0, 0, 1], atol=1e-4)
+    require(is_affine, problem)
     return pose
 
 

@@ -88,7 +88,8 @@ def _recognise(top: bytes, size: int, file_name: str) -> Naming | None:
         if size % (_FLOAT_BYTES * width):
             continue
         row_count = len(values) // width
-        table = values[: row_count * width].reshape(-1, width)
+        whole_rows = values[: row_count * width]
+        table = whole_rows.reshape(-1, width)
         if _is_sweep(table):
             fitting.append(layout)
     if not fitting and file_name.lower().endswith(".pcd.bin"):
@@ -154,7 +155,8 @@ def _read_colmap(path: Path, options: ReadOptions) -> Geometry:
         starts.append(offset)
         offset += _COLMAP_POINT.itemsize
         # Each point is followed by the list of images that show it, with 8 bytes for each.
-        image_count = int.from_bytes(data[offset : offset + 8], "little")
+        count_bytes = data[offset : offset + 8]
+        image_count = int.from_bytes(count_bytes, "little")
         offset += 8 + 8 * image_count
     is_complete = len(starts) == count and offset == len(data)
     require(is_complete, "is truncated or damaged: its size does not fit its points")

@@ -46,13 +46,15 @@ def parse_words(words: Sequence[str]) -> list[float]:
         try:  # these formats never group thousands, so a comma can only mark decimals
             return [parse_number(word.replace(",", ".")) for word in words]
         except ValueError:
-            raise UserError(f"is damaged: {' '.join(words)!r:.60} should be numbers") from None
+            line = " ".join(words)
+            raise UserError(f"is damaged: {line!r:.60} should be numbers") from None
 
 
 def parse_count(word: str, what: str) -> int:
     """A whole number from a header, checked against the limit."""
     is_whole = re.fullmatch(r"[+-]?\d{1,30}", word)
-    require(is_whole, f"is damaged: {word!r:.40} should be a number of {what}")
+    if not is_whole:
+        raise UserError(f"is damaged: {word!r:.40} should be a number of {what}")
     count = int(word)
     check_count(count, what)
     return count
@@ -140,7 +142,8 @@ def runs(starts: np.ndarray, sizes: np.ndarray, step: int = 1) -> np.ndarray:
 
 def gather(data: bytes, offsets: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The values that start at these bytes."""
-    possible_offsets = max(0, len(data) - dtype.itemsize + 1)
+    last_offset = len(data) - dtype.itemsize
+    possible_offsets = max(0, last_offset + 1)
     value_at_each_byte = np.ndarray(possible_offsets, dtype, data, strides=(1,))
     return value_at_each_byte[offsets]
 

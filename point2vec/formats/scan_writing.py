@@ -146,7 +146,8 @@ def _write_text(
     with target.open("w") as file:
         for start in range(0, row_count, _ROWS_AT_ONCE):
             end = start + _ROWS_AT_ONCE
-            rows = np.column_stack([column[start:end] for column in columns])
+            block = [column[start:end] for column in columns]
+            rows = np.column_stack(block)
             np.savetxt(file, rows, fmt=formats)
 
 
@@ -176,7 +177,9 @@ def _as_las(cloud: Cloud) -> Any:
         scan.intensity = _16_bits(intensity)
 
     dimensions = list(scan.point_format.standard_dimensions)
-    free_fields = {letters_of(field.name): field for field in dimensions[3:]}  # after X, Y and Z
+    free_fields = {}
+    for field in dimensions[3:]:  # after X, Y and Z
+        free_fields[letters_of(field.name)] = field
     for name, values in remaining.items():
         key = letters_of(name)
         key = _NAMES_IN_LAS.get(key, key)
@@ -188,7 +191,8 @@ def _as_las(cloud: Cloud) -> Any:
 
 def _fill_color(scan: Any, color: np.ndarray) -> bool:
     """Set red, green and blue. Returns whether they hold the colour without loss."""
-    levels = _16_bits(to_unit_range(color[:, :3], None))
+    fractions = to_unit_range(color[:, :3], None)
+    levels = _16_bits(fractions)
     scan.red, scan.green, scan.blue = levels.T
     if np.array_equal(levels, color.astype(float)):
         return True
@@ -197,7 +201,8 @@ def _fill_color(scan: Any, color: np.ndarray) -> bool:
 
 def _fill_returns(scan: Any, returns: np.ndarray) -> bool:
     """Set the return number and the number of returns. Returns whether nothing was lost."""
-    storable = np.nan_to_num(returns).clip(1, 15).astype(np.uint8)
+    storable = np.nan_to_num(returns).clip(1, 15)
+    storable = storable.astype(np.uint8)
     scan.return_number, scan.number_of_returns = storable.T
     return np.array_equal(storable, returns)
 
@@ -229,7 +234,8 @@ def _fill(scan: Any, field: Any, values: np.ndarray) -> bool:
     is_in_range = field.min <= steps.min() and steps.max() <= field.max
     if not is_in_range:
         return False
-    scan[field.name] = steps.astype(field.dtype or np.uint8)
+    dtype = field.dtype or np.uint8  # a field of a few bits has no type
+    scan[field.name] = steps.astype(dtype)
     if is_angle:
         return _is_whole(values)  # whole degrees can be recovered from the steps
     return True
@@ -258,4 +264,5 @@ def _add_field(scan: Any, name: str, values: np.ndarray) -> None:
 
 
 def _16_bits(fractions: np.ndarray) -> np.ndarray:
-    return (np.nan_to_num(fractions) * 65535.0).round().astype(np.uint16)
+    levels = np.nan_to_num(fractions) * 65535.0
+    return levels.round().astype(np.uint16)

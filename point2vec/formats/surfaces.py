@@ -44,7 +44,9 @@ def strip_triangles(corners: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     positions = _positions_within(sizes)
     last = np.flatnonzero(positions >= 2)
     is_odd = positions[last] % 2  # every second triangle runs the other way round
-    indices = np.stack([last - 2 + is_odd, last - 1 - is_odd, last], axis=1)
+    first = last - 2 + is_odd
+    second = last - 1 - is_odd
+    indices = np.stack([first, second, last], axis=1)
     return corners[indices]
 
 
@@ -59,7 +61,8 @@ def triangulate(vertices: np.ndarray, corners: ArrayLike, sizes: ArrayLike) -> n
     starts = np.cumsum(sizes) - sizes
     last = np.flatnonzero(_positions_within(sizes) >= 2)  # (T,)
     faces = face_of_each_triangle(sizes)  # (T,)
-    triangles = corners[np.stack([starts[faces], last - 1, last], axis=1)]
+    triangles = np.stack([starts[faces], last - 1, last], axis=1)  # positions in `corners`
+    triangles = corners[triangles]
 
     # Where a concave face's fan leaves the face, a triangle points against the face's normal.
     normals = _normals(vertices, triangles)
@@ -73,8 +76,10 @@ def triangulate(vertices: np.ndarray, corners: ArrayLike, sizes: ArrayLike) -> n
     quads = concave_faces[is_quad]
     quad_starts = starts[quads, None]
     first_triangles = np.searchsorted(faces, quads)
-    triangles[first_triangles] = corners[quad_starts + np.array([1, 2, 3])]
-    triangles[first_triangles + 1] = corners[quad_starts + np.array([3, 0, 1])]
+    first_half = np.array([1, 2, 3])
+    second_half = np.array([3, 0, 1])
+    triangles[first_triangles] = corners[quad_starts + first_half]
+    triangles[first_triangles + 1] = corners[quad_starts + second_half]
 
     polygons = concave_faces[~is_quad]
     first_triangles = np.searchsorted(faces, polygons)
@@ -130,7 +135,8 @@ def sample_surface(mesh: Geometry, with_attributes: bool) -> Cloud:
     is_outside = weights.sum(axis=1, keepdims=True) > 1
     weights = np.where(is_outside, 1 - weights, weights)
     origins = vertices[corners[:, 0]]  # (S, 3)
-    edges = vertices[corners[:, 1:]] - origins[:, None]  # (S, 2, 3)
+    other_corners = vertices[corners[:, 1:]]  # (S, 2, 3)
+    edges = other_corners - origins[:, None]
     points = origins + (weights * edges).sum(axis=1)
     if not with_attributes:
         return Cloud(points, kind="mesh")
@@ -195,4 +201,6 @@ def _interpolate(attributes: Fields, corners: np.ndarray, barycentric: np.ndarra
 
 
 def _has_fractions(values: np.ndarray) -> bool:
-    return values.dtype.kind == "f" and bool((values % 1 > 0).any())
+    if values.dtype.kind != "f":
+        return False
+    return bool((values % 1 > 0).any())

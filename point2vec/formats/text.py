@@ -41,7 +41,8 @@ def read(path: Path, options: ReadOptions) -> Geometry:
         base.check_count(sum(counts))
         parser = _Parser(layout, counts)
         top = preamble + sample
-        table = parser.parse(chain(top[layout.first_line :], file))
+        lines = chain(top[layout.first_line :], file)
+        table = parser.parse(lines)
 
     announced = sum(parser.counts)
     point_count = len(table) - parser.empty_rows
@@ -52,7 +53,8 @@ def read(path: Path, options: ReadOptions) -> Geometry:
         check_one_point_a_row(len(table), layout.width)
         check_first_is_x(points, layout.fourth, layout.width)
     for column, cell in parser.words.items():
-        warn(f"{path}: column {layout.fields[column]} has words such as {cell!r:.40}, read as NaN")
+        name = layout.fields[column]
+        warn(f"{path}: column {name} has words such as {cell!r:.40}, read as NaN")
     labels = None
     if options.label_column is not None:
         labels = table[:, 3]
@@ -74,7 +76,8 @@ def _announced_counts(lines: list[str]) -> list[int]:
 def _fields(table: np.ndarray, layout: Layout) -> Fields:
     """The columns after the coordinates and the label, unless they are empty."""
     fields = []
-    for position, name in enumerate(layout.fields.values(), start=len(layout.required)):
+    first_position = len(layout.required)
+    for position, name in enumerate(layout.fields.values(), first_position):
         values = table[:, position]
         if not np.isnan(values).all():
             fields.append((name, values))
@@ -95,7 +98,8 @@ def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
         if dialect.is_row(joined[0]):
             next_lines = list(islice(lines, _SAMPLE_LINES - 1))
             sample = joined + dialect.whole_rows(next_lines, lines)
-            if any(names_axes(above) for above in preamble[-3:]):
+            lines_above = preamble[-3:]
+            if any(map(names_axes, lines_above)):
                 return preamble, sample
             start = _end_of_details(sample)
             return preamble + sample[:start], sample[start:]
@@ -178,7 +182,8 @@ class _Parser:
                 raise ValueError("only quotes tell the commas apart")
             # Swapped, so that NumPy refuses a point as it would a comma.
             lines = [line.replace(".", "!").replace(",", ".") for line in lines]
-        if not lines[0].strip() or dialect.has_open_quote(lines[-1]):
+        starts_blank = not lines[0].strip()
+        if starts_blank or dialect.has_open_quote(lines[-1]):
             raise ValueError("the block may have no rows, or half of one")
         if 0 not in layout.required and any(map(_may_be_comment, lines)):
             raise ValueError("NumPy would take a comment for a row")
@@ -194,7 +199,8 @@ class _Parser:
             quotechar='"',
             ndmin=1,
         )
-        if len(table) != len(lines) and len(table) != len(lines) - lines.count("\n"):
+        missing_rows = len(lines) - len(table)
+        if missing_rows and missing_rows != lines.count("\n"):
             raise ValueError("an unclosed quote swallowed rows")
         for column in layout.gaps:
             if (table[str(column)] != "").any():
@@ -233,7 +239,8 @@ class _Parser:
             try:
                 rows.append(self._parse_row(line))
             except UserError as error:
-                raise UserError(f"line {number} ({line.strip()!r:.80}) {error}") from None
+                text = line.strip()
+                raise UserError(f"line {number} ({text!r:.80}) {error}") from None
         return np.array(rows).reshape(-1, width)
 
     def _parse_row(self, line: str) -> list[float]:
@@ -266,7 +273,9 @@ class _Parser:
         delimiter = self.layout.delimiter
         width = self.layout.width
         cells = dialect.split(line, delimiter)
-        if len(cells) == width or (self.layout.has_tail and len(cells) > width):
+        if len(cells) == width:
+            return cells
+        if self.layout.has_tail and len(cells) > width:
             return cells
         # A # may be part of a text, and tabs may enclose an empty cell.
         literal_cells = dialect.split(line, delimiter or "\t", comments=False)

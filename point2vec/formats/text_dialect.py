@@ -113,7 +113,8 @@ def split(line: str, delimiter: Delimiter, comments: bool = True) -> list[str]:
 
 def has_open_quote(line: str) -> bool:
     """Whether a quoted cell goes on in the next line. A stray mark in a title does not."""
-    if line.count('"') % 2 == 0 or is_comment(line):
+    are_marks_paired = line.count('"') % 2 == 0
+    if are_marks_paired or is_comment(line):
         return False
     without_quotations = _QUOTATION.sub("0", line)
     opening = re.search(_OPENING_QUOTE, without_quotations)
@@ -189,7 +190,8 @@ def is_row(line: str) -> bool:
     numbers = _count_numbers(cells, delimiter)
     if len(cells) <= 3 or is_number(cells[0]):
         return numbers >= 2
-    is_sentence = delimiter is None and numbers < len(cells) / 2
+    is_mostly_words = numbers < len(cells) / 2
+    is_sentence = delimiter is None and is_mostly_words
     return numbers >= 3 and not is_sentence
 
 

@@ -74,11 +74,14 @@ def numbered_header(rows: list[list[str]], line: int) -> Header | None:
     column_numbers = [str(number) for number in range(len(cells))]
     if not later_rows or len(cells) < 3 or cells != column_numbers:
         return None
-    has_index = not first_row[0] and later_rows[0][0].isdigit()
+    corner_cell = first_row[0]
+    cell_below = later_rows[0][0]
+    has_index = not corner_cell and cell_below.isdigit()
     if has_index:
         return Header(line, [""] * len(first_row))
     # If later points have whole coordinates too, then 0 1 2 is a point like them.
-    has_whole_values = any(row[1].lstrip("-").isdigit() for row in later_rows)
+    second_column = [row[1] for row in later_rows]
+    has_whole_values = any(cell.lstrip("-").isdigit() for cell in second_column)
     require(
         has_whole_values,
         f"is ambiguous: line {line + 1} could be a point, or a header of column numbers. "
@@ -115,7 +118,8 @@ def check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
 
     for number, line in reversed(lines.items()):
         names = _listed_words(line)
-        if has_axes(names) and not any(map(dialect.is_number, names)):
+        has_numbers = any(map(dialect.is_number, names))
+        if has_axes(names) and not has_numbers:
             require(
                 _agrees_with_first_columns(line, names, shape),
                 f"is ambiguous: line {number} ({line.strip():.60}) mentions x, y and z, but is no "
@@ -145,7 +149,9 @@ def check_nothing_contradicts(preamble: list[str], shape: Shape) -> None:
 def _agrees_with_first_columns(line: str, names: list[str], shape: Shape) -> bool:
     """Whether a line that mentions x, y and z allows them to be the first three columns."""
     positions = [columns[0] for columns in candidates(names)]
-    expected = sorted(positions) if shape.filled == 3 else [0, 1, 2]
+    expected = [0, 1, 2]
+    if shape.filled == 3:  # then any positions in this order will do
+        expected = sorted(positions)
     if positions != expected:
         return False
     # Names with spaces outnumber the columns, and a comment need not list them all.
@@ -220,7 +226,10 @@ def _has_column_words(names: list[str]) -> bool:
         return True
     # Names such as "xc yc zc" differ only in their axis.
     distinct = {bare(name) for name in names}
-    stems = Counter(re.sub("[xyz]", "?", name) for name in distinct)
+    stems: Counter[str] = Counter()
+    for name in distinct:
+        stem = re.sub("[xyz]", "?", name)
+        stems[stem] += 1
     return max(stems.values()) >= 3
 
 
@@ -229,7 +238,9 @@ def _implies_order(line: str, names: list[str], shape: Shape) -> bool:
     if all(map(_suggests_axis, names, AXES)):
         return True
     hints = [hinted_axis(name) for name in names]
-    if hints[:2] == ["x", "y"] and not any(hints[2:]):
+    starts_with_x_y = hints[:2] == ["x", "y"]
+    has_later_hints = any(hints[2:])
+    if starts_with_x_y and not has_later_hints:
         return shape.filled == 3 or dialect.is_comment(line)
     # A count or an alphabet says as much as no header does.
     first_three = [bare(name) for name in names[:3]]

@@ -88,13 +88,15 @@ def find_layout(
         gaps = _gaps(rows, axes)
         suffix = PurePath(file_name).suffix.lower()
         implied_names = _IMPLIED.get((suffix, shape.filled))
-        if implied_names and axes == [0, 1, 2] and options.label_column is None:
+        is_plain_table = axes == [0, 1, 2] and options.label_column is None
+        if implied_names and is_plain_table:
             names = [*AXES, *implied_names]
 
     required = list(axes)
     if options.label_column is not None:
         label = _label_index(options.label_column, names, shape.filled)
-        require(label not in axes, f"has a coordinate in label column {options.label_column!r}")
+        if label in axes:
+            raise UserError(f"has a coordinate in label column {options.label_column!r}")
         required.append(label)
     if options.verbatim:
         unnamed = [""] * (shape.width - len(names))
@@ -161,11 +163,15 @@ def _measure(
     preamble: list[str], sample: list[str], is_colmap: bool
 ) -> tuple[Shape, list[list[str]]]:
     """The shape of the table, and the cells of those rows of the sample that have it."""
-    lines = [line for line in sample if not dialect.is_blank(line) and not dialect.is_comment(line)]
+    lines = []
+    for line in sample:
+        if not dialect.is_blank(line) and not dialect.is_comment(line):
+            lines.append(line)
     first_line = lines[0]
     delimiter = dialect.find_delimiter(first_line)
     rows = [dialect.split(line, delimiter) for line in lines]
-    if delimiter is None and "\t" in first_line and _tabs_keep_cells(preamble, lines, rows):
+    could_be_tabs = delimiter is None and "\t" in first_line
+    if could_be_tabs and _tabs_keep_cells(preamble, lines, rows):
         delimiter = "\t"
         rows = [dialect.split(line, delimiter) for line in lines]
     if is_colmap:
@@ -173,13 +179,16 @@ def _measure(
         rows = [row[:colmap_width] for row in rows]
         require(len(rows[0]) == colmap_width, "is damaged: its first row lacks values")
 
-    widths = Counter(len(row) for row in rows if len(row) > 1)
+    lengths = map(len, rows)
+    widths = Counter(length for length in lengths if length > 1)
     width, _ = widths.most_common(1)[0]
-    require(
-        3 <= width <= MAX_COLUMNS,
-        f"line {len(preamble) + 1} ({first_line.strip():.60}) has {width:,} values, but a point "
-        f"needs x, y and z, and the limit is {MAX_COLUMNS:,}. Is it transposed?",
-    )
+    if not 3 <= width <= MAX_COLUMNS:
+        number = len(preamble) + 1
+        text = first_line.strip()
+        raise UserError(
+            f"line {number} ({text:.60}) has {width:,} values, but a point needs x, y and z, "
+            f"and the limit is {MAX_COLUMNS:,}. Is it transposed?"
+        )
     rows = [row for row in rows if len(row) == width]
 
     # A delimiter at the end of every row adds an empty column that nobody would count.
@@ -193,7 +202,7 @@ def _measure(
 def _could_have_row_names(first_line: str, rows: list[list[str]]) -> bool:
     """R's row names count from 1, are words, or are quoted where the values are not."""
     first_cells = _cells(rows, 0)
-    row_numbers = [str(index + 1) for index in range(len(rows))]
+    row_numbers = [str(number) for number, _ in enumerate(rows, start=1)]
     if first_cells == row_numbers:
         return True
     if all(cell and not dialect.is_number(cell) for cell in first_cells):
@@ -218,7 +227,8 @@ def _tabs_keep_cells(preamble: list[str], lines: list[str], rows: list[list[str]
     if len(widths_by_spaces) > 1:
         return True
     has_empty_cells = len(rows[0]) < width
-    has_header_as_wide = any(line.count("\t") + 1 == width for line in preamble)
+    tab_counts = {line.count("\t") for line in preamble}
+    has_header_as_wide = width - 1 in tab_counts
     return has_empty_cells and has_header_as_wide
 
 
@@ -227,9 +237,13 @@ def _unnamed_axes(
 ) -> tuple[list[int], np.ndarray | None]:
     """The first three columns of numbers, and the top of a fourth if one follows."""
     start = 1 if has_index else 0
-    while start < shape.width and not any(map(dialect.is_number, _cells(rows, start))):
+    while start < shape.width:
+        cells = _cells(rows, start)
+        if any(map(dialect.is_number, cells)):
+            break
         start += 1  # a spreadsheet's empty margin, or the points' names
-    if start + 3 > shape.width or " " in rows[0][start]:
+    has_three_left = start + 3 <= shape.width
+    if not has_three_left or " " in rows[0][start]:
         start = 0
     used_columns = []
     for column in range(start, shape.filled):
@@ -245,7 +259,8 @@ def _unnamed_axes(
     for cell in _cells(rows, used_columns[3]):
         with suppress(ValueError):
             fourth.append(dialect.parse_number(cell.replace(",", ".")))
-    has_point_names = not has_index and any(any(row[:start]) for row in rows)
+    is_margin_used = any(any(row[:start]) for row in rows)
+    has_point_names = is_margin_used and not has_index
     if has_point_names and np.isfinite(fourth).any():
         raise UserError(f"is ambiguous: more than three numbers follow a name in a row. {REMEDY}")
     return axes, np.array(fourth)
@@ -268,7 +283,8 @@ def _decimal_mark(rows: list[list[str]], required: list[int], fields: list[int])
 def _is_numeric(cells: Sequence[str]) -> bool:
     """Whether a column has more numbers than words. One that is empty so far may have either."""
     values = [cell for cell in cells if not dialect.is_missing(cell)]
-    return sum(map(dialect.is_number, values)) >= len(values) / 2
+    number_count = sum(map(dialect.is_number, values))
+    return number_count >= len(values) / 2
 
 
 def _first_line(preamble: list[str], header: Header | None, shape: Shape, axes: list[int]) -> int:
@@ -305,16 +321,20 @@ def _is_incomplete_row(line: str, shape: Shape, axes: list[int], has_header: boo
     values = [cells[column] for column in axes]
     if has_header and any(map(dialect.is_number, values)):
         return True
-    return all(dialect.is_missing(value) or dialect.is_number(value) for value in values)
+    present = [value for value in values if not dialect.is_missing(value)]
+    return all(map(dialect.is_number, present))
 
 
 def _label_index(column: int | str, names: list[str], width: int) -> int:
     """`width` leaves out empty columns at the end, which nobody would count."""
     if isinstance(column, int):
-        require(-width <= column < width, f"has no label column {column}: it has {width} columns")
+        if not -width <= column < width:
+            raise UserError(f"has no label column {column}: it has {width} columns")
         return column % width
     names = [bare(name) for name in names]
     wanted = bare(column)
-    require(any(names), f"has no header that names a label column {column!r}. Give an index.")
-    require(names.count(wanted) == 1, f"needs one label column {column!r}, but has {names}")
+    if not any(names):
+        raise UserError(f"has no header that names a label column {column!r}. Give an index.")
+    if names.count(wanted) != 1:
+        raise UserError(f"needs one label column {column!r}, but has {names}")
     return names.index(wanted)
