@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 from point2vec.scenes.simulator import rays, simulate
 from point2vec.scenes.simulator.land import KINDS
 from point2vec.scenes.simulator.plants import Plants
-from point2vec.scenes.simulator.structures import Solid
+from point2vec.scenes.simulator.solid import Solid
 
 SCANNER = rays.Scanner(
     0.05, leafiness=0.3, threshold=0.05, dead_zone=1.0, most_returns=4, tolerance=0.1

@@ -15,10 +15,10 @@ from point2vec.scenes.simulator.scanner import scan
 from point2vec.scenes.simulator.structures import build
 
 _PULSES = 110_000  # a scan's side is chosen to give about this many
-_DENSITIES = (
-    np.log([0.15, 1.5, 4, 12, 30, 60]),
-    [0, 0.27, 0.42, 0.68, 0.9, 1],
-)  # at these quantiles
+_LONGEST_SIDE = 220  # metres
+# The distribution of the pulses a square metre, by its quantiles
+_QUANTILES = 0, 0.27, 0.42, 0.68, 0.9, 1
+_DENSITIES = 0.15, 1.5, 4, 12, 30, 60
 
 
 def simulate(
@@ -29,9 +29,26 @@ def simulate(
 ) -> Cloud:
     """A square of `side` metres with `density` pulses a square metre. `parts` has its codes."""
     random = np.random.default_rng(seed)
-    density = density or float(np.exp(np.interp(random.random(), *_DENSITIES[::-1])))
-    kind = kind or str(random.choice([*KINDS], p=[one.share for one in KINDS.values()]))
-    side = side or float(np.clip((_PULSES / density) ** 0.5, KINDS[kind].least_side, 220))
-    land = Land(random, side, KINDS[kind])
+    if not density:
+        density = _draw_density(random)
+    if not kind:
+        kind = _draw_kind(random)
+    landscape = KINDS[kind]
+    if not side:
+        side = (_PULSES / density) ** 0.5
+        side = float(np.clip(side, landscape.least_side, _LONGEST_SIDE))
+    land = Land(random, side, landscape)
     solids = build(land)
-    return scan(land, solids, grow(land), density)
+    plants = grow(land)
+    return scan(land, solids, plants, density)
+
+
+def _draw_density(random: np.random.Generator) -> float:
+    quantile = random.random()
+    log_density = np.interp(quantile, _QUANTILES, np.log(_DENSITIES))
+    return float(np.exp(log_density))
+
+
+def _draw_kind(random: np.random.Generator) -> str:
+    probabilities = [kind.probability for kind in KINDS.values()]
+    return str(random.choice(list(KINDS), p=probabilities))

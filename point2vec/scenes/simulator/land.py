@@ -1,20 +1,23 @@
 """The terrain, from plains to cliffs, with its roads and water."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 STEP = 0.5  # metres between the samples of the terrain
-OPEN, ROAD, WATER, BUILT = range(4)
+OPEN, ROAD, WATER, BUILT = range(4)  # the uses of the land
+Values = np.ndarray | float
 
 
 class Kind(NamedTuple):
-    share: float  # of the scans
+    """A kind of landscape. Each scan draws its own value from each range."""
+
+    probability: float
     least_side: float  # metres
     relief: tuple[float, float]  # metres
     roads: int  # at most
     buildings: tuple[float, float]  # tried on each hectare
-    woods: tuple[float, float]  # the share of the land
+    woods: tuple[float, float]  # the fraction of the land
     cliffs: float = 0.12  # in a scan, on average
 
 
@@ -32,10 +35,16 @@ KINDS = {
 
 
 class Road(NamedTuple):
+    """A straight band through the point x, y: a road, or a valley."""
+
     x: float
     y: float
     angle: float
     half_width: float
+
+    def crosses(self, other: "Road") -> bool:
+        """Whether the two meet at more than 30 degrees."""
+        return abs(np.sin(self.angle - other.angle)) > 0.5
 
 
 class Patch(NamedTuple):
@@ -45,143 +54,277 @@ class Patch(NamedTuple):
     along: np.ndarray
     across: np.ndarray
 
+    def outside(self, half_length: float, half_width: float) -> np.ndarray:
+        """How far each sample lies outside a rectangle around the place. Inside, it is negative."""
+        past_end = abs(self.along) - half_length
+        past_side = abs(self.across) - half_width
+        return np.maximum(past_end, past_side)
+
+
+def step_along(x: Values, y: Values, angle: Values, distance: Values) -> tuple[Any, Any]:
+    """The x and y at a distance in the direction of `angle`. Arrays broadcast."""
+    east = distance * np.cos(angle)
+    north = distance * np.sin(angle)
+    return x + east, y + north
+
 
 class Land:
+    """A square of terrain: its heights and its use, sampled every STEP metres."""
+
     def __init__(self, random: np.random.Generator, side: float, kind: Kind) -> None:
-        self.random, self.side, self.kind = random, side, kind
-        self.hectares, self.angle = side**2 / 1e4, random.uniform(0, np.pi)  # of the streets
-        self.axis = np.arange(int(side / STEP) + 2) * STEP
+        self.random = random
+        self.side = side
+        self.kind = kind
+        self.hectares = side**2 / 1e4
+        self.angle = self.uniform(0, np.pi)  # of the streets
+        sample_count = int(side / STEP) + 2
+        self.axis = np.arange(sample_count) * STEP
         self.heights = self._hills()
         self.use = np.full(self.heights.shape, OPEN, np.int8)
-        self.roads, self.valleys = list[Road](), list[Road]()
-        for _ in range(random.poisson(1.2 * self.hectares**0.5)):
-            self._add_earthwork()
-        for x, y in self.places(0.35 * kind.roads * self.hectares):
-            self._add_platform(x, y)
-        for _ in range(random.poisson(0.1 * kind.roads + 0.6 * kind.cliffs)):
-            self._add_upper_level()
-        if self.chance(0.2):
-            self._add_valley()
-        for _ in range(random.integers(kind.roads // 2, kind.roads + 1)):
-            self._add_road()
-        roughness = self.between(0.005, 0.1) * self.noise(25).clip(0.1, 1.5)
-        self.heights += (self.noise(1) + self.noise(2.5)) * roughness * (self.use == OPEN)
+        self.roads: list[Road] = []
+        self.valleys: list[Road] = []
+        self._add_works()
+        self._roughen()
 
-    # Draws
+    # Random draws
 
-    def chance(self, share: float) -> bool:
-        return self.random.random() < share
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
 
-    def between(self, low: float, high: float) -> float:
-        """Evenly on a logarithmic scale."""
+    def uniform(self, low: float, high: float) -> float:
+        return self.random.uniform(low, high)
+
+    def log_uniform(self, low: float, high: float) -> float:
         return low * (high / low) ** self.random.random()
+
+    def sign(self) -> int:
+        return self.random.choice([-1, 1])
+
+    def street_angle(self, directions: int = 2) -> float:
+        """The streets' direction, turned by fewer than `directions` right angles."""
+        turns = self.random.integers(directions)
+        return self.angle + turns * np.pi / 2
 
     def noise(self, length: float) -> np.ndarray:
         """A smooth field with a deviation of 1, which changes over about `length` metres."""
-        knots = np.arange(-length, self.side + 2 * length, length / 2)
-        basis = np.exp(-(((self.axis[:, None] - knots) / (length / 2)) ** 2).clip(max=30))
-        basis = (basis / np.linalg.norm(basis, axis=1, keepdims=True)).astype(np.float32)
-        return basis @ self.random.standard_normal((len(knots),) * 2, np.float32) @ basis.T
+        spacing = length / 2
+        end = self.side + 2 * length
+        knots = np.arange(-length, end, spacing)
+        distances = (self.axis[:, None] - knots) / spacing
+        squares = (distances**2).clip(max=30)
+        basis = np.exp(-squares)
+        basis /= np.linalg.norm(basis, axis=1, keepdims=True)
+        basis = basis.astype(np.float32)
+        count = len(knots)
+        weights = self.random.standard_normal((count, count), np.float32)
+        return basis @ weights @ basis.T
 
-    def places(self, count: float) -> np.ndarray:
-        return self.random.uniform(0, self.side, (self.random.poisson(count), 2))
+    def places(self, mean_count: float) -> np.ndarray:
+        """Places (N, 2) that are scattered evenly over the land."""
+        count = self.random.poisson(mean_count)
+        return self.random.uniform(0, self.side, (count, 2))
 
     # Looking up
 
-    def at(self, field: np.ndarray, x: np.ndarray | float, y: np.ndarray | float) -> np.ndarray:
-        rows, columns = (np.clip(np.rint(of / STEP), 0, len(field) - 1) for of in (x, y))
+    def at(self, field: np.ndarray, x: Values, y: Values) -> np.ndarray:
+        """The field's nearest samples."""
+        last = len(field) - 1
+        rows = np.rint(x / STEP).clip(0, last)
+        columns = np.rint(y / STEP).clip(0, last)
         return field[rows.astype(int), columns.astype(int)]
 
+    def height_at(self, x: Values, y: Values) -> np.ndarray:
+        return self.at(self.heights, x, y)
+
+    def use_at(self, x: Values, y: Values) -> np.ndarray:
+        return self.at(self.use, x, y)
+
     def patch(self, x: float, y: float, angle: float, radius: float = 1e4) -> Patch:
-        rows, columns = (
-            slice(*self.axis.searchsorted([of - radius, of + radius])) for of in (x, y)
-        )
-        east, north = self.axis[rows, None] - x, self.axis[columns] - y
-        cos, sin = np.cos(angle), np.sin(angle)
-        return Patch((rows, columns), east * cos + north * sin, north * cos - east * sin)
+        rows = self._samples_near(x, radius)
+        columns = self._samples_near(y, radius)
+        east = self.axis[rows, None] - x
+        north = self.axis[columns] - y
+        cos = np.cos(angle)
+        sin = np.sin(angle)
+        along = east * cos + north * sin
+        across = north * cos - east * sin
+        return Patch((rows, columns), along, across)
+
+    def _samples_near(self, coordinate: float, radius: float) -> slice:
+        start = self.axis.searchsorted(coordinate - radius)
+        end = self.axis.searchsorted(coordinate + radius)
+        return slice(start, end)
 
     # Shaping
 
-    def level(self, patch: Patch, outside: np.ndarray, to: np.ndarray | float) -> None:
+    def level(self, patch: Patch, outside: np.ndarray, height: Values) -> None:
         """Cut and fill where `outside` is negative, with banks or retaining walls beyond."""
-        most = outside.clip(0) * self.between(0.4, 8)
-        self.heights[patch.where] = self.heights[patch.where].clip(to - most, to + most)
+        steepness = self.log_uniform(0.4, 8)
+        leeway = outside.clip(0) * steepness
+        heights = self.heights[patch.where]
+        self.heights[patch.where] = heights.clip(height - leeway, height + leeway)
 
     def _hills(self) -> np.ndarray:
-        random, relief = self.random, self.between(*self.kind.relief)
-        large = self.noise(random.uniform(60, 160))
-        if self.chance(0.4):  # sharp ridges, or ravines
-            large = random.choice([-1, 1]) * np.hypot(large, self.between(0.03, 0.4))
-        heights = large + self.noise(30) * random.uniform(0, 0.25) + self.noise(9) * 0.03
-        heights = relief * (
-            heights + self.patch(0, 0, random.uniform(0, 7)).along * random.normal(0, 0.025)
-        )
-        if self.chance(0.2 + self.kind.cliffs / 4):  # terraces
-            step, sharpness = random.uniform(0.6, 3 + relief / 2), self.between(4, 60)
-            floors, parts = np.divmod(heights / step + self.noise(50) * 0.4, 1)
-            stairs = step * (floors + (parts * sharpness).clip(0, 1))
-            heights += (stairs - heights) * (self.noise(70) + 0.7).clip(0, 1)
-        for _ in range(random.poisson(self.kind.cliffs)):  # faces, knolls and pits, with rocks
-            edge = self.noise(self.between(35, 130)) + self.noise(10) * self.between(0.02, 0.15)
-            edge += random.normal(0, 0.6)
-            heights += self.between(0.8, 12) * np.tanh(edge / self.between(0.02, 0.3))
-            rocks = abs(self.noise(random.uniform(2, 6))) * self.between(0.05, 0.9)
-            heights += rocks * np.exp(-((edge / self.between(0.2, 2)) ** 2))
+        relief = self.log_uniform(*self.kind.relief)
+        heights = relief * self._unit_hills()
+        if self.chance(0.2 + self.kind.cliffs / 4):
+            self._add_terraces(heights, relief)
+        cliff_count = self.random.poisson(self.kind.cliffs)
+        for _ in range(cliff_count):
+            self._add_cliff(heights)
         return heights
 
+    def _unit_hills(self) -> np.ndarray:
+        """Hills of three sizes on a tilted plane, with a relief of about 1."""
+        length = self.uniform(60, 160)
+        large = self.noise(length)
+        if self.chance(0.4):  # sharp ridges, or ravines
+            sign = self.sign()
+            rounding = self.log_uniform(0.03, 0.4)
+            large = sign * np.hypot(large, rounding)
+        medium = self.noise(30) * self.uniform(0, 0.25)
+        small = self.noise(9) * 0.03
+        uphill = self.uniform(0, 7)
+        slope = self.random.normal(0, 0.025)
+        plane = self.patch(0, 0, uphill).along * slope
+        return large + medium + small + plane
+
+    def _add_terraces(self, heights: np.ndarray, relief: float) -> None:
+        step = self.uniform(0.6, 3 + relief / 2)
+        sharpness = self.log_uniform(4, 60)
+        waviness = self.noise(50) * 0.4
+        floors, fractions = np.divmod(heights / step + waviness, 1)
+        risers = (fractions * sharpness).clip(0, 1)
+        stairs = step * (floors + risers)
+        strength = (self.noise(70) + 0.7).clip(0, 1)
+        heights += (stairs - heights) * strength
+
+    def _add_cliff(self, heights: np.ndarray) -> None:
+        """Faces, knolls and pits, where a random field crosses zero, with rocks along them."""
+        length = self.log_uniform(35, 130)
+        edge = self.noise(length)
+        edge += self.noise(10) * self.log_uniform(0.02, 0.15)
+        edge += self.random.normal(0, 0.6)
+        half_height = self.log_uniform(0.8, 12)
+        face_width = self.log_uniform(0.02, 0.3)
+        heights += half_height * np.tanh(edge / face_width)
+
+        rock_size = self.uniform(2, 6)
+        rocks = abs(self.noise(rock_size))
+        rocks *= self.log_uniform(0.05, 0.9)
+        distance = edge / self.log_uniform(0.2, 2)
+        heights += rocks * np.exp(-(distance**2))
+
+    def _add_works(self) -> None:
+        """What people have dug and filled. There is more of it where there are more roads."""
+        random = self.random
+        most_roads = self.kind.roads
+        earthwork_count = random.poisson(1.2 * self.hectares**0.5)
+        for _ in range(earthwork_count):
+            self._add_earthwork()
+        mean_platforms = 0.35 * most_roads * self.hectares
+        for x, y in self.places(mean_platforms):
+            self._add_platform(x, y)
+        mean_levels = 0.1 * most_roads + 0.6 * self.kind.cliffs
+        for _ in range(random.poisson(mean_levels)):
+            self._add_upper_level()
+        if self.chance(0.2):
+            self._add_valley()
+        road_count = random.integers(most_roads // 2, most_roads + 1)
+        for _ in range(road_count):
+            self._add_road()
+
+    def _roughen(self) -> None:
+        roughness = self.log_uniform(0.005, 0.1)
+        variation = self.noise(25).clip(0.1, 1.5)
+        bumps = self.noise(1) + self.noise(2.5)
+        bumps *= roughness * variation
+        is_open = self.use == OPEN
+        self.heights += bumps * is_open
+
     def _line(self, half_width: float, spread: float) -> tuple[Road, Patch]:
-        angle = self.angle + self.random.integers(2) * np.pi / 2 + self.random.normal(0, spread)
+        """A band across the land, whose direction is within about `spread` of a street's."""
+        angle = self.street_angle() + self.random.normal(0, spread)
         x, y = self.random.uniform(0.05, 0.95, 2) * self.side
-        return Road(x, y, angle, half_width), self.patch(x, y, angle)
+        line = Road(x, y, angle, half_width)
+        return line, self.patch(x, y, angle)
 
     def _add_earthwork(self) -> None:
         """A ditch, a dyke or a mound."""
-        line, (_, along, across) = self._line(self.between(0.3, 5), 0.5)
-        outside = np.hypot((abs(along) - self.between(2, 200)).clip(0), across) - line.half_width
-        height = self.between(0.3, 4)
-        rise = (height - outside * self.between(0.3, 1.2)).clip(0, height)
-        self.heights += self.random.choice([-1, 1]) * rise
+        half_width = self.log_uniform(0.3, 5)
+        _, patch = self._line(half_width, 0.5)
+        half_length = self.log_uniform(2, 200)
+        past_end = (abs(patch.along) - half_length).clip(0)
+        outside = np.hypot(past_end, patch.across) - half_width
+        height = self.log_uniform(0.3, 4)
+        steepness = self.log_uniform(0.3, 1.2)
+        rise = height - outside * steepness
+        self.heights += self.sign() * rise.clip(0, height)
 
     def _add_platform(self, x: float, y: float) -> None:
         """A yard or a garden that is raised or sunk on some sides, and ramps down on another."""
-        patch, length = (
-            self.patch(x, y, self.angle + self.random.integers(4) * np.pi / 2, 60),
-            self.between(4, 25),
-        )
-        outside = np.maximum(abs(patch.along) - length, abs(patch.across) - self.between(4, 20))
-        ramp = ((length - patch.along) / self.between(3, 25)).clip(0, 1)
-        walls = (1 - outside / self.between(0.3, 3)).clip(0, 1)
-        self.heights[patch.where] += self.random.normal(0.5, 2.3) * ramp * walls
+        angle = self.street_angle(directions=4)
+        patch = self.patch(x, y, angle, radius=60)
+        half_length = self.log_uniform(4, 25)
+        half_width = self.log_uniform(4, 20)
+        outside = patch.outside(half_length, half_width)
+        ramp_length = self.log_uniform(3, 25)
+        ramp = (half_length - patch.along) / ramp_length
+        wall_width = self.log_uniform(0.3, 3)
+        walls = 1 - outside / wall_width
+        height = self.random.normal(0.5, 2.3)
+        rise = height * ramp.clip(0, 1) * walls.clip(0, 1)
+        self.heights[patch.where] += rise
 
     def _add_upper_level(self) -> None:
         """All the land behind a retaining wall, or two that meet. From below it is like a hall."""
-        _, (_, along, across) = self._line(0, 0.05)
-        inside = self.random.choice([-1, 1]) * across + self.noise(25) * self.between(0.1, 6)
+        _, patch = self._line(0, 0.05)
+        inside = self.sign() * patch.across
+        inside += self.noise(25) * self.log_uniform(0.1, 6)
         if self.chance(0.5):
-            inside = np.minimum(inside, self.random.choice([-1, 1]) * along)
-        self.heights += self.between(2, 14) * (inside / self.between(0.3, 4)).clip(0, 1)
+            behind_second_wall = self.sign() * patch.along
+            inside = np.minimum(inside, behind_second_wall)
+        height = self.log_uniform(2, 14)
+        wall_width = self.log_uniform(0.3, 4)
+        wall = (inside / wall_width).clip(0, 1)
+        self.heights += height * wall
 
     def _add_valley(self) -> None:
         """A river, a canal or a sunken road, which roads cross on bridges."""
-        line, patch = self._line(self.between(2, 18), 0.2)
-        outside = abs(patch.across) + self.noise(25) * self.random.uniform(0, 2) - line.half_width
-        if (outside < 0).any():
-            bed = np.percentile(self.heights[outside < 0], 20) - self.random.uniform(0.5, 7)
-            self.heights = np.minimum(self.heights, bed + outside.clip(0) * self.between(0.5, 8))
-            self.heights[outside < 0] = bed
-            self.use[outside < 0] = WATER if self.chance(0.7) else ROAD
-            self.valleys.append(line)
+        half_width = self.log_uniform(2, 18)
+        valley, patch = self._line(half_width, 0.2)
+        waviness = self.noise(25) * self.uniform(0, 2)
+        outside = abs(patch.across) + waviness - half_width
+        is_inside = outside < 0
+        if not is_inside.any():
+            return
+        low_ground = np.percentile(self.heights[is_inside], 20)
+        bed = low_ground - self.uniform(0.5, 7)
+        steepness = self.log_uniform(0.5, 8)
+        banks = bed + outside.clip(0) * steepness
+        self.heights = np.minimum(self.heights, banks)
+        self.heights[is_inside] = bed
+        self.use[is_inside] = WATER if self.chance(0.7) else ROAD
+        self.valleys.append(valley)
 
     def _add_road(self) -> None:
-        road, patch = self._line(self.between(1.5, 8), 0.1)
-        outside, stations = abs(patch.across) - road.half_width, np.linspace(-1, 1, 13) * self.side
-        if any(abs(np.sin(road.angle - valley.angle)) > 0.5 for valley in self.valleys):
-            outside = np.maximum(outside, 0.5 * (self.use != OPEN))
-        else:
-            x, y = road.x + stations * np.cos(road.angle), road.y + stations * np.sin(road.angle)
-            profile = np.interp(patch.along, stations, self.at(self.heights, x, y))
-            raised = self.random.uniform(-3, 6) if self.chance(0.3) else 0
-            kerb = 0.12 * (outside < -self.random.uniform(0, 3))
-            self.level(patch, outside, profile + raised - kerb)
-        self.use[outside < 0] = ROAD
+        half_width = self.log_uniform(1.5, 8)
+        road, patch = self._line(half_width, 0.1)
+        outside = abs(patch.across) - half_width
+        # A road over a valley leaves the land as it is, so that the valley stays open below it.
+        if not any(road.crosses(valley) for valley in self.valleys):
+            self._grade_road(road, patch, outside)
+            self.use[outside < 0] = ROAD
         self.roads.append(road)
+
+    def _grade_road(self, road: Road, patch: Patch, outside: np.ndarray) -> None:
+        """Level the road from station to station, at times on an embankment or in a cutting."""
+        stations = np.linspace(-1, 1, 13) * self.side
+        x, y = step_along(road.x, road.y, road.angle, stations)
+        profile = np.interp(patch.along, stations, self.height_at(x, y))
+        if self.chance(0.3):
+            profile += self.uniform(-3, 6)
+        pavement_width = self.uniform(0, 3)
+        is_carriageway = outside < -pavement_width
+        profile[is_carriageway] -= 0.12  # the height of the kerb
+        self.level(patch, outside, profile)

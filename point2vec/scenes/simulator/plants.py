@@ -4,15 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from point2vec.scenes.simulator.land import OPEN, Land
+from point2vec.scenes.simulator.land import OPEN, Land, Values, step_along
+
+_ROUND, _CONE, _TUFT = range(3)  # the shapes of crowns; a tuft sits on a long stem
+_ALL_ROUND = np.array([1.0, 0, 0])  # the probability of each
+_MOST_TREES = 5000  # in one stand
 
 
 class Layer(NamedTuple):
     """Plants that blanket the terrain, and are sampled as it is: grass, crops or a thicket."""
 
     heights: np.ndarray
-    cover: np.ndarray  # the share of pulses that they catch
-    depth: float  # how far those get between two hits, as a share of the height
+    cover: np.ndarray  # the fraction of pulses that they catch
+    depth: float  # how far a pulse gets between two hits, as a fraction of the height
 
 
 class Plants(NamedTuple):
@@ -20,117 +24,249 @@ class Plants(NamedTuple):
     layers: list[Layer]
 
 
+class _Woods(NamedTuple):
+    field: np.ndarray  # smooth noise, which also makes the trees taller or shorter
+    is_wooded: np.ndarray  # where that noise is low
+
+
+class _Stand(NamedTuple):
+    """Trees or shrubs of one kind."""
+
+    area: float  # of all their crowns, as a multiple of the land's
+    height: float
+    shapes: np.ndarray  # the probability of each shape of crown
+    lushness: float  # hits a metre within the foliage
+    in_woods: bool
+
+
+class _Trees(NamedTuple):
+    """Each field is a column (T, 1), which broadcasts over the clumps of a tree."""
+
+    x: np.ndarray
+    y: np.ndarray
+    ground: np.ndarray
+    heights: np.ndarray
+    radii: np.ndarray  # of the crowns
+    depths: np.ndarray  # from the top of a crown to its bottom
+    is_cone: np.ndarray
+
+
 def grow(land: Land) -> Plants:
-    random = land.random
-    share = random.uniform(*land.kind.woods)
-    woods = land.noise(land.between(15, 70))
-    is_wooded = woods <= np.quantile(woods, min(share, 1))
-    lush, canopy = land.between(0.35, 7), land.between(3, 32)  # from bare twigs to rainforest
-    clumps = []
+    wooded_fraction = land.uniform(*land.kind.woods)
+    wooded_fraction = min(wooded_fraction, 1)
+    field = land.noise(land.log_uniform(15, 70))
+    is_wooded = field <= np.quantile(field, wooded_fraction)
+    woods = _Woods(field, is_wooded)
 
-    def plant(area: float, height: float, in_woods: bool, shapes: np.ndarray) -> None:
-        """Crowns with `area` times that of the land."""
-        slender = land.between(0.13, 0.4) * (1 + 3 / height)
-        places = land.places(min(area * land.side**2 / (np.pi * (slender * height) ** 2), 5000))
-        is_free = land.at(land.use, *places.T) == OPEN
-        places = places[is_free & (land.at(is_wooded, *places.T) | (not in_woods))]
-        heights = (
-            height
-            * land.at(1 + 0.2 * woods, *places.T).clip(0.5)
-            * random.uniform(0.65, 1.2, len(places))
-        )
-        clumps.append(
-            _crowns(land, places, heights, slender, shapes, lush * land.between(0.6, 1.6))
-        )
+    lushness = land.log_uniform(0.35, 7)  # from bare twigs to rainforest
+    clumps = _forest(land, woods, lushness)
+    clumps += _scattered_trees(land, woods, lushness)
+    clumps += _gardens(land, woods)
 
-    mix = random.dirichlet([0.9, 0.35, 0.2])
-    plant(land.between(0.3, 5), canopy, True, mix)
-    if land.chance(0.6):  # an understorey
-        plant(land.between(0.2, 3), max(1.5, canopy * random.uniform(0.15, 0.5)), True, _ROUND)
-    if land.chance(0.7):
-        plant(land.between(0.03, 1.5), land.between(0.5, 2), True, _ROUND)
-    for height in (land.between(8, 25), land.between(3, 9), land.between(0.7, 3)):  # in the open
-        plant(land.between(0.003, 0.15), height, False, random.dirichlet([1.5, 0.4, 0.3]))
-    lush = land.between(2, 15)  # and garden shrubs
-    plant(land.between(0.002, 0.02) * land.kind.roads, land.between(1, 4), False, _ROUND)
-    hedges = random.uniform(0, 8) * land.kind.roads * land.hectares
-    clumps += [_hedge(land, x, y) for x, y in land.places(hedges)]
     layers = [_herbs(land)]
-    if land.chance(0.15 + 0.45 * min(share, 1)):
-        layers.append(_thicket(land, (np.quantile(woods, min(share + 0.05, 1)) - woods) * 4))
+    if land.chance(0.15 + 0.45 * wooded_fraction):
+        thicket_fraction = min(wooded_fraction + 0.05, 1)
+        border = np.quantile(field, thicket_fraction)
+        inside = (border - field) * 4
+        layers.append(_thicket(land, inside))
     return Plants(np.concatenate(clumps), layers)
 
 
-_ROUND = np.array([1.0, 0, 0])  # the shares of round crowns, cones, and tufts on long stems
+def _forest(land: Land, woods: _Woods, lushness: float) -> list[np.ndarray]:
+    canopy_height = land.log_uniform(3, 32)
+    shapes = land.random.dirichlet([0.9, 0.35, 0.2])
+    area = land.log_uniform(0.3, 5)
+    canopy = _Stand(area, canopy_height, shapes, lushness, in_woods=True)
+    clumps = [_plant(land, woods, canopy)]
+    if land.chance(0.6):
+        area = land.log_uniform(0.2, 3)
+        height = canopy_height * land.uniform(0.15, 0.5)
+        height = max(1.5, height)
+        understorey = _Stand(area, height, _ALL_ROUND, lushness, in_woods=True)
+        clumps.append(_plant(land, woods, understorey))
+    if land.chance(0.7):
+        area = land.log_uniform(0.03, 1.5)
+        height = land.log_uniform(0.5, 2)
+        shrubs = _Stand(area, height, _ALL_ROUND, lushness, in_woods=True)
+        clumps.append(_plant(land, woods, shrubs))
+    return clumps
 
 
-def _crowns(
-    land: Land,
-    places: np.ndarray,
-    heights: np.ndarray,
-    slender: float,
-    shapes: np.ndarray,
-    lush: float,
-) -> np.ndarray:
-    random, count = land.random, len(places)
-    if not count:
+def _scattered_trees(land: Land, woods: _Woods, lushness: float) -> list[np.ndarray]:
+    tall = land.log_uniform(8, 25)
+    medium = land.log_uniform(3, 9)
+    low = land.log_uniform(0.7, 3)
+    clumps = []
+    for height in (tall, medium, low):
+        area = land.log_uniform(0.003, 0.15)
+        shapes = land.random.dirichlet([1.5, 0.4, 0.3])
+        stand = _Stand(area, height, shapes, lushness, in_woods=False)
+        clumps.append(_plant(land, woods, stand))
+    return clumps
+
+
+def _gardens(land: Land, woods: _Woods) -> list[np.ndarray]:
+    """Dense shrubs and hedges, of which there are more where there are more roads."""
+    roads = land.kind.roads
+    lushness = land.log_uniform(2, 15)
+    area = land.log_uniform(0.002, 0.02) * roads
+    height = land.log_uniform(1, 4)
+    shrubs = _Stand(area, height, _ALL_ROUND, lushness, in_woods=False)
+    clumps = [_plant(land, woods, shrubs)]
+    mean_hedges = land.uniform(0, 8) * roads * land.hectares
+    for x, y in land.places(mean_hedges):
+        clumps.append(_hedge(land, x, y))
+    return clumps
+
+
+def _plant(land: Land, woods: _Woods, stand: _Stand) -> np.ndarray:
+    """The clumps (M, 6) of a stand's crowns and stems."""
+    spread = land.log_uniform(0.13, 0.4)  # a crown's radius, as a fraction of the tree's height
+    spread *= 1 + 3 / stand.height
+    crown_area = np.pi * (spread * stand.height) ** 2
+    mean_count = stand.area * land.side**2 / crown_area
+    places = land.places(min(mean_count, _MOST_TREES))
+    x, y = places.T
+    can_grow = land.use_at(x, y) == OPEN
+    if stand.in_woods:
+        can_grow &= land.at(woods.is_wooded, x, y)
+    x, y = places[can_grow].T
+
+    vigour = 1 + 0.2 * land.at(woods.field, x, y)
+    heights = stand.height * vigour.clip(0.5)
+    heights = heights * land.random.uniform(0.65, 1.2, len(x))
+    lushness = stand.lushness * land.log_uniform(0.6, 1.6)
+    if not len(x):
         return np.empty((0, 6))
-    shape = random.choice(3, (count, 1), p=shapes)
-    heights, is_cone = heights[:, None], shape == 1
-    radii = heights * slender * random.uniform(0.75, 1.25, (count, 1)) * np.where(shape, 0.75, 1)
-    depths = heights * np.choose(shape, [0.7, 0.8, 0.3]) * random.uniform(0.6, 1.3, (count, 1))
-    depths = np.where(heights < 3, 1.2 * heights, depths)  # a shrub has no stem
-
-    # Larger crowns have more clumps. They lie towards the surface, and most of them on top.
-    each = int(np.clip(radii.mean() * land.between(4, 14), 3, 60))
-    size = count, each
-    down, turn = random.random(size) ** 1.4, random.uniform(0, 2 * np.pi, size)
-    outline = np.where(is_cone, down, 2 * np.sqrt(down * (1 - down)))
-    out = radii * outline * random.random(size) ** 0.3
-    clump = radii * land.between(1.2, 2.4) / each**0.5 * random.uniform(0.6, 1.3, size)
-    clump *= np.where(is_cone, 0.35 + 0.65 * down, 1)
-    thickness = clump * land.between(0.35, 1.1)
-    ground = land.at(land.heights, *places.T)[:, None]
-    x, y = places[:, :1], places[:, 1:]
-    leaves = lush * random.lognormal(0, 0.4, (count, 1))
-    z = ground + heights - down * depths - thickness
-    crowns = x + out * np.cos(turn), y + out * np.sin(turn), z, clump, thickness, leaves
-    stems = x, y, ground + heights / 3, heights / 60, heights / 2, 8.0
-    rows = [np.stack(np.broadcast_arrays(*of), -1).reshape(-1, 6) for of in (crowns, stems)]
-    return np.concatenate(rows)
+    trees = _shape_trees(land, x, y, heights, spread, stand.shapes)
+    crowns = _crowns(land, trees, lushness)
+    return np.concatenate([crowns, _stems(trees)])
 
 
-def _hedge(land: Land, x: float, y: float) -> np.ndarray:
-    angle, length = land.angle + land.random.integers(2) * np.pi / 2, land.between(3, 25)
-    height, radius = land.between(0.8, 4), land.between(0.4, 1.6)
-    along = np.arange(-length, length, radius / 2.5)
-    xs, ys = x + along * np.cos(angle), y + along * np.sin(angle)
-    heights = height * land.random.normal(1, land.between(0.01, 0.2), len(along))
-    z = land.at(land.heights, xs, ys) + heights / 2
-    rows = np.column_stack(
-        np.broadcast_arrays(xs, ys, z, radius, heights / 2, land.between(1.5, 20))
-    )
-    return rows[land.at(land.use, xs, ys) == OPEN]
+def _shape_trees(
+    land: Land, x: np.ndarray, y: np.ndarray, heights: np.ndarray, spread: float, mix: np.ndarray
+) -> _Trees:
+    random = land.random
+    column = len(heights), 1
+    heights = heights.reshape(column)
+    shapes = random.choice(3, column, p=mix)
+    radii = heights * spread
+    radii *= random.uniform(0.75, 1.25, column)
+    radii[shapes != _ROUND] *= 0.75
+    depths = heights * np.choose(shapes, [0.7, 0.8, 0.3])
+    depths *= random.uniform(0.6, 1.3, column)
+    is_shrub = heights < 3  # whose crown reaches the ground
+    depths[is_shrub] = 1.2 * heights[is_shrub]
+    x = x.reshape(column)
+    y = y.reshape(column)
+    ground = land.height_at(x, y)
+    return _Trees(x, y, ground, heights, radii, depths, is_cone=shapes == _CONE)
+
+
+def _crowns(land: Land, trees: _Trees, lushness: float) -> np.ndarray:
+    """Larger crowns have more clumps. These lie towards the surface, and most of them on top."""
+    random = land.random
+    tree_count = len(trees.heights)
+    clump_count = trees.radii.mean() * land.log_uniform(4, 14)
+    clump_count = int(np.clip(clump_count, 3, 60))
+    size = tree_count, clump_count
+
+    down = random.random(size) ** 1.4  # from 0 at the crown's top to 1 at its bottom
+    bearing = random.uniform(0, 2 * np.pi, size)
+    round_outline = 2 * np.sqrt(down * (1 - down))
+    outline = np.where(trees.is_cone, down, round_outline)
+    from_stem = trees.radii * outline
+    from_stem *= random.random(size) ** 0.3
+
+    radii = trees.radii * land.log_uniform(1.2, 2.4)
+    radii /= clump_count**0.5
+    radii = radii * random.uniform(0.6, 1.3, size)
+    taper = 0.35 + 0.65 * down
+    radii *= np.where(trees.is_cone, taper, 1)
+    half_heights = radii * land.log_uniform(0.35, 1.1)
+    leaves = lushness * random.lognormal(0, 0.4, (tree_count, 1))
+
+    x, y = step_along(trees.x, trees.y, bearing, from_stem)
+    tops = trees.ground + trees.heights
+    z = tops - down * trees.depths - half_heights
+    return _as_clumps(x, y, z, radii, half_heights, leaves)
+
+
+def _stems(trees: _Trees) -> np.ndarray:
+    z = trees.ground + trees.heights / 3
+    radii = trees.heights / 60
+    half_heights = trees.heights / 2
+    return _as_clumps(trees.x, trees.y, z, radii, half_heights, 8.0)
+
+
+def _as_clumps(*columns: Values) -> np.ndarray:
+    """Broadcast the six columns of `Plants.clumps` against each other, into rows (M, 6)."""
+    broadcast = np.broadcast_arrays(*columns)
+    return np.stack(broadcast, -1).reshape(-1, 6)
+
+
+def _hedge(land: Land, middle_x: float, middle_y: float) -> np.ndarray:
+    angle = land.street_angle()
+    half_length = land.log_uniform(3, 25)
+    height = land.log_uniform(0.8, 4)
+    radius = land.log_uniform(0.4, 1.6)
+    along = np.arange(-half_length, half_length, radius / 2.5)
+    x, y = step_along(middle_x, middle_y, angle, along)
+    unevenness = land.log_uniform(0.01, 0.2)
+    heights = height * land.random.normal(1, unevenness, len(along))
+    half_heights = heights / 2
+    z = land.height_at(x, y) + half_heights
+    leaves = land.log_uniform(1.5, 20)
+    clumps = _as_clumps(x, y, z, radius, half_heights, leaves)
+    return clumps[land.use_at(x, y) == OPEN]
 
 
 def _herbs(land: Land) -> Layer:
-    patches = (land.noise(land.between(4, 25)) + land.random.normal(-0.3, 0.8)).clip(0, 1)
-    heights = land.between(0.05, 0.9) * patches * (1 + 0.4 * land.noise(1.2)).clip(0.1)
-    cover = patches * land.between(0.1, 1)
-    for x, y in land.places(0.7 * land.hectares * (land.kind.roads == 2)):  # fields
-        where, along, across = land.patch(x, y, land.angle)
-        inside = (abs(along) < land.between(12, 70)) & (abs(across) < land.between(8, 40))
-        rows = np.cos(across * 2 * np.pi / land.between(0.8, 3.5)) > land.random.uniform(-2, 0.5)
-        crop = land.between(0.3, 2.6) * (1 + 0.07 * land.noise(3))
-        heights[where] = np.where(inside, crop, heights)
-        cover[where] = np.where(inside, rows * land.random.uniform(0.4, 0.97), cover)
-    return Layer(heights, cover * (land.use == OPEN), land.between(0.15, 0.7))
+    """Patches of grass and weeds, and fields of crops in the countryside."""
+    patch_size = land.log_uniform(4, 25)
+    patches = land.noise(patch_size)
+    patches += land.random.normal(-0.3, 0.8)
+    patches = patches.clip(0, 1)
+    heights = land.log_uniform(0.05, 0.9) * patches
+    tufts = 1 + 0.4 * land.noise(1.2)
+    heights *= tufts.clip(0.1)
+    cover = patches * land.log_uniform(0.1, 1)
+    is_rural = land.kind.roads == 2
+    if is_rural:
+        for x, y in land.places(0.7 * land.hectares):
+            _sow_field(land, x, y, heights, cover)
+    cover[land.use != OPEN] = 0
+    depth = land.log_uniform(0.15, 0.7)
+    return Layer(heights, cover, depth)
+
+
+def _sow_field(land: Land, x: float, y: float, heights: np.ndarray, cover: np.ndarray) -> None:
+    """Put a rectangle of crops, which may stand in rows, in place of the herbs."""
+    patch = land.patch(x, y, land.angle)
+    half_length = land.log_uniform(12, 70)
+    half_width = land.log_uniform(8, 40)
+    is_inside = patch.outside(half_length, half_width) < 0
+    row_spacing = land.log_uniform(0.8, 3.5)
+    phase = patch.across * 2 * np.pi / row_spacing
+    is_on_row = np.cos(phase) > land.uniform(-2, 0.5)
+    crop_height = land.log_uniform(0.3, 2.6)
+    unevenness = 1 + 0.07 * land.noise(3)
+    crop_cover = land.uniform(0.4, 0.97)
+    heights[is_inside] = crop_height * unevenness[is_inside]
+    cover[is_inside] = crop_cover * is_on_row[is_inside]
 
 
 def _thicket(land: Land, inside: np.ndarray) -> Layer:
     """Scrub or young forest, so closed that its top could pass for the ground or a roof."""
-    crowns = abs(land.noise(land.between(1.5, 6))) * land.between(0.03, 0.25)
-    swell = land.noise(land.between(8, 30)) * land.random.uniform(0.1, 0.4)
-    heights = land.between(1, 9) * (1 + swell + crowns).clip(0.1) * inside.clip(0, 1) ** 0.5
-    cover = (1 - land.between(0.003, 0.2)) * (land.use == OPEN)
-    return Layer(heights, cover, land.between(0.03, 0.3))
+    crown_size = land.log_uniform(1.5, 6)
+    crowns = abs(land.noise(crown_size))
+    crowns *= land.log_uniform(0.03, 0.25)
+    swell_length = land.log_uniform(8, 30)
+    swell = land.noise(swell_length) * land.uniform(0.1, 0.4)
+    canopy = (1 + swell + crowns).clip(0.1)
+    edge = inside.clip(0, 1) ** 0.5
+    heights = land.log_uniform(1, 9) * canopy * edge
+    gap_fraction = land.log_uniform(0.003, 0.2)
+    cover = np.where(land.use == OPEN, 1 - gap_fraction, 0)
+    depth = land.log_uniform(0.03, 0.3)
+    return Layer(heights, cover, depth)
