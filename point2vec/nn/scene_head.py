@@ -55,6 +55,9 @@ class Described(NamedTuple):
     slopes: Tensor  # (B * N, 2), of the plane through the point's neighbours
     levels: Tensor  # (B * N, H + 2): the y of the ground, of that plane and of the lowest neighbour
 
+    def select(self, rows: Tensor) -> "Described":
+        return Described._make(field.index_select(0, rows) for field in self)
+
 
 class SceneHead(nn.Module):
     """Describes the thinned points of a crop once, and then classifies any point from those.
@@ -154,16 +157,25 @@ class SceneHead(nn.Module):
 
     def classify(self, described: Described, queries: Tensor, anchors: Tensor) -> Tensor:
         """The logits (Q, classes) of any points (Q, 3 + C), given their anchors' rows (Q,)."""
-        anchor = Described._make(field.index_select(0, anchors) for field in described)
+        anchor = described.select(anchors)
         positions = queries[:, :3] / self.voxel
-        offsets = positions - anchor.positions
-        # How far the anchor's plane rises on the way to the query
-        rise = (offsets[:, ::2] * anchor.slopes).sum(1, keepdim=True)
-        heights = positions[:, 1:2] - rise - anchor.levels
-        heights = torch.cat([heights, offsets[:, 1:2], rise], dim=1)
         channels = queries[:, 3:]
-        inputs = torch.cat([channels, squash(heights)], dim=1)
-        return self.decide(anchor.features + self.from_point(inputs))
+        heights = squash(_query_heights(positions, anchor))
+        inputs = torch.cat([channels, heights], dim=1)
+        features = anchor.features + self.from_point(inputs)
+        return self.decide(features)
+
+
+def _query_heights(positions: Tensor, anchor: Described) -> Tensor:
+    """Each query's heights above its anchor's levels and above the anchor, and the plane's rise."""
+    offsets = positions - anchor.positions
+    horizontal = offsets[:, ::2]
+    vertical = offsets[:, 1:2]
+    # How far the anchor's plane rises on the way to the query
+    rise = (horizontal * anchor.slopes).sum(1, keepdim=True)
+    y = positions[:, 1:2]
+    above_levels = y - rise - anchor.levels
+    return torch.cat([above_levels, vertical, rise], dim=1)
 
 
 def fitted_weights(

@@ -36,19 +36,25 @@ class WideView(nn.Module):
 
     def forward(self, features: Tensor, layers: Tensor, places: Tensor) -> Tensor:
         """Points (B * N, F), their maps (B, L, MAP, MAP) and places (B, N, 3) -> (B * N, F)."""
-        batch_size, point_count, _ = places.shape
-        # Number the cells and the cubes through the whole batch.
-        crops = torch.arange(batch_size, device=places.device)[:, None]
-        cells = (places[..., 0] + crops * MAP**2).flatten()
-        cubes = (places[..., 1] + crops * point_count).flatten()
+        cells, cubes, _ = places.unbind(-1)
+        point_count = places.shape[1]
+        cells = _number_through_batch(cells, MAP**2)
+        cubes = _number_through_batch(cubes, point_count)
 
-        image = self._u_net(self._draw_map(features, layers, cells))
+        image = self._draw_map(features, layers, cells)
+        image = self._u_net(image)
         pixels = image.permute(0, 2, 3, 1).flatten(0, 2)
         cell_features = pixels.index_select(0, cells)
 
-        cube_means, _ = _group_means(self.to_cubes(features).relu(), cubes, len(cubes))
-        cube_features = cube_means.index_select(0, cubes)
-        return self.from_both(torch.cat([cell_features, cube_features], 1))
+        cube_features = self._cube_features(features, cubes)
+        both = torch.cat([cell_features, cube_features], 1)
+        return self.from_both(both)
+
+    def _cube_features(self, features: Tensor, cubes: Tensor) -> Tensor:
+        """For each point, the mean features of all the points in its cube."""
+        features = self.to_cubes(features).relu()
+        means, _ = _group_means(features, cubes, len(cubes))
+        return means.index_select(0, cubes)
 
     def _draw_map(self, features: Tensor, layers: Tensor, cells: Tensor) -> Tensor:
         """Join the map's layers with the mean features of each cell: (B, width, MAP, MAP)."""
@@ -69,6 +75,13 @@ class WideView(nn.Module):
             x = skips.pop() + x
             x = up(x)
         return x
+
+
+def _number_through_batch(numbers: Tensor, per_crop: int) -> Tensor:
+    """Numbers (B, N) that each crop counts from 0 -> numbers (B * N,) that no two crops share."""
+    crops = torch.arange(len(numbers), device=numbers.device)
+    offsets = crops[:, None] * per_crop
+    return (numbers + offsets).flatten()
 
 
 def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Module:

@@ -66,7 +66,8 @@ def _print_changes(before: np.ndarray, after: np.ndarray, names: Sequence[str]) 
     changed = SAMPLE - np.trace(counts)
     fraction = changed / SAMPLE
     print(f"Of {SAMPLE:,} sampled points, {changed:,} ({fraction:.1%}) changed class:")
-    table = [("from, to", *names)]
+    header = "from, to", *names
+    table = [header]
     for name, row in zip(names, counts, strict=True):
         table.append((name, *row))
     print(aligned(as_percentages(table)))

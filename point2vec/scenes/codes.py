@@ -37,14 +37,16 @@ def count_codes(codes: np.ndarray) -> Counter[int]:
 
 def count_pairs(first: np.ndarray, second: np.ndarray) -> Counter[tuple[int, int]]:
     """Each pair is viewed as one number, since numbers sort far faster than rows."""
-    pairs = np.stack([first, second], axis=1).astype(np.int32)
+    pairs = np.stack([first, second], axis=1)
+    pairs = pairs.astype(np.int32)
     numbers = pairs.view(np.int64)
     numbers, counts = np.unique(numbers, return_counts=True)
-    distinct = numbers.view(np.int32).reshape(-1, 2)
-    counter: Counter[tuple[int, int]] = Counter()
-    for pair, count in zip(distinct.tolist(), counts.tolist(), strict=True):
-        counter[tuple(pair)] = count
-    return counter
+    halves = numbers.view(np.int32)
+    pairs = halves.reshape(-1, 2)
+    firsts, seconds = pairs.T.tolist()
+    keys = zip(firsts, seconds, strict=True)
+    items = zip(keys, counts.tolist(), strict=True)
+    return Counter(dict(items))
 
 
 def is_noise(class_name: str) -> bool:

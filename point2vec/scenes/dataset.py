@@ -143,9 +143,9 @@ class SceneSet(Split):
 
     def _rows_by_class(self) -> Iterator[tuple[int, int, np.ndarray]]:
         """A tile's index, a class, and the rows of that class in one piece of the tile."""
-        has_labels = self.class_counts().any(1)
+        counts = self.class_counts()
         for tile_index, tile in enumerate(self.tiles):
-            if not has_labels[tile_index]:
+            if not counts[tile_index].any():
                 continue
             class_codes = self.codes_in(tile)
             for piece in tile.pieces():

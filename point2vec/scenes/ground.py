@@ -192,7 +192,8 @@ def _rasters(tile: Tile, names: list[str], corner: np.ndarray, end: np.ndarray) 
     """The tile's arrays of these names over a rectangle of cells. Empty cells are infinite."""
     numbers, cells = cells_within(tile, corner, end - 1)
     rows, columns = (cells - corner).T
-    shape = len(names), *(end - corner)
+    row_count, column_count = end - corner
+    shape = len(names), row_count, column_count
     rasters = np.full(shape, np.inf, np.float32)
     for raster, name in zip(rasters, names, strict=True):
         raster[rows, columns] = tile.array(name)[numbers]
@@ -236,8 +237,11 @@ def _lower_along_slopes(climbs: np.ndarray, lows: np.ndarray, step: float) -> No
             i = row if down > 0 else rows - 1 - row
             for column in range(1, columns):
                 j = column if right > 0 else columns - 1 - column
-                _lower_from(climbs, lows, step, (i - down, j), (i, j))
-                _lower_from(climbs, lows, step, (i, j - right), (i, j))
+                cell = i, j
+                in_previous_row = i - down, j
+                in_previous_column = i, j - right
+                _lower_from(climbs, lows, step, in_previous_row, cell)
+                _lower_from(climbs, lows, step, in_previous_column, cell)
 
 
 @subroutine

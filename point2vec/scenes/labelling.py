@@ -58,9 +58,10 @@ def _background_code(tile: Tile) -> int | None:
 def _floor_codes(tile: Tile, cell: np.ndarray) -> np.ndarray:
     """The codes of the lowest points in the lowest cell around this one."""
     centre = (cell + 0.5) * tile.cell_size
-    around = surroundings(tile, centre, _AROUND * tile.cell_size)
-    lows = tile.array("cell_lows")[around.numbers]
-    lowest_cell = around.numbers[lows.argmin()]
+    radius = _AROUND * tile.cell_size
+    nearby = surroundings(tile, centre, radius).numbers
+    lows = tile.array("cell_lows")[nearby]
+    lowest_cell = nearby[lows.argmin()]
     voxel_range = tile.array("cell_starts")[lowest_cell : lowest_cell + 2]
     start, end = tile.array("voxel_starts")[voxel_range]
     heights = tile.array("points")[start:end, 2]

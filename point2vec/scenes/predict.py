@@ -141,9 +141,8 @@ class SceneRunner:
             patch_features = self.encoder(patches).final
             features = interpolate(patches.centres, patch_features, points[..., :3])
             for crop, point_features in zip(crops, features, strict=True):
-                # One query for each voxel, whose row is the voxel's number
-                by_voxel = crop._replace(starts=crop.voxels, ends=crop.voxels + 1)
-                yield by_voxel, partial(look_up, point_features)
+                compute = partial(look_up, point_features)
+                yield _by_voxel(crop), compute
 
         return self._blend(tile, run_network, tile.voxel_count, self.encoder.width)
 
@@ -231,6 +230,11 @@ def _inference_on(device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             settings.enter_context(torch.cuda.device(device))
         yield
+
+
+def _by_voxel(crop: Crop) -> Crop:
+    """The crop with one query for each voxel, whose row is the voxel's number."""
+    return crop._replace(starts=crop.voxels, ends=crop.voxels + 1)
 
 
 def _features_in_pieces(features: Averages, voxels: np.ndarray) -> Iterator[np.ndarray]:

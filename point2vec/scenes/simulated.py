@@ -189,7 +189,8 @@ class SimulatedBatches(CropBatches):
 
     def _two_views(self, number: int) -> tuple[Example, Example]:
         """A real crop as the student sees it, thinned, and as the teacher sees it, whole."""
-        random = np.random.default_rng([self.seed, _REAL_CROP_STREAM, number])
+        seed = self.seed, _REAL_CROP_STREAM, number
+        random = np.random.default_rng(seed)
         tile, row = self.any_point(random)
         centre = tile.array("points")[row, :2]
         fraction = _LEAST_LEFT ** random.random()

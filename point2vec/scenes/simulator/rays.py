@@ -266,16 +266,18 @@ def _sample(field: np.ndarray, x: float, y: float) -> float:
     last = len(field) - 1.001
     x = min(max(x, 0.0), last)
     y = min(max(y, 0.0), last)
-    i = int(x)
-    j = int(y)
-    near = _between(field[i, j], field[i, j + 1], y - j)
-    far = _between(field[i + 1, j], field[i + 1, j + 1], y - j)
-    return _between(near, far, x - i)
+    row = int(x)
+    near = _along_row(field, row, y)
+    far = _along_row(field, row + 1, y)
+    return near + (x - row) * (far - near)
 
 
 @subroutine
-def _between(first: float, second: float, fraction: float) -> float:
-    return first + fraction * (second - first)
+def _along_row(field: np.ndarray, row: int, y: float) -> float:
+    column = int(y)
+    left = field[row, column]
+    right = field[row, column + 1]
+    return left + (y - column) * (right - left)
 
 
 @subroutine
@@ -294,9 +296,13 @@ def _bounds(solid: np.ndarray) -> tuple[float, float, float, float]:
     sin = abs(np.sin(angle))
     east = cos * length + sin * width
     north = sin * length + cos * width
-    swing = abs(tilt) * width + abs(grade) * length
-    ridge = top + min(rise, pitch * width)
-    return east, north, bottom - swing, ridge + swing
+    swing_across = abs(tilt) * width
+    swing_along = abs(grade) * length
+    swing = swing_across + swing_along
+    roof_height = min(rise, pitch * width)
+    low = bottom - swing
+    high = top + roof_height + swing
+    return east, north, low, high
 
 
 @subroutine

@@ -165,7 +165,8 @@ def _mirror_image(land: Land, echoes: np.ndarray) -> np.ndarray:
     offsets = echoes[:, :2] - centre
     radius = land.log_uniform(1, 6)
     is_near = np.hypot(*offsets.T) < radius
-    is_mirrored = land.random.random(len(echoes)) < land.log_uniform(0.03, 0.5)
+    draws = land.random.random(len(echoes))
+    is_mirrored = draws < land.log_uniform(0.03, 0.5)
     ghost = echoes[is_near & is_mirrored]
     x, y, z = ghost[:, :3].T
     mirrored_z = 2 * land.height_at(x, y) - z
