@@ -36,7 +36,7 @@ COMMANDS = {
     "visualize": ("visualize", "pictures of features, parts, classes, errors or embeddings"),
     "export": ("export", "write safetensors or ONNX"),
     "inspect": ("inspect", "what a folder, file or checkpoint holds, and what is wrong with it"),
-    "doctor": ("inspect", "versions, devices, and each back end checked and timed"),
+    "doctor": ("doctor", "versions, devices, and each back end checked and timed"),
 }
 HELP = (
     "usage: point2vec COMMAND [OPTIONS]\n\nSelf-supervised learning on point clouds.\n\n"
@@ -73,29 +73,38 @@ def _tidying_up_on_signals() -> Iterator[None]:
     """Python would end at once, and leave its temporary files behind."""
     endings = [signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)]
     is_main = threading.current_thread() is threading.main_thread()
-    ours = {number for number in endings if is_main and signal.getsignal(number) == signal.SIG_DFL}
-    for number in ours:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    handled = set()
+    for number in endings:
+        if is_main and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _exit_on_signal)
+            handled.add(number)
     try:
         yield
     finally:
-        for number in ours:
+        for number in handled:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _exit_on_signal(number: int, frame: object) -> NoReturn:
+    sys.exit(128 + number)
 
 
 def _format_warning(
     message: Warning | str, category: type[Warning], filename: str, lineno: int, line: object = None
 ) -> str:
-    origin = "" if issubclass(category, Point2VecWarning) else f" ({filename}:{lineno})"
-    return f"warning: {message}{origin}\n"
+    if issubclass(category, Point2VecWarning):
+        return f"warning: {message}\n"
+    return f"warning: {message} ({filename}:{lineno})\n"
 
 
 def model_path(text: str) -> Path:
     """A run's folder becomes its checkpoint. A shipped model wins over a folder of its name."""
     from point2vec.model.loading import shipped_models  # imports torch
 
+    if text in shipped_models():
+        return Path(text)
     try:
-        return Path(text) if text in shipped_models() else chosen_checkpoint(text)
+        return chosen_checkpoint(text)
     except UserError as error:
         raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from error
 
@@ -119,7 +128,10 @@ def share(text: str) -> float:
 
 
 def column(text: str) -> int | str:
-    return int(text) if text.removeprefix("-").isdecimal() else text
+    """An index, which may count from the end, or else a name."""
+    if text.removeprefix("-").isdecimal():
+        return int(text)
+    return text
 
 
 class Parser(argparse.ArgumentParser):
@@ -130,7 +142,9 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         unknown = message.removeprefix("unrecognized arguments: ").split()[0]
-        hint = did_you_mean(unknown, self._option_string_actions) if unknown[0] == "-" else ""
+        hint = ""
+        if unknown.startswith("-"):
+            hint = did_you_mean(unknown, self._option_string_actions)
         raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
 
     def add_shared(self, *names: str) -> None:

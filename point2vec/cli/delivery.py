@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,188 +28,292 @@ from point2vec.formats.scan_writing import (
 from point2vec.scenes import receipts
 from point2vec.scenes.codes import Keeping
 from point2vec.scenes.model import SceneModel
-from point2vec.scenes.predict import Classified
+from point2vec.scenes.predict import Classified, SceneRunner
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.display import aligned, as_percentages, progress
 from point2vec.utils.errors import require
 from point2vec.utils.files import write_json
 
+_COPC = ".copc.laz"
+_RECORD_KEYS = {"path", "status", "points"}
 Record = dict[str, Any]
 
 
 def add_delivery_arguments(parser: Parser) -> None:
     parser.add_shared("--unit")
-    add = parser.add_argument_group("for scenes").add_argument
-    add("--confidence", action="store_true", help="also write the class's probability")
-    add("--keep", type=_codes, action="extend", metavar="2,9", help="also keep these codes")
-    add("--reclassify", action="store_true", help="keep no code, not even one of no class")
-    add("--resume", action="store_true", help="skip the tiles that are finished")
-    add("--shard", type=_shard, metavar="I/N", help="take the Ith of N shares of the tiles")
+    group = parser.add_argument_group("for scenes")
+    group.add_argument(
+        "--confidence", action="store_true", help="also write the class's probability"
+    )
+    group.add_argument(
+        "--keep", type=_codes, action="extend", metavar="2,9", help="also keep these codes"
+    )
+    group.add_argument(
+        "--reclassify", action="store_true", help="keep no code, not even one of no class"
+    )
+    group.add_argument("--resume", action="store_true", help="skip the tiles that are finished")
+    group.add_argument(
+        "--shard", type=_shard, metavar="I/N", help="take the Ith of N shares of the tiles"
+    )
 
 
 def _codes(text: str) -> list[int]:
-    return [whole(code) for code in re.split(r"[\s,;]+", text.strip("[] "))]
+    words = re.split(r"[\s,;]+", text.strip("[] "))
+    return [whole(word) for word in words]
 
 
 def _shard(text: str) -> tuple[int, int]:
-    """Clusters count from 0 or from 1, so 0 is the same share as N."""
-    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.replace(" ", ""))
-    if not found or not int(found[2]) or int(found[1]) > int(found[2]):
-        raise argparse.ArgumentTypeError(f"{text!r} is no share such as 3/16")
-    return (int(found[1]) - 1) % int(found[2]), int(found[2])
+    """The shard's index from 0, and the count. Clusters count from 0 or 1, so 0 means N."""
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.replace(" ", ""))
+    if match:
+        number = int(match[1])
+        count = int(match[2])
+        if count > 0 and number <= count:
+            return (number - 1) % count, count
+    raise argparse.ArgumentTypeError(f"{text!r} is no share such as 3/16")
 
 
 def classify_delivery(model: SceneModel, options: argparse.Namespace) -> None:
     for flag in ("confidence", "resume"):
-        require(options.output or not getattr(options, flag), f"--{flag} needs an output: -o.")
-    classes = model.manifest.scene_classes or {}
-    keeping = Keeping(classes, tuple(sorted({*(options.keep or ())})), options.reclassify)
-    everything, targets = _find(options)
-    first, step = options.shard or (0, 1)
-    tiles, settings = everything.paths[first::step], _settings(model, keeping, options)
-
-    inputs = [options.checkpoint, *everything.paths]
-    may_replace = options.overwrite or (options.resume and _is_a_report(options.json))
-    Outputs(inputs, "predict", may_replace).claim(options.json)
-    outputs, records = Outputs(inputs, "predict", options.overwrite), dict[Path, Record]()
-    for tile in progress(tiles, "Checking"):
-        target = targets.get(tile)
-        records[tile] = {"path": str(tile), "output": target and str(target), "points": {}}
-        if target and options.resume and (done := _finished(tile, target, settings)):
-            records[tile] |= done | {"status": "skipped"}
-        elif target:
-            _claim(outputs, tile, target, options.resume)
-            require_room(model.codes, tile, target)
-    left = [tile for tile in tiles if "status" not in records[tile]]
-
-    def classify(tile: Path) -> Record:
-        """Read, run and write."""
-        writer = ScanWriter(tile, reading, targets[tile]) if targets else None
-        result = runner.classify(tile, reading, keeping)
-        record = _record(result, model.codes)
-        if writer is not None:
-            receipt = {"source": receipts.digest_of(tile), "settings": settings, "record": record}
-            confidence = result.confidence if options.confidence else None
-            with receipts.writing(targets[tile], receipt) as draft:
-                writer.write(draft, result.codes, confidence, result.finite)
-        return record
-
-    keep_freed_memory()
-    os.environ.setdefault("RAYON_NUM_THREADS", str(torch.get_num_threads()))  # those of lazrs
-    reading = replace(everything.options, in_threads=True)
-    runner, problems = model.runner(options.batch_size), dict[Path, str]()
-    files = replace(everything, paths=left, others=len(everything.paths) - len(left))
+        if getattr(options, flag):
+            require(options.output, f"--{flag} needs an output: -o.")
+    delivery = _Delivery(model, options)
+    delivery.claim_outputs()
+    problems: dict[Path, str] = {}
     try:
-        for tile, record in files.each(classify, "Classifying", problems):
-            records[tile] |= record | {"status": "classified"}
-            listed = ", ".join(f"{name} {count:,}" for name, count in record["points"].items())
-            print(f"{tile}: {listed}" + (f". Wrote {targets[tile]}" if targets else ""), flush=True)
+        delivery.classify_pending(problems)
     finally:  # also when a tile has failed, or the job is ended
-        for tile, error in problems.items():
-            records[tile] |= {"status": "failed", "error": error}
-        report = [{"status": "pending"} | record for record in records.values()]
-        _print_summary(report, is_saved=bool(targets))
+        report = delivery.report(problems)
+        _print_summary(report, is_saved=bool(delivery.targets))
         if options.json:
             write_json(options.json, report)
 
 
-def _find(options: argparse.Namespace) -> tuple[CloudFiles, dict[Path, Path]]:
-    """All tiles, of whichever shard, and the file that each is written to."""
-    output, given = options.output, options.paths
-    is_folder = output is not None and (output.is_dir() or not output.suffix)
-    is_earlier = earlier_outputs("predict", options.json)
-    files = CloudFiles.find(
-        given, options, lambda x: is_earlier(x) or (is_folder and _is_below(x, output, given))
-    ).without_predictions(given)
+class _Delivery:
+    """The tiles of one shard, and a record of what has become of each."""
+
+    def __init__(self, model: SceneModel, options: argparse.Namespace) -> None:
+        self.model = model
+        self.options = options
+        classes = model.manifest.scene_classes or {}
+        kept_codes = sorted(set(options.keep or ()))
+        self.keeping = Keeping(classes, tuple(kept_codes), options.reclassify)
+        self.files = _find_tiles(options)  # of all shards
+        self.targets = _targets(self.files.paths, options)
+        self.settings = _digest_of_settings(model, self.keeping, options)
+        self.records: dict[Path, Record] = {}
+
+    def claim_outputs(self) -> None:
+        """Refuse what would be overwritten, and find the tiles that are finished."""
+        options = self.options
+        inputs = [options.checkpoint, *self.files.paths]
+        may_replace_report = options.overwrite or (options.resume and _is_a_report(options.json))
+        Outputs(inputs, "predict", may_replace_report).claim(options.json)
+        outputs = Outputs(inputs, "predict", options.overwrite)
+        first, step = options.shard or (0, 1)
+        tiles = self.files.paths[first::step]
+        for tile in progress(tiles, "Checking"):
+            record: Record = {"status": "pending", "path": str(tile), "output": None, "points": {}}
+            self.records[tile] = record
+            target = self.targets.get(tile)
+            if target is None:
+                continue
+            record["output"] = str(target)
+            finished = None
+            if options.resume:
+                finished = _finished_record(tile, target, self.settings)
+            if finished:
+                record |= finished
+                record["status"] = "skipped"
+            else:
+                _claim(outputs, tile, target, options.resume)
+                require_room(self.model.codes, tile, target)
+
+    def classify_pending(self, problems: dict[Path, str]) -> None:
+        keep_freed_memory()
+        threads = torch.get_num_threads()
+        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # those of lazrs
+        runner = self.model.runner(self.options.batch_size)
+        pending = [tile for tile, record in self.records.items() if record["status"] == "pending"]
+        others = len(self.files.paths) - len(pending)
+        files = replace(self.files, paths=pending, others=others)
+        classify = partial(self._classify, runner)
+        for tile, record in files.each(classify, "Classifying", problems):
+            self.records[tile] |= record
+            self.records[tile]["status"] = "classified"
+            counts = ", ".join(f"{name} {count:,}" for name, count in record["points"].items())
+            line = f"{tile}: {counts}"
+            if self.targets:
+                line += f". Wrote {self.targets[tile]}"
+            print(line, flush=True)
+
+    def _classify(self, runner: SceneRunner, tile: Path) -> Record:
+        """Read one tile, run the model on it, and write the result."""
+        reading = replace(self.files.options, in_threads=True)
+        writer = None
+        if self.targets:
+            writer = ScanWriter(tile, reading, self.targets[tile])
+        result = runner.classify(tile, reading, self.keeping)
+        record = _record(result, self.model.codes)
+        if writer is not None:
+            source = receipts.digest_of(tile)
+            receipt = {"source": source, "settings": self.settings, "record": record}
+            confidence = result.confidence if self.options.confidence else None
+            with receipts.writing(self.targets[tile], receipt) as temp_path:
+                writer.write(temp_path, result.codes, confidence, result.finite)
+        return record
+
+    def report(self, problems: dict[Path, str]) -> list[Record]:
+        for tile, error in problems.items():
+            self.records[tile] |= {"status": "failed", "error": error}
+        return list(self.records.values())
+
+
+def _names_a_folder(output: Path | None) -> bool:
+    return output is not None and (output.is_dir() or not output.suffix)
+
+
+def _find_tiles(options: argparse.Namespace) -> CloudFiles:
+    is_earlier_report = earlier_outputs("predict", options.json)
+    has_output_folder = _names_a_folder(options.output)
+
+    def is_output(path: Path) -> bool:
+        if is_earlier_report(path):
+            return True
+        return has_output_folder and _is_in_output_folder(path, options.output, options.paths)
+
+    files = CloudFiles.find(options.paths, options, is_output)
+    return files.without_predictions(options.paths)
+
+
+def _targets(tiles: list[Path], options: argparse.Namespace) -> dict[Path, Path]:
+    """The file that each tile is written to."""
+    output = options.output
     if output is None:
-        return files, {}
-    if is_folder:
-        targets = {x: _named(place) for x, place in mirrored(files.paths, given, output).items()}
+        return {}
+    if _names_a_folder(output):
+        places = mirrored(tiles, options.paths, output)
+        targets = {tile: _output_name(place) for tile, place in places.items()}
         for target, count in Counter(targets.values()).items():
             require(count == 1, f"{target}: is named for two outputs. Rename an input.")
-        return files, targets
+        return targets
     require(
         output.suffix.lower() in OUTPUT_SUFFIXES,
         f"{output}: a scene is written as .laz, .las or .txt. "
         "For a folder of that name, make it first.",
     )
-    count = len(files.paths)
+    count = len(tiles)
     require(count == 1, f"{output}: is one file, for {count} inputs. Name a folder.")
-    return files, {files.paths[0]: output}
+    return {tiles[0]: output}
 
 
-def _is_below(path: Path, folder: Path, given: list[Path]) -> bool:
+def _is_in_output_folder(path: Path, folder: Path, named: list[Path]) -> bool:
     """Whether it lies in an output folder within the inputs, and so is an earlier output."""
-    real = Path(os.path.realpath(folder))
-    is_input = any(one.resolve().is_relative_to(real) for one in given)
-    return not is_input and path.parent.resolve().is_relative_to(real)
+    real_folder = Path(os.path.realpath(folder))
+    for source in named:
+        if source.resolve().is_relative_to(real_folder):
+            return False
+    return path.parent.resolve().is_relative_to(real_folder)
 
 
-def _named(place: Path) -> Path:
+def _output_name(place: Path) -> Path:
     """A scan of another format keeps its suffix before .laz."""
-    name = place.name if is_las(place) else f"{place.name}.laz"
-    if name.lower().endswith(".copc.laz"):  # which the output no longer is
-        name = name[: -len(".copc.laz")] + place.suffix
+    name = place.name
+    if not is_las(place):
+        name += ".laz"
+    if name.lower().endswith(_COPC):  # which the output no longer is
+        name = name[: -len(_COPC)] + place.suffix
     return place.with_name(name)
 
 
-def _settings(model: SceneModel, keeping: Keeping, options: argparse.Namespace) -> str:
-    """A digest of all that decides the output, apart from the tile."""
-    weights = {name: weight.cpu().contiguous() for name, weight in model.state_dict().items()}
+def _digest_of_settings(model: SceneModel, keeping: Keeping, options: argparse.Namespace) -> str:
+    """Of all that decides the output, apart from the tile."""
+    weights = {}
+    for name, weight in model.state_dict().items():
+        weights[name] = weight.cpu().contiguous()
     flags = keeping, options.confidence, options.unit, options.columns
-    return hashlib.sha256(save(weights) + f"{model.manifest.to_json()}{flags}".encode()).hexdigest()
+    digest = hashlib.sha256(save(weights))
+    digest.update(model.manifest.to_json().encode())
+    digest.update(str(flags).encode())
+    return digest.hexdigest()
 
 
-def _finished(tile: Path, target: Path, settings: str) -> Record | None:
+def _finished_record(tile: Path, target: Path, settings: str) -> Record | None:
+    """The record in the output's receipt, if it was made from this tile with these settings."""
     receipt = receipts.receipt_of(target) or {}
+    if receipt.get("settings") != settings:
+        return None
     with suppress(OSError):  # reading the tile reports it
-        if receipt.get("settings") == settings and receipt["source"] == receipts.digest_of(tile):
+        if receipt["source"] == receipts.digest_of(tile):
             return receipt["record"]
     return None
 
 
 def _claim(outputs: Outputs, tile: Path, target: Path, resumes: bool) -> None:
-    other = "has changed, or was made from another tile or model, or with other flags"
-    outputs.claim_scan(target, other if resumes else "exists (--resume skips finished tiles)")
+    why_not = "exists (--resume skips finished tiles)"
+    if resumes:
+        why_not = "has changed, or was made from another tile or model, or with other flags"
+    outputs.claim_scan(target, why_not)
     for waveforms, copy in waveform_files(tile, target).items():
-        if not copy.is_file() or receipts.digest_of(copy) != receipts.digest_of(waveforms):
+        is_copied = copy.is_file() and receipts.digest_of(copy) == receipts.digest_of(waveforms)
+        if not is_copied:
             outputs.claim_scan(copy, "exists")
 
 
 def _is_a_report(path: Path | None) -> bool:
     """The machine that resumes may not have the marks of the one that began."""
+    if path is None:
+        return False
     with suppress(OSError, ValueError, TypeError, AttributeError):
-        records = json.loads(Path(str(path)).read_bytes())
-        return all(record.keys() >= {"path", "status", "points"} for record in records)
+        records = json.loads(path.read_bytes())
+        return all(record.keys() >= _RECORD_KEYS for record in records)
     return False
 
 
 def _record(result: Classified, codes: dict[str, int]) -> Record:
-    changes = [{"from": a, "to": b, "points": n} for (a, b), n in sorted(result.changes.items())]
-    totals = Counter[int]()
-    for change in changes:
-        totals[change["to"]] += change["points"]
+    changes = []
+    totals: Counter[int] = Counter()
+    for (old, new), count in sorted(result.changes.items()):
+        changes.append({"from": old, "to": new, "points": count})
+        totals[new] += count
+    kept = {}
+    for code, count in sorted(result.kept.items()):
+        kept[str(max(code, 0))] = count
     return {
         "points": {name: totals[code] for name, code in codes.items()},
-        "kept": {str(max(code, 0)): count for code, count in sorted(result.kept.items())},
+        "kept": kept,
         "changes": changes,
         "unit": result.unit or UNSTATED.name,
     }
 
 
 def _print_summary(report: list[Record], is_saved: bool) -> None:
-    counts = Counter[tuple[int, int | str]]()
+    changed: Counter[tuple[int, int]] = Counter()
+    kept: Counter[int] = Counter()
     for record in report:
-        counts.update({(x["from"], x["to"]): x["points"] for x in record.get("changes", ())})
-        counts.update({(int(code), "kept"): n for code, n in record.get("kept", {}).items()})
-    if counts:
-        columns = [*sorted({new for _, new in counts if new != "kept"}), "kept"]
-        header = ["from code", *(new if new == "kept" else f"to {new}" for new in columns)]
-        olds = sorted({old for old, _ in counts})
-        rows = [[str(old), *(counts[old, new] for new in columns)] for old in olds]
-        print(aligned(as_percentages([header, *rows])))
+        for change in record.get("changes", ()):
+            changed[change["from"], change["to"]] += change["points"]
+        for code, count in record.get("kept", {}).items():
+            kept[int(code)] += count
+    has_points = bool(changed or kept)
+    if has_points:
+        table = _table_of_changes(changed, kept)
+        print(aligned(as_percentages(table)))
     outcomes = Counter(record["status"] for record in report)
     if len(report) != 1 or "skipped" in outcomes:
-        print(f"Tiles: {', '.join(f'{n:,} {status}' for status, n in outcomes.items()) or 'none'}")
-    if counts and not is_saved:
+        listed = ", ".join(f"{count:,} {status}" for status, count in outcomes.items())
+        print(f"Tiles: {listed or 'none'}")
+    if has_points and not is_saved:
         print("No classes were saved. Add -o FILE.laz or -o FOLDER for that.")
+
+
+def _table_of_changes(changed: Counter[tuple[int, int]], kept: Counter[int]) -> list[list[Any]]:
+    """A row for each code that points had, and a column for each code that they got."""
+    old_codes = {old for old, _ in changed} | set(kept)
+    new_codes = sorted({new for _, new in changed})
+    titles = [f"to {new}" for new in new_codes]
+    rows: list[list[Any]] = [["from code", *titles, "kept"]]
+    for old in sorted(old_codes):
+        counts = [changed[old, new] for new in new_codes]
+        rows.append([str(old), *counts, kept[old]])
+    return rows

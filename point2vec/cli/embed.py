@@ -20,6 +20,7 @@ from point2vec.utils.errors import warn
 from point2vec.utils.files import replacing, write_csv
 
 INDEX_SUFFIX = ".paths.csv"  # of the table beside an .npy file that says which rows are whose
+_KEY_COLUMNS = {"cloud": [], "patch": ["x", "y", "z"], "point": ["row"]}
 Per = Literal["cloud", "patch", "point"]
 Shape = tuple[int, ...]
 
@@ -40,102 +41,150 @@ def embed_parser() -> Parser:
 
 def run_embed(arguments: list[str]) -> None:
     options = embed_parser().parse_args(arguments)
-    output, suffix = options.output, options.output.suffix.lower()
+    output = options.output
+    suffix = output.suffix.lower()
     require_suffix(output, [".npz", ".npy", ".csv"])
-    targets = [output, output.with_suffix(INDEX_SUFFIX)] if suffix == ".npy" else [output]
-    files = CloudFiles.find(options.paths, options, earlier_outputs("embed", *targets))
-    Outputs([options.checkpoint, *files.paths], "embed", options.overwrite).claim(*targets)
+    targets = [output]
+    if suffix == ".npy":
+        targets.append(output.with_suffix(INDEX_SUFFIX))
+    is_output = earlier_outputs("embed", *targets)
+    files = CloudFiles.find(options.paths, options, is_output)
+    inputs = [options.checkpoint, *files.paths]
+    Outputs(inputs, "embed", options.overwrite).claim(*targets)
 
-    if options.batch_size and options.per != "cloud":
-        warn(f"--batch_size has no effect: --per {options.per} takes one cloud at a time.")
-    embeddings = embed_files(load_model(options), files, options.per, options.batch_size or 32)
-    shape = (_write_csv if suffix == ".csv" else _write_arrays)(embeddings, options.per, output)
-    print(f"Wrote embeddings {shape} to {' and '.join(map(str, targets))}")
+    per = options.per
+    if options.batch_size and per != "cloud":
+        warn(f"--batch_size has no effect: --per {per} takes one cloud at a time.")
+    model = load_model(options)
+    embeddings = embed_files(model, files, per, options.batch_size or 32)
+    if suffix == ".csv":
+        shape = _write_csv(embeddings, per, output)
+    else:
+        shape = _write_arrays(embeddings, per, output)
+    written = " and ".join(map(str, targets))
+    print(f"Wrote embeddings {shape} to {written}")
 
 
 class Embedding(NamedTuple):
-    """One file's share of the arrays."""
+    """One file's part of the arrays."""
 
     path: Path
     features: np.ndarray  # (1, D) for the cloud, (1, P, C) for its patches or (N, C) for its points
     centres: np.ndarray | None = None  # (P, 3)
-    first: int = 0  # a scene comes in pieces, and this is the row at which one begins
+    first_row: int = 0  # a scene comes in pieces, and this is where a piece begins
 
 
 def embed_files(model: Model, files: CloudFiles, per: Per, batch_size: int) -> Iterator[Embedding]:
     if per != "point":
         model.manifest.require_objects(f"--per {per}")
     if isinstance(model, SceneModel):
-        features_of = partial(model.runner().embed, options=files.options, by_row=True)
-        for path, (_, pieces) in files.each(features_of, "Embedding"):
-            first = 0
-            for piece in pieces:
-                yield Embedding(path, piece, first=first)
-                first += len(piece)
+        yield from _embed_scenes(model, files)
     elif per == "cloud":
         for path, vector in files.rows(model, model.embed, batch_size):
             yield Embedding(path, vector[None])
+    elif per == "patch":
+        for path, cloud in files.read(model, "Embedding"):
+            features, centre_rows = model.embed_patches(cloud)
+            centres = cloud.points[centre_rows]
+            yield Embedding(path, features[None], centres)
     else:
         for path, cloud in files.read(model, "Embedding"):
-            if per == "patch":
-                features, rows = model.embed_patches(cloud)
-                yield Embedding(path, features[None], cloud.points[rows])
-            else:
-                yield Embedding(path, by_file_row(model.embed_points(cloud), cloud.finite, np.nan))
+            features = model.embed_points(cloud)
+            features = by_file_row(features, cloud.finite, np.nan)
+            yield Embedding(path, features)
 
 
-# They are written as they are computed, so that memory does not grow.
+def _embed_scenes(model: SceneModel, files: CloudFiles) -> Iterator[Embedding]:
+    embed = partial(model.runner().embed, options=files.options, by_row=True)
+    for path, (_, pieces) in files.each(embed, "Embedding"):
+        first_row = 0
+        for piece in pieces:
+            yield Embedding(path, piece, first_row=first_row)
+            first_row += len(piece)
+
+
+# Embeddings are written as they are computed, so that memory does not grow.
+
+
+class _Spool:
+    """Holds the rows in a temporary file, since an .npy file must begin with its shape."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.shape: Shape = ()
+        self.paths: list[str] = []
+        self.offsets = [0]  # where each file's rows begin, and where the last file's end
+        self.centres: list[Any] = []
+
+    def add(self, embedding: Embedding) -> None:
+        features = np.ascontiguousarray(embedding.features, "<f4")
+        self.file.write(features.data)
+        if embedding.first_row == 0:
+            self.paths.append(str(embedding.path))
+            self.offsets.append(self.offsets[-1])
+            self.centres.append(embedding.centres)
+        self.offsets[-1] += len(features)
+        self.shape = self.offsets[-1], *features.shape[1:]
+
+    def write_npy(self, file: IO[bytes]) -> None:
+        header = {"descr": "<f4", "fortran_order": False, "shape": self.shape}
+        npy.write_array_header_1_0(file, header)
+        self.file.seek(0)
+        shutil.copyfileobj(self.file, file)
+
+    def write_index(self, path: Path) -> None:
+        first_rows = self.offsets[:-1]
+        counts = np.diff(self.offsets)
+        rows = zip(self.paths, first_rows, counts, strict=True)
+        write_csv(path, [["path", "first_row", "rows"], *rows])
+
+    def write_npz(self, path: Path, per: Per) -> None:
+        arrays: dict[str, Any] = {"paths": self.paths}
+        if per == "point":
+            arrays["offsets"] = self.offsets
+        elif per == "patch":
+            arrays["centres"] = self.centres
+        with path.open("wb") as file:
+            np.savez(file, **arrays)
+        with (
+            zipfile.ZipFile(path, "a") as archive,
+            archive.open("embeddings.npy", "w", force_zip64=True) as member,
+        ):
+            self.write_npy(member)
 
 
 def _write_arrays(embeddings: Iterable[Embedding], per: Per, target: Path) -> Shape:
-    """The rows wait on disk, since an .npy file begins with its shape."""
-    paths, offsets, centres = [], [0], []
-    with replacing(target) as draft, tempfile.TemporaryFile(dir=draft.parent) as spool:
-        for path, features, own_centres, first in embeddings:
-            spool.write(np.ascontiguousarray(features, "<f4").data)
-            if not first:
-                paths.append(str(path))
-                offsets.append(offsets[-1])
-                centres.append(own_centres)
-            offsets[-1] += len(features)
-        shape = offsets[-1], *features.shape[1:]
-
-        def save(file: IO[bytes]) -> None:
-            header = {"descr": "<f4", "fortran_order": False, "shape": shape}
-            npy.write_array_header_1_0(file, header)
-            spool.seek(0)
-            shutil.copyfileobj(spool, file)
-
-        if target.suffix.lower() == ".npy":
-            with draft.open("wb") as file:
-                save(file)
-            index = zip(paths, offsets[:-1], np.diff(offsets), strict=True)
-            write_csv(target.with_suffix(INDEX_SUFFIX), [["path", "first_row", "rows"], *index])
-            return shape
-        others: Any = {"point": {"offsets": offsets}, "patch": {"centres": centres}}.get(per, {})
-        with draft.open("wb") as file:
-            np.savez(file, paths=paths, **others)
-        with (
-            zipfile.ZipFile(draft, "a") as archive,
-            archive.open("embeddings.npy", "w", force_zip64=True) as member,
-        ):
-            save(member)
-    return shape
+    with replacing(target) as temp_path, tempfile.TemporaryFile(dir=temp_path.parent) as rows_file:
+        spool = _Spool(rows_file)
+        for embedding in embeddings:
+            spool.add(embedding)
+        if target.suffix.lower() == ".npz":
+            spool.write_npz(temp_path, per)
+        else:
+            with temp_path.open("wb") as file:
+                spool.write_npy(file)
+            spool.write_index(target.with_suffix(INDEX_SUFFIX))
+    return spool.shape
 
 
 def _write_csv(embeddings: Iterable[Embedding], per: Per, target: Path) -> Shape:
-    count = width = 0
+    count = 0
+    width = 0
 
     def rows() -> Iterator[list[object]]:
         nonlocal count, width
-        for path, features, centres, first in embeddings:
+        for path, features, centres, first_row in embeddings:
             if not count:
                 width = features.shape[-1]
-                keys = {"cloud": [], "patch": ["x", "y", "z"], "point": ["row"]}[per]
-                yield ["path", *keys, *(f"e{column}" for column in range(width))]
+                feature_names = [f"e{column}" for column in range(width)]
+                yield ["path", *_KEY_COLUMNS[per], *feature_names]
             for row, vector in enumerate(features.reshape(-1, width)):
-                place = [first + row] if per == "point" else [] if centres is None else centres[row]
-                yield [str(path), *place, *vector]
+                keys = []
+                if per == "point":
+                    keys = [first_row + row]
+                elif centres is not None:
+                    keys = centres[row]
+                yield [str(path), *keys, *vector]
                 count += 1
 
     write_csv(target, rows())

@@ -23,14 +23,16 @@ def export_parser() -> Parser:
 
 def run_export(arguments: list[str]) -> None:
     options = export_parser().parse_args(arguments)
-    require_suffix(options.output, [".safetensors", ".onnx"])
-    require(options.output.suffix.lower() == ".onnx" or not options.raw, "--raw is for ONNX.")
+    output = options.output
+    require_suffix(output, [".safetensors", ".onnx"])
+    is_onnx = output.suffix.lower() == ".onnx"
+    require(is_onnx or not options.raw, "--raw is for ONNX.")
     outputs = Outputs([options.checkpoint], "export", options.overwrite)
-    outputs.claim_model(options.output, options.checkpoint)
+    outputs.claim_model(output, options.checkpoint)
     model = load_model(options)
-    if options.output.suffix.lower() == ".onnx":
-        difference = export_onnx(model, options.output, options.raw)
-        print(f"Wrote {options.output}; onnxruntime matches PyTorch to {difference:.1e}")
+    if is_onnx:
+        difference = export_onnx(model, output, options.raw)
+        print(f"Wrote {output}; onnxruntime matches PyTorch to {difference:.1e}")
     else:
-        model.save(options.output)
-        print(f"Wrote {options.output}")
+        model.save(output)
+        print(f"Wrote {output}")

@@ -45,48 +45,50 @@ class CloudFiles:
     @classmethod
     def find(
         cls,
-        given: Sequence[Path],
+        named: Sequence[Path],
         flags: argparse.Namespace,
         is_output: Callable[[Path], bool] = lambda path: False,
     ) -> Self:
-        """The given files, and those in the given folders that are not an earlier output."""
-        label_column, unit = (getattr(flags, name, None) for name in ("label_column", "unit"))
+        """The named files, and those in the named folders that are not an earlier output."""
+        label_column = getattr(flags, "label_column", None)
+        unit = getattr(flags, "unit", None)
         options = ReadOptions(flags.columns, label_column, unit=unit)
-        for path in given:
-            require(path.exists(), f"{path}: does not exist.")
-            require(
-                path.suffix.lower() not in MODEL_SUFFIXES or path.is_dir(),
-                f"{path}: is a model, where a point cloud belongs. If a pattern such as runs/* has "
-                "matched several runs, name one.",
-            )
-        folders = [path for path in given if path.is_dir()]
-        below = cloud_files_of_each(folders) if folders else {}
+        for path in named:
+            _require_data(path)
+        folders = [path for path in named if path.is_dir()]
+        files_by_folder = cloud_files_of_each(folders) if folders else {}
         paths = []
-        for path in given:
-            if path.is_dir():
-                found = [file for file in below.pop(path, []) if not is_output(file)]
-                require(found or cloud_files(path), f"{path}: holds no point cloud files.")
-                paths += found
-            else:
+        for path in named:
+            if not path.is_dir():
                 paths.append(path)
-        require(paths, f"{given[0]}: holds no point cloud files, apart from earlier outputs.")
-        return cls(paths, options, getattr(flags, "skip_bad_files", False))
+                continue
+            files = files_by_folder.pop(path, [])
+            inputs = [file for file in files if not is_output(file)]
+            require(inputs or cloud_files(path), f"{path}: holds no point cloud files.")
+            paths += inputs
+        require(paths, f"{named[0]}: holds no point cloud files, apart from earlier outputs.")
+        skip_bad = getattr(flags, "skip_bad_files", False)
+        return cls(paths, options, skip_bad)
 
-    def without_predictions(self, given: Sequence[Path]) -> Self:
-        """Less the scans that `predict` wrote, unless they or their own folder were given."""
-        kept = {*given}
-        for folder in filter(Path.is_dir, given):
-            kept.update(without_predictions([x for x in self.paths if x.is_relative_to(folder)]))
-        return replace(self, paths=[path for path in self.paths if path in kept])
+    def without_predictions(self, named: Sequence[Path]) -> Self:
+        """Less the scans that `predict` wrote, unless they or their own folder were named."""
+        kept = set(named)
+        for folder in named:
+            if folder.is_dir():
+                inside = [path for path in self.paths if path.is_relative_to(folder)]
+                kept.update(without_predictions(inside))
+        paths = [path for path in self.paths if path in kept]
+        return replace(self, paths=paths)
 
     def reader(self, model: Model) -> Callable[[Path], Cloud]:
         """It reads attributes too, if the model has channels, and refuses what the model would."""
-        how = model.manifest.preprocessing
+        preprocessing = model.manifest.preprocessing
+        has_channels = bool(preprocessing.channels)
 
         def read(path: Path) -> Cloud:
-            cloud = read_cloud(path, columns=self.options.columns, attributes=bool(how.channels))
+            cloud = read_cloud(path, columns=self.options.columns, attributes=has_channels)
             if not model.manifest.is_for_scenes:
-                how.require_object(cloud, path)
+                preprocessing.require_object(cloud, path)
             return cloud
 
         return read
@@ -97,42 +99,82 @@ class CloudFiles:
     def each(
         self, work: Callable[[Path], T], doing: str, problems: dict[Path, str] | None = None
     ) -> Iterator[tuple[Path, T]]:
-        """What `work` gives for each file that it does not refuse. With `problems`, it goes on."""
-        despite_problems, problems = problems is not None, {} if problems is None else problems
+        """What `work` gives for each file that it does not refuse.
+
+        After a bad file, the rest are only checked. With `skip_bad`, or with a dictionary for the
+        `problems`, their results still come.
+        """
+        goes_on = self.skip_bad or problems is not None
+        if problems is None:
+            problems = {}
+        for result in each_file(self.paths, work, doing, problems):
+            if goes_on or not problems:
+                yield result
+        messages = list(problems.values())
         total = len(self.paths) + self.others
-        for done in each_file(self.paths, work, doing, problems):
-            if self.skip_bad or despite_problems or not problems:  # or only look for more of them
-                yield done
-        if problems and len(problems) == total:
-            found = [*problems.values()]
-            raise UserError(found[0] if total == 1 else list_problems(found))
-        require_no_bad_files(problems.values(), self.skip_bad)
+        if len(messages) == total == 1:
+            raise UserError(messages[0])
+        if messages and len(messages) == total:
+            raise UserError(list_problems(messages))
+        require_no_bad_files(messages, self.skip_bad)
 
-    def rows(self, model: Model, compute: Compute, size: int) -> Iterator[tuple[Path, np.ndarray]]:
-        """One for each readable file. Large clouds go in smaller batches, to bound the memory."""
-        paths, clouds = list[Path](), list[Cloud]()
+    def rows(
+        self, model: Model, compute: Compute, batch_size: int
+    ) -> Iterator[tuple[Path, np.ndarray]]:
+        """The row that `compute` gives for each readable file."""
+        for paths, clouds in self._batches(model, batch_size):
+            rows = compute(clouds, batch_size)
+            clouds.clear()  # before the next batch is read
+            yield from zip(paths, rows, strict=True)
+
+    def _batches(self, model: Model, batch_size: int) -> Iterator[tuple[list[Path], list[Cloud]]]:
+        """Large clouds go in smaller batches, to bound the memory."""
+        paths = []
+        clouds = []
+        points = 0
         for path, cloud in self.read(model, "Computing"):
-            paths, clouds = [*paths, path], [*clouds, cloud]
-            if len(clouds) == size or sum(len(one.points) for one in clouds) > _POINTS_AT_ONCE:
-                yield from zip(paths, compute(clouds, size), strict=True)
-                paths, clouds = [], []
+            paths.append(path)
+            clouds.append(cloud)
+            points += len(cloud.points)
+            if len(clouds) == batch_size or points > _POINTS_AT_ONCE:
+                yield paths, clouds
+                paths = []
+                clouds = []
+                points = 0
         if clouds:
-            yield from zip(paths, compute(clouds, size), strict=True)
+            yield paths, clouds
 
-    def all_rows(self, model: Model, compute: Compute, size: int) -> tuple[list[Path], np.ndarray]:
+    def all_rows(
+        self, model: Model, compute: Compute, batch_size: int
+    ) -> tuple[list[Path], np.ndarray]:
         """The same rows in one array, which is never held twice."""
         paths: list[Path] = []
-        for path, row in self.rows(model, compute, size):
+        for path, row in self.rows(model, compute, batch_size):
             if not paths:
-                rows = np.empty((len(self.paths), *row.shape), row.dtype)
+                shape = len(self.paths), *row.shape
+                rows = np.empty(shape, row.dtype)
             rows[len(paths)] = row
             paths.append(path)
         return paths, rows[: len(paths)]
 
 
+def _require_data(path: Path) -> None:
+    require(path.exists(), f"{path}: does not exist.")
+    require(
+        path.suffix.lower() not in MODEL_SUFFIXES or path.is_dir(),
+        f"{path}: is a model, where a point cloud belongs. If a pattern such as runs/* has "
+        "matched several runs, name one.",
+    )
+
+
 def load_model(options: argparse.Namespace) -> Model:
-    how = {name: getattr(options, name) for name in ("up_axis", "encoder", "drop_strays")}
-    model = load(options.checkpoint, options.device, **how)
+    model = load(
+        options.checkpoint,
+        options.device,
+        up_axis=options.up_axis,
+        encoder=options.encoder,
+        drop_strays=options.drop_strays,
+    )
     if getattr(options, "unit", None):
         require(model.manifest.is_for_scenes, "--unit is for models of scenes.")
     return model
@@ -148,19 +190,23 @@ class Outputs:
         self, inputs: Iterable[str | Path | None], command: str = "", overwrite: bool = False
     ) -> None:
         self._inputs = [Path(path).expanduser() for path in inputs if path is not None]
-        self._command, self._overwrite, self._claimed = command, overwrite, set[str]()
+        self._command = command
+        self._overwrite = overwrite
+        self._claimed: set[str] = set()
 
     def claim(self, *paths: Path | None) -> None:
-        for path in filter(None, paths):
-            self._claim(path, self._command, "is not this command's own unchanged output")
+        for path in paths:
+            if path is not None:
+                self._claim(path, self._command, "is not this command's own unchanged output")
 
     def claim_model(self, path: Path, checkpoint: Path, *data: str | None) -> None:
         """Its mark says what it was made from, so that one model never replaces another."""
         require_writable(path)  # before a download
         file = locate(checkpoint).resolve()
-        self._identities.add(_identity(file))  # which may have been given by its name
+        self._input_identities.add(_identity(file))  # which may have been given by its name
         status = file.stat()
-        mark = json.dumps([self._command, str(file), status.st_size, status.st_mtime_ns, *data])
+        source = [str(file), status.st_size, status.st_mtime_ns]
+        mark = json.dumps([self._command, *source, *data])
         self._claim(path, mark, "is not known to be made from the same model and data")
 
     def claim_scan(self, path: Path, why_not: str) -> None:
@@ -169,36 +215,43 @@ class Outputs:
 
     def _claim(self, path: Path, mark: str, why_not: str) -> None:
         require_writable(path)
-        real = os.path.realpath(path)
-        require(real not in self._claimed, f"{path}: is named for two outputs. Choose another.")
-        self._claimed.add(real)
+        real_path = os.path.realpath(path)
+        is_free = real_path not in self._claimed
+        require(is_free, f"{path}: is named for two outputs. Choose another.")
+        self._claimed.add(real_path)
         if path.exists():
-            is_own = _is_own(path, mark)
+            is_earlier_output = _is_earlier_output(path, mark)
+            is_input = _identity(path) in self._input_identities
+            if not is_input and not is_earlier_output:
+                is_input = self._is_in_input_folder(path)
             require(
-                _identity(path) not in self._identities and (is_own or not self._is_data(path)),
+                not is_input,
                 f"{path}: is an input, and would be overwritten. Choose another output, or if it "
                 "is only an earlier output, delete it first.",
             )
             require(
-                is_own or self._overwrite,
+                is_earlier_output or self._overwrite,
                 f"{path}: {why_not}, and would be overwritten. "
                 "Choose another output, or add --overwrite.",
             )
         mark_when_written(path, mark)
 
-    def _is_data(self, path: Path) -> bool:
+    def _is_in_input_folder(self, path: Path) -> bool:
         """In a folder that is read as a whole, any file but a model may be a list or a table."""
-        folders = [one for one in self._inputs if one.is_dir()]
+        folders = [folder for folder in self._inputs if folder.is_dir()]
         if not folders or path.suffix.lower() == ".safetensors":
             return False
-        above = [*path.resolve().parents, *Path(os.path.abspath(path)).parents]  # noqa: PTH100
-        linked = (file for folder in folders for file in cloud_files(folder))
-        return any(one.exists() and _identity(one) in self._identities for one in above) or any(
-            file.exists() and file.samefile(path) for file in linked
-        )
+        for parent in [*path.resolve().parents, *_absolute(path).parents]:
+            if parent.exists() and _identity(parent) in self._input_identities:
+                return True
+        for folder in folders:
+            for file in cloud_files(folder):  # which may be links
+                if file.exists() and file.samefile(path):
+                    return True
+        return False
 
     @cached_property
-    def _identities(self) -> set[tuple[int, int]]:
+    def _input_identities(self) -> set[tuple[int, int]]:
         return {_identity(path) for path in self._inputs if path.exists()}
 
 
@@ -208,15 +261,22 @@ def require_suffix(path: Path, suffixes: Collection[str]) -> None:
 
 
 def earlier_outputs(command: str, *targets: Path | None) -> Callable[[Path], bool]:
-    """Recognises them in a folder that is both read and written to."""
-    existing = [path for path in targets if path and os.path.isfile(path)]  # noqa: PTH113
-    own = {path.resolve() for path in existing if _is_own(path, command)}
-    names = {path.name for path in own}
-    return lambda path: path.name in names and path.resolve() in own
+    """A test that recognises these outputs in a folder that is both read and written to."""
+    outputs = set()
+    for path in targets:
+        if path and os.path.isfile(path) and _is_earlier_output(path, command):  # noqa: PTH113
+            outputs.add(path.resolve())
+    names = {path.name for path in outputs}
+
+    def is_output(path: Path) -> bool:
+        return path.name in names and path.resolve() in outputs
+
+    return is_output
 
 
-def _is_own(path: Path, mark: str) -> bool:
-    return not path.stat().st_size or has_mark(path, mark)
+def _is_earlier_output(path: Path, mark: str) -> bool:
+    is_empty = not path.stat().st_size
+    return is_empty or has_mark(path, mark)
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -225,17 +285,48 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def mirrored(paths: list[Path], given: list[Path], folder: Path) -> dict[Path, Path]:
-    """Each file's place in `folder`, with as many of its own folders as tell it from the others."""
-    whole = {path: Path(os.path.abspath(path)) for path in (*given, *paths)}  # noqa: PTH100
-    roots = {whole[path] if path.is_dir() else whole[path].parent for path in given}
-    roots = {root for root in roots if roots.isdisjoint(root.parents)}
+def _absolute(path: Path) -> Path:
+    """Unlike `resolve`, this does not follow links."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def mirrored(paths: list[Path], named: list[Path], folder: Path) -> dict[Path, Path]:
+    """Each file's place in `folder`, with as many of its own folders as tell it from the others.
+
+    `named` are the files and folders on the command line, in which `paths` were found.
+    """
+    roots = _outermost_folders(named)
+    absolute_paths = {path: _absolute(path) for path in paths}
     if len(roots) == 1:
-        shared = os.path.commonpath([whole[path].parent for path in paths])
-        return {path: folder / whole[path].relative_to(shared) for path in paths}
-    named = ({root: Path(*root.parts[1:][-depth:]) for root in roots} for depth in range(1, 100))
-    names = next((one for one in named if len({*one.values()}) == len(roots)), None)
-    if names is None:  # they differ in their drives alone
-        names = {root: Path(str(number)) for number, root in enumerate(sorted(roots), 1)}
-    root_of = {path: next(x for x in whole[path].parents if x in roots) for path in paths}
-    return {x: folder / names[root] / whole[x].relative_to(root) for x, root in root_of.items()}
+        parents = [path.parent for path in absolute_paths.values()]
+        common_parent = Path(os.path.commonpath(parents))
+        root_names = {common_parent: Path()}
+    else:
+        root_names = _distinct_names(roots)
+    places = {}
+    for path, absolute in absolute_paths.items():
+        root = next(parent for parent in absolute.parents if parent in root_names)
+        places[path] = folder / root_names[root] / absolute.relative_to(root)
+    return places
+
+
+def _outermost_folders(named: list[Path]) -> set[Path]:
+    """The named folders and the named files' folders, less those that lie in another of them."""
+    folders = set()
+    for path in named:
+        absolute = _absolute(path)
+        folders.add(absolute if path.is_dir() else absolute.parent)
+    return {folder for folder in folders if folders.isdisjoint(folder.parents)}
+
+
+def _distinct_names(roots: set[Path]) -> dict[Path, Path]:
+    """For each folder, as few of the last parts of its path as tell all of the folders apart."""
+    for depth in range(1, 100):
+        names = {}
+        for root in roots:
+            parts = root.parts[1:]  # without the drive
+            names[root] = Path(*parts[-depth:])
+        if len(set(names.values())) == len(roots):
+            return names
+    # They differ in their drives alone.
+    return {root: Path(str(number)) for number, root in enumerate(sorted(roots), 1)}

@@ -2,9 +2,9 @@
 
 import argparse
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,10 +23,10 @@ from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import require, warn
 from point2vec.utils.files import each_file, has_mark, replacing, write_csv, write_json
 
-LABELS_SUFFIX, PARTS_SUFFIX = ".labels.txt", ".parts.ply"
+LABELS_SUFFIX = ".labels.txt"
+PARTS_SUFFIX = ".parts.ply"
+_SCENE_FLAGS = "confidence", "keep", "reclassify", "resume", "shard"
 Records = list[dict[str, Any]]
-_PART_FILES = LABELS_SUFFIX, PARTS_SUFFIX
-_FOR_SCENES = "confidence", "keep", "reclassify", "resume", "shard"
 
 
 def predict_parser() -> Parser:
@@ -48,57 +48,88 @@ def predict_parser() -> Parser:
 def run_predict(arguments: list[str]) -> None:
     options = predict_parser().parse_args(arguments)
     model = load_model(options)
-    require(
-        model.task != "pretrain",
-        f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
-        f"(point2vec fit -c {'segment_scenes' if model.manifest.is_for_scenes else 'finetune'}), "
-        "make a classifier with `point2vec probe -o`, or use `point2vec embed`.",
-    )
-    is_of_parts, is_of_scenes = model.task == "segment", model.task == "segment_scenes"
-    require(is_of_parts or not options.category, "--category is for segmenters of parts.")
-    for flag in _FOR_SCENES:
-        require(is_of_scenes or not getattr(options, flag), f"--{flag} is for models of scenes.")
-    if options.top and model.task != "classify":
-        warn("--top has no effect: it is for classifiers.")
-    if options.batch_size and is_of_parts:
-        warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
+    _check_options(model, options)
     if isinstance(model, SceneModel):
         classify_delivery(model, options)
         return
-    records = _objects(model, options)
+    records = _predict_objects(model, options)
     if options.json:
         write_json(options.json, records)
 
 
-def _objects(model: Model, options: argparse.Namespace) -> Records:
-    output = options.output
+def _check_options(model: Model, options: argparse.Namespace) -> None:
+    task = model.task
+    config = "segment_scenes" if model.manifest.is_for_scenes else "finetune"
     require(
-        output is None or output.suffix.lower() not in LAS_SUFFIXES,
-        f"{options.checkpoint}: is a model of single objects, and cannot classify a scan's points. "
-        "Train one with `point2vec fit -c segment_scenes`.",
+        task != "pretrain",
+        f"{options.checkpoint}: is only pretrained, and has no classes. Fine-tune it first "
+        f"(point2vec fit -c {config}), "
+        "make a classifier with `point2vec probe -o`, or use `point2vec embed`.",
     )
-    is_table = output is not None and output.suffix.lower() == ".csv" and not output.is_dir()
-    table, folder = (output, None) if is_table else (None, output)
-    is_earlier = earlier_outputs("predict", options.json, table)
-    files = CloudFiles.find(
-        options.paths, options, lambda path: is_earlier(path) or _is_part_file(path, folder)
-    )
-    outputs = Outputs([options.checkpoint, *files.paths], "predict", options.overwrite)
+    if options.category:
+        require(task == "segment", "--category is for segmenters of parts.")
+    for flag in _SCENE_FLAGS:
+        if getattr(options, flag):
+            require(task == "segment_scenes", f"--{flag} is for models of scenes.")
+    if options.top and task != "classify":
+        warn("--top has no effect: it is for classifiers.")
+    if options.batch_size and task == "segment":
+        warn("--batch_size has no effect: a part segmenter takes one cloud at a time.")
+
+
+def _predict_objects(model: Model, options: argparse.Namespace) -> Records:
+    table, folder = _table_or_folder(options)
+    is_earlier_report = earlier_outputs("predict", options.json, table)
+
+    def is_output(path: Path) -> bool:
+        return is_earlier_report(path) or _is_part_file(path, folder)
+
+    files = CloudFiles.find(options.paths, options, is_output)
+    inputs = [options.checkpoint, *files.paths]
+    outputs = Outputs(inputs, "predict", options.overwrite)
     outputs.claim(options.json, table)
 
     if model.task != "segment":
         require(folder is None, f"{folder}: a classifier's output must be a .csv file, or --json.")
-        return (_classes if model.task == "classify" else _numbers)(model, files, options, table)
-    places = {} if folder is None else mirrored(files.paths, options.paths, folder)
-    for place in dict.fromkeys(places.values()):
-        outputs.claim(*(Path(f"{place}{suffix}") for suffix in _PART_FILES))
-    return _parts(model, files, options, table, places)
+    if model.task == "classify":
+        return _predict_classes(model, files, options, table)
+    if model.task == "regress":
+        return _predict_numbers(model, files, options, table)
+    stems = {}
+    if folder is not None:
+        stems = mirrored(files.paths, options.paths, folder)
+    for stem in dict.fromkeys(stems.values()):
+        outputs.claim(*_part_files(stem))
+    return _predict_parts(model, files, options, table, stems)
+
+
+def _table_or_folder(options: argparse.Namespace) -> tuple[Path | None, Path | None]:
+    """What -o names. The other of the two is None."""
+    output = options.output
+    if output is None:
+        return None, None
+    suffix = output.suffix.lower()
+    require(
+        suffix not in LAS_SUFFIXES,
+        f"{options.checkpoint}: is a model of single objects, and cannot classify a scan's points. "
+        "Train one with `point2vec fit -c segment_scenes`.",
+    )
+    if suffix == ".csv" and not output.is_dir():
+        return output, None
+    return None, output
+
+
+def _part_files(stem: Path) -> tuple[Path, Path]:
+    labels_path = Path(f"{stem}{LABELS_SUFFIX}")
+    picture_path = Path(f"{stem}{PARTS_SUFFIX}")
+    return labels_path, picture_path
 
 
 def _is_part_file(path: Path, folder: Path | None) -> bool:
     """Whether an earlier run wrote it to the output folder, which may lie among the inputs."""
-    is_named = path.name.endswith(_PART_FILES) and path.is_file()
-    if not (folder and is_named and path.resolve().is_relative_to(folder.resolve())):
+    if folder is None or not path.name.endswith((LABELS_SUFFIX, PARTS_SUFFIX)):
+        return False
+    if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
         return False
     require(
         has_mark(path, "predict"),
@@ -108,77 +139,128 @@ def _is_part_file(path: Path, folder: Path | None) -> bool:
     return True
 
 
-def _classes(
+class _Prediction(NamedTuple):
+    path: Path
+    probabilities: np.ndarray  # (classes,)
+    nearest: str  # the likeliest class
+    is_unknown: bool
+
+    @property
+    def class_name(self) -> str:
+        return UNKNOWN if self.is_unknown else self.nearest
+
+
+def _predict_classes(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
-    some = spread_out(files.paths)  # once for all batches
-    model.check_up_axis(cloud for _, cloud in each_file(some, files.reader(model), "Checking", {}))
-    model.checks_up_axis = False
-    paths, answers = files.all_rows(model, model.answers, options.batch_size or 32)
-    shares, names = torch.from_numpy(answers[:, :-1]).softmax(1).numpy(), model.class_names
-    nearest = [names[own.argmax()] for own in shares]
-    classes = [UNKNOWN if odd else name for odd, name in zip(answers[:, -1], nearest, strict=True)]
+    predictions = _classify(model, files, options.batch_size or 32)
+    class_names = model.class_names
     records = []
-    for path, own, odd, found in zip(paths, shares, answers[:, -1], classes, strict=True):
-        ranked = {names[index]: float(own[index]) for index in np.argsort(-own, kind="stable")}
-        likeliest = ", ".join(f"{x} {p:.1%}" for x, p in islice(ranked.items(), options.top or 3))
-        first = next(iter(ranked))
-        print(f"{path}: " + (f"{UNKNOWN}, nearest to {first}" if odd else likeliest))
+    for prediction in predictions:
+        ranked = {}
+        for index in np.argsort(-prediction.probabilities, kind="stable"):
+            ranked[class_names[index]] = float(prediction.probabilities[index])
+        if prediction.is_unknown:
+            verdict = f"{UNKNOWN}, nearest to {prediction.nearest}"
+        else:
+            likeliest = islice(ranked.items(), options.top or 3)
+            verdict = ", ".join(f"{name} {probability:.1%}" for name, probability in likeliest)
+        print(f"{prediction.path}: {verdict}")
         if options.json:
-            record = {"path": str(path), "class": found, "nearest": first, "probabilities": ranked}
+            record = {
+                "path": str(prediction.path),
+                "class": prediction.class_name,
+                "nearest": prediction.nearest,
+                "probabilities": ranked,
+            }
             records.append(record)
     if table is not None:
-        header = ["path", "class", "probability", *(f"p({name})" for name in names), "nearest"]
-        columns = zip(paths, classes, shares, nearest, strict=True)
-        rows = ([str(path), found, own.max(), *own, near] for path, found, own, near in columns)
-        write_csv(table, chain([header], rows))
+        write_csv(table, _class_rows(predictions, class_names))
     return records
 
 
-def _numbers(
+def _classify(model: Model, files: CloudFiles, batch_size: int) -> list[_Prediction]:
+    # The up axis is checked once, and not for each batch.
+    checked_paths = spread_out(files.paths)
+    readable = each_file(checked_paths, files.reader(model), "Checking", {})
+    model.check_up_axis(cloud for _, cloud in readable)
+    model.checks_up_axis = False
+
+    paths, answers = files.all_rows(model, model.answers, batch_size)
+    logits = torch.from_numpy(answers[:, :-1])
+    probabilities = logits.softmax(1).numpy()
+    unknown_flags = answers[:, -1]
+    class_names = model.class_names
+    predictions = []
+    for path, row, is_unknown in zip(paths, probabilities, unknown_flags, strict=True):
+        nearest = class_names[row.argmax()]
+        predictions.append(_Prediction(path, row, nearest, bool(is_unknown)))
+    return predictions
+
+
+def _class_rows(predictions: list[_Prediction], class_names: list[str]) -> Iterator[list[object]]:
+    columns = [f"p({name})" for name in class_names]
+    yield ["path", "class", "probability", *columns, "nearest"]
+    for prediction in predictions:
+        path, probabilities, nearest, _ = prediction
+        yield [str(path), prediction.class_name, probabilities.max(), *probabilities, nearest]
+
+
+def _predict_numbers(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
-    def predict(clouds: list[Cloud], size: int) -> np.ndarray:
-        return np.asarray(model.predict(clouds, size))
+    def predict(clouds: list[Cloud], batch_size: int) -> np.ndarray:
+        return np.asarray(model.predict(clouds, batch_size))
 
-    (name,), records = model.class_names, Records()
+    (target,) = model.class_names
+    records: Records = []
     for path, value in files.rows(model, predict, options.batch_size or 32):
-        print(f"{path}: {name} {value:.5g}")
-        records.append({"path": str(path), "target": name, "value": float(value)})
+        print(f"{path}: {target} {value:.5g}")
+        records.append({"path": str(path), "target": target, "value": float(value)})
     if table is not None:
-        write_csv(table, [["path", name], *([one["path"], one["value"]] for one in records)])
+        rows = [[record["path"], record["value"]] for record in records]
+        write_csv(table, [["path", target], *rows])
     return records
 
 
-def _parts(
+def _predict_parts(
     model: Model,
     files: CloudFiles,
     options: argparse.Namespace,
     table: Path | None,
-    places: dict[Path, Path],
+    stems: dict[Path, Path],
 ) -> Records:
     records: Records = []
 
-    def rows() -> Iterator[list[object]]:
+    def segment(path: Path, cloud: Cloud) -> np.ndarray:
+        """The label of each row of the file, which is -1 where it has no finite point."""
+        panel = part_panel(model, cloud, path.name, options.category)
+        labels = np.asarray(panel.labels)
+        counts = count_codes(labels)
+        summary = ", ".join(f"part {part}: {count:,} points" for part, count in counts.items())
+        print(f"{path}: {summary}")
+        labels = by_file_row(labels, cloud.finite, -1)
+        if options.json:
+            records.append({"path": str(path), "labels": labels.tolist()})
+        if stems:
+            labels_path, picture_path = _part_files(stems[path])
+            with replacing(labels_path) as temp_path:
+                np.savetxt(temp_path, labels, fmt="%d")
+            save_clouds([panel], picture_path)
+        return labels
+
+    def table_rows() -> Iterator[list[object]]:
         """Each file is done as its rows are asked for, so that memory does not grow."""
+        yield ["path", "row", "x", "y", "z", "predicted_part"]
         for path, cloud in files.read(model, "Segmenting"):
-            panel = part_panel(model, cloud, path.name, options.category)
-            labels = np.asarray(panel.labels)
-            by_row = by_file_row(labels, cloud.finite, -1)
-            counts = count_codes(labels).items()
-            print(f"{path}: " + ", ".join(f"part {p}: {n:,} points" for p, n in counts))
-            if options.json:
-                records.append({"path": str(path), "labels": by_row.tolist()})
-            if places:
-                with replacing(Path(f"{places[path]}{LABELS_SUFFIX}")) as draft:
-                    np.savetxt(draft, by_row, fmt="%d")
-                save_clouds([panel], Path(f"{places[path]}{PARTS_SUFFIX}"))
-            if table is not None:
-                for row, point in enumerate(by_file_row(cloud.points, cloud.finite, np.nan)):
-                    yield [str(path), row, *point, by_row[row]]
+            labels = segment(path, cloud)
+            points = by_file_row(cloud.points, cloud.finite, np.nan)
+            for row, point in enumerate(points):
+                yield [str(path), row, *point, labels[row]]
 
     if table is None:
-        list(rows())
+        for path, cloud in files.read(model, "Segmenting"):
+            segment(path, cloud)
     else:
-        write_csv(table, chain([["path", "row", "x", "y", "z", "predicted_part"]], rows()))
+        write_csv(table, table_rows())
     return records

@@ -1,8 +1,10 @@
 """Compare two classified scans, or two folders of them, whoever made them."""
 
 import argparse
+import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,134 +24,183 @@ from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import each_file, list_problems, write_json
 
 Pairs = Counter[tuple[int, int]]  # how many points have this true code and this one in the result
+Classes = dict[str, tuple[int, ...]]  # each class's codes
 _STEP = 0.001  # to which a format other than LAS may have rounded the coordinates
 _MOST_CODES = 256
 
 
 def score_parser() -> Parser:
     parser = Parser("score", __doc__)
-    add = parser.add_argument
-    add("result", type=Path, help="a classified file, or a folder")
-    add("reference", type=Path, help="the same points, with their true classes")
-    add(
+    parser.add_argument("result", type=Path, help="a classified file, or a folder")
+    parser.add_argument("reference", type=Path, help="the same points, with their true classes")
+    parser.add_argument(
         "--classes",
         type=_classes,
         help="each class's codes, as --data.classes of `fit` (default: a class for each code)",
     )
-    add("--label_column", type=column, help="the reference's field, if not the classification")
+    parser.add_argument(
+        "--label_column", type=column, help="the reference's field, if not the classification"
+    )
     parser.add_shared("--columns", "--json", "--overwrite")
     return parser
 
 
-def _classes(text: str) -> dict[str, tuple[int, ...]]:
+def _classes(text: str) -> Classes:
     try:
         classes = yaml.safe_load(text)
-        return dict(zip(map(str, classes), codes_of(classes), strict=True))
+        names = map(str, classes)
+        return dict(zip(names, codes_of(classes), strict=True))
     except (yaml.YAMLError, TypeError, AttributeError, UserError) as error:
-        message = f"needs two or more, each code once, as {EXAMPLE_CLASSES.partition(' ')[2]}"
+        _, _, example = EXAMPLE_CLASSES.partition(" ")
+        message = f"needs two or more, each code once, as {example}"
         raise argparse.ArgumentTypeError(message) from error
 
 
 def run_score(arguments: list[str]) -> None:
     options = score_parser().parse_args(arguments)
     references = _match(options)
-    Outputs([*references, *references.values()], "score", options.overwrite).claim(options.json)
-    pairs, problems = Pairs(), dict[Path, str]()
+    results = list(references)
+    inputs = [*results, *references.values()]
+    Outputs(inputs, "score", options.overwrite).claim(options.json)
 
     def compare(result: Path) -> Pairs:
         return _compare(result, references[result], options)
 
-    for _, counts in each_file([*references], compare, "Scoring", problems):
-        pairs += counts
+    pairs = Pairs()
+    problems: dict[Path, str] = {}
+    for _, file_pairs in each_file(results, compare, "Scoring", problems):
+        pairs += file_pairs
     require(not problems, list_problems(problems.values()))
     report = _report(pairs, options.classes)
-
-    names, scores = [*report["classes"]], [*report["classes"].values()]
-    print(
-        f"On {report['points']:,} points in {len(references):,} file(s): "
-        f"mIoU {100 * report['miou']:.1f}, accuracy {100 * report['accuracy']:.1f}"
-    )
-    rows = [(name, *of.values()) for name, of in zip(names, scores, strict=True)]
-    print(aligned(as_percentages([("class", *scores[0]), *rows])), end="\n\n")
-    rows = [(name, *of.values()) for name, of in report["confusion"].items()]
-    print(aligned(as_percentages([("true, found as", *report["confusion"][names[0]]), *rows])))
+    _print_report(report, len(results))
     if options.json:
-        for of in scores:  # JSON has no NaN
-            of.update({name: None for name, value in of.items() if value != value})
+        for scores in report["classes"].values():
+            for name, value in scores.items():
+                if math.isnan(value):  # which JSON lacks
+                    scores[name] = None
         write_json(options.json, report)
+
+
+def _print_report(report: dict[str, Any], file_count: int) -> None:
+    miou = 100 * report["miou"]
+    accuracy = 100 * report["accuracy"]
+    print(
+        f"On {report['points']:,} points in {file_count:,} file(s): "
+        f"mIoU {miou:.1f}, accuracy {accuracy:.1f}"
+    )
+    _print_table("class", report["classes"])
+    print()
+    _print_table("true, found as", report["confusion"])
+
+
+def _print_table(title: str, values_by_class: dict[str, dict[str, float]]) -> None:
+    columns, *_ = values_by_class.values()
+    rows: list[list[Any]] = [[title, *columns]]
+    for name, values in values_by_class.items():
+        rows.append([name, *values.values()])
+    print(aligned(as_percentages(rows)))
 
 
 def _match(options: argparse.Namespace) -> dict[Path, Path]:
     """Each result's reference."""
-    result, reference = options.result, options.reference
-    results, references = (CloudFiles.find([one], options) for one in (result, reference))
+    result = options.result
+    reference = options.reference
+    result_paths = CloudFiles.find([result], options).paths
+    reference_paths = CloudFiles.find([reference], options).paths
     require(not result.samefile(reference), f"{result}: is both the result and the reference.")
     if not result.is_dir() and not reference.is_dir():
         return {result: reference}
-    ours = _by_name(_outside(results.paths, reference, result), result)
-    theirs = _outside(references.paths, result, reference)
-    theirs = CloudFiles(theirs).without_predictions([reference]).paths
-    found = _by_name(theirs, reference)
-    lone = [f"{ours[name]}: has no reference" for name in ours.keys() - found.keys()]
+
+    result_paths = _outside(result_paths, reference, result)
+    results = _by_name(result_paths, result)
+    reference_paths = _outside(reference_paths, result, reference)
+    reference_paths = CloudFiles(reference_paths).without_predictions([reference]).paths
+    references = _by_name(reference_paths, reference)
+    unmatched = []
+    for name in results.keys() - references.keys():
+        unmatched.append(f"{results[name]}: has no reference")
     if result.is_dir():  # or a score could be raised by leaving the hard tiles out
-        lone += [f"{found[name]}: has no result" for name in found.keys() - ours.keys()]
-    require(not lone, f"{list_problems(sorted(lone))}\nFiles are matched by their names.")
-    return {path: found[name] for name, path in ours.items()}
+        for name in references.keys() - results.keys():
+            unmatched.append(f"{references[name]}: has no result")
+    listed = list_problems(sorted(unmatched))
+    require(not unmatched, f"{listed}\nFiles are matched by their names.")
+    return {path: references[name] for name, path in results.items()}
 
 
-def _outside(paths: list[Path], other: Path, own: Path) -> list[Path]:
-    """One of the two may lie within the other."""
+def _outside(paths: list[Path], other: Path, root: Path) -> list[Path]:
+    """The files of `root`, without those of `other` if that lies within it."""
     inner = other.resolve()
-    if not inner.is_relative_to(own.resolve()):
+    if not inner.is_relative_to(root.resolve()):
         return paths
     return [path for path in paths if not path.resolve().is_relative_to(inner)]
 
 
 def _by_name(paths: list[Path], root: Path) -> dict[str, Path]:
-    """Without suffixes, so that a.laz is a.las and a.ply.laz. Twins are told by their folders."""
-
-    def stem(path: Path) -> str:
-        while path.suffix.lower() in (*SUFFIXES, ".copc"):
-            path = path.with_suffix("")
-        return path.name
-
-    counts, named = Counter(map(stem, paths)), dict[str, Path]()
-    for path in paths:
-        folder = "" if counts[stem(path)] == 1 else path.parent.relative_to(root).as_posix()
-        name = f"{folder}/{stem(path)}"
-        require(name not in named, f"{path}: cannot be told from {named.get(name)} by its name.")
+    """Files of the same name are told apart by their folders."""
+    stems = [_stem(path) for path in paths]
+    counts = Counter(stems)
+    named: dict[str, Path] = {}
+    for path, stem in zip(paths, stems, strict=True):
+        folder = ""
+        if counts[stem] > 1:
+            folder = path.parent.relative_to(root).as_posix()
+        name = f"{folder}/{stem}"
+        if name in named:
+            raise UserError(f"{path}: cannot be told from {named[name]} by its name.")
         named[name] = path
     return named
 
 
+def _stem(path: Path) -> str:
+    """The name without any suffix of a format, so that a.laz matches a.las and a.ply.laz."""
+    while path.suffix.lower() in (*SUFFIXES, ".copc"):
+        path = path.with_suffix("")
+    return path.name
+
+
 def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pairs:
-    pairs, done = Pairs(), 0
-    lowest = 0 if options.classes else 1  # code 0 is of no class, unless one lists it
-    sides = (
-        _labelled(result, ReadOptions(options.columns)),
-        _labelled(reference, ReadOptions(options.columns, options.label_column)),
-    )
-    ours, theirs = (next(side, None) for side in sides)
-    tolerance = max(_step_of(result), _step_of(reference))
-    while ours is not None and theirs is not None:
-        count = min(len(ours.points), len(theirs.points))
-        found, true = ours.take(slice(count)), theirs.take(slice(count))
-        true_codes, found_codes = np.asarray(true.parts), np.asarray(found.parts)
-        if (differs := (np.abs(found.points - true.points) > tolerance).any(1)).any():
+    """Both files are read in pieces, which need not be of the same lengths."""
+    result_pieces = _labelled(result, ReadOptions(options.columns))
+    reference_pieces = _labelled(reference, ReadOptions(options.columns, options.label_column))
+    result_piece = next(result_pieces, None)
+    reference_piece = next(reference_pieces, None)
+    tolerance = max(_coordinate_step(result), _coordinate_step(reference))
+    lowest_code = 0 if options.classes else 1  # code 0 is of no class, unless a class lists it
+    pairs = Pairs()
+    compared = 0
+    while result_piece is not None and reference_piece is not None:
+        count = min(len(result_piece.points), len(reference_piece.points))
+        predicted = result_piece.take(slice(count))
+        true = reference_piece.take(slice(count))
+        differs = (np.abs(predicted.points - true.points) > tolerance).any(1)
+        if differs.any():
+            number = compared + differs.argmax() + 1
             raise UserError(
-                f"{result}: its point {done + differs.argmax() + 1:,} is not that of {reference}. "
+                f"{result}: its point {number:,} is not that of {reference}. "
                 "Both must have the same points, in the same order and unit."
             )
-        is_scored = (true_codes >= lowest) & (true.attributes.get("withheld", 0) != 1)
-        pairs += count_pairs(true_codes[is_scored], found_codes[is_scored])
-        done += count
-        ours, theirs = (
-            piece.take(slice(count, None)) if len(piece.points) > count else next(side, None)
-            for piece, side in zip((ours, theirs), sides, strict=True)
-        )
-    which = "fewer" if ours is None else "more"
-    require(ours is None and theirs is None, f"{result}: has {which} points than {reference}.")
+        pairs += _count_scored(true, predicted, lowest_code)
+        compared += count
+        result_piece = _rest(result_piece, count, result_pieces)
+        reference_piece = _rest(reference_piece, count, reference_pieces)
+    require(reference_piece is None, f"{result}: has fewer points than {reference}.")
+    require(result_piece is None, f"{result}: has more points than {reference}.")
     return pairs
+
+
+def _count_scored(true: Cloud, predicted: Cloud, lowest_code: int) -> Pairs:
+    true_codes = np.asarray(true.parts)
+    predicted_codes = np.asarray(predicted.parts)
+    is_usable = true.attributes.get("withheld", 0) != 1
+    is_scored = (true_codes >= lowest_code) & is_usable
+    return count_pairs(true_codes[is_scored], predicted_codes[is_scored])
+
+
+def _rest(piece: Cloud, used: int, pieces: Iterator[Cloud]) -> Cloud | None:
+    """What is left of the piece, or else the next piece."""
+    if len(piece.points) > used:
+        return piece.take(slice(used, None))
+    return next(pieces, None)
 
 
 def _labelled(path: Path, options: ReadOptions) -> Iterator[Cloud]:
@@ -158,38 +209,60 @@ def _labelled(path: Path, options: ReadOptions) -> Iterator[Cloud]:
         yield piece
 
 
-def _step_of(path: Path) -> float:
+def _coordinate_step(path: Path) -> float:
     if path.suffix.lower() not in LAS_SUFFIXES:
         return _STEP
     with path.open("rb") as file:
-        return float(Blocks(file, path).header.scales.max())
+        header = Blocks(file, path).header
+        return float(header.scales.max())
 
 
-def _report(pairs: Pairs, classes: dict[str, tuple[int, ...]] | None) -> dict[str, Any]:
+def _report(pairs: Pairs, classes: Classes | None) -> dict[str, Any]:
     """Only the reference's points of a class count. Any other answer for one of them is wrong."""
     if classes is None:
-        codes = sorted({code for pair in pairs for code in pair if code > 0})
-        require(len(codes) <= _MOST_CODES, f"There are {len(codes):,} codes. Give --classes.")
-        classes = {str(code): (code,) for code in codes}
-    label_of = {code: label for label, own in enumerate(classes.values()) for code in own}
-    counts = np.zeros((len(classes) + 1,) * 2, np.int64)
-    for (true, found), count in pairs.items():
-        if true in label_of:
-            counts[label_of[true], label_of.get(found, -1)] += count
+        classes = _class_for_each_code(pairs)
+    counts = _confusion(pairs, classes)
     require(counts.any(), "No point of the reference has a class. Code 0 means that it has none.")
-    scores = {name: of[:-1] for name, of in metrics.class_scores(counts).items()}
-    columns = [*classes, "no class"] if counts[:, -1].any() else [*classes]
+    scores = metrics.class_scores(counts)
+    columns = list(classes)
+    if counts[:, -1].any():
+        columns.append("no class")
+    scores_by_class = {}
+    confusion = {}
+    for label, name in enumerate(classes):
+        row = counts[label]
+        class_scores: dict[str, float] = {"points": int(row.sum())}
+        for metric, values in scores.items():
+            class_scores[metric] = float(values[label])
+        scores_by_class[name] = class_scores
+        confusion[name] = dict(zip(columns, row.tolist(), strict=False))
+    total = counts.sum()
     return {
-        "points": int(counts.sum()),
-        "miou": metrics.mean_of_known(scores["iou"]),
-        "accuracy": float(np.trace(counts) / counts.sum()),
-        "classes": {
-            name: {"points": int(counts[label].sum())}
-            | {kind: float(of[label]) for kind, of in scores.items()}
-            for label, name in enumerate(classes)
-        },
-        "confusion": {
-            name: dict(zip(columns, row.tolist(), strict=False))
-            for name, row in zip(classes, counts, strict=False)
-        },
+        "points": int(total),
+        "miou": metrics.mean_of_known(scores["iou"][:-1]),
+        "accuracy": float(np.trace(counts) / total),
+        "classes": scores_by_class,
+        "confusion": confusion,
     }
+
+
+def _class_for_each_code(pairs: Pairs) -> Classes:
+    all_codes = set(chain.from_iterable(pairs))
+    codes = sorted(code for code in all_codes if code > 0)
+    require(len(codes) <= _MOST_CODES, f"There are {len(codes):,} codes. Give --classes.")
+    return {str(code): (code,) for code in codes}
+
+
+def _confusion(pairs: Pairs, classes: Classes) -> np.ndarray:
+    """Rows are the true classes. A last column counts the points that got a code of no class."""
+    labels = {}
+    for label, codes in enumerate(classes.values()):
+        labels |= dict.fromkeys(codes, label)
+    size = len(classes) + 1
+    counts = np.zeros((size, size), np.int64)
+    for (true, predicted), count in pairs.items():
+        if true in labels:
+            row = labels[true]
+            predicted_label = labels.get(predicted, -1)
+            counts[row, predicted_label] += count
+    return counts

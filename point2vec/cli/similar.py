@@ -24,6 +24,7 @@ from point2vec.utils.files import cache_home, keep, replacing, write_json
 
 WITHIN = 0.15
 _MOST_PANELS = 36
+Record = dict[str, Any]
 Drawn = list[tuple[str, Path]]  # a title and a file for each panel
 
 
@@ -45,74 +46,128 @@ def similar_parser() -> Parser:
 
 def run_similar(arguments: list[str]) -> None:
     options = similar_parser().parse_args(arguments)
+    folder = options.folder
     output = options.output
-    require(options.folder.is_dir(), f"{options.folder}: is not a folder.")
-    require(options.within is None or not options.to, "--within is for duplicates, without --to.")
-    require(options.within is None or options.within >= 0, "--within must not be negative.")
+    require(folder.is_dir(), f"{folder}: is not a folder.")
+    if options.within is not None:
+        require(not options.to, "--within is for duplicates, without --to.")
+        require(options.within >= 0, "--within must not be negative.")
     if output is not None:
         picture_check(output, CLOUD_SUFFIXES)
-    is_earlier = earlier_outputs("similar", output, options.json)
-    files = CloudFiles.find([options.folder], options, is_earlier)
-    queries = CloudFiles.find(options.to, options, is_earlier) if options.to else None
-    inputs = [options.checkpoint, *files.paths, *(queries.paths if queries else ())]
+    is_output = earlier_outputs("similar", output, options.json)
+    files = CloudFiles.find([folder], options, is_output)
+    inputs = [options.checkpoint, *files.paths]
+    query_files = None
+    if options.to:
+        query_files = CloudFiles.find(options.to, options, is_output)
+        inputs += query_files.paths
     Outputs(inputs, "similar", options.overwrite).claim(options.json, output)
     model = load_model(options)
     model.manifest.require_objects("`similar`")
 
-    asked = queries and queries.all_rows(model, model.embed, options.batch_size)
-    paths, embeddings = embed_folder(model, options.folder, files, options.batch_size)
-    require(len(paths) > 1, f"{options.folder}: holds one shape, and a search needs two or more.")
+    queries = None
+    if query_files is not None:  # first, so that a bad query is reported at once
+        queries = query_files.all_rows(model, model.embed, options.batch_size)
+    paths, embeddings = embed_folder(model, folder, files, options.batch_size)
+    require(len(paths) > 1, f"{folder}: holds one shape, and a search needs two or more.")
     index = ShapeIndex(embeddings)
-    results, drawn = (
-        _nearest(index, paths, *asked, options.top) if asked else _survey(index, paths, options)
-    )
+    if queries is None:
+        results, drawn = _survey(index, paths, options)
+    else:
+        query_paths, query_embeddings = queries
+        results, drawn = _search(index, paths, query_paths, query_embeddings, options.top)
     if options.json:
         write_json(options.json, results)
     if output is not None:
-        titles, shown = zip(*drawn[:_MOST_PANELS], strict=True)
-        clouds = CloudFiles([*shown], files.options).read(model, "Drawing")
-        save_clouds(feature_panels(model, [cloud for _, cloud in clouds], titles), output)
-        print(f"Wrote {output}")
+        _draw(model, files, drawn[:_MOST_PANELS], output)
 
 
-def _nearest(
+def _draw(model: Model, files: CloudFiles, drawn: Drawn, output: Path) -> None:
+    titles = [title for title, _ in drawn]
+    paths = [path for _, path in drawn]
+    drawn_files = CloudFiles(paths, files.options)
+    clouds = [cloud for _, cloud in drawn_files.read(model, "Drawing")]
+    panels = feature_panels(model, clouds, titles)
+    save_clouds(panels, output)
+    print(f"Wrote {output}")
+
+
+def _search(
     index: ShapeIndex, paths: list[Path], queries: list[Path], embeddings: np.ndarray, top: int
 ) -> tuple[Any, Drawn]:
-    results, drawn = [], Drawn()
-    for query, distances, rows in zip(queries, *index.nearest(embeddings, top + 1), strict=True):
-        found = [(float(d), paths[row]) for d, row in zip(distances, rows, strict=True)]
-        found = [(distance, path) for distance, path in found if not path.samefile(query)][:top]
-        print(f"Nearest to {query}:", *(f"  {d:.3f}  {path}" for d, path in found), sep="\n")
-        nearest = [{"path": str(path), "distance": distance} for distance, path in found]
+    """The nearest shapes to each query, which may itself be in the collection."""
+    all_distances, all_rows = index.nearest(embeddings, top + 1)
+    results = []
+    drawn = []
+    for query, distances, rows in zip(queries, all_distances, all_rows, strict=True):
+        matches = []
+        for distance, row in zip(distances, rows, strict=True):
+            path = paths[row]
+            if not path.samefile(query):
+                matches.append((float(distance), path))
+        matches = matches[:top]
+        nearest = _list_matches(f"Nearest to {query}:", matches)
         results.append({"path": str(query), "nearest": nearest})
-        drawn += [(f"query: {query.name}", query), *((f"{d:.2f}: {p.name}", p) for d, p in found)]
+        drawn.append((f"query: {query.name}", query))
+        for distance, path in matches:
+            drawn.append((f"{distance:.2f}: {path.name}", path))
     return results, drawn
 
 
+def _list_matches(heading: str, matches: list[tuple[float, Path]]) -> list[Record]:
+    """Print the files with their distances, and return the same as records."""
+    print(heading)
+    records = []
+    for distance, path in matches:
+        print(f"  {distance:.3f}  {path}")
+        records.append({"path": str(path), "distance": distance})
+    return records
+
+
 def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -> tuple[Any, Drawn]:
-    (distances, nearest), top = index.nearest_others(), options.top
+    """The near-duplicates and the oddest shapes of the collection."""
+    distances, neighbours = index.nearest_others()
     within = WITHIN if options.within is None else options.within
-    pairs, split_of = [], [split_in(path.relative_to(options.folder)) for path in paths]
-    for distance, *rows in close_pairs(distances, nearest, within):
-        splits = {split_of[row] for row in rows} - {None}
-        both = [str(paths[row]) for row in rows]
-        pairs.append({"paths": both, "distance": distance, "across_splits": len(splits) > 1})
-    leaks = [pair for pair in pairs if pair["across_splits"]]
-    shown: list[Any] = leaks[:top] + [pair for pair in pairs if not pair["across_splits"]][:top]
-    across = f"of which {len(leaks):,} across splits" if any(split_of) else "with no split folders"
-    print(f"{len(pairs):,} pair(s) of near-duplicates, {across}:")
-    for pair in shown:
-        mark = "  (across splits)" * pair["across_splits"]
-        print(f"  {pair['distance']:.3f}  {'  '.join(pair['paths'])}{mark}")
+    splits = [split_in(path.relative_to(options.folder)) for path in paths]
+    duplicates = []
+    for distance, first, second in close_pairs(distances, neighbours, within):
+        pair_splits = {splits[first], splits[second]} - {None}
+        pair = {
+            "paths": [str(paths[first]), str(paths[second])],
+            "distance": distance,
+            "across_splits": len(pair_splits) > 1,
+        }
+        duplicates.append(pair)
+    drawn = _print_duplicates(duplicates, options.top, has_splits=any(splits))
 
     oddness = distances.mean(1)
-    oddest = [(float(oddness[row]), paths[row]) for row in np.argsort(-oddness)[:top]]
-    print("The oddest shapes:", *(f"  {d:.3f}  {path}" for d, path in oddest), sep="\n")
-    twins = [(n, Path(path)) for n, pair in enumerate(shown, 1) for path in pair["paths"]]
-    drawn = [(f"pair {n}: {path.name}", path) for n, path in twins]
-    drawn += [(f"odd: {path.name}", path) for _, path in oddest]
-    listed = [{"path": str(path), "distance": distance} for distance, path in oddest]
-    return {"duplicates": pairs, "oddest": listed}, drawn
+    oddest = []
+    for row in np.argsort(-oddness)[: options.top]:
+        path = paths[row]
+        oddest.append((float(oddness[row]), path))
+        drawn.append((f"odd: {path.name}", path))
+    odd_records = _list_matches("The oddest shapes:", oddest)
+    return {"duplicates": duplicates, "oddest": odd_records}, drawn
+
+
+def _print_duplicates(pairs: list[Record], top: int, has_splits: bool) -> Drawn:
+    """The closest pairs across splits come first, since they leak into a score."""
+    leaks = [pair for pair in pairs if pair["across_splits"]]
+    others = [pair for pair in pairs if not pair["across_splits"]]
+    remark = "with no split folders"
+    if has_splits:
+        remark = f"of which {len(leaks):,} across splits"
+    print(f"{len(pairs):,} pair(s) of near-duplicates, {remark}:")
+    drawn = []
+    for number, pair in enumerate(leaks[:top] + others[:top], 1):
+        first, second = pair["paths"]
+        line = f"  {pair['distance']:.3f}  {first}  {second}"
+        if pair["across_splits"]:
+            line += "  (across splits)"
+        print(line)
+        for path in (Path(first), Path(second)):
+            drawn.append((f"pair {number}: {path.name}", path))
+    return drawn
 
 
 # Each file's embedding is remembered, so that a search embeds only what is new or has changed.
@@ -122,37 +177,51 @@ def embed_folder(
     model: Model, folder: Path, files: CloudFiles, batch_size: int
 ) -> tuple[list[Path], np.ndarray]:
     """The readable files of `folder`, and a row for each."""
-    weights = hashlib.sha256(model.manifest.to_json().encode())
-    for weight in model.encoder.state_dict().values():
-        weights.update(weight.cpu().numpy().tobytes())
-    source = [str(folder.resolve()), files.options.columns, weights.hexdigest()]
+    source = [str(folder.resolve()), files.options.columns, _digest(model)]
     store = cache_home("embeddings", source) / "rows.npz"
-    keys = {x: json.dumps([str(x.relative_to(folder)), *cloud_state(x)]) for x in files.paths}
+    keys = {}
+    for path in files.paths:
+        name = str(path.relative_to(folder))
+        keys[path] = json.dumps([name, *cloud_state(path)])
     keep(store)
     known = _read(store)
-    if new := [path for path in files.paths if keys[path] not in known]:
-        print(f"Embedding {len(new):,} file(s) into {store.parent}", file=sys.stderr)
-        fresh = replace(files, paths=new, others=len(files.paths) - len(new))
-        before = len(known)
+    new_paths = [path for path in files.paths if keys[path] not in known]
+    if new_paths:
+        print(f"Embedding {len(new_paths):,} file(s) into {store.parent}", file=sys.stderr)
+        others = len(files.paths) - len(new_paths)
+        new_files = replace(files, paths=new_paths, others=others)
+        known_before = len(known)
         try:
-            for path, row in fresh.rows(model, model.embed, batch_size):
+            for path, row in new_files.rows(model, model.embed, batch_size):
                 known[keys[path]] = row
         finally:  # a bad file or a Ctrl-C does not cost the work so far
-            if len(known) > before:
-                _write(store, {key: known[key] for key in keys.values() if key in known})
+            if len(known) > known_before:
+                current = {key: known[key] for key in keys.values() if key in known}
+                _write(store, current)
     paths = [path for path in files.paths if keys[path] in known]
-    return paths, np.stack([known[keys[path]] for path in paths])
+    rows = [known[keys[path]] for path in paths]
+    return paths, np.stack(rows)
+
+
+def _digest(model: Model) -> str:
+    digest = hashlib.sha256(model.manifest.to_json().encode())
+    for weight in model.encoder.state_dict().values():
+        digest.update(weight.cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _read(store: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(store) as arrays:
-            return dict(zip(json.loads(arrays["keys"].tobytes()), arrays["rows"], strict=True))
+            keys = json.loads(arrays["keys"].tobytes())
+            return dict(zip(keys, arrays["rows"], strict=True))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return {}  # it is built anew
 
 
 def _write(store: Path, rows: dict[str, np.ndarray]) -> None:
-    keys = np.frombuffer(json.dumps(list(rows)).encode(), np.uint8)
-    with replacing(store) as draft:
-        np.savez(draft, keys=keys, rows=np.stack(list(rows.values())))
+    text = json.dumps(list(rows))
+    keys = np.frombuffer(text.encode(), np.uint8)
+    stacked = np.stack(list(rows.values()))
+    with replacing(store) as temp_path:
+        np.savez(temp_path, keys=keys, rows=stacked)

@@ -20,15 +20,17 @@ MAP_SUFFIXES = (".png", ".html")
 
 def save_clouds(panels: Sequence[Panel], path: Path) -> None:
     """Save clouds as a grid (.png), a page where they can be rotated (.html) or points (.ply)."""
-    with replacing(path) as draft:
-        _writer(path).write_clouds(panels, draft)
+    with replacing(path) as temp_path:
+        _writer(path).write_clouds(panels, temp_path)
 
 
 def save_map(embeddings: np.ndarray, names: list[str], groups: list[str], path: Path) -> None:
     """Save a 2-D map of embeddings (B, D), each of which has a name and belongs to a group."""
-    require(np.isfinite(embeddings).all(), "Embeddings are not finite. Try an earlier checkpoint.")
-    with replacing(path) as draft:
-        _writer(path).write_map(lay_out(embeddings, names, groups), draft)
+    is_finite = np.isfinite(embeddings).all()
+    require(is_finite, "Embeddings are not finite. Try an earlier checkpoint.")
+    with replacing(path) as temp_path:
+        embedding_map = lay_out(embeddings, names, groups)
+        _writer(path).write_map(embedding_map, temp_path)
 
 
 def _writer(path: Path) -> ModuleType:

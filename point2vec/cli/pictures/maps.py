@@ -8,7 +8,8 @@ import numpy as np
 from point2vec.cli.pictures.panels import principal_axes, thinned_rows
 from point2vec.utils.display import waiting
 
-MOST_FOR_TSNE, MOST_GROUPS = 5000, 119
+MOST_FOR_TSNE = 5000
+MOST_GROUPS = 119
 _FEWEST_FOR_TSNE = 16
 _COMPONENTS = 50  # the rest is mostly noise
 _NEIGHBOURS = 10
@@ -23,7 +24,8 @@ class EmbeddingMap(NamedTuple):
 
 def lay_out(embeddings: np.ndarray, names: list[str], groups: list[str]) -> EmbeddingMap:
     method, positions = _flatten(embeddings)
-    title = f"{method} of {len(names):,} embedding{'s' * (len(names) != 1)}"
+    noun = "embedding" if len(names) == 1 else "embeddings"
+    title = f"{method} of {len(names):,} {noun}"
     return EmbeddingMap(title, positions, names, _rows_by_group(groups))
 
 
@@ -31,11 +33,13 @@ def _rows_by_group(groups: list[str]) -> dict[str, list[int]]:
     """The smallest groups are merged if a legend could not hold them all."""
     sizes = Counter(groups)
     largest = sorted(group for group, _ in sizes.most_common(MOST_GROUPS))
-    rows_of: dict[str, list[int]] = {group: [] for group in largest}
-    rest = f"{len(sizes) - MOST_GROUPS:,} more"
+    rows: dict[str, list[int]] = {group: [] for group in largest}
+    merged_group = f"{len(sizes) - MOST_GROUPS:,} more"
     for row, group in enumerate(groups):
-        rows_of.setdefault(group if group in rows_of else rest, []).append(row)
-    return rows_of
+        if group not in rows:
+            group = merged_group
+        rows.setdefault(group, []).append(row)
+    return rows
 
 
 def _flatten(embeddings: np.ndarray) -> tuple[str, np.ndarray]:
@@ -47,14 +51,20 @@ def _flatten(embeddings: np.ndarray) -> tuple[str, np.ndarray]:
     from sklearn.manifold import TSNE  # slow to import
     from sklearn.neighbors import NearestNeighbors
 
-    sampled = thinned_rows(len(embeddings), MOST_FOR_TSNE)
-    components = embeddings @ principal_axes(embeddings[sampled], _COMPONENTS)
-    if len(np.unique(embeddings[sampled], axis=0)) < _FEWEST_FOR_TSNE:
+    rows = thinned_rows(len(embeddings), MOST_FOR_TSNE)
+    axes = principal_axes(embeddings[rows], _COMPONENTS)
+    components = embeddings @ axes
+    distinct = len(np.unique(embeddings[rows], axis=0))
+    if distinct < _FEWEST_FOR_TSNE:
         return "PCA", components[:, :2]
-    tsne = TSNE(perplexity=min(30, len(sampled) / 4), random_state=0)
+    sample = components[rows]
+    perplexity = min(30, len(sample) / 4)
+    tsne = TSNE(perplexity=perplexity, random_state=0)
     with waiting("Laying out the map"):
-        of_sample = tsne.fit_transform(components[sampled])
-    search = NearestNeighbors(n_neighbors=_NEIGHBOURS, algorithm="brute").fit(components[sampled])
-    positions = np.median(of_sample[search.kneighbors(components, return_distance=False)], axis=1)
-    positions[sampled] = of_sample
+        sample_positions = tsne.fit_transform(sample)
+    search = NearestNeighbors(n_neighbors=_NEIGHBOURS, algorithm="brute")
+    search.fit(sample)
+    neighbours = search.kneighbors(components, return_distance=False)
+    positions = np.median(sample_positions[neighbours], axis=1)
+    positions[rows] = sample_positions
     return "t-SNE", positions

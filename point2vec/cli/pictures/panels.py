@@ -22,7 +22,7 @@ from point2vec.utils.errors import require
 Colour = tuple[int, int, int]
 _MOST_OF_A_TILE = 200_000  # points; the model still sees them all
 # The codes that the LAS specification gives to ground, vegetation, buildings, water and the rest.
-_USUAL_COLOURS: dict[int, Colour] = {
+_LAS_COLOURS: dict[int, Colour] = {
     1: (230, 140, 40),
     2: (205, 190, 160),
     **dict.fromkeys([3, 4, 5], (60, 140, 70)),
@@ -38,6 +38,7 @@ _FITTED_ROWS = 30_000
 _GOLDEN_TURN = (5**0.5 - 1) / 2  # each step lands in one of the widest gaps left between hues
 _SATURATIONS_AND_VALUES = [(0.62, 0.85), (0.85, 1.0), (0.8, 0.62), (0.45, 0.95), (0.5, 0.72)]
 _GREY = (160, 160, 160)
+_UP_COLUMNS = {"x": 0, "y": 1, "z": 2, "any": 2}
 
 
 @dataclass
@@ -53,16 +54,19 @@ class Panel:
     def normalised(self, up_axis: str, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The points in `rows`, centred, fitted to the unit sphere and with `up_axis` up."""
         points = self.points[rows]
-        points = points - (points.min(axis=0) + points.max(axis=0)) / 2
+        centre = (points.min(axis=0) + points.max(axis=0)) / 2
+        points = points - centre
         radius = np.linalg.norm(points, axis=1).max() or 1.0
-        wanted, own = ("xyz".index(axis.replace("any", "z")) for axis in (up_axis, self.up_axis))
         # Cycling the axes is a rotation, whereas swapping two would mirror the object.
-        return np.roll(points / radius, wanted - own, axis=1)
+        shift = _UP_COLUMNS[up_axis] - _UP_COLUMNS[self.up_axis]
+        return np.roll(points / radius, shift, axis=1)
 
 
 def thinned_rows(count: int, limit: int) -> np.ndarray:
     """At most `limit` of `count` rows, repeatably. A fixed stride would stripe a gridded scan."""
-    return np.sort(np.random.default_rng(0).choice(count, min(count, limit), replace=False))
+    random = np.random.default_rng(0)
+    rows = random.choice(count, min(count, limit), replace=False)
+    return np.sort(rows)
 
 
 # Objects
@@ -77,15 +81,24 @@ def part_panel(model: Model, cloud: Cloud, title: str, category: str | None) -> 
 
 def feature_panels(model: Model, clouds: Sequence[Cloud], titles: Sequence[str]) -> list[Panel]:
     """Colour the patches and spread that: a feature for each point could fill the memory."""
-    patches = [model.embed_patches(cloud) for cloud in clouds]
-    # What all patches of a shape share says which shape it is, and would give it a tint of its own.
-    of_each = feature_colours([features - features.mean(0) for features, _ in patches])
-    how, panels = replace(model.manifest.preprocessing, channels=()), []
-    for cloud, title, (_, rows), of_patches in zip(clouds, titles, patches, of_each, strict=True):
-        queries = torch.from_numpy(how.prepare(cloud, title).points)
-        spread = interpolate_all(queries[rows], torch.from_numpy(of_patches).float(), queries)
-        colours = spread.round().astype(np.uint8)
-        panels.append(Panel(title, cloud.points, colours, how.up_axis_of(cloud)))
+    features = []
+    centre_rows = []
+    for cloud in clouds:
+        patch_features, rows = model.embed_patches(cloud)
+        # What all patches of a shape share says which shape it is, and would tint all of them.
+        features.append(patch_features - patch_features.mean(0))
+        centre_rows.append(rows)
+    patch_colours = feature_colours(features)
+
+    preprocessing = replace(model.manifest.preprocessing, channels=())
+    panels = []
+    for cloud, title, rows, colours in zip(clouds, titles, centre_rows, patch_colours, strict=True):
+        points = torch.from_numpy(preprocessing.prepare(cloud, title).points)
+        levels = torch.from_numpy(colours).float()
+        point_levels = interpolate_all(points[rows], levels, points)
+        point_colours = point_levels.round().astype(np.uint8)
+        up_axis = preprocessing.up_axis_of(cloud)
+        panels.append(Panel(title, cloud.points, point_colours, up_axis))
     return panels
 
 
@@ -103,8 +116,9 @@ class TileSample(NamedTuple):
 
 
 def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) -> TileSample:
-    runner, hidden = model.runner(), noise_codes(model.manifest.scene_classes)
-    with temporary_tile(path, runner.preprocessing, options, hidden) as tile:
+    runner = model.runner()
+    hidden_codes = noise_codes(model.manifest.scene_classes)
+    with temporary_tile(path, runner.preprocessing, options, hidden_codes) as tile:
         require(tile.point_count, f"{path}: holds no points")
         require(
             show != "errors" or tile.code_counts,
@@ -112,35 +126,50 @@ def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) 
             "Name another field with --label_column.",
         )
         rows = thinned_rows(tile.point_count, _MOST_OF_A_TILE)
-        rows = rows[_is_in_view(tile.array("points")[rows, 2])]
-        of_voxels = show == "features"
-        with runner.features(tile) if of_voxels else runner.probabilities(tile) as averages:
-            pieces = np.array_split(tile.voxels_of(rows) if of_voxels else rows, 100)
-            values = np.concatenate([averages[piece] for piece in pieces])
-        return TileSample(path, tile.array("points")[rows], tile.array("codes")[rows], values)
+        heights = tile.array("points")[rows, 2]
+        rows = rows[_is_in_view(heights)]
+        is_per_voxel = show == "features"
+        compute = runner.features if is_per_voxel else runner.probabilities
+        with compute(tile) as averages:
+            indices = tile.voxels_of(rows) if is_per_voxel else rows
+            pieces = [averages[piece] for piece in np.array_split(indices, 100)]
+        points = tile.array("points")[rows]
+        codes = tile.array("codes")[rows]
+        return TileSample(path, points, codes, np.concatenate(pieces))
 
 
 def scene_panels(model: SceneModel, show: str, samples: list[TileSample]) -> list[Panel]:
-    if show == "features":
-        colours = feature_colours([sample.values for sample in samples])
-        return [sample.panel(own) for sample, own in zip(samples, colours, strict=True)]
-    return [(_by_error if show == "errors" else _by_class)(model, sample) for sample in samples]
+    if show == "errors":
+        return [_by_error(model, sample) for sample in samples]
+    if show == "classes":
+        return [_by_class(model, sample) for sample in samples]
+    all_colours = feature_colours([sample.values for sample in samples])
+    panels = []
+    for sample, colours in zip(samples, all_colours, strict=True):
+        panels.append(sample.panel(colours))
+    return panels
 
 
 def _by_class(model: SceneModel, sample: TileSample) -> Panel:
-    codes = [*model.codes.values()]
-    palette = [_USUAL_COLOURS[code] for code in codes if code in _USUAL_COLOURS]
+    codes = list(model.codes.values())
+    palette = [_LAS_COLOURS[code] for code in codes if code in _LAS_COLOURS]
     if len(set(palette)) < len(codes):
-        palette = [*map(label_colour, range(len(codes)))]
-    classes, legend = sample.values.argmax(1), dict(zip(model.class_names, palette, strict=True))
+        palette = [label_colour(label) for label in range(len(codes))]
+    legend = dict(zip(model.class_names, palette, strict=True))
+    classes = sample.values.argmax(1)
     colours = np.array(palette, np.uint8)[classes]
-    return sample.panel(colours, legend=legend, labels=np.array(codes)[classes])
+    point_codes = np.array(codes)[classes]
+    return sample.panel(colours, legend=legend, labels=point_codes)
 
 
 def _by_error(model: SceneModel, sample: TileSample) -> Panel:
     truth = to_classes(sample.codes, model.manifest.parts or ())
-    verdicts = np.where(truth == UNLABELLED, 2, truth != sample.values.argmax(1))
-    return sample.panel(np.array([*_ERRORS.values()], np.uint8)[verdicts], legend=_ERRORS)
+    predicted = sample.values.argmax(1)
+    colours = np.empty((len(truth), 3), np.uint8)
+    colours[truth == predicted] = _ERRORS["right"]
+    colours[truth != predicted] = _ERRORS["wrong"]
+    colours[truth == UNLABELLED] = _ERRORS["no label"]
+    return sample.panel(colours, legend=_ERRORS)
 
 
 def _is_in_view(heights: np.ndarray) -> np.ndarray:
@@ -158,37 +187,60 @@ def feature_colours(features: Sequence[np.ndarray]) -> list[NDArray[np.uint8]]:
 
     All clouds share one fit, so a colour means the same in each of them.
     """
-    share = max(1, _FITTED_ROWS // len(features))
-    sample = np.concatenate([cloud[thinned_rows(len(cloud), share)] for cloud in features])
-    require(np.isfinite(sample).all(), "The features are not finite. Try an earlier checkpoint.")
+    sample = _sample_of_rows(features)
+    is_finite = np.isfinite(sample).all()
+    require(is_finite, "The features are not finite. Try an earlier checkpoint.")
     axes = principal_axes(sample, 3)
     low, high = np.percentile(sample @ axes, [2, 98], axis=0)
+    middle = (low + high) / 2
     # The floor leaves a component that holds only rounding error in the middle of its range.
-    span = np.maximum(high - low, 1e-3 * np.abs(sample).max() or 1.0)
-    levels = (0.5 + (cloud @ axes - (low + high) / 2) / span for cloud in features)
-    # Stopping short of white keeps every point visible on a white page.
-    return [(20 + 215 * level.clip(0, 1)).round().astype(np.uint8) for level in levels]
+    floor = 1e-3 * np.abs(sample).max() or 1.0
+    span = np.maximum(high - low, floor)
+    colours = []
+    for cloud in features:
+        components = cloud @ axes
+        levels = 0.5 + (components - middle) / span
+        # Stopping short of white keeps every point visible on a white page.
+        levels = 20 + 215 * levels.clip(0, 1)
+        colours.append(levels.round().astype(np.uint8))
+    return colours
+
+
+def _sample_of_rows(features: Sequence[np.ndarray]) -> np.ndarray:
+    limit = max(1, _FITTED_ROWS // len(features))
+    samples = []
+    for cloud in features:
+        rows = thinned_rows(len(cloud), limit)
+        samples.append(cloud[rows])
+    return np.concatenate(samples)
 
 
 def label_colours(labels: np.ndarray) -> NDArray[np.uint8]:
     """RGB (N, 3) for integer labels (N,)."""
     present, positions = np.unique(labels, return_inverse=True)
-    return np.array([*map(label_colour, present.tolist())], np.uint8)[positions]
+    palette = [label_colour(label) for label in present.tolist()]
+    return np.array(palette, np.uint8)[positions]
 
 
 def principal_axes(sample: np.ndarray, count: int) -> NDArray[np.float32]:
     """The directions of most variance (C, count). Those that the sample lacks are zero."""
     from sklearn.decomposition import PCA  # slow to import
 
+    rank = min(count, *sample.shape)
+    pca = PCA(rank, random_state=0)
     with np.errstate(invalid="ignore"):  # it divides by the variance, and there may be none
-        pca = PCA(min(count, *sample.shape), random_state=0).fit(sample.astype(np.float64))
-    return np.pad(pca.components_.T, [(0, 0), (0, count - pca.n_components_)]).astype(np.float32)
+        pca.fit(sample.astype(np.float64))
+    axes = np.zeros((sample.shape[1], count), np.float32)
+    axes[:, :rank] = pca.components_.T
+    return axes
 
 
 def label_colour(label: int) -> Colour:
     """Always the same for a label, and grey for -1."""
     if label < 0:
         return _GREY
-    saturation, value = _SATURATIONS_AND_VALUES[label % len(_SATURATIONS_AND_VALUES)]
-    red, green, blue = colorsys.hsv_to_rgb((0.68 - label * _GOLDEN_TURN) % 1, saturation, value)
+    hue = (0.68 - label * _GOLDEN_TURN) % 1
+    shade = label % len(_SATURATIONS_AND_VALUES)
+    saturation, value = _SATURATIONS_AND_VALUES[shade]
+    red, green, blue = colorsys.hsv_to_rgb(hue, saturation, value)
     return round(255 * red), round(255 * green), round(255 * blue)
