@@ -121,9 +121,11 @@ def whole(text: str) -> int:
     return int(text)
 
 
-def share(text: str) -> float:
+def fraction(text: str) -> float:
     if not 0 < float(text) <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a share above 0 and up to 1, such as 0.1")
+        raise argparse.ArgumentTypeError(
+            f"{text} is not a fraction above 0 and up to 1, such as 0.1"
+        )
     return float(text)
 
 
@@ -163,6 +165,15 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--encoder": {
         "metavar": "MODULE.CLASS",
         "help": "your own encoder class, if the model has one",
+    },
+    "--layers": {
+        "metavar": "last|all|0,2",
+        "help": "the layers to take features from and join, where 0 is the patch embedding and n "
+        "the n-th block (default: last, or those that the model was written with)",
+    },
+    "--teacher": {
+        "action": "store_true",
+        "help": "take the weights of the checkpoint's EMA teacher, in place of the student's",
     },
     "--device": {"default": "auto", "help": "such as cpu or cuda:1 (default: auto)"},
     "--up_axis": {
@@ -204,4 +215,5 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--overwrite": {"action": "store_true", "help": "replace any existing output, but no input"},
 }
 MODEL = "checkpoint", "--encoder", "--up_axis", "--drop_strays"
+FEATURES = "--layers", "--teacher"
 READING = "--columns", "--skip_bad_files"

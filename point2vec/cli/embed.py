@@ -11,9 +11,17 @@ from typing import IO, Any, Literal, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from point2vec.cli import MODEL, READING, Parser
-from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model, require_suffix
+from point2vec.cli import FEATURES, MODEL, READING, Parser
+from point2vec.cli.files import (
+    CloudFiles,
+    Outputs,
+    chosen_layers,
+    earlier_outputs,
+    load_model,
+    require_suffix,
+)
 from point2vec.cloud import by_file_row
+from point2vec.model.features import LayerChoice
 from point2vec.model.model import Model
 from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import warn
@@ -28,7 +36,7 @@ Shape = tuple[int, ...]
 def embed_parser() -> Parser:
     parser = Parser("embed", __doc__)
     parser.add_shared(*MODEL, "--device", "paths", *READING, "--unit", "--batch_size")
-    parser.add_shared("--overwrite")
+    parser.add_shared(*FEATURES, "--overwrite")
     parser.add_argument("-o", "--output", type=Path, required=True, help="an .npz, .npy or .csv")
     parser.add_argument(
         "--per",
@@ -56,7 +64,8 @@ def run_embed(arguments: list[str]) -> None:
     if options.batch_size and per != "cloud":
         warn(f"--batch_size has no effect: --per {per} takes one cloud at a time.")
     model = load_model(options)
-    embeddings = embed_files(model, files, per, options.batch_size or 32)
+    layers = chosen_layers(model, options) or "last"
+    embeddings = embed_files(model, files, per, options.batch_size or 32, layers)
     if suffix == ".csv":
         shape = _write_csv(embeddings, per, output)
     else:
@@ -74,22 +83,25 @@ class Embedding(NamedTuple):
     first_row: int = 0  # a scene comes in pieces, and this is where a piece begins
 
 
-def embed_files(model: Model, files: CloudFiles, per: Per, batch_size: int) -> Iterator[Embedding]:
+def embed_files(
+    model: Model, files: CloudFiles, per: Per, batch_size: int, layers: LayerChoice
+) -> Iterator[Embedding]:
     if per != "point":
         model.manifest.require_objects(f"--per {per}")
     if isinstance(model, SceneModel):
         yield from _embed_scenes(model, files)
     elif per == "cloud":
-        for path, vector in files.rows(model, model.embed, batch_size):
+        embed = partial(model.embed, layers=layers)
+        for path, vector in files.rows(model, embed, batch_size):
             yield Embedding(path, vector[None])
     elif per == "patch":
         for path, cloud in files.read(model, "Embedding"):
-            features, centre_rows = model.embed_patches(cloud)
+            features, centre_rows = model.embed_patches(cloud, layers=layers)
             centres = cloud.points[centre_rows]
             yield Embedding(path, features[None], centres)
     else:
         for path, cloud in files.read(model, "Embedding"):
-            features = model.embed_points(cloud)
+            features = model.embed_points(cloud, layers=layers)
             features = by_file_row(features, cloud.finite, np.nan)
             yield Embedding(path, features)
 

@@ -14,6 +14,7 @@ import numpy as np
 from point2vec.cloud import Cloud
 from point2vec.data.folders import cloud_files, cloud_files_of_each
 from point2vec.formats import ReadOptions, read_cloud
+from point2vec.model.features import LayerNumbers, choose_layers
 from point2vec.model.loading import SUFFIXES as MODEL_SUFFIXES
 from point2vec.model.loading import locate
 from point2vec.model.model import Model, load
@@ -174,10 +175,31 @@ def load_model(options: argparse.Namespace) -> Model:
         up_axis=options.up_axis,
         encoder=options.encoder,
         drop_strays=options.drop_strays,
+        teacher=getattr(options, "teacher", False),
     )
     if getattr(options, "unit", None):
         require(model.manifest.is_for_scenes, "--unit is for models of scenes.")
     return model
+
+
+def chosen_layers(model: Model, options: argparse.Namespace) -> LayerNumbers:
+    """Those of --layers, or else the model's own."""
+    if options.layers is None:
+        return model.manifest.layers
+    layers = choose_layers(options.layers, model.encoder)
+    if model.manifest.is_for_scenes:
+        require(layers is None, "--layers is for models of objects. Scenes use the last layer.")
+    return layers
+
+
+def feature_flags(options: argparse.Namespace) -> list[str]:
+    """The flags that make different models of one checkpoint, for `Outputs.claim_model`."""
+    flags = []
+    if options.teacher:
+        flags.append("--teacher")
+    if options.layers is not None:
+        flags.append(f"--layers={options.layers}")
+    return flags
 
 
 class Outputs:

@@ -21,6 +21,7 @@ from point2vec.data.config import DataConfig
 from point2vec.data.corpus import describe_problems, recognise
 from point2vec.data.downloads import how_to_get
 from point2vec.data.episodes import holds_published_episodes, read_episode
+from point2vec.data.folders import cloud_files
 from point2vec.data.packing import CloudSet, pack
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
 from point2vec.data.strays import find_strays
@@ -28,6 +29,7 @@ from point2vec.evaluation.corruptions import Corruptions, holds_published_corrup
 from point2vec.formats import ReadOptions, read_cloud, read_scan
 from point2vec.formats.base import UNSTATED
 from point2vec.model import loading
+from point2vec.model.features import layers_text
 from point2vec.model.loading import is_a_models_name
 from point2vec.model.model import build
 from point2vec.scenes.codes import count_codes
@@ -35,6 +37,7 @@ from point2vec.scenes.extent import Sample, density_of, why_not_metres
 from point2vec.utils.display import aligned, progress
 from point2vec.utils.errors import Point2VecWarning, UserError, require
 from point2vec.utils.files import each_file, list_problems
+from point2vec.utils.runs import LAST_CHECKPOINT, checkpoints_in, chosen_checkpoint
 
 _SAMPLED_FILES = 25
 _DEFAULT_VOXEL = 0.5
@@ -43,7 +46,10 @@ _TILE_COLUMNS = "points", "unit", "metres", "a square metre", "channels", "point
 
 def inspect_parser() -> Parser:
     parser = Parser("inspect", __doc__)
-    parser.add_argument("path", help="a data folder, a point cloud file or a checkpoint")
+    parser.add_argument(
+        "path",
+        help="a data folder, a point cloud file, a checkpoint, a run's folder, or a folder of runs",
+    )
     parser.add_shared("--variant", "--labels", "--columns", "--encoder", "--unit")
     parser.add_argument("--label_column", type=column, help="as --data.label_column of `fit`")
     parser.add_argument(
@@ -61,6 +67,9 @@ def run_inspect(arguments: list[str]) -> None:
     if options.scenes:
         _refuse_options(options, "scenes", "scenes", "label_column", "columns", "unit")
         _scenes(path, CloudFiles.find([path], options))
+    elif _holds_runs(path):
+        _refuse_options(options, "a run's checkpoint", "encoder")
+        _checkpoint(chosen_checkpoint(path), options.encoder)
     elif holds_published_episodes(path):
         _refuse_options(options, "episodes")
         _episodes(path)
@@ -96,6 +105,24 @@ def check(path: Path) -> dict[str, int]:
     if holds_published_corruptions(path):
         return _corruptions(path)
     return _folder(DataConfig(str(path)))
+
+
+def _holds_runs(path: Path) -> bool:
+    """Whether it is a run's folder or a folder of runs, and not data that has a run in it."""
+    path = path.expanduser()
+    if not path.is_dir() or not checkpoints_in(path):
+        return False
+    if _is_a_run(path):
+        return True
+    for folder in path.iterdir():
+        if folder.is_dir() and not _is_a_run(folder) and cloud_files(folder):
+            return False
+    return True
+
+
+def _is_a_run(folder: Path) -> bool:
+    """A run that only evaluates has a config, and no checkpoint."""
+    return (folder / LAST_CHECKPOINT).is_file() or (folder / "config.yaml").is_file()
 
 
 def _refuse_options(options: argparse.Namespace, kind: str, *usable: str) -> None:
@@ -309,6 +336,8 @@ def _checkpoint(path: Path, encoder: str | None) -> None:
     if manifest.head is not None:
         for name, value in asdict(manifest.head).items():
             facts[f"head.{name}"] = value
+    if manifest.layers is not None:
+        facts["layers"] = layers_text(manifest.layers, model.encoder)
     if manifest.class_names:
         facts["classes"] = _listed(manifest.class_names)
     if manifest.task == "segment_scenes":

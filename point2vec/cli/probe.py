@@ -4,149 +4,121 @@ With -o, it also writes a model for `predict`, `export` and `load`.
 """
 
 import argparse
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from point2vec.cli import MODEL, READING, Parser, positive, share, whole
-from point2vec.cli.files import Outputs, load_model, require_suffix
+from point2vec.cli import FEATURES, MODEL, READING, Parser, fraction, positive, whole
+from point2vec.cli.files import Outputs, chosen_layers, feature_flags, load_model, require_suffix
+from point2vec.cli.probe_tables import Results, Tables, Trials, accuracy_text
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import Splits, open_objects
 from point2vec.data.held_out import without_trained
 from point2vec.data.packing import CloudSet
-from point2vec.evaluation import metrics, probes
-from point2vec.evaluation.corruptions import Corruptions, summary_rows
+from point2vec.evaluation import probes
+from point2vec.evaluation.classifiers import Embedded
+from point2vec.evaluation.corruptions import Corruptions
 from point2vec.evaluation.linear_head import with_linear_head
-from point2vec.evaluation.probes import Embedded, Trial
-from point2vec.evaluation.regression import fit_line, save_scatter
+from point2vec.model.features import layers_text
 from point2vec.model.model import Model
 from point2vec.model.seen import TrainingRecord
-from point2vec.utils.display import aligned
+from point2vec.nn.encoder import Encoder
 from point2vec.utils.errors import require
-from point2vec.utils.files import replacing, write_json
+from point2vec.utils.files import write_json
 
-_TITLES = {"svm": "SVM as in the paper", "svm_standardised": "SVM, standardised", "knn": "1-NN"}
-_COLUMNS = "trained", "untrained", "stricter control"
-_FRACTIONS = [0.01, 0.1, 1.0]
-_RIVALS = {"target": ["corruptions", "label_fractions"], "folds": ["corruptions", "val_fraction"]}
-Results = dict[str, Any]
+_DEFAULT_FRACTIONS = [0.01, 0.1, 1.0]
+_CONFLICTS = {
+    "target": ["corruptions", "label_fractions", "knn"],
+    "folds": ["corruptions", "val_fraction"],
+}
 
 
 def probe_parser() -> Parser:
     parser = Parser("probe", __doc__)
     parser.add_shared(*MODEL, "--device", "--variant", "--labels", *READING, "--corruptions")
-    parser.add_shared("--batch_size", "--json", "--overwrite")
-    add = parser.add_argument
-    add("data_dir", help="a labelled folder or benchmark")
-    add("--target", metavar="COLUMN", help="predict this column of numbers in --labels")
-    add("--with_size", action="store_true", help="let an object's size count for its class")
-    add("--folds", type=positive, metavar="K", help="score every cloud, by K-fold cross-validation")
-    add(
+    parser.add_shared(*FEATURES, "--batch_size", "--json", "--overwrite")
+    parser.add_argument("data_dir", help="a labelled folder or benchmark")
+    parser.add_argument(
+        "--target", metavar="COLUMN", help="predict this column of numbers in --labels"
+    )
+    parser.add_argument(
+        "--with_size", action="store_true", help="let an object's size count for its class"
+    )
+    parser.add_argument(
+        "--knn",
+        type=positive,
+        metavar="K",
+        help="neighbours of the k-NN probe, whose votes are weighted as in DINO (default: 1)",
+    )
+    parser.add_argument(
+        "--folds", type=positive, metavar="K", help="score every cloud, by K-fold cross-validation"
+    )
+    parser.add_argument(
         "--val_fraction",
         type=float,
         default=0.0,
         help="score this part of the training split, and spare the test split",
     )
-    add(
+    parser.add_argument(
         "--label_fractions",
-        type=share,
+        type=fraction,
         nargs="*",
-        metavar="SHARE",
-        help="also fit on these shares of the labels (without numbers: 0.01 0.1 1)",
+        metavar="FRACTION",
+        help="also fit on these fractions of the labels (without numbers: 0.01 0.1 1)",
     )
-    add("--seed", type=whole, default=0, help="of the controls and of all draws (default: 0)")
-    add("-o", "--output", type=Path, help="write a model to this .safetensors file")
-    add("--fit_on_all", action="store_true", help="fit that model on the held-out clouds too")
-    add("--plot", type=Path, metavar="PNG", help="--target against the truth (default: beside -o)")
+    parser.add_argument(
+        "--seed", type=whole, default=0, help="of the controls and of all draws (default: 0)"
+    )
+    parser.add_argument("-o", "--output", type=Path, help="write a model to this .safetensors file")
+    parser.add_argument(
+        "--fit_on_all", action="store_true", help="fit that model on the held-out clouds too"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="PNG", help="--target against the truth (default: beside -o)"
+    )
     parser.set_defaults(batch_size=32)
     return parser
 
 
 def run_probe(arguments: list[str]) -> None:
     options = probe_parser().parse_args(arguments)
+    _check_options(options)
     _claim_outputs(options)
     model = load_model(options)
     model.manifest.require_objects("A probe")
-    opened = _open(model, options)
-    sees_size = model.manifest.preprocessing.shows_size  # it ignores a channel that is added here
-    model = model.with_channels(opened.preprocessing.channels)
-    taught = (
-        TrainingRecord(model.seen.trained) if model.head else TrainingRecord()
-    )  # pretraining shows no labels
-    validated = opened.val.fingerprints if opened.val else taught.validated
-    seen = taught.after(opened.train.fingerprints, validated)
-    how, corpus = opened.preprocessing, without_trained(opened, seen.trained)
-    print(corpus.summary())
-    split = "val" if options.val_fraction or opened.test is None else "test"
-    train, test = probes.probe_splits(corpus, options.data_dir, split)
-    if corruptions := Corruptions.asked_for(options.corruptions, options.seed):
-        corruptions.check(len(corpus.class_names), how)
-
-    device = next(model.parameters()).device
-    controls = probes.untrained_encoders(model.manifest.encoder, how, train, options.seed, device)
-    encoders = {"trained": model.encoder, **controls}
-    sets = [train, test]
-    if options.fit_on_all or (options.folds and not corpus.is_benchmark):
-        sets += [of for of in (corpus.val, corpus.test) if of is not None and of is not test]
-    embedded = [probes.embed_with(encoders, of, how, options.batch_size) for of in sets]
-    trials = {name: [Trial(embedded[0][name], embedded[1][name])] for name in encoders}
-    if options.folds:
-        pooled = slice(1 if corpus.is_benchmark else None)  # its test split is for one final score
-        twins = np.concatenate([of.fingerprints for of in sets[pooled]])
-        require(
-            not np.isin(twins, taught.trained).any(),
-            f"{options.checkpoint}: was trained on labels of these clouds, so folds of them would "
-            "score too well. Probe the encoder that it started from.",
-        )
-        for name in encoders:
-            everything = probes.joined([of[name] for of in embedded[pooled]])
-            trials[name] = probes.folds_of(everything, twins, options.folds, options.seed)
-
-    count = sum(len(trial.scored.labels) for trial in trials["trained"])
-    of_what = f"clouds in {options.folds} folds" if options.folds else f"{split} clouds"
-    table = _Tables(count, of_what, has_intervals=not corpus.is_benchmark)
-    results: Results = {"split": "folds" if options.folds else split, "clouds": count}
-    results |= table.numbers(trials, options) if options.target else table.classes(trials)
-    if options.label_fractions is not None:
-        results["label_fractions"] = table.shares(trials, options)
-    if corruptions:
-        damaged = corruptions.sets(test, how)
-        found = probes.score_on_each(encoders, embedded[0], damaged, how, options.batch_size)
-        results["corruptions"] = {name: corruptions.scores(own) for name, own in found.items()}
-        print(f"\nCorruptions: {corruptions.source}")
-        table.corruptions(results["corruptions"])
+    probe = _Probe(model, options)
+    results = probe.score()
     if options.json:
-        write_json(options.json, results)
+        write_json(options.json, probe.describe() | results)
     if options.output is not None:
-        used = slice(None if options.fit_on_all else 1)
-        seen = seen.after(np.concatenate([of.fingerprints for of in sets[used]]), seen.validated)
-        fitted = probes.joined([of["trained"] for of in embedded[used]])
-        made = with_linear_head(model, sets[used], fitted, corpus, seen, sees_size)
-        made.save(options.output)
-        kind = f"a model of {options.target}" if options.target else "a classifier"
-        report = f"Wrote {options.output}, {kind} that is fitted on {len(fitted.labels):,} clouds"
-        if not (options.fit_on_all or options.target):
-            report += f" and scores {_accuracy(made, embedded[1]['trained'], corpus)} on the others"
-        print(report)
+        probe.write_model(options.output)
 
 
-def _claim_outputs(options: argparse.Namespace) -> None:
+def _check_options(options: argparse.Namespace) -> None:
     require(options.output or not options.fit_on_all, "--fit_on_all is for the model of -o.")
     require(options.target or not options.plot, "--plot is for --target.")
     require(options.folds != 1, "--folds must be 2 or more.")
-    for flag, rivals in _RIVALS.items():
-        for rival in rivals if getattr(options, flag) else ():
-            require(getattr(options, rival) in (None, 0), f"--{rival} does not go with --{flag}.")
+    for flag, conflicts in _CONFLICTS.items():
+        if not getattr(options, flag):
+            continue
+        for conflict in conflicts:
+            is_absent = getattr(options, conflict) in (None, 0)
+            require(is_absent, f"--{conflict} does not go with --{flag}.")
+
+
+def _claim_outputs(options: argparse.Namespace) -> None:
     inputs = [options.checkpoint, options.data_dir, options.labels]
     outputs = Outputs(inputs, "probe", options.overwrite)
     if options.output is not None:
         require_suffix(options.output, [".safetensors"])
-        data = [str(Path(options.data_dir).expanduser().resolve()), options.variant, options.labels]
-        data += filter(None, [options.target])
-        outputs.claim_model(options.output, options.checkpoint, *data)
+        data_dir = Path(options.data_dir).expanduser().resolve()
+        sources = [str(data_dir), options.variant, options.labels]
+        if options.target:
+            sources.append(options.target)
+        sources += feature_flags(options)
+        outputs.claim_model(options.output, options.checkpoint, *sources)
         if options.target and not options.plot:
             options.plot = options.output.with_suffix(".png")
     if options.plot:
@@ -154,82 +126,212 @@ def _claim_outputs(options: argparse.Namespace) -> None:
     outputs.claim(options.json, options.plot)
 
 
+class _Probe:
+    """A labelled data set, embedded by a model's encoder and by its two controls."""
+
+    def __init__(self, model: Model, options: argparse.Namespace) -> None:
+        self.options = options
+        self.layers = chosen_layers(model, options)
+        self.knn = options.knn or 1
+        # Noted first, since the encoder ignores a size channel that is only added here.
+        self.sees_size = model.manifest.preprocessing.shows_size
+        all_splits = _open(model, options)
+        self.preprocessing = all_splits.preprocessing
+        self.model = model.with_channels(self.preprocessing.channels)
+
+        self.trained_fingerprints = TrainingRecord().trained  # pretraining shows no labels
+        if model.head is not None:
+            self.trained_fingerprints = model.seen.trained
+        self.seen = _record_after_fitting(self.trained_fingerprints, all_splits)
+        self.splits = without_trained(all_splits, self.seen.trained)
+        print(self.splits.summary())
+
+        uses_validation = options.val_fraction or all_splits.test is None
+        self.scored_split = "val" if uses_validation else "test"
+        self.sets = self._sets_to_embed()  # the one to fit on, the one to score, and any others
+        self.embedded: list[dict[str, Embedded]] = []  # of each set, by each encoder
+
+    def _sets_to_embed(self) -> list[CloudSet]:
+        options = self.options
+        splits = self.splits
+        train, test = probes.probe_splits(splits, options.data_dir, self.scored_split)
+        sets = [train, test]
+        if options.fit_on_all or (options.folds and not splits.is_benchmark):
+            for clouds in (splits.val, splits.test):
+                if clouds is not None and clouds is not test:
+                    sets.append(clouds)
+        return sets
+
+    def describe(self) -> Results:
+        """What was scored, so that results can be told apart and compared."""
+        options = self.options
+        description = {
+            "checkpoint": _full_name(options.checkpoint, Path.is_file),
+            "weights": "teacher" if options.teacher else "student",
+            "layers": layers_text(self.layers, self.model.encoder),
+            "data_dir": _full_name(options.data_dir, Path.is_dir),
+            "variant": options.variant,
+            "data": self.splits.digest,
+            "seed": options.seed,
+        }
+        if options.target:
+            return description | {"target": options.target}
+        return description | {"knn": self.knn}
+
+    def score(self) -> Results:
+        """Embed the clouds, print the tables, and return their figures."""
+        options = self.options
+        train, test = self.sets[:2]
+        corruptions = Corruptions.asked_for(options.corruptions, options.seed)
+        if corruptions:
+            corruptions.check(len(self.splits.class_names), self.preprocessing)
+        if not options.folds:
+            _require_neighbours(self.knn, len(train))
+        encoders = self._embed()
+        trials = self._trials()
+
+        count = sum(len(trial.scored.labels) for trial in trials["trained"])
+        results: Results = {"split": self.scored_split, "clouds": count}
+        scored = f"{self.scored_split} clouds"
+        if options.folds:
+            results["split"] = "folds"
+            scored = f"clouds in {options.folds} folds"
+        tables = Tables(count, scored, has_intervals=not self.splits.is_benchmark)
+        self._print_features()
+        if options.target:
+            results |= tables.numbers(trials, options.target, options.plot)
+        else:
+            results |= tables.classes(trials, self.knn)
+        if options.label_fractions is not None:
+            fractions = options.label_fractions or _DEFAULT_FRACTIONS
+            results["label_fractions"] = tables.label_fractions(trials, fractions, options.seed)
+        if corruptions:
+            corrupted = corruptions.sets(test, self.preprocessing)
+            accuracies = probes.score_on_each(
+                encoders,
+                self.embedded[0],
+                corrupted,
+                self.preprocessing,
+                options.batch_size,
+                self.layers,
+            )
+            results["corruptions"] = tables.corruptions(corruptions, accuracies)
+        return results
+
+    def _embed(self) -> dict[str, Encoder]:
+        """Fill `embedded`, and return the encoders: the trained one and its controls."""
+        model = self.model
+        device = next(model.parameters()).device
+        controls = probes.untrained_encoders(
+            model.manifest.encoder, self.preprocessing, self.sets[0], self.options.seed, device
+        )
+        encoders = {"trained": model.encoder} | controls
+        batch_size = self.options.batch_size
+        for clouds in self.sets:
+            embedded = probes.embed_with(
+                encoders, clouds, self.preprocessing, batch_size, self.layers
+            )
+            self.embedded.append(embedded)
+        return encoders
+
+    def _print_features(self) -> None:
+        if self.layers is not None or self.options.teacher:
+            description = self.describe()
+            print(f"Weights: {description['weights']}. Layers: {description['layers']}.")
+
+    def _trials(self) -> Trials:
+        if self.options.folds:
+            return self._folds()
+        fitted, scored = self.embedded[:2]
+        trials = {}
+        for name in fitted:
+            trials[name] = [probes.Trial(fitted[name], scored[name])]
+        return trials
+
+    def _folds(self) -> Trials:
+        options = self.options
+        # A benchmark's test split is for one final score, so it stays out of the folds.
+        set_count = 1 if self.splits.is_benchmark else len(self.sets)
+        fingerprints = self._fingerprints(set_count)
+        was_trained = np.isin(fingerprints, self.trained_fingerprints)
+        require(
+            not was_trained.any(),
+            f"{options.checkpoint}: was trained on labels of these clouds, so folds of them would "
+            "score too well. Probe the encoder that it started from.",
+        )
+        trials = {}
+        for name in self.embedded[0]:
+            clouds = self._joined(name, set_count)
+            trials[name] = probes.folds_of(clouds, fingerprints, options.folds, options.seed)
+        for trial in trials["trained"]:
+            _require_neighbours(self.knn, len(trial.fitted.labels))
+        return trials
+
+    def _fingerprints(self, set_count: int) -> np.ndarray:
+        sets = self.sets[:set_count]
+        return np.concatenate([clouds.fingerprints for clouds in sets])
+
+    def _joined(self, encoder_name: str, set_count: int) -> Embedded:
+        parts = [embedded[encoder_name] for embedded in self.embedded[:set_count]]
+        return probes.joined(parts)
+
+    def write_model(self, path: Path) -> None:
+        options = self.options
+        set_count = len(self.sets) if options.fit_on_all else 1
+        sets = self.sets[:set_count]
+        clouds = self._joined("trained", set_count)
+        seen = self.seen.after(self._fingerprints(set_count), self.seen.validated)
+        model = with_linear_head(
+            self.model, sets, clouds, self.splits, seen, self.sees_size, self.layers
+        )
+        model.save(path)
+
+        kind = f"a model of {options.target}" if options.target else "a classifier"
+        report = f"Wrote {path}, {kind} that is fitted on {len(clouds.labels):,} clouds"
+        if not options.fit_on_all and not options.target:
+            report += f" and scores {self._held_out_accuracy(model)} on the others"
+        print(report)
+
+    def _held_out_accuracy(self, classifier: Model) -> str:
+        embeddings, labels = self.embedded[1]["trained"]
+        logits = classifier.head.layers(torch.from_numpy(embeddings))
+        best = logits.argmax(1).numpy()
+        # By name, since the classifier lacks any class that has no training clouds.
+        predicted = np.array(classifier.class_names)[best]
+        truth = np.array(self.splits.class_names)[labels]
+        accuracy = np.mean(predicted == truth)
+        return accuracy_text(accuracy, len(truth), has_interval=not self.splits.is_benchmark)
+
+
 def _open(model: Model, options: argparse.Namespace) -> Splits[CloudSet]:
-    names = "up_axis", "labels", "columns", "val_fraction", "skip_bad_files", "target", "with_size"
-    config = DataConfig(options.data_dir, options.variant, **{x: vars(options)[x] for x in names})
+    config = DataConfig(
+        options.data_dir,
+        variant=options.variant,
+        up_axis=options.up_axis,
+        labels=options.labels,
+        columns=options.columns,
+        val_fraction=options.val_fraction,
+        skip_bad_files=options.skip_bad_files,
+        target=options.target,
+        with_size=options.with_size,
+    )
     return open_objects(config, model.manifest.preprocessing)
 
 
-@dataclass(frozen=True)
-class _Tables:
-    """Each method prints one, with a column for each encoder, and returns its scores."""
-
-    count: int
-    of_what: str
-    has_intervals: bool
-
-    def classes(self, trials: dict[str, list[Trial]]) -> Results:
-        results: Results = {
-            name: {probe: probes.score_trials(probe, own) for probe in _TITLES}
-            for name, own in trials.items()
-        }
-        rows = {title: [own[probe] for own in results.values()] for probe, title in _TITLES.items()}
-        self._print(f"Accuracy on {self.count:,} {self.of_what}", rows, "%")
-        if self.has_intervals:
-            print("In brackets: the 95% interval. Scores whose intervals overlap may be equal.")
-            results["intervals"] = {
-                name: {probe: metrics.interval(one, self.count) for probe, one in own.items()}
-                for name, own in results.items()
-            }
-        return results
-
-    def shares(self, trials: dict[str, list[Trial]], options: argparse.Namespace) -> Results:
-        results, rows = Results(), dict[str, list[float]]()
-        for one in options.label_fractions or _FRACTIONS:
-            few = {
-                x: [of.with_fraction(one, options.seed) for of in own] for x, own in trials.items()
-            }
-            scores = {x: probes.score_trials("svm_standardised", own) for x, own in few.items()}
-            clouds = len(few["trained"][0].fitted.labels)
-            results[f"{one:g}"] = {"clouds": clouds, **scores}
-            rows[f"{100 * one:g}% of the labels ({clouds:,})"] = [*scores.values()]
-        print()
-        self._print("SVM, standardised", rows)
-        return results
-
-    def corruptions(self, scores: Results) -> None:
-        columns = zip(*map(summary_rows, scores.values()), strict=True)
-        self._print("SVM, standardised", {str(x[0][0]): [one[1] for one in x] for x in columns})
-
-    def numbers(self, trials: dict[str, list[Trial]], options: argparse.Namespace) -> Results:
-        truth, results = np.concatenate([of.scored.labels for of in trials["trained"]]), Results()
-        for name, own in trials.items():
-            found = np.concatenate([fit_line(*x.fitted).predict(x.scored.embeddings) for x in own])
-            results[name] = metrics.regression_scores(truth, found)
-            if options.plot and name == "trained":
-                with replacing(options.plot) as draft:
-                    save_scatter(truth, found, options.target, draft)
-        header = f"{options.target} of {self.count:,} {self.of_what}", *_COLUMNS
-        r2 = "R2", *(f"{own['r2']:.3f}" for own in results.values())
-        errors = "mean error", *(f"{own['mean_error']:.3g}" for own in results.values())
-        print(aligned([header, r2, errors]) + (f"\nWrote {options.plot}" if options.plot else ""))
-        return results
-
-    def _print(self, title: str, rows: dict[str, list[Any]], sign: str = "") -> None:
-        def cell(figure: float | str) -> str:
-            if isinstance(figure, str):  # no accuracy, such as the mCE
-                return figure
-            return f"{100 * figure:.1f}{sign}{_bounds(figure, self.count, self.has_intervals)}"
-
-        print(aligned([(title, *_COLUMNS), *((x, *map(cell, row)) for x, row in rows.items())]))
+def _record_after_fitting(trained: np.ndarray, splits: Splits[CloudSet]) -> TrainingRecord:
+    """The clouds whose labels a head on these splits knows, with those that the encoder knows."""
+    record = TrainingRecord(trained)
+    validated = splits.val.fingerprints if splits.val else record.validated
+    return record.after(splits.train.fingerprints, validated)
 
 
-def _bounds(accuracy: float, count: int, is_wanted: bool) -> str:
-    return f" {metrics.interval_text(accuracy, count)}" if is_wanted else ""
+def _require_neighbours(k: int, fitted_clouds: int) -> None:
+    require(k <= fitted_clouds, f"--knn {k} is more than the {fitted_clouds:,} clouds to fit on.")
 
 
-def _accuracy(classifier: Model, held_out: Embedded, corpus: Splits[CloudSet]) -> str:
-    found = classifier.head.layers(torch.from_numpy(held_out.embeddings)).argmax(1).numpy()
-    truth = np.array(corpus.class_names)[held_out.labels]
-    accuracy = np.mean(np.array(classifier.class_names)[found] == truth)
-    return f"{accuracy:.1%}{_bounds(accuracy, len(truth), not corpus.is_benchmark)}"
+def _full_name(name: str | Path, exists: Callable[[Path], bool]) -> str:
+    """The absolute path, or else the name of a model or of data that is built in."""
+    path = Path(name).expanduser()
+    if exists(path):
+        return str(path.absolute())
+    return str(name)

@@ -255,7 +255,7 @@ def _class_for_each_code(pairs: Pairs) -> Classes:
 
 def _confusion(pairs: Pairs, classes: Classes) -> np.ndarray:
     """Rows are the true classes. A last column counts the points that got a code of no class."""
-    labels = {}
+    labels: dict[int, int] = {}
     for label, codes in enumerate(classes.values()):
         labels |= dict.fromkeys(codes, label)
     size = len(classes) + 1

@@ -17,6 +17,7 @@ from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import without_strays
 from point2vec.evaluation.classifiers import Embedded
 from point2vec.evaluation.regression import fit_line
+from point2vec.model.features import LayerNumbers
 from point2vec.model.inference import run_in_batches
 from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
@@ -35,8 +36,12 @@ def with_linear_head(
     splits: Splits[CloudSet],
     seen: TrainingRecord,
     sees_size: bool,
+    layers: LayerNumbers,
 ) -> Model:
-    """A classifier, or a model of a number. `clouds` are the `sets` as `model` embeds them."""
+    """A classifier, or a model of a number.
+
+    `clouds` are the `sets` end to end, as these `layers` of the model's encoder embed them.
+    """
     if splits.has_numbers:
         task = "regress"
         head = _fit_regressor(clouds)
@@ -51,6 +56,7 @@ def with_linear_head(
         preprocessing=splits.preprocessing,
         head=ClassifierConfig(kind="linear"),
         class_names=class_names,
+        layers=layers,
     )
     weights = model.encoder.state_dict(prefix="encoder.")
     for key, value in head.items():
@@ -113,7 +119,7 @@ def _remember(
     rows = of_every_class(clouds.labels)
     sources = _sources(sets, rows)
     embeddings = clouds.embeddings[rows]
-    if is_tuned:
+    if is_tuned or classifier.manifest.layers is not None:  # `clouds` are from other layers
         num_points = preprocessing.num_points
         batches = (split.batches(num_points)[[index]] for split, index in sources)
         compute = partial(preprocessing.over_poses, embed)

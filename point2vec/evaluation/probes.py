@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation.classifiers import Embedded, standardised_svm, svm, weighted_knn
+from point2vec.model.features import LayerNumbers, embed_clouds
 from point2vec.model.inference import run_in_batches, sample_batch
 from point2vec.model.manifest import Manifest
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
@@ -105,6 +107,7 @@ def embed_with(
     clouds: CloudSet,
     preprocessing: Preprocessing,
     batch_size: int,
+    layers: LayerNumbers = None,
 ) -> dict[str, Embedded]:
     """The embeddings by several encoders of one architecture, which share the work of sampling."""
 
@@ -112,7 +115,8 @@ def embed_with(
         sizes = sizes_in(points, preprocessing.channels)
         by_encoder = []
         for encoder in encoders.values():
-            shapes = preprocessing.over_poses(encoder.embed, points)
+            in_one_pose = partial(embed_clouds, encoder, layers)
+            shapes = preprocessing.over_poses(in_one_pose, points)
             by_encoder.append(torch.cat([shapes, sizes], dim=1))
         return torch.stack(by_encoder, dim=1)
 
@@ -198,11 +202,13 @@ def score_on_each(
     sets: Iterable[CloudSet],
     preprocessing: Preprocessing,
     batch_size: int,
+    layers: LayerNumbers = None,
 ) -> dict[str, list[float]]:
     """Each encoder's accuracy on each set, with one standardised SVM for all of the sets."""
     embedded_sets = []
     for clouds in sets:
-        embedded_sets.append(embed_with(encoders, clouds, preprocessing, batch_size))
+        embedded = embed_with(encoders, clouds, preprocessing, batch_size, layers)
+        embedded_sets.append(embedded)
     accuracies: dict[str, list[float]] = {}
     for name in encoders:
         parts = [embedded.pop(name) for embedded in embedded_sets]

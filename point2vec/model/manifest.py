@@ -13,6 +13,13 @@ from typing import Any, Self
 
 from point2vec.cloud import Channel, Parts, count_columns
 from point2vec.data.preprocessing import SCENE_SCALE, Preprocessing
+from point2vec.model.features import (
+    LayeredClassifier,
+    LayeredRegressor,
+    LayerNumbers,
+    choose_layers,
+    total_width,
+)
 from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, build_encoder
 from point2vec.nn.heads import (
     Classifier,
@@ -26,7 +33,7 @@ from point2vec.nn.scene_head import SceneHead, SceneHeadConfig
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import checked, from_dict
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST_KEY = "point2vec_manifest"
 RUN_KEY = "point2vec_run"
 SETTINGS_KEY = "point2vec_settings"
@@ -53,6 +60,7 @@ class Manifest:
     head: ClassifierConfig | SegmenterConfig | SceneHeadConfig | None = None
     class_names: tuple[str, ...] = ()
     parts: Parts | None = None
+    layers: LayerNumbers = None  # that the embedding pools and the head reads, if not the last
 
     def __post_init__(self) -> None:
         least_points = max(self.encoder.num_patches, self.encoder.patch_size)
@@ -79,12 +87,36 @@ class Manifest:
             require(has_parts, "each category needs its parts.")
             for label in chain.from_iterable(parts):
                 require(0 <= label < 2**31, "a part is out of range.")
+        if self.layers is not None:
+            pools_patches = (
+                isinstance(self.head, ClassifierConfig) and self.head.pooling == "max+mean"
+            )
+            require(
+                not self.is_for_scenes and (self.head is None or pools_patches),
+                "this kind of model cannot have `layers`.",
+            )
 
     def build(self) -> tuple[Encoder, Any]:
         """The untrained network, for a task and a `Model` alike: the encoder, and any head."""
         columns = count_columns(self.preprocessing.channels)
         encoder = build_encoder(self.encoder, columns)
-        return encoder, self._build_head(encoder)
+        if self.layers is None:
+            return encoder, self._build_head(encoder)
+        choose_layers(self.layers, encoder)  # a stored file may name layers that it lacks
+        return encoder, self._build_layered_head(encoder, self.layers)
+
+    def _build_layered_head(self, encoder: Encoder, layers: tuple[int, ...]) -> Any:
+        if not isinstance(self.head, ClassifierConfig):
+            return None
+        width = total_width(encoder, layers)
+        channels = self.preprocessing.channels
+        head: LayeredClassifier
+        if self.task == "regress":
+            head = LayeredRegressor(self.head, width, channels)
+        else:
+            head = LayeredClassifier(self.head, width, len(self.class_names), channels)
+        head.read_layers(encoder, layers)
+        return head
 
     def _build_head(self, encoder: Encoder) -> Any:
         head = self.head
@@ -145,6 +177,7 @@ class Manifest:
                 head=from_dict(head_class, values["head"]) if head_class else None,
                 class_names=checked("class_names", values["class_names"], tuple[str, ...]),
                 parts=checked("parts", values["parts"], Parts | None),
+                layers=checked("layers", values.get("layers"), LayerNumbers),  # since format 5
             )
         except _WrongEncoder as error:
             raise UserError(f"{path}: {error}.") from error

@@ -17,6 +17,14 @@ from torch import Tensor, nn
 from point2vec.cloud import Channel, count_columns
 from point2vec.data.batches import CloudLike
 from point2vec.data.preprocessing import Axis
+from point2vec.model.features import (
+    LayerChoice,
+    LayerNumbers,
+    Located,
+    choose_layers,
+    embed_clouds,
+    patch_features,
+)
 from point2vec.model.inference import (
     Clouds,
     as_list,
@@ -136,7 +144,7 @@ class Model(nn.Module):
 
     def _in_one_pose(self, categories: Tensor | None, points: Tensor) -> Tensor:
         if self.head is None:
-            return self.encoder.embed(points)
+            return embed_clouds(self.encoder, self.manifest.layers, points)
         if not isinstance(self.head, Segmenter):
             return self.head(self.encoder, points)
         if categories is None:
@@ -161,9 +169,17 @@ class Model(nn.Module):
         """The sampled, normalised points that `forward` and an ONNX export take: (B, N, 3 + C)."""
         return self._for_each(clouds, lambda points: points, batch_size=32, runs_network=False)
 
-    def embed(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
-        """One vector for each cloud: float32 (B, D)."""
-        embed = partial(self.manifest.preprocessing.over_poses, self.encoder.embed)
+    def embed(
+        self, clouds: Clouds, batch_size: int = 32, *, layers: LayerChoice | None = None
+    ) -> np.ndarray:
+        """One vector for each cloud: float32 (B, D).
+
+        `layers` is "last", "all", or numbers such as [0, 2], where 0 is the patch embedding and n
+        is the n-th block. Each layer is pooled by maximum and mean, and the results are joined. The
+        default is the last layer, unless the model was written with `--layers`.
+        """
+        in_one_pose = partial(embed_clouds, self.encoder, self._layer_numbers(layers))
+        embed = partial(self.manifest.preprocessing.over_poses, in_one_pose)
         return self._for_each(clouds, embed, batch_size)
 
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
@@ -267,10 +283,16 @@ class Model(nn.Module):
         return all_logits, all_embeddings
 
     @torch.no_grad()
-    def embed_patches(self, cloud: CloudLike) -> tuple[np.ndarray, np.ndarray]:
-        """Each patch's feature, float32 (P, C), and the row of the cloud at its centre, (P,)."""
+    def embed_patches(
+        self, cloud: CloudLike, *, layers: LayerChoice | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each patch's feature, float32 (P, C), and the row of the cloud at its centre, (P,).
+
+        `layers` is as for `embed`. If the encoder merges patches, these are the patches of the
+        chosen layer that has the most, and coarser layers are interpolated to their centres.
+        """
         all_points, sample = self._sample(cloud)
-        centres, features = self._patches(sample)
+        centres, features = self._patches(sample, layers)
         rows = []
         for centre in centres:
             squared_distances = (all_points - centre).square().sum(1)
@@ -278,10 +300,10 @@ class Model(nn.Module):
         return to_array(features), torch.stack(rows).cpu().numpy()
 
     @torch.no_grad()
-    def embed_points(self, cloud: CloudLike) -> np.ndarray:
+    def embed_points(self, cloud: CloudLike, *, layers: LayerChoice | None = None) -> np.ndarray:
         """A feature for each input point, from its three nearest patches: float32 (N, C)."""
         all_points, sample = self._sample(cloud)
-        centres, features = self._patches(sample)
+        centres, features = self._patches(sample, layers)
         return interpolate_all(centres, features, all_points)
 
     @torch.no_grad()
@@ -303,15 +325,25 @@ class Model(nn.Module):
             labels.append(self.head.best_labels(logits, index))
         return torch.cat(labels).cpu().numpy()
 
-    def _patches(self, sample: Tensor) -> tuple[Tensor, Tensor]:
-        """One cloud's patch centres and features. Its poses all have the same patches."""
+    def _patches(self, sample: Tensor, layers: LayerChoice | None) -> tuple[Tensor, Tensor]:
+        """One cloud's patch centres (P, 3) and features (P, C)."""
+        numbers = self._layer_numbers(layers)
+        centres_by_pose = []
 
-        def in_one_pose(posed: Tensor) -> Tensor:
-            patches = self.encoder.group(posed)
-            return self.encoder(patches).final[0]
+        def in_one_pose(posed: Tensor, signs: Tensor) -> Tensor:
+            """An encoder may merge other patches in each pose. Those of the first pose count."""
+            posed_centres, features = patch_features(self.encoder, numbers, posed)
+            centres = posed_centres * signs
+            centres_by_pose.append(centres)
+            return Located(centres, features).at(centres_by_pose[0])
 
-        features = self.manifest.preprocessing.over_poses(in_one_pose, sample)
-        return self.encoder.group(sample).centres[0], features
+        features = self.manifest.preprocessing.over_poses(in_one_pose, sample, sample.new_ones(3))
+        return centres_by_pose[0][0], features[0]
+
+    def _layer_numbers(self, layers: LayerChoice | None) -> LayerNumbers:
+        if layers is None:
+            return self.manifest.layers
+        return choose_layers(layers, self.encoder)
 
     def _for_each(
         self,

@@ -85,7 +85,7 @@ class Classifier(nn.Module):
         embeddings = self._pool_layer(layers.final, sizes)
         if not early:
             return embeddings, embeddings
-        return embeddings, self._pool_layer(_early_features(layers), sizes)
+        return embeddings, self._pool_layer(early_features(layers), sizes)
 
     def _pool_layer(self, features: Tensor, sizes: Tensor) -> Tensor:
         first_patch = 1 if "token" in self.pooling else 0
@@ -113,7 +113,7 @@ def check_class_token(config: ClassifierConfig, encoder: Encoder) -> None:
     )
 
 
-def _early_features(layers: Layers) -> Tensor:
+def early_features(layers: Layers) -> Tensor:
     """The output of the first block, from a third of the way up, that has the final width."""
     first = (len(layers.blocks) - 1) // 3
     for output in layers.blocks[first:]:

@@ -1,5 +1,6 @@
 """Options that every command which reads files, or loads a model, must honour."""
 
+import json
 import os
 from pathlib import Path
 
@@ -42,7 +43,11 @@ def test_columns_give_the_result_of_plain_files(workdir, command, columns):
         os.chdir(workdir / folder)
         cli(*command, *flags)
     plain, odd = (workdir / folder / command[-1] for folder in ("plain", "odd"))
-    assert plain.read_bytes() == odd.read_bytes()
+    if command[0] == "probe":  # its results name their folder
+        plain_results, odd_results = (json.loads(path.read_text()) for path in (plain, odd))
+        assert plain_results | {"data_dir": None} == odd_results | {"data_dir": None}
+    else:
+        assert plain.read_bytes() == odd.read_bytes()
 
 
 @pytest.mark.parametrize("columns", ["3,2,1", "[3, 2, 1]", "[id, z, y, x]"])

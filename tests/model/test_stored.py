@@ -104,9 +104,9 @@ def test_truncated_files_are_named(pretrained, tmp_path, name):
 
 def test_a_newer_format_is_refused(load, pretrained):
     contents = torch.load(pretrained, weights_only=True)
-    assert json.loads(contents["point2vec_manifest"])["format_version"] == 4
-    contents["point2vec_manifest"] = json.dumps({"format_version": 5})
-    with pytest.raises(UserError, match=r"format version 5.*Upgrade"):
+    assert json.loads(contents["point2vec_manifest"])["format_version"] == 5
+    contents["point2vec_manifest"] = json.dumps({"format_version": 6})
+    with pytest.raises(UserError, match=r"format version 6.*Upgrade"):
         load(contents)
 
 

@@ -228,6 +228,16 @@ def test_a_stored_adaptation_gives_its_codes_and_resumes(workdir, capsys):
     assert "changed class" in capsys.readouterr().out
 
 
+def test_a_stored_probe_of_chosen_layers_gives_its_outputs():
+    expected = np.load(HERE / "format_5/expected.npz")
+    clouds = expected["clouds"]
+    model = point2vec.load(HERE / "format_5/layers.safetensors", up_axis="y")
+    assert model.manifest.layers == (0, 2, 3)
+    np.testing.assert_allclose(model.embed(clouds), expected["embeddings"], atol=1e-5)
+    np.testing.assert_allclose(model.logits(clouds), expected["logits"], atol=1e-3)
+    assert model.predict(clouds) == expected["classes"].tolist()
+
+
 def test_a_stored_restoration_and_its_start_give_their_outputs_and_go_on(workdir):
     stored = HERE / "format_4"
     expected = np.load(stored / "early_and_restore.npz")
