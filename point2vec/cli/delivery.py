@@ -134,15 +134,20 @@ class _Delivery:
         threads = torch.get_num_threads()
         os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # those of lazrs
         runner = self.model.runner(self.options.batch_size)
-        pending = [tile for tile, record in self.records.items() if record["status"] == "pending"]
+        pending = []
+        for tile, record in self.records.items():
+            if record["status"] == "pending":
+                pending.append(tile)
         others = len(self.files.paths) - len(pending)
         files = replace(self.files, paths=pending, others=others)
         classify = partial(self._classify, runner)
         for tile, record in files.each(classify, "Classifying", problems):
             self.records[tile] |= record
             self.records[tile]["status"] = "classified"
-            counts = ", ".join(f"{name} {count:,}" for name, count in record["points"].items())
-            line = f"{tile}: {counts}"
+            counts = []
+            for name, count in record["points"].items():
+                counts.append(f"{name} {count:,}")
+            line = f"{tile}: " + ", ".join(counts)
             if self.targets:
                 line += f". Wrote {self.targets[tile]}"
             print(line, flush=True)
@@ -255,9 +260,9 @@ def _claim(outputs: Outputs, tile: Path, target: Path, resumes: bool) -> None:
         why_not = "has changed, or was made from another tile or model, or with other flags"
     outputs.claim_scan(target, why_not)
     for waveforms, copy in waveform_files(tile, target).items():
-        is_copied = copy.is_file() and receipts.digest_of(copy) == receipts.digest_of(waveforms)
-        if not is_copied:
-            outputs.claim_scan(copy, "exists")
+        if copy.is_file() and receipts.digest_of(copy) == receipts.digest_of(waveforms):
+            continue
+        outputs.claim_scan(copy, "exists")
 
 
 def _is_a_report(path: Path | None) -> bool:
@@ -301,19 +306,28 @@ def _print_summary(report: list[Record], is_saved: bool) -> None:
         print(aligned(as_percentages(table)))
     outcomes = Counter(record["status"] for record in report)
     if len(report) != 1 or "skipped" in outcomes:
-        listed = ", ".join(f"{count:,} {status}" for status, count in outcomes.items())
-        print(f"Tiles: {listed or 'none'}")
+        phrases = []
+        for status, count in outcomes.items():
+            phrases.append(f"{count:,} {status}")
+        listed = ", ".join(phrases) or "none"
+        print(f"Tiles: {listed}")
     if has_points and not is_saved:
         print("No classes were saved. Add -o FILE.laz or -o FOLDER for that.")
 
 
 def _table_of_changes(changed: Counter[tuple[int, int]], kept: Counter[int]) -> list[list[Any]]:
     """A row for each code that points had, and a column for each code that they got."""
-    old_codes = {old for old, _ in changed} | set(kept)
-    new_codes = sorted({new for _, new in changed})
-    titles = [f"to {new}" for new in new_codes]
-    rows: list[list[Any]] = [["from code", *titles, "kept"]]
+    old_codes = set(kept)
+    new_codes = set()
+    for old, new in changed:
+        old_codes.add(old)
+        new_codes.add(new)
+    columns = sorted(new_codes)
+    titles = [f"to {new}" for new in columns]
+    header = ["from code", *titles, "kept"]
+    rows: list[list[Any]] = [header]
     for old in sorted(old_codes):
-        counts = [changed[old, new] for new in new_codes]
-        rows.append([str(old), *counts, kept[old]])
+        counts = [changed[old, new] for new in columns]
+        row = [str(old), *counts, kept[old]]
+        rows.append(row)
     return rows

@@ -211,7 +211,10 @@ class Outputs:
     def __init__(
         self, inputs: Iterable[str | Path | None], command: str = "", overwrite: bool = False
     ) -> None:
-        self._inputs = [Path(path).expanduser() for path in inputs if path is not None]
+        self._inputs = []
+        for path in inputs:
+            if path is not None:
+                self._inputs.append(Path(path).expanduser())
         self._command = command
         self._overwrite = overwrite
         self._claimed: set[str] = set()
@@ -279,14 +282,17 @@ class Outputs:
 
 def require_suffix(path: Path, suffixes: Collection[str]) -> None:
     listed = " or ".join(sorted(suffixes))
-    require(path.suffix.lower() in suffixes, f"{path}: the output's name must end in {listed}.")
+    suffix = path.suffix.lower()
+    require(suffix in suffixes, f"{path}: the output's name must end in {listed}.")
 
 
 def earlier_outputs(command: str, *targets: Path | None) -> Callable[[Path], bool]:
     """A test that recognises these outputs in a folder that is both read and written to."""
     outputs = set()
     for path in targets:
-        if path and os.path.isfile(path) and _is_earlier_output(path, command):  # noqa: PTH113
+        if path is None or not os.path.isfile(path):  # noqa: PTH113
+            continue
+        if _is_earlier_output(path, command):
             outputs.add(path.resolve())
     names = {path.name for path in outputs}
 
@@ -328,7 +334,8 @@ def mirrored(paths: list[Path], named: list[Path], folder: Path) -> dict[Path, P
     places = {}
     for path, absolute in absolute_paths.items():
         root = next(parent for parent in absolute.parents if parent in root_names)
-        places[path] = folder / root_names[root] / absolute.relative_to(root)
+        below_root = absolute.relative_to(root)
+        places[path] = folder / root_names[root] / below_root
     return places
 
 
@@ -351,4 +358,6 @@ def _distinct_names(roots: set[Path]) -> dict[Path, Path]:
         if len(set(names.values())) == len(roots):
             return names
     # They differ in their drives alone.
-    return {root: Path(str(number)) for number, root in enumerate(sorted(roots), 1)}
+    for number, root in enumerate(sorted(roots), 1):
+        names[root] = Path(str(number))
+    return names

@@ -187,23 +187,30 @@ def _folder(config: DataConfig) -> dict[str, int]:
 
 def _print_classes(splits: dict[str, CloudSet], class_names: Sequence[str]) -> None:
     """The number of clouds of each class in each split."""
-    counters = [Counter(clouds.labels.tolist()) for clouds in splits.values()]
+    counters = []
+    totals = []
+    for clouds in splits.values():
+        labels = clouds.labels.tolist()
+        counters.append(Counter(labels))
+        totals.append(len(clouds))
     rows: list[list[object]] = [["class", *splits]]
     for label, name in enumerate(class_names):
         counts = [counter[label] for counter in counters]
         rows.append([name, *counts])
     title = "all" if class_names else "unlabelled"
-    totals = [len(clouds) for clouds in splits.values()]
     rows.append([title, *totals])
     print(aligned(rows))
 
 
 def _print_sizes(splits: dict[str, CloudSet]) -> None:
     sizes = np.concatenate([_sizes(clouds) for clouds in splits.values()])
-    extent = f"{sizes.min():,} to {sizes.max():,}"
-    if sizes.max() == MOST_POINTS:  # larger clouds are thinned to this
+    smallest = sizes.min()
+    largest = sizes.max()
+    median = np.median(sizes)
+    extent = f"{smallest:,} to {largest:,}"
+    if largest == MOST_POINTS:  # larger clouds are thinned to this
         extent += " or more"
-    print(f"points a cloud: {extent}, median {np.median(sizes):,.0f}")
+    print(f"points a cloud: {extent}, median {median:,.0f}")
 
 
 def _print_attributes(catalog: Catalog, config: DataConfig) -> None:
@@ -263,14 +270,21 @@ def _describe_tile(options: ReadOptions, path: Path) -> list[str]:
     density = density_of(sample.values, sample.stride)
     if unit is None and why_not_metres(sample.values, density, _DEFAULT_VOXEL):
         unit = "not metres? See --unit"
-    sides = np.ptp(corners, axis=0)
+    sides = [f"{side:.0f}" for side in np.ptp(corners, axis=0)]
+    density_text = f"{density:.2g}"
+    if density >= 10:
+        density_text = f"{density:,.0f}"
+    channels = [name for name in STANDARD if name in filled]
+    code_counts = []
+    for code, count in sorted(codes.items()):
+        code_counts.append(f"{code}: {count:,}")
     return [
         f"{sample.count:,}",
         unit or UNSTATED.name,
-        " x ".join(f"{side:.0f}" for side in sides),
-        f"{density:,.0f}" if density >= 10 else f"{density:.2g}",
-        " ".join(name for name in STANDARD if name in filled),
-        ", ".join(f"{code}: {codes[code]:,}" for code in sorted(codes)),
+        " x ".join(sides),
+        density_text,
+        " ".join(channels),
+        ", ".join(code_counts),
     ]
 
 
@@ -305,7 +319,10 @@ def _listed(items: Iterable[object]) -> str:
 
 def _describe_attribute(values: np.ndarray) -> str:
     """Such as `3 x float32, 0 to 1`."""
-    kind = " x ".join(map(str, [*values.shape[1:], values.dtype.name]))
+    kind = ""
+    for size in values.shape[1:]:
+        kind += f"{size} x "
+    kind += values.dtype.name
     if values.dtype.kind not in "biuf":
         return kind
     finite = values[np.isfinite(values)]
@@ -341,5 +358,6 @@ def _checkpoint(path: Path, encoder: str | None) -> None:
     if manifest.class_names:
         facts["classes"] = _listed(manifest.class_names)
     if manifest.task == "segment_scenes":
-        facts["codes"] = _listed(list(codes) for codes in manifest.parts or ())
+        class_codes = manifest.parts or ()
+        facts["codes"] = _listed(map(list, class_codes))
     print(aligned(list(facts.items())))

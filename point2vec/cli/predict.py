@@ -129,7 +129,8 @@ def _is_part_file(path: Path, folder: Path | None) -> bool:
     """Whether an earlier run wrote it to the output folder, which may lie among the inputs."""
     if folder is None or not path.name.endswith((LABELS_SUFFIX, PARTS_SUFFIX)):
         return False
-    if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+    is_in_folder = path.resolve().is_relative_to(folder.resolve())
+    if not is_in_folder or not path.is_file():
         return False
     require(
         has_mark(path, "predict"),
@@ -163,8 +164,10 @@ def _predict_classes(
         if prediction.is_unknown:
             verdict = f"{UNKNOWN}, nearest to {prediction.nearest}"
         else:
-            likeliest = islice(ranked.items(), options.top or 3)
-            verdict = ", ".join(f"{name} {probability:.1%}" for name, probability in likeliest)
+            likeliest = []
+            for name in islice(ranked, options.top or 3):
+                likeliest.append(f"{name} {ranked[name]:.1%}")
+            verdict = ", ".join(likeliest)
         print(f"{prediction.path}: {verdict}")
         if options.json:
             record = {
@@ -236,9 +239,10 @@ def _predict_parts(
         """The label of each row of the file, which is -1 where it has no finite point."""
         panel = part_panel(model, cloud, path.name, options.category)
         labels = np.asarray(panel.labels)
-        counts = count_codes(labels)
-        summary = ", ".join(f"part {part}: {count:,} points" for part, count in counts.items())
-        print(f"{path}: {summary}")
+        counts = []
+        for part, count in count_codes(labels).items():
+            counts.append(f"part {part}: {count:,} points")
+        print(f"{path}:", ", ".join(counts))
         labels = by_file_row(labels, cloud.finite, -1)
         if options.json:
             records.append({"path": str(path), "labels": labels.tolist()})

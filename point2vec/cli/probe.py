@@ -190,7 +190,9 @@ class _Probe:
         encoders = self._embed()
         trials = self._trials()
 
-        count = sum(len(trial.scored.labels) for trial in trials["trained"])
+        count = 0
+        for trial in trials["trained"]:
+            count += len(trial.scored.labels)
         results: Results = {"split": self.scored_split, "clouds": count}
         scored = f"{self.scored_split} clouds"
         if options.folds:
@@ -236,8 +238,7 @@ class _Probe:
 
     def _print_features(self) -> None:
         if self.layers is not None or self.options.teacher:
-            description = self.describe()
-            print(f"Weights: {description['weights']}. Layers: {description['layers']}.")
+            print("Weights: {weights}. Layers: {layers}.".format_map(self.describe()))
 
     def _trials(self) -> Trials:
         if self.options.folds:
@@ -245,7 +246,8 @@ class _Probe:
         fitted, scored = self.embedded[:2]
         trials = {}
         for name in fitted:
-            trials[name] = [probes.Trial(fitted[name], scored[name])]
+            trial = probes.Trial(fitted[name], scored[name])
+            trials[name] = [trial]
         return trials
 
     def _folds(self) -> Trials:
@@ -287,7 +289,8 @@ class _Probe:
         model.save(path)
 
         kind = f"a model of {options.target}" if options.target else "a classifier"
-        report = f"Wrote {path}, {kind} that is fitted on {len(clouds.labels):,} clouds"
+        count = len(clouds.labels)
+        report = f"Wrote {path}, {kind} that is fitted on {count:,} clouds"
         if not options.fit_on_all and not options.target:
             report += f" and scores {self._held_out_accuracy(model)} on the others"
         print(report)

@@ -28,14 +28,16 @@ class Tables:
 
     def classes(self, trials: Trials, k: int) -> Results:
         titles = {"svm": "SVM as in the paper", "svm_standardised": _STANDARDISED, "knn": f"{k}-NN"}
-        results: Results = {name: {} for name in trials}
-        rows: dict[str, list[float]] = {title: [] for title in titles.values()}
+        results: Results = {}
+        rows: dict[str, list[float]] = {}
         for name, encoder_trials in trials.items():
+            results[name] = {}
             for probe, title in titles.items():
                 accuracy = probes.score_trials(probe, encoder_trials, k)
                 results[name][probe] = accuracy
-                rows[title].append(accuracy)
-        self._print(f"Accuracy on {self.count:,} {self.scored}", rows, "%")
+                rows.setdefault(title, []).append(accuracy)
+        heading = f"Accuracy on {self.count:,} {self.scored}"
+        self._print(heading, rows, "%")
         if self.has_intervals:
             print("In brackets: the 95% interval. Scores whose intervals overlap may be equal.")
             results["intervals"] = self._intervals(results)
@@ -79,7 +81,8 @@ class Tables:
 
     def numbers(self, trials: Trials, target: str, plot: Path | None) -> Results:
         results = {}
-        header = [f"{target} of {self.count:,} {self.scored}", *_COLUMNS]
+        heading = f"{target} of {self.count:,} {self.scored}"
+        header = [heading, *_COLUMNS]
         r2_row = ["R2"]
         error_row = ["mean error"]
         for name, encoder_trials in trials.items():

@@ -172,7 +172,8 @@ def _compare(result: Path, reference: Path, options: argparse.Namespace) -> Pair
         count = min(len(result_piece.points), len(reference_piece.points))
         predicted = result_piece.take(slice(count))
         true = reference_piece.take(slice(count))
-        differs = (np.abs(predicted.points - true.points) > tolerance).any(1)
+        offsets = np.abs(predicted.points - true.points)
+        differs = (offsets > tolerance).any(1)
         if differs.any():
             number = compared + differs.argmax() + 1
             raise UserError(
@@ -249,7 +250,8 @@ def _report(pairs: Pairs, classes: Classes | None) -> dict[str, Any]:
 def _class_for_each_code(pairs: Pairs) -> Classes:
     all_codes = set(chain.from_iterable(pairs))
     codes = sorted(code for code in all_codes if code > 0)
-    require(len(codes) <= _MOST_CODES, f"There are {len(codes):,} codes. Give --classes.")
+    count = len(codes)
+    require(count <= _MOST_CODES, f"There are {count:,} codes. Give --classes.")
     return {str(code): (code,) for code in codes}
 
 

@@ -110,7 +110,8 @@ def _search(
         results.append({"path": str(query), "nearest": nearest})
         drawn.append((f"query: {query.name}", query))
         for distance, path in matches:
-            drawn.append((f"{distance:.2f}: {path.name}", path))
+            title = f"{distance:.2f}: {path.name}"
+            drawn.append((title, path))
     return results, drawn
 
 
@@ -152,21 +153,28 @@ def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -
 
 def _print_duplicates(pairs: list[Record], top: int, has_splits: bool) -> Drawn:
     """The closest pairs across splits come first, since they leak into a score."""
-    leaks = [pair for pair in pairs if pair["across_splits"]]
-    others = [pair for pair in pairs if not pair["across_splits"]]
+    leaks = []
+    others = []
+    for pair in pairs:
+        if pair["across_splits"]:
+            leaks.append(pair)
+        else:
+            others.append(pair)
     remark = "with no split folders"
     if has_splits:
         remark = f"of which {len(leaks):,} across splits"
     print(f"{len(pairs):,} pair(s) of near-duplicates, {remark}:")
     drawn = []
-    for number, pair in enumerate(leaks[:top] + others[:top], 1):
+    closest = leaks[:top] + others[:top]
+    for number, pair in enumerate(closest, 1):
         first, second = pair["paths"]
         line = f"  {pair['distance']:.3f}  {first}  {second}"
         if pair["across_splits"]:
             line += "  (across splits)"
         print(line)
         for path in (Path(first), Path(second)):
-            drawn.append((f"pair {number}: {path.name}", path))
+            title = f"pair {number}: {path.name}"
+            drawn.append((title, path))
     return drawn
 
 
@@ -196,8 +204,8 @@ def embed_folder(
                 known[keys[path]] = row
         finally:  # a bad file or a Ctrl-C does not cost the work so far
             if len(known) > known_before:
-                current = {key: known[key] for key in keys.values() if key in known}
-                _write(store, current)
+                current_keys = [key for key in keys.values() if key in known]
+                _write(store, {key: known[key] for key in current_keys})
     paths = [path for path in files.paths if keys[path] in known]
     rows = [known[keys[path]] for path in paths]
     return paths, np.stack(rows)

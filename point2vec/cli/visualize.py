@@ -104,7 +104,10 @@ def _limited(files: CloudFiles, limit: int) -> CloudFiles:
     if count <= limit:
         return files
     print(f"Drawing {limit:,} of {count:,} files; --limit changes that.")
-    paths = [files.paths[index * count // limit] for index in range(limit)]
+    paths = []
+    for number in range(limit):
+        index = number * count // limit
+        paths.append(files.paths[index])
     return replace(files, paths=paths)
 
 

@@ -61,7 +61,8 @@ def _vote(
         biases = planes[:, -1]
         later = slice(first + 1, None)
         for rows in gen_batches(len(test), _QUERIES_AT_ONCE):
-            first_wins = test[rows] @ weights + biases > 0
+            margins = test[rows] @ weights + biases
+            first_wins = margins > 0
             votes[rows, first] += first_wins.sum(axis=1)
             votes[rows, later] += ~first_wins
     return classes[votes.argmax(axis=1)]
@@ -90,7 +91,8 @@ def _approximate_plane(
     embeddings: np.ndarray, positives: np.ndarray, negatives: np.ndarray
 ) -> np.ndarray:
     """A large pair of classes is dealt into shards, whose planes are averaged."""
-    numbers = (len(positives) + len(negatives)) * embeddings.shape[1]
+    row_count = len(positives) + len(negatives)
+    numbers = row_count * embeddings.shape[1]
     shards = math.ceil(numbers / _NUMBERS_AT_ONCE)
     planes = []
     for index in range(shards):
@@ -140,7 +142,8 @@ def weighted_knn(train: Embedded, test: np.ndarray, k: int = 1) -> np.ndarray:
         weights = np.exp(nearest_similarities / KNN_TEMPERATURE)
         queries = np.arange(len(nearest))[:, None]
         votes = np.zeros((len(nearest), len(classes)))
-        np.add.at(votes, (queries, train_classes[nearest]), weights)
+        nearest_classes = train_classes[nearest]
+        np.add.at(votes, (queries, nearest_classes), weights)
         winners.append(votes.argmax(axis=1))
     return classes[np.concatenate(winners)]
 

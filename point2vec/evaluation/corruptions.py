@@ -224,7 +224,9 @@ class Corruptions:
             yield from self.published_sets(preprocessing)
             return
         yield changed(clean, unchanged, preprocessing, [self.seed])  # thinned as the others are
-        changes = [partial(corrupt, level) for corrupt, level in product(CORRUPTIONS, LEVELS)]
+        changes = []
+        for corrupt, level in product(CORRUPTIONS, LEVELS):
+            changes.append(partial(corrupt, level))
         for number, change in enumerate(progress(changes, "Corruptions")):
             yield changed(clean, change, preprocessing, [self.seed, number])
 

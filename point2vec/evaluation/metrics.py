@@ -124,7 +124,9 @@ def save_confusion_matrix(counts: np.ndarray, class_names: Sequence[str], path: 
     row_totals = counts.sum(axis=1, keepdims=True)
     fractions = counts / np.maximum(row_totals, 1)
     inches = np.clip(len(names) * _CELL_POINTS / 72, 3.5, 24)
-    title = f"{np.trace(counts):,} of {counts.sum():,} correct"
+    correct = np.trace(counts)
+    total = counts.sum()
+    title = f"{correct:,} of {total:,} correct"
     figure = Figure(figsize=(inches, inches))
     axes = figure.add_axes((0, 0, 1, 1), title=title)
     shading = {"cmap": "Blues", "norm": PowerNorm(0.5, 0, 1)}  # the root brings out small errors

@@ -43,7 +43,8 @@ def choose_layers(choice: LayerChoice, encoder: Encoder) -> LayerNumbers:
             f"This encoder has no layer {number}. Its layers run from 0, the patch embedding, to "
             f"{depth}, its last block.",
         )
-    require(len(set(numbers)) == len(numbers), f"The layers {choice} name one layer twice.")
+    are_distinct = len(set(numbers)) == len(numbers)
+    require(are_distinct, f"The layers {choice} name one layer twice.")
     if numbers == (depth,):
         return None
     return numbers

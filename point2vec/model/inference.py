@@ -34,7 +34,8 @@ def prepared_batches(
 ) -> Iterator[Batch]:
     for start in range(0, len(clouds), batch_size):
         prepared = []
-        for index, cloud in enumerate(clouds[start : start + batch_size], start):
+        batch = clouds[start : start + batch_size]
+        for index, cloud in enumerate(batch, start):
             prepared.append(_prepare(cloud, preprocessing, f"cloud {index}"))
         yield make_batch(prepared, preprocessing.num_points)
 
@@ -81,7 +82,8 @@ def run_in_batches(
         points = sample_batch(batch, preprocessing, device)
         results = to_array(compute(points))
         if start == 0:
-            rows = np.empty((count, *results.shape[1:]), np.float32)
+            shape = count, *results.shape[1:]
+            rows = np.empty(shape, np.float32)
         end = start + len(results)
         rows[start:end] = results
         start = end

@@ -131,24 +131,34 @@ class ModelFile:
         """Fill `module` with the weights under `part`. Any mismatch is an error."""
         prefix = f"{part}."
         expected = module.state_dict(prefix=prefix)
-        stored = {key: value for key, value in self.weights.items() if key.startswith(prefix)}
+        stored = {}
+        for key, value in self.weights.items():
+            if key.startswith(prefix):
+                stored[key] = value
         if fresh_adapters:
             for key, value in expected.items():
                 if key.endswith(ADAPTER_KEYS):
                     stored[key] = value
         problems = "; ".join(_mismatches(stored, expected))
         require(not problems, f"{self.path}: its weights do not fit. Keys {problems}.")
-        module.load_state_dict({key.removeprefix(prefix): stored[key] for key in stored})
+        state = {key.removeprefix(prefix): stored[key] for key in stored}
+        module.load_state_dict(state)
 
 
 def _mismatches(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> list[str]:
     """A phrase for each kind of mismatch, with the first few keys of that kind."""
-    shared = sorted(stored.keys() & expected.keys())
+    misshapen = []
+    not_finite = []
+    for key in sorted(stored.keys() & expected.keys()):
+        if stored[key].shape != expected[key].shape:
+            misshapen.append(key)
+        if not stored[key].isfinite().all():
+            not_finite.append(key)
     keys_by_kind = {
         "missing": sorted(expected.keys() - stored.keys()),
         "unexpected": sorted(stored.keys() - expected.keys()),
-        "of another shape": [key for key in shared if stored[key].shape != expected[key].shape],
-        "not finite": [key for key in shared if not stored[key].isfinite().all()],
+        "of another shape": misshapen,
+        "not finite": not_finite,
     }
     phrases = []
     for kind, keys in keys_by_kind.items():
@@ -306,7 +316,9 @@ def locate(name: str | PathLike[str]) -> Path:
         return shipped[str(name)]
     if path.is_dir():
         return newest_checkpoint(path)
-    advice = how_to_get(path) if path.suffix else did_you_mean(str(name), shipped)
+    advice = did_you_mean(str(name), shipped)
+    if path.suffix:
+        advice = how_to_get(path)
     raise UserError(f"{path}: no such checkpoint.{advice}")
 
 
@@ -324,6 +336,7 @@ def _download(address: str) -> Path:
             parsed.id, parsed.path_in_repo, repo_type=parsed.type, revision=parsed.revision
         )
     except Exception as error:  # the hub's own errors, and those of its HTTP library
-        cause = " ".join(str(error).split()) or type(error).__name__
+        one_line = " ".join(str(error).split())
+        cause = one_line or type(error).__name__
         raise UserError(f"{uri}: cannot be downloaded: {cause:.400}") from error
     return Path(file)

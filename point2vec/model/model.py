@@ -185,7 +185,8 @@ class Model(nn.Module):
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
         """A classifier's scores: float32 (B, classes), in the order of `class_names`."""
         self._require_task("classify", "logits")
-        return self.answers(clouds, batch_size)[:, :-1].copy()
+        answers = self.answers(clouds, batch_size)
+        return answers[:, :-1].copy()
 
     def predict(self, clouds: Clouds, batch_size: int = 32) -> list[str] | np.ndarray:
         """Each cloud's class, which is "unknown" for one that is unlike the training data.
@@ -249,7 +250,8 @@ class Model(nn.Module):
     def check_up_axis(self, clouds: Iterable[CloudLike]) -> None:
         """Refuse clouds that look more like a classifier's training clouds when they are turned."""
         up_axis = self.manifest.preprocessing.up_axis
-        if not self.checks_up_axis or not len(self.seen.embeddings) or up_axis == "any":
+        has_embeddings = len(self.seen.embeddings) > 0
+        if not self.checks_up_axis or not has_embeddings or up_axis == "any":
             return
         other_axis: Axis = "z" if up_axis == "y" else "y"
         logits, embeddings = self._with_both_axes(clouds, other_axis)
@@ -390,4 +392,5 @@ class Model(nn.Module):
         if name.lower() in lower_case_names:
             return lower_case_names.index(name.lower())
         problem = "needs a category" if category is None else f"has no category {category!r}"
-        raise UserError(f"This segmenter {problem}. Choose one of: {', '.join(names)}.")
+        choices = ", ".join(names)
+        raise UserError(f"This segmenter {problem}. Choose one of: {choices}.")

@@ -164,7 +164,8 @@ def _raw_clouds(num_points: int, size: float) -> Iterator[np.ndarray]:
     """A short cloud and a long one, both far from the origin and with a stray point."""
     random = np.random.default_rng(0)
     for count in (num_points * 3 // 4, 3 * num_points):
-        cloud = random.uniform(-1, 1, (count, 3)) * [0.5, 0.2, 0.3]
+        cube = random.uniform(-1, 1, (count, 3))
+        cloud = cube * [0.5, 0.2, 0.3]
         cloud[0] = 3, 2, 1
         yield (cloud + 1000) * size
 

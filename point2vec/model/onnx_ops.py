@@ -41,7 +41,8 @@ _POWERS = 40  # squarings of a matrix, after which only its largest eigenvector 
 @script()
 def _squares(vectors: Value) -> Value:
     """(..., 3) -> (...), summed in the order that the kernels use."""
-    x, y, z = op.Split(op.Mul(vectors, vectors), axis=-1, num_outputs=3)
+    squares = op.Mul(vectors, vectors)
+    x, y, z = op.Split(squares, axis=-1, num_outputs=3)
     return op.Squeeze(x + y + z, [-1])
 
 
@@ -50,7 +51,9 @@ def _squares(vectors: Value) -> Value:
 
 def _squared_distances(queries: Value, points: Value) -> Value:
     """(B, Q, 3), (B, N, 3) -> (B, Q, N)."""
-    return _squares(op.Sub(op.Unsqueeze(queries, [2]), op.Unsqueeze(points, [1])))
+    rows = op.Unsqueeze(queries, [2])  # (B, Q, 1, 3)
+    columns = op.Unsqueeze(points, [1])  # (B, 1, N, 3)
+    return _squares(op.Sub(rows, columns))
 
 
 def _smallest(values: Value, k: int) -> Value:
@@ -58,8 +61,10 @@ def _smallest(values: Value, k: int) -> Value:
 
 
 def _farthest_point_sample(points: Value, count: int, start: None, backend: None) -> Value:
-    zeros = op.Mul(op.Gather(points, 0, axis=2), 0.0)  # (B, N)
-    chosen = [op.ArgMax(zeros, axis=1)]  # point 0, (B, 1)
+    x = op.Gather(points, 0, axis=2)
+    zeros = op.Mul(x, 0.0)  # (B, N)
+    point_0 = op.ArgMax(zeros, axis=1)  # (B, 1)
+    chosen = [point_0]
     to_chosen = op.Add(zeros, float("inf"))
     minus_one = op.Sub(op.Gather(zeros, [0], axis=1), 1.0)  # marks a point as taken
     for _ in range(count - 1):
@@ -170,7 +175,8 @@ def _without_strays(points: Value) -> Value:
     centred = _as_float(points - _lower_median(points))
     sample_size = op.Min(op.Squeeze(count), CANDIDATES)
     sampled = _farthest_points(centred, sample_size)
-    candidates, distinct, _inverse, _counts = op.Unique(op.Gather(centred, sampled), axis=0)
+    sample = op.Gather(centred, sampled)
+    candidates, distinct, _inverse, _counts = op.Unique(sample, axis=0)
     rows = op.Gather(sampled, distinct)
     radii = _lengths(candidates - _lower_median(candidates))
     radius = _lower_median(radii)
@@ -183,7 +189,8 @@ def _without_strays(points: Value) -> Value:
     for index in range(steps):
         distances = _lengths(centred - op.Gather(candidates, index))
         nearest, _rows = op.TopK(distances, [3], largest=0)  # the candidate itself, and two more
-        gaps = op.Concat(gaps, op.Reshape(nearest, [1, 3]), axis=0)
+        new_row = op.Reshape(nearest, [1, 3])
+        gaps = op.Concat(gaps, new_row, axis=0)
         is_close = distances < moat / 2.0
         is_on_island = is_on_island | (is_close & op.Gather(is_island, index))
 
@@ -249,14 +256,17 @@ def _with_sizes(sample: Value, upright: Value) -> Value:
     radius = op.Reshape(_radius(upright), [1])
     heights = op.Gather(upright, 1, axis=1)
     height = op.ReduceMax(heights) - op.ReduceMin(heights)
-    footprint = upright * op.CastLike([1.0, 0.0, 1.0], upright)
-    width = op.Reshape(2.0 * _radius(footprint), [1])
+    horizontal = op.CastLike([1.0, 0.0, 1.0], upright)
+    footprint_radius = _radius(upright * horizontal)
+    width = op.Reshape(2.0 * footprint_radius, [1])
     sizes = op.Concat(radius, height, width, axis=0)
-    log_sizes = op.Log(sizes + FLATTEST * radius) / SIZE_SPREAD
+    floor = FLATTEST * radius
+    log_sizes = op.Log(sizes + floor) / SIZE_SPREAD
     is_present = op.CastLike([1.0], log_sizes)
     channel = op.Concat(log_sizes, is_present, axis=0)
     shape = op.Concat(op.Shape(sample, end=2), [4], axis=0)
-    return op.Concat(sample, op.Expand(channel, shape), axis=2)
+    columns = op.Expand(channel, shape)
+    return op.Concat(sample, columns, axis=2)
 
 
 @script()

@@ -144,7 +144,9 @@ def convert_published(contents: dict[str, Any], path: Path) -> tuple[str, Manife
 
 
 def _is_state_dict(state: object) -> TypeGuard[dict[Any, Tensor]]:
-    return isinstance(state, dict) and all(isinstance(value, Tensor) for value in state.values())
+    if not isinstance(state, dict):
+        return False
+    return all(isinstance(value, Tensor) for value in state.values())
 
 
 def first_few(keys: Any, most: int = 12) -> str:

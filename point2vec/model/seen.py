@@ -109,7 +109,10 @@ class TrainingRecord:
         return Unknown(self.embeddings, self.decoys)
 
     def to_tensors(self) -> dict[str, Tensor]:
-        return {PREFIX + name: torch.tensor(values) for name, values in vars(self).items()}
+        tensors = {}
+        for name, values in vars(self).items():
+            tensors[PREFIX + name] = torch.tensor(values)
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Any], path: Path | str) -> Self:
@@ -156,7 +159,9 @@ class TrainingRecord:
 
 
 def _is_like(value: object, blank: Tensor) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.dtype == blank.dtype and value.ndim == blank.ndim
+    if not isinstance(value, Tensor):
+        return False
+    return value.dtype == blank.dtype and value.ndim == blank.ndim
 
 
 def _radii(

@@ -28,7 +28,8 @@ def teacher_weights(weights: Mapping[str, Tensor], path: Path) -> dict[str, Tens
         )
         if not matches:
             return {}
-        return {student + key: weights[matches[0] + key] for key in shapes}
+        (teacher,) = matches
+        return {student + key: weights[teacher + key] for key in shapes}
 
     replacements = copy_of("encoder.")
     if not replacements:
@@ -58,10 +59,17 @@ def _teacher_prefixes(weights: Mapping[str, Tensor]) -> list[str]:
 
 def _children(weights: Mapping[str, Tensor], parent: str) -> list[str]:
     """The prefixes of the modules directly under the prefix `parent`."""
-    names = {key.split(".")[0] for key in _shapes(weights, parent) if "." in key}
-    return [f"{parent}{name}." for name in sorted(names)]
+    prefixes = set()
+    for key in _shapes(weights, parent):
+        child, dot, _ = key.partition(".")
+        if dot:
+            prefixes.add(f"{parent}{child}.")
+    return sorted(prefixes)
 
 
 def _shapes(weights: Mapping[str, Tensor], prefix: str) -> dict[str, tuple[int, ...]]:
-    keys = [key for key in weights if key.startswith(prefix)]
-    return {key.removeprefix(prefix): tuple(weights[key].shape) for key in keys}
+    shapes = {}
+    for key, weight in weights.items():
+        if key.startswith(prefix):
+            shapes[key.removeprefix(prefix)] = tuple(weight.shape)
+    return shapes

@@ -65,7 +65,8 @@ class Unknown(nn.Module):
         """The distance to their neighbours within which nearly all training clouds lie."""
         count = len(self.known)
         distances = self._mean_of_nearest(_distances_to_others(self.known))
-        rank = min(int(_KNOWN * (count + 1)), count - 1)
+        rank = int(_KNOWN * (count + 1))
+        rank = min(rank, count - 1)
         limit = distances.sort().values[rank].item()
         return max(limit, _LEAST_LIMIT)
 
@@ -105,7 +106,8 @@ class Unknown(nn.Module):
 
 
 def _distances_to_others(rows: Tensor) -> Tensor:
-    return _distances(rows, rows) + _FAR * torch.eye(len(rows))
+    is_itself = torch.eye(len(rows))
+    return _distances(rows, rows) + _FAR * is_itself
 
 
 def _distances(rows: Tensor, others: Tensor) -> Tensor:

@@ -127,8 +127,11 @@ def test_a_probes_classifier_reads_the_chosen_layers(request, files, source, lay
     embeddings = point2vec.load(checkpoint).embed(files, layers=layers)
     expected = embeddings @ linear.weight.detach().numpy().T + linear.bias.detach().numpy()
     assert_allclose(probed.logits(files), expected, atol=1e-3)
-    train_files = [path for path in files if path.parent.name == "train"]
-    assert probed.predict(train_files).count("unknown") <= 1
+
+    cli("probe", checkpoint, "data", "-o", "plain.safetensors")
+    plain = point2vec.load("plain.safetensors", up_axis="y")
+    assert_allclose(probed.seen.embeddings, plain.seen.embeddings, atol=1e-2)  # in float16
+    assert_array_equal(probed.answers(files)[:, -1], plain.answers(files)[:, -1])  # the unknowns
 
 
 def test_a_probes_model_of_a_number_reads_the_chosen_layers(pretrained, files):

@@ -67,7 +67,8 @@ def _cloud_plot(panel: Panel, limit: int) -> Plot:
     points = panel.normalised("z", rows).round(4)
     x, y, z = points.T.tolist()
     colours = [_css(colour) for colour in panel.colours[rows].tolist()]
-    dot_size = min(5, max(1.5, 160 / len(rows) ** 0.5))
+    spacing = 160 / len(rows) ** 0.5
+    dot_size = min(5, max(1.5, spacing))
     trace = {
         "type": "scatter3d",
         "mode": "markers",
@@ -93,7 +94,8 @@ def _cloud_plot(panel: Panel, limit: int) -> Plot:
 def _legend(panel: Panel) -> str:
     entries = ""
     for name, colour in (panel.legend or {}).items():
-        entries += f'<li><i style="background: {_css(colour)}"></i>{escape(name)}</li>'
+        swatch = f'<i style="background: {_css(colour)}"></i>'
+        entries += f"<li>{swatch}{escape(name)}</li>"
     return f"<ul>{entries}</ul>"
 
 

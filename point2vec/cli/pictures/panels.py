@@ -74,7 +74,9 @@ def thinned_rows(count: int, limit: int) -> np.ndarray:
 
 def part_panel(model: Model, cloud: Cloud, title: str, category: str | None) -> Panel:
     labels = model.segment(cloud, category)
-    legend = {f"part {part}": label_colour(part) for part in np.unique(labels).tolist()}
+    legend = {}
+    for part in np.unique(labels).tolist():
+        legend[f"part {part}"] = label_colour(part)
     up_axis = model.manifest.preprocessing.up_axis_of(cloud)
     return Panel(title, cloud.points, label_colours(labels), up_axis, legend, labels)
 
@@ -152,8 +154,12 @@ def scene_panels(model: SceneModel, show: str, samples: list[TileSample]) -> lis
 
 def _by_class(model: SceneModel, sample: TileSample) -> Panel:
     codes = list(model.codes.values())
-    palette = [_LAS_COLOURS[code] for code in codes if code in _LAS_COLOURS]
-    if len(set(palette)) < len(codes):
+    palette = []
+    for code in codes:
+        if code in _LAS_COLOURS:
+            palette.append(_LAS_COLOURS[code])
+    distinct_colours = len(set(palette))
+    if distinct_colours < len(codes):
         palette = [label_colour(label) for label in range(len(codes))]
     legend = dict(zip(model.class_names, palette, strict=True))
     classes = sample.values.argmax(1)

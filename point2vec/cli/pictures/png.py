@@ -79,11 +79,13 @@ def _draw_panel(axes: Axes, panel: Panel) -> None:
 
 def _draw_cloud(axes: Axes, panel: Panel) -> None:
     rows = thinned_rows(len(panel.points), _MOST_POINTS)
-    viewed = _CAMERA.apply(panel.normalised("z", rows))
+    upright = panel.normalised("z", rows)
+    viewed = _CAMERA.apply(upright)
     order = np.argsort(viewed[:, 2])  # near points are painted over far ones
     right, up, nearness = viewed[order].T
     shade = np.interp(nearness, [-0.8, 0.6], [0.7, 1.0])  # and are brighter, to give depth
-    colours = _shaded(panel.colours[rows[order]], shade)
+    rows = rows[order]
+    colours = _shaded(panel.colours[rows], shade)
     area = np.clip(26_000 / len(rows), 1.5, 22)
     outlines = 0.75 * colours
     axes.scatter(right, up, c=colours, s=area, edgecolors=outlines, linewidths=area / 50)
