@@ -1,6 +1,7 @@
 """The simple classifiers that a probe fits on embeddings: a linear SVM, and nearest neighbours."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -30,10 +31,14 @@ class Embedded(NamedTuple):
 def svm(train: Embedded, test: np.ndarray) -> np.ndarray:
     """The class of each test embedding, by the paper's linear SVM."""
     classes = np.unique(train.labels)
+    if len(classes) == 1:  # as in a fold without the only cloud of the other class
+        return np.repeat(classes, len(test))
     if len(train.labels) > MOST_EXACT_ROWS:
         return _vote(_approximate_planes(train, classes), classes, test)
     machine = SVC(kernel="linear", C=SVM_C)
-    machine.fit(train.embeddings, train.labels)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The number of unique classes")  # few labels will do
+        machine.fit(train.embeddings, train.labels)
     if len(classes) > _MOST_PAIRED_CLASSES:
         return machine.predict(test)
     return _vote(_planes_of(machine), classes, test)

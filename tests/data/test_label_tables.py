@@ -158,9 +158,9 @@ def test_a_table_probes_as_class_folders_do():
     Path("labels.csv").write_text(table(), encoding="utf-8")
     cli("probe", checkpoint, "scans", "--labels", "labels.csv", "--json", "table.json")
     cli("probe", checkpoint, "sorted", "--json", "folders.json")
-    assert json.loads(Path("table.json").read_text()) == json.loads(
-        Path("folders.json").read_text()
-    )
+    by_table = json.loads(Path("table.json").read_text())
+    by_folders = json.loads(Path("folders.json").read_text())
+    assert by_table | {"data_dir": None} == by_folders | {"data_dir": None}
 
 
 def test_a_map_takes_its_groups_from_a_table(monkeypatch):

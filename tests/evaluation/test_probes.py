@@ -87,6 +87,14 @@ def test_a_class_with_fewer_rows_than_there_are_shards_is_still_learnt(monkeypat
     assert (probes.PROBES["svm"](probes.Embedded(rows, labels), rows) == labels).all()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("probe", probes.PROBES)
+@pytest.mark.parametrize("labels", [np.full(30, 7), np.arange(30)], ids=["one", "thirty"])
+def test_a_single_class_or_a_single_cloud_of_each_will_do(probe, labels):
+    clouds = probes.Embedded(100 * np.eye(30), labels)
+    assert probes.score(probe, clouds, clouds) == 1
+
+
 def test_a_diverged_encoder_gets_no_score():
     train, test = overlapping(2)
     train.embeddings[3, 0] = np.nan
