@@ -137,9 +137,8 @@ class SceneRunner:
 
         def run_network(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
             points = centred(self._encoder_inputs(tile, crops))
-            patches = self.encoder.group(points)
-            patch_features = self.encoder(patches).final
-            features = interpolate(patches.centres, patch_features, points[..., :3])
+            layers = self.encoder(self.encoder.group(points))
+            features = interpolate(layers.centres, layers.final, points[..., :3])
             for crop, point_features in zip(crops, features, strict=True):
                 compute = partial(look_up, point_features)
                 yield _by_voxel(crop), compute
