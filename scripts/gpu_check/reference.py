@@ -40,7 +40,7 @@ def step_errors(file: Path, device: torch.device, dtype: torch.dtype) -> tuple[f
     points, hidden = (torch.from_numpy(EXPECTED[key]).to(device) for key in ("points_1024", "mask"))
     mask = Mask(*(flags.nonzero()[:, 1].view(len(points), -1) for flags in (~hidden, hidden)))
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        loss, predictions, targets = objective.forward_loss(encoder, encoder.group(points), mask)
+        loss, predictions, targets, _ = objective.forward_loss(encoder, encoder.group(points), mask)
     assert predictions is not None
     assert targets is not None
     (LOSS_SCALE * loss).backward()
