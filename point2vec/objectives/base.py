@@ -17,7 +17,7 @@ class ObjectiveConfig:
     """The objective."""
 
     name: str = "point2vec"
-    """point2vec, data2vec, point_mae, byol, maskfeat, restore, or an import path."""
+    """point2vec, data2vec, point_mae, byol, dino, maskfeat, restore, or an import path."""
 
 
 class View(NamedTuple):

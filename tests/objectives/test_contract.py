@@ -7,7 +7,7 @@ import yaml
 
 import point2vec
 from point2vec.objectives import OBJECTIVES as REGISTERED
-from tests.support.runs import Run, assert_same_weights, cli, fit, spy, tiny
+from tests.support.runs import Run, assert_same_weights, cli, cli_on, fit, fit_on, spy, tiny
 from tests.support.tasks import OBJECTIVES
 
 pytestmark = pytest.mark.slow
@@ -49,3 +49,19 @@ def test_a_checkpoint_fine_tunes_from_the_student(tmp_path, whole_run):
     before, after = (point2vec.load(run.last).encoder for run in (whole, tuned))
     assert_same_weights(before.transformer.state_dict(), after.transformer.state_dict())
     assert not before.position.fc1.weight.equal(after.position.fc1.weight)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_dino_with_an_encoder_that_merges_patches_resumes_exactly(tmp_path, devices):
+    settings = "pretrain dino", "--model.encoder.name", "examples.point_m2ae.PointM2ae"
+    settings += "--trainer.max_steps", 5, "--trainer.limit_val_batches", 1
+    whole = fit_on(devices, tmp_path / "whole", *settings)
+    temperatures = whole.column("train_teacher_temperature")
+    assert temperatures == pytest.approx([0.03, 0.0433, 0.05, 0.05, 0.05], abs=1e-4)
+
+    stopping = tiny(tmp_path / "stopped", *settings, *spy("Signal", step=1))
+    cli_on(devices, tmp_path / "stopped", *stopping, code=143)
+    stopped = Run.only(tmp_path / "stopped")
+    assert stopped.checkpoint["global_step"] == 1
+    resumed = fit_on(devices, tmp_path / "resumed", *settings, "--ckpt_path", stopped.last)
+    assert_same_weights(resumed.weights, whole.weights)

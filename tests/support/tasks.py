@@ -20,6 +20,7 @@ OBJECTIVES = {
     "data2vec": ("pretrain data2vec",),
     "point_mae": ("pretrain point_mae",),
     "byol": ("pretrain byol",),
+    "dino": ("pretrain dino",),
     "maskfeat": ("pretrain", "--model.objective.name", "maskfeat"),
     "restore": ("pretrain_robust", *_AS_SHIPPED, "--model.optimizer.warmup_epochs", 0.5),
     "pixpro": ("pretrain byol", "--model.objective.global_weight", "0"),
