@@ -11,9 +11,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
+from point2vec.plugins import View
 from point2vec.train.config import Settings
 from tests.support import folders, scenes
 from tests.support.manual import PAGES, run_commands, run_examples, script_of
@@ -151,14 +153,24 @@ def test_python(objects, segmenter, monkeypatch):
 
 
 def test_extending(objects, monkeypatch):
-    run_examples("docs/extending.md", monkeypatch, "my_module")
+    module = run_examples("docs/extending.md", monkeypatch, "my_module")
     run_commands("docs/extending.md", run, **{"generated:8": objects})
     assert "my_module.Gist" in (Run.only("runs").folder / "config.yaml").read_text()
 
     flags = "--model.objective.name", "my_module.Gist", "--model.objective.visible", 6
     flags += "--model.encoder.name", "my_module.Small", "--model.augment.name", "my_module.Jitter"
-    losses = fit("all", "pretrain", *flags, "--model.optimizer.lr", 0.01).column("train_loss")
+    trained = fit("all", "pretrain", *flags, "--model.optimizer.lr", 0.01)
+    losses = trained.column("train_loss")
     assert losses[-1] < losses[0]
+    assert len(trained.column("train_accuracy")) == len(losses)
+
+    encoder = module.Small(module.Small.Config(num_patches=8, patch_size=8, dim=16))
+    points = torch.randn(2, 64, 3)
+    patches = encoder.group(points)
+    features = module.feature_of_each_patch(encoder, encoder.tokenize(patches), patches.centres)
+    assert features.shape == (2, 8, 16)
+    weightless = View(points, points, {"weight": torch.zeros(2)})
+    assert module.Gist(module.GistConfig(), encoder)(encoder, [weightless]).loss == 0
 
 
 @pytest.mark.usefixtures("small_scans")
