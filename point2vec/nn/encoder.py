@@ -36,7 +36,8 @@ class EncoderConfig:
 
     def __post_init__(self) -> None:
         for name in ("num_patches", "patch_size", "dim"):
-            require(getattr(self, name) > 0, f"model.encoder.{name} must be positive.")
+            value = getattr(self, name)
+            require(value > 0, f"model.encoder.{name} must be positive.")
 
 
 class Patches(NamedTuple):
@@ -130,7 +131,8 @@ class Encoder(nn.Module):
         if detached is None:
             return take(tokens, index)
         constant_tokens = take(tokens.detach(), detached)
-        return torch.cat([take(tokens, index), constant_tokens], dim=1)
+        trained_tokens = take(tokens, index)
+        return torch.cat([trained_tokens, constant_tokens], dim=1)
 
     def features_at(
         self, tokens: Tensor, positions: Tensor, centres: Tensor, index: Tensor
@@ -153,15 +155,19 @@ def _group(
     else:
         member_index = ops.ball_query(centres, xyz, patch_size, radius)
     members = take(points, member_index)
-    offsets = members[..., :3] - centres[:, :, None]
+    member_xyz = members[..., :3]
+    offsets = member_xyz - centres[:, :, None]
     if radius is not None:
         offsets = offsets / radius
-    return Patches(centres, with_xyz(members, offsets), centre_index)
+    offsets = with_xyz(members, offsets)  # puts the channels back
+    return Patches(centres, offsets, centre_index)
 
 
 def pool(features: Tensor) -> Tensor:
     """(B, P, dim) -> [max, mean] over the patches, (B, 2 * dim)."""
-    return torch.cat([features.amax(1), features.mean(1)], dim=-1)
+    maximum = features.amax(1)
+    mean = features.mean(1)
+    return torch.cat([maximum, mean], dim=-1)
 
 
 def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
@@ -174,11 +180,15 @@ def interpolate(centres: Tensor, features: Tensor, queries: Tensor) -> Tensor:
         return features
     batch_size, num_centres, _ = centres.shape
     num_queries = queries.shape[1]
-    nearest = ops.knn(queries, centres, min(3, num_centres))  # (B, Q, 3)
-    offsets = take(centres, nearest) - queries[:, :, None]
+    num_nearest = min(3, num_centres)
+    nearest = ops.knn(queries, centres, num_nearest)  # (B, Q, 3)
+    nearest_centres = take(centres, nearest)
+    offsets = nearest_centres - queries[:, :, None]
     squared_distances = offsets.square().sum(-1)
-    weights = 1 / (squared_distances + torch.finfo(torch.float32).eps)
-    weights = weights / weights.sum(-1, keepdim=True)
+    epsilon = torch.finfo(torch.float32).eps
+    weights = 1 / (squared_distances + epsilon)
+    totals = weights.sum(-1, keepdim=True)
+    weights = weights / totals
     mixing = weights.new_zeros(batch_size, num_queries, num_centres)
     mixing = mixing.scatter(2, nearest, weights)
     return mixing @ features
@@ -220,12 +230,16 @@ class TransformerEncoderConfig(EncoderConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("position_width", "depth", "heads"):
-            require(getattr(self, name) > 0, f"model.encoder.{name} must be positive.")
+            value = getattr(self, name)
+            require(value > 0, f"model.encoder.{name} must be positive.")
         for name in DROPOUTS:
-            require(0 <= getattr(self, name) < 1, f"model.encoder.{name} must be in [0, 1).")
+            rate = getattr(self, name)
+            require(0 <= rate < 1, f"model.encoder.{name} must be in [0, 1).")
         require(min(self.pointnet_widths) > 0, "model.encoder.pointnet_widths must be positive.")
-        require(self.mlp_ratio * self.dim >= 1, "model.encoder.mlp_ratio must be positive.")
-        require(self.radius is None or self.radius > 0, "model.encoder.radius must be positive.")
+        mlp_width = self.mlp_ratio * self.dim
+        require(mlp_width >= 1, "model.encoder.mlp_ratio must be positive.")
+        if self.radius is not None:
+            require(self.radius > 0, "model.encoder.radius must be positive.")
         require(
             self.dim % self.heads == 0,
             f"model.encoder.dim ({self.dim}) must be a multiple of "
@@ -264,7 +278,8 @@ class PointNet(Folding):
         x = _norm_over_points(self.norm1, x).relu()
         x = self.linear2(x)
 
-        patch_maximum = x.amax(2, keepdim=True).expand_as(x)
+        patch_maximum = x.amax(2, keepdim=True)
+        patch_maximum = patch_maximum.expand_as(x)  # in front of each point's features
         x = torch.cat([patch_maximum, x], dim=-1)
         x = self.linear3(x)
         x = _norm_over_points(self.norm2, x).relu()
@@ -297,7 +312,8 @@ class TransformerEncoder(Encoder):
 
     def add_channels(self, count: int) -> None:
         layer = self.pointnet.linear1
-        padded = F.pad(layer.weight.detach(), (0, count))
+        weight = layer.weight.detach()
+        padded = F.pad(weight, (0, count))
         layer.weight = nn.Parameter(padded)
         layer.in_features += count
 

@@ -64,7 +64,8 @@ class Classifier(nn.Module):
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) -> logits (B, classes)."""
-        return self.layers(self.pool(encoder, points))
+        embeddings = self.pool(encoder, points)
+        return self.layers(embeddings)
 
     def pool(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Each cloud's embedding, followed by its sizes if the model has them."""
@@ -85,7 +86,8 @@ class Classifier(nn.Module):
         embeddings = self._pool_layer(layers.final, sizes)
         if not early:
             return embeddings, embeddings
-        return embeddings, self._pool_layer(early_features(layers), sizes)
+        early_embeddings = self._pool_layer(early_features(layers), sizes)
+        return embeddings, early_embeddings
 
     def _pool_layer(self, features: Tensor, sizes: Tensor) -> Tensor:
         first_patch = 1 if "token" in self.pooling else 0
@@ -115,9 +117,11 @@ def check_class_token(config: ClassifierConfig, encoder: Encoder) -> None:
 
 def early_features(layers: Layers) -> Tensor:
     """The output of the first block, from a third of the way up, that has the final width."""
-    first = (len(layers.blocks) - 1) // 3
+    depth = len(layers.blocks)
+    final_width = layers.final.shape[-1]
+    first = (depth - 1) // 3
     for output in layers.blocks[first:]:
-        if output.shape[-1] == layers.final.shape[-1]:
+        if output.shape[-1] == final_width:
             return output
     return layers.final
 
@@ -152,14 +156,17 @@ class Regressor(Classifier):
     def on_its_scale(self, encoder: Encoder, points: Tensor) -> Tensor:
         """The numbers (B, 1) that the loss sees, which are logarithms if `is_log`."""
         sizes = sizes_in(points, self.channels)
-        baseline = self.centre + (sizes * self.of_sizes).sum(1, keepdim=True)
-        correction = super().forward(encoder, points).float()
-        return baseline + self.spread * correction
+        size_term = (sizes * self.of_sizes).sum(1, keepdim=True)
+        baseline = self.centre + size_term
+        output = super().forward(encoder, points)
+        correction = self.spread * output.float()
+        return baseline + correction
 
 
 def _prepend(first: Tensor, sequence: Tensor) -> Tensor:
     """Put one vector (dim,) in front of each sequence (B, T, dim)."""
-    first = first.expand(sequence.shape[0], 1, -1)
+    batch_size = sequence.shape[0]
+    first = first.expand(batch_size, 1, -1)
     return torch.cat([first, sequence], dim=1)
 
 
@@ -209,7 +216,8 @@ class Segmenter(nn.Module):
         widths = [block_widths[layer] for layer in self.layers]
         dim = joined_width(widths)
         self.averages_layers = dim == widths[0]
-        labels = sorted(set().union(*parts))
+        all_parts = set().union(*parts)
+        labels = sorted(all_parts)
         allowed = []  # (categories, labels)
         for category_parts in parts:
             allowed.append([label in category_parts for label in labels])
@@ -224,29 +232,36 @@ class Segmenter(nn.Module):
                 nn.BatchNorm1d(_CATEGORY_WIDTH),
                 nn.LeakyReLU(0.2),
             )
-        self.point_layers = nn.Sequential(*dense(3 + dim, dim), *dense(dim, dim))
+        first_layer = dense(3 + dim, dim)
+        second_layer = dense(dim, dim)
+        self.point_layers = nn.Sequential(*first_layer, *second_layer)
+        half_width = config.width // 2
         self.merge = nn.Linear(dim + summary_width, config.width, bias=False)
         self.part_layers = nn.Sequential(
             nn.BatchNorm1d(config.width),
             nn.ReLU(inplace=True),
             nn.Dropout(config.dropout),
-            *dense(config.width, config.width // 2),
-            Linear(config.width // 2, len(labels)),
+            *dense(config.width, half_width),
+            Linear(half_width, len(labels)),
         )
 
     def forward(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) of categories (B,) -> logits (B, N, labels)."""
         shapes = self.describe(encoder, points, categories)
-        return self.classify(shapes, points[..., :3])
+        xyz = points[..., :3]
+        return self.classify(shapes, xyz)
 
     def describe(self, encoder: Encoder, points: Tensor, categories: Tensor) -> Shapes:
         patches = encoder.group(points)
-        features = self._patch_features(encoder(patches), patches.centres)
+        layers = encoder(patches)
+        features = self._patch_features(layers, patches.centres)
         summary = pool(features)
         if self.category is not None:
-            all_categories = torch.arange(len(self.allowed), device=points.device)
+            num_categories = len(self.allowed)
+            all_categories = torch.arange(num_categories, device=points.device)
             one_hot = categories[:, None] == all_categories
-            category_features = self.category(one_hot.to(summary.dtype))
+            one_hot = one_hot.to(summary.dtype)
+            category_features = self.category(one_hot)
             summary = torch.cat([summary, category_features], dim=-1)
         return Shapes(patches.centres, features, summary)
 
@@ -255,7 +270,8 @@ class Segmenter(nn.Module):
         normed = []
         for layer in self.layers:
             output = layers.blocks[layer]
-            output = F.layer_norm(output, output.shape[-1:])
+            width = output.shape[-1]
+            output = F.layer_norm(output, [width])
             centres = layers.block_centres[layer]
             normed.append(interpolate(centres, output, patch_centres))
         if self.averages_layers:
@@ -269,7 +285,8 @@ class Segmenter(nn.Module):
         x = torch.cat([queries, x], dim=-1)
         x = self.point_layers(x.flatten(0, 1))
         x = x.unflatten(0, batch_shape)
-        x = joined_linear(self.merge, x, shapes.summary[:, None])
+        summary = shapes.summary[:, None]  # the same for each query
+        x = joined_linear(self.merge, x, summary)
         logits = self.part_layers(x.flatten(0, 1))
         return logits.unflatten(0, batch_shape)
 
@@ -285,10 +302,15 @@ class Segmenter(nn.Module):
 
     def best_labels(self, logits: Tensor, category: int) -> Tensor:
         """Logits (Q, labels) -> the likeliest label (Q,) among the category's own parts."""
-        logits = logits.where(self.allowed[category], -torch.inf)
-        return self.labels[logits.argmax(1)]
+        is_allowed = self.allowed[category]
+        logits = logits.where(is_allowed, -torch.inf)
+        best = logits.argmax(1)
+        return self.labels[best]
 
 
 def _last_of_each_third(depth: int) -> list[int]:
-    layers = {max(depth * third // 3 - 1, 0) for third in (1, 2, 3)}
+    layers = set()
+    for third in (1, 2, 3):
+        end = depth * third // 3
+        layers.add(max(end - 1, 0))
     return sorted(layers)

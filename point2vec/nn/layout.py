@@ -37,48 +37,53 @@ def joined_width(widths: Sequence[int]) -> int:
 def measure_layout(encoder: "Encoder") -> Layout:
     """Run a copy of the encoder, and refuse mistakes that would surface deep inside a head."""
     config = encoder.config
+    modules = dict(encoder.named_modules())
     require(
-        "transformer.blocks" in dict(encoder.named_modules()),
+        "transformer.blocks" in modules,
         f"{config.name} needs a module `self.transformer`, with its layers in a ModuleList "
         "`blocks`.",
     )
     encoder = copy.deepcopy(encoder).eval()
     num_points = max(_TRIAL_POINTS, config.num_patches, config.patch_size)
     with torch.random.fork_rng(devices=[]):  # the run's own random draws must not change
-        points = torch.rand(2, num_points, 3 + encoder.channel_columns)
+        num_columns = 3 + encoder.channel_columns
+        points = torch.rand(2, num_points, num_columns)
         patches = encoder.group(points)
         tokens = encoder.tokenize(patches)
         positions = encoder.positions(patches.centres)
         layers = encoder.transform(tokens, positions)
 
     _check_layers(layers, encoder, patches.centres)
+    merges = layers.centres is not None or bool(layers.block_centres)
     return Layout(
         token_width=tokens.shape[-1],
         position_width=positions.shape[-1],
         block_widths=[output.shape[-1] for output in layers.blocks],
         mlp_widths=[output.shape[-1] for output in layers.mlps],
-        merges=layers.centres is not None or bool(layers.block_centres),
+        merges=merges,
     )
 
 
 def _check_layers(layers: Layers, encoder: "Encoder", patch_centres: Tensor) -> None:
     name = encoder.config.name
+    depth = len(encoder.blocks)
     require(
-        isinstance(layers, Layers) and len(layers.blocks) == len(encoder.blocks),
+        isinstance(layers, Layers) and len(layers.blocks) == depth,
         f"{name}: its transformer must return Layers, with the output of each block.",
     )
     layers = layers.with_centres(patch_centres)
     require(
-        len(layers.block_centres) == len(layers.blocks),
+        len(layers.block_centres) == depth,
         f"{name}: its Layers have `centres`, so they also need `block_centres` for each block.",
     )
     outputs = [layers.final, *layers.blocks]
     all_centres = [layers.centres, *layers.block_centres]
     for output, centres in zip(outputs, all_centres, strict=True):
-        count = output.shape[1]
+        batch_size, count, _ = output.shape
+        num_centres = centres.shape[1]
         require(
-            centres.shape == (len(output), count, 3),
-            f"{name} returns {count} features beside {centres.shape[1]} centres. An encoder that "
+            centres.shape == (batch_size, count, 3),
+            f"{name} returns {count} features beside {num_centres} centres. An encoder that "
             "merges patches must say where its features lie, in `centres` and `block_centres` of "
             "its Layers.",
         )

@@ -28,8 +28,9 @@ class LoraConfig:
 
     def __post_init__(self) -> None:
         require(self.rank >= 0, "model.lora.rank must not be negative.")
-        require(self.alpha is None or self.alpha > 0, "model.lora.alpha must be positive.")
-        require(self.alpha is None or self.rank, "model.lora.alpha needs a model.lora.rank.")
+        if self.alpha is not None:
+            require(self.alpha > 0, "model.lora.alpha must be positive.")
+            require(self.rank, "model.lora.alpha needs a model.lora.rank.")
 
 
 class AdaptedLinear(nn.Module):
@@ -41,15 +42,18 @@ class AdaptedLinear(nn.Module):
         super().__init__()
         self.weight = layer.weight
         self.bias = layer.bias
-        self.lora_down = nn.Linear(layer.in_features, config.rank).weight
-        self.lora_up = nn.Parameter(torch.zeros(layer.out_features, config.rank))
+        down = nn.Linear(layer.in_features, config.rank)  # for its initial weights
+        self.lora_down = down.weight
+        zeros = torch.zeros(layer.out_features, config.rank)
+        self.lora_up = nn.Parameter(zeros)
         alpha = config.alpha or config.rank
         scale = alpha / config.rank
         self.register_buffer("lora_scale", torch.tensor(scale))
 
     def forward(self, x: Tensor) -> Tensor:
         low_rank = F.linear(x, self.lora_down)
-        update = F.linear(low_rank, self.lora_scale * self.lora_up)
+        scaled_up = self.lora_scale * self.lora_up
+        update = F.linear(low_rank, scaled_up)
         return linear(x, self.weight, self.bias) + update
 
 
@@ -78,5 +82,6 @@ def merge_adapters(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         up = merged.pop(f"{layer}.lora_up")
         scale = merged.pop(f"{layer}.lora_scale")
         weight = merged[f"{layer}.weight"]
-        merged[f"{layer}.weight"] = weight + scale * up @ down
+        update = scale * up @ down
+        merged[f"{layer}.weight"] = weight + update
     return merged

@@ -21,7 +21,8 @@ def token(dim: int) -> nn.Parameter:
 def dense(inputs: int, outputs: int) -> tuple[nn.Module, ...]:
     """The layers of one hidden layer of a head: linear, BatchNorm and ReLU."""
     linear = Linear(inputs, outputs, bias=False)
-    return linear, nn.BatchNorm1d(outputs), nn.ReLU(inplace=True)
+    norm = nn.BatchNorm1d(outputs)
+    return linear, norm, nn.ReLU(inplace=True)
 
 
 class Mlp(nn.Module):
@@ -51,7 +52,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other."""
         if context is None:
-            q, k, v = self.qkv(x).chunk(3, dim=-1)
+            qkv = self.qkv(x)
+            q, k, v = qkv.chunk(3, dim=-1)
         else:
             q, k, v = cross_qkv(self.qkv, x, context)
         q = self._split_heads(q)
@@ -64,7 +66,8 @@ class Attention(nn.Module):
 
     def _split_heads(self, x: Tensor) -> Tensor:
         """(B, T, dim) -> (B, heads, T, dim / heads)."""
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        x = x.unflatten(-1, (self.heads, -1))
+        return x.transpose(1, 2)
 
 
 class DropPath(nn.Module):
@@ -77,8 +80,10 @@ class DropPath(nn.Module):
     def forward(self, branch: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
         if not self.training or self.rate == 0:
             return branch(x, *others)
-        kept = torch.rand(len(x), device=x.device) >= self.rate
-        return only_kept(branch, kept, 1 - self.rate, x, *others)
+        draws = torch.rand(len(x), device=x.device)
+        kept = draws >= self.rate
+        keep_rate = 1 - self.rate
+        return only_kept(branch, kept, keep_rate, x, *others)
 
 
 class Block(nn.Module):
@@ -95,7 +100,8 @@ class Block(nn.Module):
         self.norm1 = nn.LayerNorm(dim)
         self.attn = Attention(dim, heads, attention_dropout)
         self.norm2 = nn.LayerNorm(dim)
-        self.mlp = Mlp(dim, int(dim * mlp_ratio), dim, dropout)
+        mlp_width = int(dim * mlp_ratio)
+        self.mlp = Mlp(dim, mlp_width, dim, dropout)
         self.dropout = nn.Dropout(dropout)
         self.drop_path = DropPath(drop_path)
 
@@ -108,7 +114,8 @@ class Block(nn.Module):
     def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
         if context is not None:
             context = self.norm1(context)
-        attended = self.attn(self.norm1(x), context)
+        x = self.norm1(x)
+        attended = self.attn(x, context)
         return self.dropout(attended)
 
     def _mix(self, x: Tensor) -> Tensor:
@@ -135,7 +142,8 @@ class Layers(NamedTuple):
         block_centres = self.block_centres
         if centres is None:
             centres = patch_centres
-            block_centres = block_centres or [patch_centres] * len(self.blocks)
+            if not block_centres:
+                block_centres = [patch_centres] * len(self.blocks)
         return Layers(self.final, self.blocks, self.mlps, centres, block_centres)
 
 
@@ -153,8 +161,9 @@ class Transformer(nn.Module):
     ) -> None:
         super().__init__()
         self.blocks = nn.ModuleList()
+        last = max(depth - 1, 1)
         for index in range(depth):
-            rate = drop_path * index / max(depth - 1, 1)  # rises linearly from 0
+            rate = drop_path * index / last  # rises linearly from 0
             block = Block(dim, heads, mlp_ratio, dropout, attention_dropout, rate)
             self.blocks.append(block)
         self.norm = nn.LayerNorm(dim)
@@ -189,4 +198,5 @@ class Transformer(nn.Module):
                 x, mlp_output = block(x, context)
                 block_outputs.append(x)
                 mlp_outputs.append(mlp_output)
-        return Layers(self.norm(x), block_outputs, mlp_outputs)
+        final = self.norm(x)
+        return Layers(final, block_outputs, mlp_outputs)

@@ -28,9 +28,9 @@ class ByolConfig(ObjectiveConfig):
     """Patches pair up when their centres are this close, in units of the cloud's radius."""
 
     def __post_init__(self) -> None:
-        weights = self.global_weight, self.patch_weight
+        smaller, larger = sorted([self.global_weight, self.patch_weight])
         require(
-            min(weights) >= 0 and max(weights) > 0,
+            smaller >= 0 and larger > 0,
             "model.objective: global_weight or patch_weight must be positive, and none negative.",
         )
         require(self.pair_distance > 0, "model.objective.pair_distance must be positive.")
@@ -63,7 +63,9 @@ class Byol(Objective):
 
         loss = student_features.new_zeros((), dtype=torch.float32)
         if self.bootstrap is not None:
-            global_loss = self.bootstrap(pool(student_features), pool(teacher_features))
+            student_embeddings = pool(student_features)
+            teacher_embeddings = pool(teacher_features)
+            global_loss = self.bootstrap(student_embeddings, teacher_embeddings)
             loss = loss + self.config.global_weight * global_loss
         if self.consistency is not None:
             student_patches = final_at_patches(student_layers, patches.centres)
@@ -80,9 +82,11 @@ class Byol(Objective):
         source = torch.cat([view.source for view in views])
         centres = take(source, centre_index)
         other_centres = centres.roll(batch_size, 0)
-        distances = (centres[:, :, None] - other_centres[:, None]).norm(dim=-1)
+        offsets = centres[:, :, None] - other_centres[:, None]
+        distances = offsets.norm(dim=-1)
         radius = frame_of(source, unit_sphere=True).radius
-        return distances < self.config.pair_distance * radius
+        threshold = self.config.pair_distance * radius
+        return distances < threshold
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         pairs: list[tuple[Teacher, nn.Module]] = [(self.teacher, encoder)]
@@ -103,14 +107,21 @@ class PatchConsistency(nn.Module):
 
     def forward(self, student: Tensor, teacher: Tensor, pairs: Tensor) -> Tensor:
         """Features (B, P, dim) of two views, and which of their patches pair up (B, P, P)."""
-        projected = self.projector(student.flatten(0, 1))
+        student_rows = student.flatten(0, 1)  # BatchNorm takes (rows, dim)
+        projected = self.projector(student_rows)
         projected = projected.view(student.shape)
-        targets = self.teacher(teacher.flatten(0, 1))
+        teacher_rows = teacher.flatten(0, 1)
+        targets = self.teacher(teacher_rows)
         targets = targets.view(teacher.shape)
 
-        affinity = cosines(projected, projected).relu().square()
-        smoothed = affinity @ self.transform(projected)
-        distances = 2 - 2 * cosines(smoothed, targets).float()
-        totals = (distances * pairs).sum((1, 2))
+        self_similarity = cosines(projected, projected)
+        affinity = self_similarity.relu().square()
+        values = self.transform(projected)
+        smoothed = affinity @ values
+        similarity = cosines(smoothed, targets).float()
+        distances = 2 - 2 * similarity
+        pair_distances = distances * pairs
+        totals = pair_distances.sum((1, 2))
         pair_counts = pairs.sum((1, 2)).clamp_min(1)
-        return (totals / pair_counts).mean()
+        cloud_losses = totals / pair_counts
+        return cloud_losses.mean()

@@ -26,20 +26,25 @@ class Bootstrap(nn.Module):
     def forward(self, student: Tensor, teacher: Tensor) -> Tensor:
         """The student's embeddings are (M * B, 2 * dim), and the teacher's (B, 2 * dim)."""
         targets = self.teacher(teacher)
-        predictions = self.predictor(self.projector(student))
-        predictions = predictions.unflatten(0, (-1, len(targets)))  # (M, B, dim)
+        projected = self.projector(student)
+        predictions = self.predictor(projected)
+        batch_size = len(targets)
+        predictions = predictions.unflatten(0, (-1, batch_size))  # (M, B, dim)
         predictions = predictions.float()
         targets = targets.float()
         if self.temperature is None:
             similarity = F.cosine_similarity(predictions, targets, dim=-1)
-            return (2 - 2 * similarity).mean()
+            distances = 2 - 2 * similarity
+            return distances.mean()
         candidates = gather_from_ranks(targets, self.training)
         return info_nce(predictions, candidates, self.temperature)
 
 
 def projection_head(inputs: int, dim: int) -> nn.Sequential:
     hidden = 4 * dim
-    return nn.Sequential(*dense(inputs, hidden), Linear(hidden, dim))
+    hidden_layer = dense(inputs, hidden)
+    output_layer = Linear(hidden, dim)
+    return nn.Sequential(*hidden_layer, output_layer)
 
 
 def info_nce(predictions: Tensor, candidates: Tensor, temperature: float) -> Tensor:
@@ -47,10 +52,12 @@ def info_nce(predictions: Tensor, candidates: Tensor, temperature: float) -> Ten
 
     Prediction b has candidate b as its positive, and all other candidates as its negatives.
     """
-    logits = cosines(predictions, candidates).float() / temperature
+    similarity = cosines(predictions, candidates).float()
+    logits = similarity / temperature
     log_probabilities = logits.log_softmax(-1)
     positives = log_probabilities.diagonal(dim1=1, dim2=2)
-    return -2 * temperature * positives.mean()  # MoCo v3's factor, for the scale of BYOL's loss
+    scale = 2 * temperature  # as in MoCo v3, this gives it the scale of BYOL's loss
+    return -scale * positives.mean()
 
 
 def gather_from_ranks(rows: Tensor, is_training: bool) -> Tensor:
@@ -62,10 +69,12 @@ def gather_from_ranks(rows: Tensor, is_training: bool) -> Tensor:
     is_distributed = dist.is_available() and dist.is_initialized()
     if not (is_training and is_distributed):
         return rows
-    gathered = [torch.empty_like(rows) for _ in range(dist.get_world_size())]
+    num_ranks = dist.get_world_size()
+    gathered = [torch.empty_like(rows) for _ in range(num_ranks)]
     dist.all_gather(gathered, rows.contiguous())
     first_row = dist.get_rank() * len(rows)
-    return torch.cat(gathered).roll(-first_row, dims=0)
+    all_rows = torch.cat(gathered)
+    return all_rows.roll(-first_row, dims=0)
 
 
 def cosines(first: Tensor, second: Tensor) -> Tensor:

@@ -58,9 +58,14 @@ def damaged_view_loss(
     damage, and the embedding, which is what users get, stays sensitive to it.
     """
     centres, offsets, centre_index = encoder.group(points)
-    count = math.ceil(config.share * centres.shape[1])  # the first patches are evenly spread
-    patches = Patches(centres[:, :count], offsets[:, :count], centre_index[:, :count])
-    embeddings = pool(encoder(patches).final).float()
+    num_patches = centres.shape[1]
+    count = math.ceil(config.share * num_patches)  # the first patches are evenly spread
+    centres = centres[:, :count]
+    offsets = offsets[:, :count]
+    centre_index = centre_index[:, :count]
+    patches = Patches(centres, offsets, centre_index)
+    features = encoder(patches).final
+    embeddings = pool(features).float()
 
     # Standardised, so that each feature counts alike, as it does for a probe.
     candidates = gather_from_ranks(targets.float(), encoder.training)

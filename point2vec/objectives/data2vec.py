@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from point2vec.nn.encoder import Encoder, Patches
 from point2vec.nn.transformer import Mlp, token
@@ -45,17 +45,23 @@ class Data2Vec(Objective):
         tokens = mask.merge(tokens)
         positions = encoder.positions(patches.centres)
 
-        targets = self.targets(self.teacher(tokens, positions), patches.centres)
+        targets = self.forward_teacher(tokens, positions, patches.centres)
         targets = take(targets, mask.hidden)  # (B, H, dim)
 
         visible_tokens = take(tokens, mask.visible)
-        mask_tokens = self.mask_token.expand(*mask.hidden.shape, -1)
+        batch_size, num_hidden = mask.hidden.shape
+        mask_tokens = self.mask_token.expand(batch_size, num_hidden, -1)
         masked = mask.merge(visible_tokens, mask_tokens)
         features = encoder.features_at(masked, positions, patches.centres, mask.hidden)
         predictions = self.regressor(features)
 
         loss = self.targets.loss(predictions, targets)
         return Outcome(loss, predictions, targets)
+
+    def forward_teacher(self, tokens: Tensor, positions: Tensor, centres: Tensor) -> Tensor:
+        """A target for every patch."""
+        layers = self.teacher(tokens, positions)
+        return self.targets(layers, centres)
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         return [(self.teacher, encoder.transformer)]

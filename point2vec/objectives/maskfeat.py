@@ -41,7 +41,8 @@ class MaskFeat(Objective):
         super().__init__(config, encoder)
         config.mask.check(encoder.config.num_patches)
         layout = encoder.measure_layout()
-        self.decoder = Decoder(config.decoder, decoder_sizes(encoder), layout.position_width)
+        sizes = decoder_sizes(encoder)
+        self.decoder = Decoder(config.decoder, sizes, layout.position_width)
         outputs = _GEOMETRY_WIDTH + encoder.channel_columns
         self.of_visible = Linear(encoder.width, outputs)
         self.of_hidden = Linear(encoder.width, outputs)
@@ -60,9 +61,11 @@ class MaskFeat(Objective):
 
         visible_predictions = self.of_visible(encoded)
         hidden_predictions = self.of_hidden(decoded)
-        predictions = mask.merge(visible_predictions, hidden_predictions).float()
+        predictions = mask.merge(visible_predictions, hidden_predictions)
+        predictions = predictions.float()
         with without_autocast(predictions):
-            measures = describe_patches(points[..., :3], patches)
+            xyz = points[..., :3]
+            measures = describe_patches(xyz, patches)
             targets = normalise(measures, "batch")
         loss = F.smooth_l1_loss(predictions, targets)
         return Outcome(loss, predictions, targets)
@@ -70,24 +73,29 @@ class MaskFeat(Objective):
 
 def describe_patches(xyz: Tensor, patches: Patches) -> Tensor:
     """The mean and spread of the points' local shapes, each patch's heights, and its channels."""
+    heights = _heights_above_lowest(xyz, patches.centres)
+
     patch_size = patches.offsets.shape[2]
     point_measures = _describe_points(xyz)
     members = ops.knn(patches.centres, xyz, patch_size)
     member_measures = take(point_measures, members)  # (B, P, K, measures)
     means = member_measures.mean(2)
-    variances = (member_measures - means[:, :, None]).square().mean(2)
-    heights = _heights_above_lowest(xyz, patches.centres)
-    channels = patches.offsets[..., 3:].mean(2)
-    return torch.cat([means, variances.sqrt(), heights, channels], dim=-1)
+    deviations = member_measures - means[:, :, None]
+    spreads = deviations.square().mean(2).sqrt()
+    member_channels = patches.offsets[..., 3:]
+    channels = member_channels.mean(2)
+    return torch.cat([means, spreads, heights, channels], dim=-1)
 
 
 def _describe_points(xyz: Tensor) -> Tensor:
     """Measures (B, N, measures) of the shape around each point."""
     batch_size, num_points, _ = xyz.shape
-    neighbours = nearest_rows(xyz, min(_NEIGHBOURS, num_points))
+    num_neighbours = min(_NEIGHBOURS, num_points)
+    neighbours = nearest_rows(xyz, num_neighbours)
     positions = xyz.flatten(0, 1) / _SPACING
     shape, _, heights = local_shape(positions, neighbours)
-    measures = torch.cat([shape, squash(heights)], dim=1)
+    heights = squash(heights)
+    measures = torch.cat([shape, heights], dim=1)
     return measures.unflatten(0, (batch_size, num_points))
 
 
@@ -95,10 +103,16 @@ def _heights_above_lowest(xyz: Tensor, centres: Tensor) -> Tensor:
     """Each centre's height (B, P, reaches) above the lowest point within each reach."""
     x, y, z = xyz[:, None].unbind(-1)
     centre_x, centre_y, centre_z = centres[:, :, None].unbind(-1)
-    squared_distances = (x - centre_x).square() + (z - centre_z).square()  # (B, P, N)
+    squared_distances = (x - centre_x).square()  # (B, P, N), in the horizontal plane
+    squared_distances += (z - centre_z).square()
     lowest = []
     for reach in _REACHES:
         is_near = squared_distances < reach**2
-        lowest.append(y.where(is_near, torch.inf).amin(2, keepdim=True))
+        lowest.append(_masked_minimum(y, is_near))
     heights = centre_y - torch.cat(lowest, dim=2)
     return squash(heights / _SPACING)
+
+
+def _masked_minimum(values: Tensor, is_counted: Tensor) -> Tensor:
+    counted = values.where(is_counted, torch.inf)
+    return counted.amin(-1, keepdim=True)

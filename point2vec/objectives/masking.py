@@ -47,7 +47,8 @@ class Mask(NamedTuple):
         """Put the visible patches' rows, followed by the hidden ones', back in patch order."""
         indices = torch.cat([self.visible, self.hidden], dim=1)
         rows = torch.cat(parts, dim=1)
-        return take(rows, indices.argsort(1))
+        patch_order = indices.argsort(1)
+        return take(rows, patch_order)
 
 
 def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
@@ -59,10 +60,12 @@ def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
     noise = torch.rand(batch_size, num_patches, device=centres.device)
     order = noise.argsort(1)
     if config.kind == "block":
-        distances = _to_nearest_seed(centres, order[:, :1])
+        seed_index = order[:, :1]
+        distances = _to_nearest_seed(centres, seed_index)
         order = distances.argsort(1, descending=True)
     elif config.kind == "inverse_block":
-        distances = _to_nearest_seed(centres, order[:, : config.blocks])
+        seed_index = order[:, : config.blocks]
+        distances = _to_nearest_seed(centres, seed_index)
         order = distances.argsort(1)
 
     num_visible = num_patches - config.hidden_count(num_patches)
@@ -75,7 +78,8 @@ def _to_nearest_seed(centres: Tensor, seed_index: Tensor) -> Tensor:
     """Each centre's squared distance (B, P) to the nearest of the centres at `seed_index`."""
     seeds = take(centres, seed_index)
     offsets = centres[:, :, None] - seeds[:, None]
-    return offsets.square().sum(-1).amin(-1)
+    squared_distances = offsets.square().sum(-1)  # (B, P, seeds)
+    return squared_distances.amin(-1)
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,8 @@ class Decoder(nn.Module):
     def forward(self, encoded: Tensor, positions: Tensor, mask: Mask) -> Tensor:
         """The visible patches' features (B, V, dim) -> the hidden patches' (B, H, dim)."""
         positions = self.position(positions)
-        mask_tokens = self.mask_token.expand(*mask.hidden.shape, -1)
+        batch_size, num_hidden = mask.hidden.shape
+        mask_tokens = self.mask_token.expand(batch_size, num_hidden, -1)
         if self.cross_attention:
             context = encoded + take(positions, mask.visible)
             hidden_positions = take(positions, mask.hidden)

@@ -44,10 +44,11 @@ class Point2VecConfig(ObjectiveConfig):
     def __post_init__(self) -> None:
         require(self.masks_per_cloud > 0, "model.objective.masks_per_cloud must be positive.")
         require(self.global_weight >= 0, "model.objective.global_weight must not be negative.")
-        require(
-            self.global_temperature is None or self.global_temperature > 0,
-            "model.objective.global_temperature must be positive, or null.",
-        )
+        if self.global_temperature is not None:
+            require(
+                self.global_temperature > 0,
+                "model.objective.global_temperature must be positive, or null.",
+            )
 
 
 class Inputs(NamedTuple):
@@ -68,7 +69,8 @@ class Point2Vec(Objective):
         dim = encoder.width
         layout = encoder.measure_layout()
         self.targets = Targets(config.target, layout)
-        self.decoder = Decoder(config.decoder, decoder_sizes(encoder), layout.position_width)
+        sizes = decoder_sizes(encoder)
+        self.decoder = Decoder(config.decoder, sizes, layout.position_width)
         self.regressor = Linear(dim, self.targets.width)
         self.teacher = Teacher(encoder.transformer)
 
@@ -99,12 +101,15 @@ class Point2Vec(Objective):
         loss = self.targets.loss(predictions, targets)
 
         if self.bootstrap is not None:
-            global_loss = self.bootstrap(pool(student_features), pool(teacher_features))
+            student_embeddings = pool(student_features)
+            teacher_embeddings = pool(teacher_features)
+            global_loss = self.bootstrap(student_embeddings, teacher_embeddings)
             loss = loss + self.config.global_weight * global_loss
         if damaged_points is not None:
             crop = self.config.crop
             with torch.no_grad():  # from the student, since the teacher's embeddings lag behind
-                embeddings = pool(encoder.transform(tokens, positions).final)
+                whole_features = encoder.transform(tokens, positions).final
+                embeddings = pool(whole_features)
             crop_loss = damaged_view_loss(encoder, damaged_points, embeddings, crop)
             loss = loss + crop.weight * crop_loss
         return Outcome(loss, predictions, targets)
@@ -129,7 +134,8 @@ class Point2Vec(Objective):
         features = layers.final  # (M * B, V, dim)
         if layers.centres is not None:  # the encoder has merged patches
             centres = self._repeat_for_masks(inputs.centres)
-            features = final_at_patches(layers, take(centres, mask.visible))
+            visible_centres = take(centres, mask.visible)
+            features = final_at_patches(layers, visible_centres)
         decoded = self.decoder(features, positions, mask)
         predictions = self.regressor(decoded)
         return predictions, layers.final
@@ -137,7 +143,8 @@ class Point2Vec(Objective):
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         pairs: list[tuple[Teacher, nn.Module]] = [(self.teacher, encoder.transformer)]
         if self.bootstrap is not None:
-            pairs.append((self.bootstrap.teacher, self.bootstrap.projector))
+            head = self.bootstrap
+            pairs.append((head.teacher, head.projector))
         return pairs
 
     def view_settings(self, augment: AugmentConfig) -> list[AugmentConfig]:

@@ -30,7 +30,8 @@ class PointMae(Objective):
         config.mask.check(encoder.config.num_patches)
         self.position = Mlp(3, sizes.position_width, sizes.dim)
         self.decoder = Decoder(config.decoder, sizes, position_width=sizes.dim)
-        self.regressor = Linear(sizes.dim, 3 * encoder.config.patch_size)
+        num_coordinates = 3 * encoder.config.patch_size
+        self.regressor = Linear(sizes.dim, num_coordinates)
         self._initialise_weights(encoder)
 
     def _initialise_weights(self, encoder: Encoder) -> None:
@@ -61,13 +62,17 @@ class PointMae(Objective):
         predictions = self.regressor(decoded).float()
         predictions = predictions.unflatten(-1, (-1, 3))  # (B, H, K, 3)
 
-        targets = take(patches.offsets[..., :3], mask.hidden)
-        return Outcome(chamfer(predictions, targets))
+        offsets = patches.offsets[..., :3]
+        targets = take(offsets, mask.hidden)
+        loss = chamfer(predictions, targets)
+        return Outcome(loss)
 
 
 def chamfer(first: Tensor, second: Tensor) -> Tensor:
     """The mean squared distance to the other set's nearest point, summed over both directions."""
-    offsets = first[..., :, None, :] - second[..., None, :, :]
+    first = first.unsqueeze(-2)  # (..., K, 1, 3)
+    second = second.unsqueeze(-3)  # (..., 1, K, 3)
+    offsets = first - second
     squared_distances = offsets.square().sum(-1)
     first_to_second = squared_distances.amin(-1).mean()
     second_to_first = squared_distances.amin(-2).mean()
@@ -75,4 +80,8 @@ def chamfer(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:
-    return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
+    layers = []
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            layers.append(layer)
+    return layers

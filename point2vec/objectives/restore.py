@@ -29,7 +29,8 @@ class Restore(Objective):
         super().__init__(config, encoder)
         self.teacher = Teacher(encoder)
         # So that each feature counts alike, as it does for a probe.
-        self.statistics = nn.BatchNorm1d(2 * encoder.width, momentum=0.02, affine=False)
+        embedding_width = 2 * encoder.width
+        self.statistics = nn.BatchNorm1d(embedding_width, momentum=0.02, affine=False)
 
     def view_settings(self, augment: AugmentConfig) -> list[AugmentConfig]:
         undamaged = AugmentConfig(sampling=augment.sampling, channel_drop=0.0)
@@ -37,14 +38,16 @@ class Restore(Objective):
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         whole, damaged = views
-        teacher_features = self.teacher(encoder.group(whole.points)).final
+        patches = encoder.group(whole.points)
+        teacher_features = self.teacher(patches).final
         targets = pool(teacher_features).float()
 
         self.statistics(targets)  # updates the running variance
         variance = self.statistics.get_buffer("running_var")
         std = (variance + 1e-6).sqrt()
 
-        predictions = encoder.embed(damaged.points).float() / std
+        embeddings = encoder.embed(damaged.points).float()
+        predictions = embeddings / std
         targets = targets / std
         loss = F.smooth_l1_loss(predictions, targets)
         return Outcome(loss, predictions, targets)

@@ -29,10 +29,8 @@ class TeacherConfig:
     """Length of the ramp. When null or longer than the run, a quarter of the run."""
 
     def __post_init__(self) -> None:
-        require(
-            0 <= self.decay_start <= 1 and 0 <= self.decay_end <= 1,
-            "The teacher's decays must lie between 0 and 1.",
-        )
+        for decay in (self.decay_start, self.decay_end):
+            require(0 <= decay <= 1, "The teacher's decays must lie between 0 and 1.")
 
 
 class Teacher(nn.Module):
@@ -40,7 +38,8 @@ class Teacher(nn.Module):
 
     def __init__(self, student: nn.Module) -> None:
         super().__init__()
-        self.average = copy.deepcopy(student).requires_grad_(False)
+        self.average = copy.deepcopy(student)
+        self.average.requires_grad_(False)
         self.train()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,8 +57,8 @@ class Teacher(nn.Module):
     @torch.no_grad()
     def follow(self, student: nn.Module, decay: float) -> None:
         """Set each weight to decay * weight + (1 - decay) * the student's weight."""
-        weights = list(self.average.parameters())
-        student_weights = list(student.parameters())
+        weights: list[Tensor] = list(self.average.parameters())
+        student_weights: list[Tensor] = list(student.parameters())
         torch._foreach_lerp_(weights, student_weights, 1 - decay)
 
 
@@ -86,7 +85,8 @@ class Targets(nn.Module):
         super().__init__()
         self.config = config
         depth = len(layout.block_widths)
-        self.layers = config.layers or range(depth // 2, depth)
+        upper_half = range(depth // 2, depth)
+        self.layers = config.layers or upper_half
         require(
             all(0 <= layer < depth for layer in self.layers),
             f"model.objective.target.layers must lie between 0 and {depth - 1}.",
@@ -114,18 +114,21 @@ class Targets(nn.Module):
             output = outputs[layer].float()
             centres = teacher.block_centres[layer]
             output = interpolate(centres, output, patch_centres)  # if patches were merged
-            normed.append(normalise(output.float(), self.config.layer_norm))
+            output = normalise(output.float(), self.config.layer_norm)
+            normed.append(output)
 
         if self.averages_layers:
-            targets = sum(normed[1:], normed[0]) / len(normed)
+            first, *others = normed
+            targets = sum(others, first) / len(normed)
         else:
             targets = torch.cat(normed, dim=-1)
         return normalise(targets, self.config.norm)
 
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        predictions = predictions.float()
         if self.config.loss == "mse":
-            return F.mse_loss(predictions.float(), targets)
-        return F.smooth_l1_loss(predictions.float(), targets, beta=2.0)
+            return F.mse_loss(predictions, targets)
+        return F.smooth_l1_loss(predictions, targets, beta=2.0)
 
 
 def normalise(x: Tensor, kind: Norm) -> Tensor:
@@ -133,8 +136,10 @@ def normalise(x: Tensor, kind: Norm) -> Tensor:
     if kind == "none":
         return x
     if kind == "layer":
-        return F.layer_norm(x, x.shape[-1:])
+        width = x.shape[-1]
+        return F.layer_norm(x, [width])
     dims = _NORMALISED_DIMS[kind]
     centred = x - x.mean(dims, keepdim=True)
     variance = centred.square().mean(dims, keepdim=True)
-    return centred * torch.rsqrt(variance + 1e-5)
+    inverse_std = torch.rsqrt(variance + 1e-5)
+    return centred * inverse_std
