@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from point2vec import callbacks, ops, plugins
     from point2vec.cloud import Cloud
-    from point2vec.data.batches import collate
+    from point2vec.data.items import collate
     from point2vec.formats import read_cloud, read_points
     from point2vec.model.model import Model, load
     from point2vec.scenes.task import SegmentScenes
@@ -52,7 +52,7 @@ _HOMES = {
     "Segment": "train.tasks",
     "SegmentScenes": "scenes.task",
     "UserError": "utils.errors",
-    "collate": "data.batches",
+    "collate": "data.items",
     "load": "model.model",
     "read_cloud": "formats",
     "read_points": "formats",

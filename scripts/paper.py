@@ -20,10 +20,10 @@ from filelock import FileLock, Timeout
 
 from point2vec import UserError, cli
 from point2vec.cli import positive
+from point2vec.cli.comparison import read_summary
 from point2vec.cli.inspect import check
 from point2vec.data.downloads import DOWNLOADS
 from point2vec.model.loading import locate, read_model_file
-from point2vec.train.compare import read_summary
 from point2vec.utils.display import as_markdown
 from point2vec.utils.errors import require
 from point2vec.utils.files import write_text

@@ -16,10 +16,11 @@ import torch
 import point2vec
 from point2vec.cli import COMMANDS
 from point2vec.plugins import View
-from point2vec.train.config import Settings
+from point2vec.train.settings import Settings
 from tests.support import folders, scenes
 from tests.support.manual import PAGES, run_commands, run_examples, script_of
 from tests.support.runs import REPOSITORY, Run, cli, fit
+from tests.support.settings import parsed
 
 pytestmark = pytest.mark.slow
 
@@ -48,12 +49,12 @@ def check(command, *flags):
     if command.startswith("scripts/"):
         return run(command, *flags)
     if command in ("fit", "test"):
-        return Settings(command, list(flags))
+        return parsed(command, list(flags))
     parser = getattr(
         importlib.import_module(f"point2vec.cli.{COMMANDS[command][0]}"), f"{command}_parser"
     )()
     if command == "fewshot":
-        return Settings(command, ["-c", "fewshot", *parser.parse_known_args(flags)[1]])
+        return parsed(command, ["-c", "fewshot", *parser.parse_known_args(flags)[1]])
     return parser.parse_args(flags)
 
 
@@ -184,13 +185,13 @@ def test_results(objects, classifier, monkeypatch):
     Path("examples").symlink_to(REPOSITORY / "examples")
     monkeypatch.syspath_prepend(REPOSITORY / "scripts")
     names = {"MODELNET": objects, "CHECKPOINT": classifier, "SEED": 1, "FLAGS": ""}
-    parsed = run_commands("docs/results.md", check, **names)
-    tasks = {settings.task for settings in parsed if isinstance(settings, Settings)}
+    results = run_commands("docs/results.md", check, **names)
+    tasks = {settings.task for settings in results if isinstance(settings, Settings)}
     assert tasks == {"pretrain", "classify", "segment", "segment_scenes"}
 
 
 def test_from_the_original(workdir, classifier):
     names = {"PRE": "point2vec-small", "CHECKPOINT": classifier}
-    parsed = run_commands("docs/from-the-original.md", check, **names)
-    tasks = {settings.task for settings in parsed if isinstance(settings, Settings)}
+    results = run_commands("docs/from-the-original.md", check, **names)
+    tasks = {settings.task for settings in results if isinstance(settings, Settings)}
     assert tasks == {"pretrain", "classify", "segment"}

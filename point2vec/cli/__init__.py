@@ -23,11 +23,11 @@ from point2vec.utils.runs import chosen_checkpoint
 # Each one's module, which has `run_<command>` and perhaps `<command>_parser`, and its summary.
 COMMANDS = {
     "download": ("download", "get a benchmark's data, or the original's pretrained weights"),
-    "fit": ("train", "pretrain or fine-tune, as a config says"),
-    "validate": ("train", "evaluate a checkpoint on the validation split"),
-    "test": ("train", "evaluate a checkpoint on the test split"),
+    "fit": ("fit", "pretrain or fine-tune, as a config says"),
+    "validate": ("evaluate", "evaluate a checkpoint on the validation split"),
+    "test": ("evaluate", "evaluate a checkpoint on the test split"),
     "probe": ("probe", "score a frozen encoder on labelled files, or make a model from it"),
-    "fewshot": ("train", "few-shot accuracy over 10 folds"),
+    "fewshot": ("fewshot", "few-shot accuracy over 10 folds"),
     "compare": ("compare", "a table and curves of several runs, with mean ± std over their seeds"),
     "embed": ("embed", "a vector for each file, patch or point"),
     "predict": ("predict", "a class or number for each file, or a part or class for each point"),
@@ -59,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise UserError(f"There is no command {name!r}.{hint}")
         configure_threads()
         module = COMMANDS[name][0]
-        with nullcontext() if module == "train" else _tidying_up_on_signals():  # training saves
+        has_trainer = module in ("fit", "evaluate", "fewshot")  # which handles signals itself
+        with nullcontext() if has_trainer else _tidying_up_on_signals():
             getattr(importlib.import_module(f"point2vec.cli.{module}"), f"run_{name}")(rest)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

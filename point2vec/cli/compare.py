@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from point2vec.cli import Parser
+from point2vec.cli import comparison as compare
 from point2vec.cli.files import Outputs, require_suffix
-from point2vec.train import compare
 from point2vec.utils.display import aligned, as_latex, as_markdown
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv, write_text

@@ -19,7 +19,7 @@ from point2vec.data.clutter import with_clutter
 from point2vec.data.preprocessing import frame_of
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import require
-from point2vec.utils.settings import Registry
+from point2vec.utils.registry import Registry
 
 DAMAGE = "jitter", "crop", "holes", "drop", "tilt", "stretch", "clutter"
 _MAX_HOLES = 8

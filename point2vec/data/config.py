@@ -155,6 +155,9 @@ class DataConfig:
         new = [name for name in self.channel_names if name not in usual.channel_names]
         return (*usual.channels, *(STANDARD.get(name, Channel(name, (), ())) for name in new))
 
+    def require_no_probes_unless(self, is_pretraining: bool) -> None:
+        require(is_pretraining or not self.probes, "data.probes is for pretraining only.")
+
     def refuse(self, names: tuple[str, ...], meant_for: str) -> None:
         for name in names:
             require(getattr(self, name) in (None, False, ()), f"data.{name} is for {meant_for}.")

@@ -8,13 +8,14 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from point2vec.cloud import UNLABELLED, Cloud, Parts, fingerprint
-from point2vec.data.batches import Split, as_labelled_cloud, split_item
+from point2vec.data.batches import Split
 from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.catalog import Catalog, choose_held_out, strata, stratified_share
 from point2vec.data.config import PROCEDURAL, DataConfig
 from point2vec.data.downloads import how_to_get
 from point2vec.data.folders import LAYOUTS, find_own_files
 from point2vec.data.generated import find_generated
+from point2vec.data.items import as_labelled_cloud, split_item
 from point2vec.data.packing import CloudSet, pack, parts_of_classes
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.utils.errors import UserError, require

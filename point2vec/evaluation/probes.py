@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from point2vec.cloud import sizes_in
-from point2vec.data.batches import Batch, evaluation_batches
+from point2vec.data.batches import Batch
 from point2vec.data.catalog import strata, stratified_share
 from point2vec.data.corpus import Splits
+from point2vec.data.loaders import evaluation_batches
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation.classifiers import Embedded, standardised_svm, svm, weighted_knn

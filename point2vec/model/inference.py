@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from point2vec.cloud import Cloud
-from point2vec.data.batches import Batch, CloudLike, as_cloud, make_batch
+from point2vec.data.batches import Batch, make_batch
+from point2vec.data.items import CloudLike, as_cloud
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.nn.encoder import interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE

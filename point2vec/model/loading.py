@@ -100,12 +100,6 @@ class ModelFile:
             f"{self.path}: data.channels cannot change here. To add some to its encoder, start a "
             "new run from it with --model.pretrained_ckpt_path.",
         )
-        require(
-            stored.head is None or manifest.layers == stored.layers,
-            f"{self.path}: its head reads the layers {stored.layers}, which this command cannot "
-            "do. Use `point2vec predict`, or start a new run from its encoder with "
-            "--model.pretrained_ckpt_path.",
-        )
         head = asdict(manifest.head) if manifest.head else {}
         stored_head = asdict(stored.head) if stored.head else {}
         for name in head.keys() - {"dropout"}:

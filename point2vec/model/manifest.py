@@ -34,6 +34,7 @@ from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import checked, from_dict
 
 FORMAT_VERSION = 5
+_FORMAT_WITHOUT_LAYERS = 4
 MANIFEST_KEY = "point2vec_manifest"
 RUN_KEY = "point2vec_run"
 SETTINGS_KEY = "point2vec_settings"
@@ -155,7 +156,12 @@ class Manifest:
         )
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        """In the oldest format that can hold it. Receipts of `predict` keep its digest."""
+        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.layers is None:
+            values["format_version"] = _FORMAT_WITHOUT_LAYERS
+            del values["layers"]
+        return json.dumps(values)
 
     @classmethod
     def from_json(cls, text: str, path: Path, encoder: str | None = None) -> Self:

@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from point2vec.cloud import Channel, count_columns
-from point2vec.data.batches import CloudLike
+from point2vec.data.items import CloudLike
 from point2vec.data.preprocessing import Axis
 from point2vec.model.features import (
     LayerChoice,

@@ -14,7 +14,7 @@ from point2vec.nn.layout import Layout, measure_layout
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import UserError, require
-from point2vec.utils.settings import Registry
+from point2vec.utils.registry import Registry
 
 # Settings that belong to a run. All others give the weights their meaning.
 DROPOUTS = ("dropout", "attention_dropout", "drop_path", "patch_dropout")

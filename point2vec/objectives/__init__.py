@@ -2,7 +2,7 @@
 
 from point2vec.objectives import byol, data2vec, dino, maskfeat, point2vec, point_mae, restore
 from point2vec.objectives.base import Objective
-from point2vec.utils.settings import Registry
+from point2vec.utils.registry import Registry
 
 OBJECTIVES = Registry[Objective](
     "model.objective.name",

@@ -75,7 +75,7 @@ class CropBatches(Dataset[Batch]):
         if self.query_count:
             fields = zip(*queries, strict=True)
             stacked = Queries._make(torch.stack(field) for field in fields)
-            batch = batch._replace(asked=stacked)
+            batch = batch._replace(queries=stacked)
         return batch._replace(indices=numbers)
 
     def examples(self, numbers: list[int]) -> list[Example]:

@@ -11,8 +11,9 @@ from torch import Tensor
 from point2vec.evaluation import metrics
 from point2vec.scenes.batches import CropBatches
 from point2vec.scenes.predict import SceneRunner
-from point2vec.train.callbacks import evaluating, is_last_step
+from point2vec.train.callbacks import is_last_step
 from point2vec.train.logging import is_validating_in_fit
+from point2vec.train.step_callbacks import evaluating
 from point2vec.utils.display import aligned, as_percentages
 
 SPARSE = 0.1  # the fraction of labelled points below which they are taken to be picked by class

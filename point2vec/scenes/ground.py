@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from point2vec.data.preprocessing import SCENE_SCALE
 from point2vec.nn.ground import COLUMNS, MAP, OPENINGS, STEPS, WIDE_OPENINGS, Ground
-from point2vec.ops.numba_backend import kernel, subroutine
+from point2vec.ops.numba_jit import kernel, subroutine
 from point2vec.scenes.crops import Crop, cells_within
 from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of
 

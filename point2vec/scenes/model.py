@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.data.batches import CloudLike, as_cloud
+from point2vec.data.items import CloudLike, as_cloud
 from point2vec.formats import ReadOptions
 from point2vec.model.model import Model
 from point2vec.scenes.codes import Keeping
@@ -18,8 +19,11 @@ from point2vec.utils.errors import require
 class SceneModel(Model):
     """A model of scenes. It gives results for each point, and none for a whole cloud."""
 
-    def embed_points(self, cloud: CloudLike, *, unit: str | None = None) -> np.ndarray:
+    def embed_points(
+        self, cloud: CloudLike, *, layers: Any = None, unit: str | None = None
+    ) -> np.ndarray:
         """Points that are withheld or marked as noise get NaN. `unit` is as for `segment`."""
+        require(layers in (None, "last"), "A model of scenes gives only its last layer.")
         runner = self.runner()
         options = ReadOptions(unit=unit)
         count, pieces = runner.embed(_as_scan(cloud), options)

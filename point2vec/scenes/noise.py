@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from point2vec.ops.numba_backend import kernel, subroutine
+from point2vec.ops.numba_jit import kernel, subroutine
 
 # Points that a vertical gap sets apart from the scene are noise if they are few or far off.
 _GAP = 10  # voxels

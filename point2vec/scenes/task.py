@@ -1,4 +1,4 @@
-"""A class for every point of a scene."""
+"""The task that learns a class for every point of a scene."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,162 +10,250 @@ import torch.nn.functional as F
 from pytorch_lightning import Callback
 from torch import Tensor, nn
 
-from point2vec.cloud import UNLABELLED, Parts, count_columns
+from point2vec.cloud import UNLABELLED, Cloud, Parts, count_columns
+from point2vec.data.augmentation import AugmentConfig
 from point2vec.data.batches import Batch, Split
 from point2vec.data.config import EXAMPLE_CLASSES, REST
 from point2vec.data.corpus import Splits
-from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
+from point2vec.formats import ReadOptions
 from point2vec.model.loading import ModelFile
-from point2vec.model.manifest import Manifest
 from point2vec.nn.ground import Ground
 from point2vec.nn.scene_head import SceneHead, SceneHeadConfig, fitted_weights
-from point2vec.objectives.teacher import Teacher
-from point2vec.scenes.adaptation import Adaptation
+from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.scenes.adaptation import Adaptation, AdaptConfig
 from point2vec.scenes.batches import WholeTiles
 from point2vec.scenes.callbacks import SAMPLE, EstimateClassShares, ShowChanges
-from point2vec.scenes.codes import GROUND, is_noise, to_classes
+from point2vec.scenes.codes import GROUND, Keeping, is_noise, to_classes
 from point2vec.scenes.predict import SceneRunner
 from point2vec.scenes.simulated import SimulatedSet
 from point2vec.scenes.tile import Tile
-from point2vec.train.config_schema import SegmentScenesConfig
-from point2vec.train.optimizer import Optimization
-from point2vec.train.tasks.base import FineTune, Labels
-from point2vec.train.tasks.teaching import Teaching
+from point2vec.train.tasks.blueprint import Blueprint, Labels
+from point2vec.train.tasks.fine_tune import FineTune
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
 
 Confusion = list[list[int]]  # rows are the true classes
+Inputs = tuple[Tensor, Ground, Tensor, Tensor]  # the arguments of `forward`
+_NOT_FOR_CROPS = ("sampling", "crop", "holes", "drop", "tumble", "tilt", "stretch", "clutter")
 
 
-class SegmentScenes(
-    Teaching[SegmentScenesConfig, Confusion], FineTune[SegmentScenesConfig, Confusion]
-):
-    """Learns a class for each point of a scan. Build it with `from_config`."""
-
+class SegmentScenes(FineTune[Confusion]):
     name = "segment_scenes"
     best_by = "val_miou"
     evaluates = "tile(s)"
-    teacher_group = "adapt"
+    teacher_key = "model.adapt.teacher"
     head: SceneHead
 
     def __init__(
-        self, config: SegmentScenesConfig, manifest: Manifest, optimization: Optimization
+        self,
+        *,
+        head: SceneHeadConfig = SceneHeadConfig(),
+        adapt: AdaptConfig = AdaptConfig(),
+        iou_weight: float = 1.0,
+        label_smoothing: float = 0.0,
+        estimate_shares: bool | None = None,
+        **settings: Any,
     ) -> None:
-        super().__init__(config, manifest, optimization)
-        self.adaptation = None
-        if config.adapt.weight:
-            (of_ground,) = to_classes(np.array([GROUND]), manifest.parts or ()).tolist()
-            self.adaptation = Adaptation(config.adapt, self.encoder, self.head, SAMPLE, of_ground)
+        """Learns a class for each point of a scan.
 
-    def teachers(self) -> list[tuple[Teacher, nn.Module]]:
-        own = self.adaptation
-        return [] if own is None else [(own.encoder, self.encoder), (own.head, self.head)]
+        Args:
+            head: The head for scenes.
+            adapt: Adapting to unlabelled tiles.
+            iou_weight: Weight of a loss on the mean IoU, in which each class counts alike, beside
+                cross-entropy.
+            label_smoothing: Label smoothing of the cross-entropy.
+            estimate_shares: Estimate how common each class is from unlabelled points, and predict
+                accordingly. By default when under a tenth of the training points have a label.
+        """
+        super().__init__(**settings)
+        pretrained = self.blueprint.pretrained
+        if self.awaits_data and head == SceneHeadConfig() and pretrained is not None:
+            stored_head = pretrained.manifest.head
+            head = stored_head if isinstance(stored_head, SceneHeadConfig) else head
+        self.config.head = head
+        self.config.adapt = adapt
+        self.config.iou_weight = iou_weight
+        self.config.label_smoothing = label_smoothing
+        self.config.estimate_shares = estimate_shares
+        self._check_settings()
+        self.build()
 
-    def start_from(self, pretrained: ModelFile) -> None:
-        super().start_from(pretrained)
-        theirs, ours = pretrained.manifest, self.manifest
-        if isinstance(theirs.head, SceneHeadConfig):
+    def _check_settings(self) -> None:
+        config = self.config
+        require(0 <= config.label_smoothing < 1, "model.label_smoothing must be in [0, 1).")
+        require(
+            config.pretrained_ckpt_path or not config.adapt.weight,
+            "model.adapt needs a model to adapt: give model.pretrained_ckpt_path.",
+        )
+        require(config.iou_weight >= 0, "model.iou_weight must not be negative.")
+        require(
+            config.head.neighbours <= config.num_points,
+            "model.head.neighbours must not exceed model.num_points.",
+        )
+        for name in _NOT_FOR_CROPS:
             require(
-                replace(theirs.head, dropout=self.config.head.dropout) == self.config.head,
-                f"{pretrained.path}: has another model.head. Leave those settings out.",
+                getattr(config.augment, name) == getattr(AugmentConfig, name),
+                f"model.augment.{name} is not for segment_scenes, which uses each crop whole and "
+                "upright.",
             )
-            columns = [count_columns(of.preprocessing.channels) for of in (theirs, ours)]
-            weights = fitted_weights(pretrained.weights, theirs.parts, ours.parts, *columns)
-            replace(pretrained, weights=weights).load_into(self.head, "head")
-        require(
-            theirs.head or self.adaptation is None,
-            f"{pretrained.path}: is only pretrained, and has no classes to adapt.",
-        )
-        self.copy_students()
 
-    @staticmethod
-    def labels_to_learn(how: Preprocessing, names: tuple[str, ...], parts: Parts | None) -> Labels:
-        require(
-            parts is not None,
-            f"Say which codes make up each class, as in {EXAMPLE_CLASSES}. "
-            "`point2vec inspect TILES --scenes` lists the codes. In Python, give DataModule "
-            "`classes=`, and from_config `data=`.",
-        )
-        return names, parts
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.adaptation is not None:
+            return self._adapting_step(batch, self.adaptation)
+        assert batch.queries is not None
+        points = self.augment(batch.inputs(self.preprocessing))
+        logits = self.training_forward(self, *_inputs(batch, slice(None), points))  # `forward`
+        loss = self._loss_on_labels(logits, batch.queries.labels)
+        self.log_means(train_loss=loss)
+        return loss
 
-    def training_split(self, corpus: Splits[Any]) -> Split:
-        tiles = replace(corpus.train, is_wide=self.head.is_wide)
-        if self.adaptation is None:
-            return tiles
-        return SimulatedSet.beside(tiles, corpus.preprocessing)
+    def _adapting_step(self, batch: Batch, adaptation: Adaptation) -> Tensor:
+        """The batch's thirds are simulated crops, thinned real crops, and the same ones whole."""
+        assert batch.queries is not None
+        points = batch.inputs(self.preprocessing)
+        third = len(points) // 3
+        for_student = slice(2 * third)
+        for_teacher = slice(2 * third, None)
 
-    def configure_callbacks(self) -> list[Callback]:
-        estimates = self.config.estimate_shares
-        own: list[Callback] = (
-            [] if estimates is False else [EstimateClassShares(always=bool(estimates))]
-        )
-        return [
-            *super().configure_callbacks(),
-            *(own if self.adaptation is None else [ShowChanges()]),
-        ]
+        augmented = self.augment(points[for_student])
+        logits = self.training_forward(self, *_inputs(batch, for_student, augmented))
+        teacher_inputs = _inputs(batch, for_teacher, points[for_teacher])
+        teacher_loss = adaptation(logits[third:], *teacher_inputs)
+        loss = self._loss_on_labels(logits[:third], batch.queries.labels[:third]) + teacher_loss
+        self.log_means(train_loss=loss, teacher_loss=teacher_loss)
+        return loss
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        return batch if isinstance(batch, WholeTiles) else super().on_before_batch_transfer(batch)
+    def forward(self, points: Tensor, ground: Ground, queries: Tensor, anchors: Tensor) -> Tensor:
+        return self.head(self.encoder, points, ground, queries, anchors).float()
 
-    def forward(self, points: Tensor, ground: Ground, asked: Tensor, anchors: Tensor) -> Tensor:
-        return self.head(self.encoder, points, ground, asked, anchors).float()
-
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        assert batch.asked is not None
-        anchors, labels, *ground = batch.asked
-        inputs, sizes = batch.inputs(self.preprocessing), [ground[0].shape[1], labels.shape[1]]
-
-        def view(crops: slice, points: Tensor) -> tuple[Tensor, Ground, Tensor, Tensor]:
-            shown, asked = points.split(sizes, 1)
-            return shown, Ground(*(of[crops] for of in ground)), asked, anchors[crops]
-
-        if self.adaptation is None:
-            logits = self.training_forward(self, *view(slice(None), self.augment(inputs)))
-            return {"train_loss": self._of_labels(logits, labels)}
-        third = len(inputs) // 3  # simulated crops, thinned real ones, and the same ones whole
-        for_student, for_teacher = slice(2 * third), slice(2 * third, None)
-        logits = self.training_forward(self, *view(for_student, self.augment(inputs[for_student])))
-        of_teacher = self.adaptation(logits[third:], *view(for_teacher, inputs[for_teacher]))
-        loss = self._of_labels(logits[:third], labels[:third]) + of_teacher
-        return {"train_loss": loss, "teacher_loss": of_teacher}
-
-    def _of_labels(self, logits: Tensor, labels: Tensor) -> Tensor:
-        logits, labels = logits.flatten(0, 1), labels.flatten()
-        is_class = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
-        self.head.labels_seen += is_class.sum(0)
-        loss = F.cross_entropy(
+    def _loss_on_labels(self, logits: Tensor, labels: Tensor) -> Tensor:
+        logits = logits.flatten(0, 1)
+        labels = labels.flatten()
+        classes = torch.arange(logits.shape[1], device=labels.device)
+        self.head.labels_seen += (labels[:, None] == classes).sum(0)
+        summed = F.cross_entropy(
             logits,
             labels,
             ignore_index=UNLABELLED,
             reduction="sum",
             label_smoothing=self.config.label_smoothing,
         )
-        loss = loss / (labels != UNLABELLED).sum().clamp_min(1)
-        return loss + self.config.iou_weight * (1 - soft_miou(logits, labels))
+        cross_entropy = summed / (labels != UNLABELLED).sum().clamp_min(1)
+        return cross_entropy + self.config.iou_weight * (1 - soft_miou(logits, labels))
+
+    def predict_step(
+        self, batch: list[Cloud], batch_idx: int, dataloader_idx: int = 0
+    ) -> list[Tensor]:
+        """Each scan's codes (N,), as `Model.segment` gives them."""
+        runner = SceneRunner(self.encoder, self.head, self.preprocessing)
+        keeping = Keeping(self.manifest.scene_classes or {})
+        results = [runner.classify(scan, ReadOptions(), keeping) for scan in batch]
+        return [torch.from_numpy(result.codes.astype(np.int64)) for result in results]
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
+        if not self.trainer.predicting:
+            is_ready = isinstance(batch, WholeTiles)
+            return batch if is_ready else super().on_before_batch_transfer(batch)
+        require(
+            isinstance(batch, list) and all(isinstance(scan, Cloud) for scan in batch),
+            "To predict scenes, give the Trainer a DataLoader of scans or of their paths, with "
+            "collate_fn=point2vec.collate.",
+        )
+        return batch
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        """A scan stays on the host, and is sent a few crops at a time."""
+        if self.trainer.predicting:
+            return batch
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    # Building
+
+    def labels_to_learn(self, blueprint: Blueprint) -> Labels:
+        require(
+            blueprint.parts is not None,
+            f"Say which codes make up each class, as in {EXAMPLE_CLASSES}. "
+            "`point2vec inspect TILES --scenes` lists the codes. In Python, give DataModule "
+            "`classes=`, and from_config `data=`.",
+        )
+        return blueprint.class_names, blueprint.parts
+
+    def build_extras(self) -> None:
+        super().build_extras()
+        self.adaptation = None
+        if self.config.adapt.weight:
+            (ground,) = to_classes(np.array([GROUND]), self.manifest.parts or ()).tolist()
+            self.adaptation = Adaptation(self.config.adapt, self.encoder, self.head, SAMPLE, ground)
+
+    def teachers(self) -> list[tuple[Teacher, nn.Module]]:
+        if self.adaptation is None:
+            return []
+        return [(self.adaptation.encoder, self.encoder), (self.adaptation.head, self.head)]
+
+    def teacher_config(self) -> TeacherConfig:
+        return self.config.adapt.teacher
+
+    def start_from(self, pretrained: ModelFile) -> None:
+        super().start_from(pretrained)
+        stored = pretrained.manifest
+        if not isinstance(stored.head, SceneHeadConfig):
+            require(
+                self.adaptation is None,
+                f"{pretrained.path}: is only pretrained, and has no classes to adapt.",
+            )
+            return
+        require(
+            replace(stored.head, dropout=self.config.head.dropout) == self.config.head,
+            f"{pretrained.path}: has another model.head. Leave those settings out.",
+        )
+        stored_columns = count_columns(stored.preprocessing.channels)
+        columns = count_columns(self.preprocessing.channels)
+        weights = fitted_weights(
+            pretrained.weights, stored.parts, self.manifest.parts, stored_columns, columns
+        )
+        replace(pretrained, weights=weights).load_into(self.head, "head")
+
+    def training_split(self, splits: Splits[Any]) -> Split:
+        tiles = replace(splits.train, is_wide=self.head.is_wide)
+        if self.adaptation is None:
+            return tiles
+        return SimulatedSet.beside(tiles, splits.preprocessing)
+
+    def configure_callbacks(self) -> list[Callback]:
+        callbacks = super().configure_callbacks()
+        if self.config.adapt.weight:
+            callbacks.append(ShowChanges())
+        elif self.config.estimate_shares is not False:
+            callbacks.append(EstimateClassShares(always=bool(self.config.estimate_shares)))
+        return callbacks
+
+    # Evaluation
 
     def evaluate(self, batch: Any, seed: int) -> list[Confusion]:
         runner = SceneRunner(self.encoder, self.head, self.preprocessing, batch.crops_at_once)
-        return [self._confusion(runner, *one).tolist() for one in batch.tiles]
+        return [self._confusion(runner, tile, codes).tolist() for tile, codes in batch.tiles]
 
     def _confusion(self, runner: SceneRunner, tile: Tile, codes: Parts) -> np.ndarray:
-        counts = np.zeros((len(codes),) * 2, np.int64)
-        with runner.probabilities(tile) as probabilities:
-            for points, shares in probabilities.runs():
+        count = len(codes)
+        counts = np.zeros((count, count), np.int64)
+        with runner.probabilities(tile) as averages:
+            for points, probabilities in averages.runs():
                 truth = to_classes(tile.array("codes")[points], codes)
-                known = truth != UNLABELLED
-                counts += metrics.confusion_matrix(
-                    truth[known], shares[known].argmax(1), len(codes)
-                )
+                is_labelled = truth != UNLABELLED
+                predicted = probabilities[is_labelled].argmax(1)
+                counts += metrics.confusion_matrix(truth[is_labelled], predicted, count)
         return counts
 
     def summarise(self, results: list[Confusion]) -> dict[str, float]:
         counts = np.sum(results, axis=0)
-        # Few references mark their noise, so finding some is no reason to average in a 0.
-        sizes = zip(self.manifest.class_names, counts.sum(1), strict=True)
-        is_the_users = [name != REST and (size > 0 or not is_noise(name)) for name, size in sizes]
-        ious = metrics.class_scores(counts)["iou"][is_the_users]
+        is_averaged = []
+        for name, points in zip(self.manifest.class_names, counts.sum(1), strict=True):
+            # Few references mark their noise, so finding some is no reason to average in a 0.
+            is_unmarked_noise = is_noise(name) and not points
+            is_averaged.append(name != REST and not is_unmarked_noise)
+        ious = metrics.class_scores(counts)["iou"][is_averaged]
         accuracy = np.trace(counts) / max(counts.sum(), 1)
         return {"miou": metrics.mean_of_known(ious), "point_acc": float(accuracy)}
 
@@ -176,18 +264,31 @@ class SegmentScenes(
         return [("class", "points", *scores), *rows]
 
     def write_details(self, folder: Path, evaluated: Any) -> None:
-        counts, names = np.sum(self.results, axis=0), self.manifest.class_names
+        counts = np.sum(self.results, axis=0)
+        names = self.manifest.class_names
         write_csv(folder / "per_class.csv", self.class_table())
         rows = [(name, *row) for name, row in zip(names, counts, strict=True)]
         write_csv(folder / "confusion_matrix.csv", [("true class, predicted as", *names), *rows])
-        with replacing(folder / "confusion_matrix.png") as draft:
-            metrics.save_confusion_matrix(counts, names, draft)
+        with replacing(folder / "confusion_matrix.png") as temp_path:
+            metrics.save_confusion_matrix(counts, names, temp_path)
+
+
+def _inputs(batch: Batch, crops: slice, points: Tensor) -> Inputs:
+    """Of these crops of the batch. Their `points` are the encoder's, and then the queries."""
+    queries = batch.queries
+    assert queries is not None
+    counts = [queries.heights.shape[1], queries.labels.shape[1]]
+    encoder_points, query_points = points.split(counts, dim=1)
+    ground = Ground(queries.heights[crops], queries.map[crops], queries.places[crops])
+    return encoder_points, ground, query_points, queries.anchors[crops]
 
 
 def soft_miou(logits: Tensor, labels: Tensor) -> Tensor:
     """The mean IoU with probabilities in place of choices. A rare class counts as much as any."""
-    is_known = (labels != UNLABELLED)[:, None]
-    truth = F.one_hot(labels.clamp_min(0), logits.shape[1]) * is_known
-    predicted = logits.softmax(1) * is_known
-    both = (truth * predicted).sum(0)
-    return ((both + 1) / ((truth + predicted).sum(0) - both + 1)).mean()
+    is_labelled = (labels != UNLABELLED)[:, None]
+    truth = F.one_hot(labels.clamp_min(0), logits.shape[1]) * is_labelled
+    predicted = logits.softmax(1) * is_labelled
+    intersection = (truth * predicted).sum(0)
+    smoothed_intersection = intersection + 1
+    smoothed_union = (truth + predicted).sum(0) - intersection + 1
+    return (smoothed_intersection / smoothed_union).mean()

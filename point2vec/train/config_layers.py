@@ -1,282 +1,307 @@
-"""Decides which settings lie beneath the flags: from config files, and from checkpoints.
+"""Decides which settings lie beneath the flags.
 
-From weakest to strongest: a checkpoint's architecture; the config files, in order; the settings of
-the run that --ckpt_path continues; config keys that have changed since that run began; the flags.
+From weakest to strongest: a checkpoint's architecture; the environment; the config files, in order;
+the settings of the run that --ckpt_path continues; config keys that have been edited since that run
+began; the flags.
 """
 
 import argparse
 import os
 import re
-import shlex
-import sys
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from point2vec.model.loading import ModelFile, read_model_file
+from point2vec.model.loading import ModelFile, read_model_file, shipped_models
 from point2vec.nn.encoder import DROPOUTS, ENCODERS
-from point2vec.objectives import OBJECTIVES
-from point2vec.train.config_files import read_named_config
-from point2vec.train.config_schema import REGISTRIES, STOCK_CLASSES, TASK_CONFIGS, Flat
-from point2vec.train.ranks import job_tag, requeued_checkpoint
-from point2vec.train.trainer import DEFAULTS
-from point2vec.utils.errors import UserError, require
-from point2vec.utils.settings import CLASSES, flatten
-
-PRETRAINED = "model.pretrained_ckpt_path"
-_ROOT, _TARGET = "trainer.default_root_dir", "data.target"
-# The hardware, loggers and callbacks are chosen anew.
-_OF_THE_TRAINER = (
-    *("max_epochs", "max_steps", "accumulate_grad_batches", "limit_train_batches"),
-    *("gradient_clip_val", "gradient_clip_algorithm"),
-    *("check_val_every_n_epoch", "val_check_interval", "limit_val_batches", "log_every_n_steps"),
+from point2vec.train.config_classes import Classes, data_parameters
+from point2vec.train.config_files import parse_config, read_named_config
+from point2vec.train.config_keys import (
+    CLASS_KEYS,
+    DATA_CLASS,
+    MODEL_CLASS,
+    PRETRAINED,
+    dotted_settings,
+    recipe,
+    short_key,
 )
-_KEPT = ("task", "seed_everything", *STOCK_CLASSES, *(f"trainer.{x}" for x in _OF_THE_TRAINER))
+from point2vec.train.config_recall import recall
+from point2vec.train.ranks import is_main_process, job_tag, requeued_checkpoint
+from point2vec.train.trainer import DEFAULTS
+from point2vec.utils.errors import UserError, require, warn
+from point2vec.utils.runs import checkpoints_in, chosen_checkpoint
+from point2vec.utils.settings import Flat, flatten, is_under
+
+_ROOT = "trainer.default_root_dir"
+_TARGET = "data.target"
+_FLAG = re.compile(r"--([\w.]+)(.*)", re.DOTALL)  # its key, and any `+` or `=value`
 
 
 @dataclass(frozen=True)
-class Sources:
-    beneath: Flat  # everything beneath the flags
+class Layers:
+    task_class: Any
+    data_class: Any
+    base_config: Flat  # everything beneath the flags
     flags: list[str]  # those that are left to parse
-    given_flags: list[str]  # the keys of all flags
+    flag_keys: list[str]  # of all flags
     from_files: Flat
     remembered: Flat
-    task: str
     checkpoint: ModelFile | None  # --ckpt_path
     pretrained: ModelFile | None
-    requeued: bool
+    is_requeued: bool
 
 
-def gather_sources(command: str, arguments: list[str]) -> Sources:
-    early, flags = _early_flags(arguments)
-    files: Flat = {}
-    for name in early.pop("config"):
-        contents = read_named_config(name)
-        admit_classes(contents)
-        files = overlay(files, contents)
-    admit_classes(early)
-    if command == "fit" and _ROOT not in files | early:
-        early |= _root_of((files | early).get("ckpt_path"))
-    given = files | early
-    if given.get("task") == "classify" and (given.get(_TARGET) or _TARGET in flag_keys(flags)):
-        early["task"] = given["task"] = "regress"
+def gather_layers(command: str, arguments: list[str], classes: Classes) -> Layers:
+    """`command` is one of ours, or "script" for the settings that a program gives."""
+    arguments = [_with_short_key(argument) for argument in arguments]
+    config_names, early_flags, flags = _early_flags(arguments)
+    files = _read_files(command, config_names, classes)
+    classes.admit(early_flags)
 
-    root = Path(given.get(_ROOT) or DEFAULTS["default_root_dir"])
-    own_run = requeued_checkpoint(root, job_tag(arguments)) if command == "fit" else None
-    path, encoder = own_run or given.get("ckpt_path"), given.get(ENCODERS.key)
-    checkpoint = read_model_file(path, encoder) if path else None
-    # A resumed fine-tune has its weights already, wherever the pretrained file has gone.
-    start = given.get(PRETRAINED) if checkpoint is None else None
-    pretrained = read_model_file(start, encoder) if start else None
+    requeued = _requeued_run(command, arguments, files | early_flags)
+    early_flags |= _resolved_paths(command, files | early_flags, requeued)
+    chosen = files | early_flags
+    has_target = chosen.get(_TARGET) or _TARGET in keys_of(flags)
+    if has_target and chosen.get("task") == "classify" and not chosen.get(MODEL_CLASS):
+        early_flags["task"] = chosen["task"] = "regress"
 
-    beneath, remembered = without_replaced(files, early), {}
-    if checkpoint is not None:
-        task = given.get("task", checkpoint.manifest.task)
-        require(
-            task == checkpoint.manifest.task,
-            f"{checkpoint.path}: its task is {checkpoint.manifest.task}, but the config's is "
-            f"{task}. To fine-tune from it, pass it as --{PRETRAINED}.",
-        )
-        remembered = recall(checkpoint, given, flag_keys(flags), command)
-        beneath = overlay(_architecture(checkpoint, with_head=True) | beneath, remembered)
-        if checkpoint.settings:
-            beneath = _continue(beneath, files, early, checkpoint.run)
-    elif pretrained is not None:
-        takes_head = given.get("task") == pretrained.manifest.task == "segment_scenes"
-        beneath = _architecture(pretrained, takes_head) | beneath
-    elif given.get("task") == "segment_scenes":
-        beneath = overlay(without_replaced(_usual_scene_model(), early), beneath)
-    beneath = overlay(beneath, early)
+    checkpoint = pretrained = None
+    remembered: Flat = {}
+    base_config = classes.without_replaced(files, early_flags)
+    if chosen.get("ckpt_path"):
+        checkpoint = read_model_file(chosen["ckpt_path"], chosen.get(ENCODERS.key))
+        _require_same_task(checkpoint, chosen)
+        remembered = recall(checkpoint, chosen, keys_of(flags), command, classes)
+        base_config = _continued(checkpoint, remembered, files, early_flags, classes)
+    elif chosen.get(PRETRAINED):
+        pretrained = read_model_file(chosen[PRETRAINED], chosen.get(ENCODERS.key))
+        takes_head = chosen.get("task") == pretrained.manifest.task == "segment_scenes"
+        base_config = _architecture(pretrained, takes_head, chosen, classes) | base_config
+    elif chosen.get("task") == "segment_scenes":
+        scene_model = classes.without_replaced(_default_scene_model(), early_flags)
+        base_config = classes.overlay(scene_model, base_config)
+    base_config = classes.overlay(base_config, early_flags)
 
-    task = beneath.get("task", "pretrain")
-    require(
-        task in list(TASK_CONFIGS),
-        f"task is {task!r}; it must be one of {', '.join(TASK_CONFIGS)}.",
+    return Layers(
+        task_class=classes.task_of(base_config),
+        data_class=classes.data_of(base_config),
+        base_config=base_config,
+        flags=flags,
+        flag_keys=keys_of(arguments),
+        from_files=files,
+        remembered=remembered,
+        checkpoint=checkpoint,
+        pretrained=pretrained,
+        is_requeued=requeued is not None,
     )
-    keys, requeued = flag_keys(arguments), bool(own_run)
-    return Sources(beneath, flags, keys, files, remembered, task, checkpoint, pretrained, requeued)
 
 
-def _root_of(resumed: str | None) -> Flat:
-    """A resumed run stays beside its first part, wherever that has been moved."""
-    folder = Path(str(resumed)).expanduser().parent
-    run = folder.absolute().parent
-    is_in_a_run = resumed and folder.name == "checkpoints" and (run / "config.yaml").is_file()
-    return {_ROOT: os.path.normpath(folder / ".." / "..")} if is_in_a_run else {}
+# Flags, files and the environment
 
 
-def flag_keys(flags: list[str]) -> list[str]:
-    return [re.split("[=+]", flag[2:])[0] for flag in flags if flag.startswith("--")]
+def keys_of(flags: list[str]) -> list[str]:
+    matches = [_FLAG.match(flag) for flag in flags]
+    return [match[1] for match in matches if match]
 
 
-def _early_flags(arguments: list[str]) -> tuple[Flat, list[str]]:
-    """Take out the flags that decide which other options exist."""
+def _with_short_key(argument: str) -> str:
+    flag = _FLAG.match(argument)
+    return f"--{short_key(flag[1])}{flag[2]}" if flag else argument
+
+
+def _early_flags(arguments: list[str]) -> tuple[list[str], Flat, list[str]]:
+    """The configs' names, the flags that decide which other options exist, and the other flags."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("-c", "--config", action="append", default=[])
-    for key in ("task", "ckpt_path", _ROOT, PRETRAINED, *(r.key for r in REGISTRIES.values())):
+    for key in ("task", "ckpt_path", _ROOT, PRETRAINED, *CLASS_KEYS.values()):
         parser.add_argument(f"--{key}", default=argparse.SUPPRESS)
     try:
-        early, flags = parser.parse_known_args(arguments)
+        parsed, other_flags = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(f"{error}. See `point2vec fit --help`.") from error
-    return {key: None if value == "null" else value for key, value in vars(early).items()}, flags
+
+    values = vars(parsed)
+    config_names = values.pop("config")
+    early_flags: Flat = {}
+    for key, value in values.items():
+        if key in CLASS_KEYS.values() and value.startswith("{"):  # a class with its arguments
+            early_flags |= dotted_settings({key: parse_config(value)})
+        else:
+            early_flags[key] = None if value == "null" else value
+    return config_names, early_flags, other_flags
 
 
-def _architecture(stored: ModelFile, with_head: bool) -> Flat:
-    manifest, how = stored.manifest, stored.manifest.preprocessing
-    encoder = {k: v for k, v in asdict(manifest.encoder).items() if k not in DROPOUTS}
-    model = {"encoder": encoder, "num_points": how.num_points}
-    data: Flat = {
-        "scale": None if how.voxel_size else how.scale,
-        "channels": how.channel_names or None,
-        "voxel_size": how.voxel_size,
-        "drop_strays": how.drop_strays,
-    }
-    if not with_head:
-        return flatten({"model": model, "data": data})
-    data["classes"] = manifest.scene_classes
-    if manifest.task == "regress":
-        data["target"] = manifest.class_names[0]
-    if manifest.head is not None:
-        model["head"] = asdict(manifest.head)
-    elif stored.origin.endswith("data2vec-pc"):
-        model["objective"] = {"name": "data2vec"}
-    return flatten({"task": manifest.task, "model": model, "data": data})
+def _read_files(command: str, config_names: list[str], classes: Classes) -> Flat:
+    """The config files in order, above the environment as in any LightningCLI."""
+    variables = _environment(command, os.environ)
+    layers = [read_named_config(name) for name in config_names]
+    if "config" in variables:
+        layers = [read_named_config(variables.pop("config")), variables, *layers]
+    else:
+        layers = [variables, *layers]
+
+    files: Flat = {}
+    for layer in layers:
+        classes.admit(layer)
+        files = classes.overlay(files, layer)
+    for key, value in variables.items():
+        if files.get(key) != value:
+            warn(f"{key} from the environment has no effect: a config sets it. Use a flag.")
+    return files
 
 
-def _usual_scene_model() -> Flat:
-    """Not in segment_scenes.yaml, where it would override that of a pretrained checkpoint."""
-    kept = "model.num_points", "model.encoder.", "data.voxel_size", "data.channels"
-    return {k: v for k, v in read_named_config("pretrain_scenes").items() if k.startswith(kept)}
-
-
-def _continue(settings: Flat, files: Flat, early: Flat, run: Flat | None) -> Flat:
-    then = run["from_files"] if run else {}
-    changed = {k: v for k, v in recipe(files).items() if k not in then or then[k] != v}
-    if run:
-        # The global batch continues; a per-device size would change it with the device count.
-        settings = settings | {"data.batch_size": None}
-        settings["data.global_batch_size"] = run["global_batch_size"]
-    names = {r.key: files[r.key] for r in REGISTRIES.values() if r.key in files}
-    kept = without_replaced(names | changed, early)
-    return overlay(settings, {key: value for key, value in changed.items() if key in kept})
-
-
-# The settings that name a class, and so decide which further settings exist
-
-
-def admit_classes(settings: Flat) -> None:
-    """Import the classes that the user names. Never call this on what a file remembers."""
-    for registry in REGISTRIES.values():
-        if registry.key in settings:
-            registry.admit(settings[registry.key])
-
-
-def overlay(below: Flat, above: Flat) -> Flat:
-    return without_replaced(below, above) | above
-
-
-def without_replaced(below: Flat, above: Flat) -> Flat:
-    """`below`, less the settings of the classes that `above` replaces.
-
-    Objectives give their own meaning to the same names, so a new one starts afresh. A new encoder
-    or augmentation keeps those settings that it has too.
-    """
-    for group, registry in REGISTRIES.items():
-        name = above.get(registry.key)
-        if name not in (None, below.get(registry.key, registry.default)):
-            below = keep_settings_of(below, group, None if registry is OBJECTIVES else name)
-    return below
-
-
-def keep_settings_of(settings: Flat, group: str, name: str | None) -> Flat:
-    """Within `model.<group>`, keep only what the class `name` has, and not the class's name."""
-    config = REGISTRIES[group].config_class(name) if name else None
-    kept = {field.name for field in fields(config)} - {"name"} if config else set()
-    return {
-        key: value
-        for key, value in settings.items()
-        if not key.startswith(f"model.{group}.") or key.split(".")[2] in kept
-    }
-
-
-# What a checkpoint remembers is data, and never causes an import.
-
-
-def recipe(settings: Flat) -> Flat:
-    """The settings that are worth remembering."""
-    return {k: v for k, v in settings.items() if k in _KEPT or k.startswith(("model.", "data."))}
-
-
-def recall(stored: ModelFile, given: Flat, flags: Collection[str], command: str) -> Flat:
-    """What `stored` remembers, with each class that it names replaced by one that the user gave."""
-    settings = recipe(stored.settings)  # whatever else a file holds, we did not write
-    if command not in ("fit", "script"):
-        settings = {k: v for k, v in settings.items() if k.startswith(("model.", "data.", "seed"))}
-    for key in STOCK_CLASSES:
-        if not _needs_no_import(settings.get(key)):
-            require(
-                key in given or key in flags,
-                f"{stored.path}: its run has its own {key}, and a file never makes point2vec "
-                f"import anything. Give --{key} and its settings again.",
-            )
-            del settings[key]
-    for key, value in settings.items():
-        require(
-            key in STOCK_CLASSES or _is_plain(_class_codes(value) if key == CLASSES else value),
-            f"{stored.path}: is damaged: its setting {key} is not a plain value.",
-        )
-    for group in REGISTRIES:
-        settings = _with_given_class(stored, settings, group, given, command)
+def _environment(command: str, variables: Mapping[str, str]) -> Flat:
+    """PL_FIT__TRAINER__MAX_STEPS is trainer.max_steps of `fit`."""
+    prefix = f"PL_{command.upper()}__"
+    settings = {}
+    for name, value in variables.items():
+        if name.startswith(prefix):
+            key = name.removeprefix(prefix).lower().replace("__", ".")
+            settings[short_key(key)] = value
     return settings
 
 
-def _with_given_class(
-    stored: ModelFile, settings: Flat, group: str, given: Flat, command: str
-) -> Flat:
-    registry = REGISTRIES[group]
-    then, now = str(settings.get(registry.key, registry.default)), given.get(registry.key)
-    if then in registry.built_in:
-        return settings
-    only_trains = group == "augment" and stored.manifest.task != "pretrain"
-    if now is None and only_trains and command in ("validate", "test"):
-        now = registry.default
-    if now is None or (registry is OBJECTIVES and now in registry.built_in):
-        raise UserError(
-            f"{stored.path}: was trained with the class {then}, and a file never makes point2vec "
-            f"import anything. If you trust that class, name it: --{registry.key} "
-            f"{shlex.quote(then)}, or {registry.base.__name__.lower()}=... in Python."
-        )
-    return keep_settings_of(settings, group, now) | {registry.key: now}  # it may have moved
+# From what the user names to the files that are meant
 
 
-def _class_codes(classes: Any) -> Any:
-    """Names and whole numbers cannot make the parser import anything. Any other value could."""
-    lists = classes.values() if isinstance(classes, dict) else [[]]
-    codes = [code for own in lists for code in (own if isinstance(own, list) else [own])]
-    return codes if isinstance(classes, dict) and all(type(x) is int for x in codes) else classes
+def _requeued_run(command: str, arguments: list[str], chosen: Flat) -> Path | None:
+    if command != "fit":
+        return None
+    root = chosen.get(_ROOT) or _root_of(chosen.get("ckpt_path")) or DEFAULTS["default_root_dir"]
+    return requeued_checkpoint(Path(root), job_tag(arguments))
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, list) else not isinstance(value, dict)
+def _resolved_paths(command: str, chosen: Flat, requeued: Path | None) -> Flat:
+    """A run remembers the very files, since the newest run of a folder changes."""
+    announce = command != "script" and is_main_process()
+    resolved: Flat = {}
+    if requeued is not None:
+        resolved["ckpt_path"] = str(requeued)
+    elif chosen.get("ckpt_path"):
+        resolved["ckpt_path"] = _checkpoint(command, chosen, announce)
+
+    checkpoint = resolved.get("ckpt_path")
+    if not checkpoint and _is_a_folder_of_runs(chosen.get(PRETRAINED)):
+        resolved[PRETRAINED] = str(chosen_checkpoint(chosen[PRETRAINED], announce))
+    root = _root_of(checkpoint)
+    if root and command == "fit" and _ROOT not in chosen:
+        resolved[_ROOT] = root
+    return resolved
 
 
-def _needs_no_import(choice: Any) -> bool:
-    """Whether this is one of torch's classes, with arguments that name no other."""
-    if choice is None:
-        return True
-    if not isinstance(choice, dict) or not choice.keys() <= {"class_path", "init_args"}:
+def _checkpoint(command: str, chosen: Flat, announce: bool) -> str | None:
+    """`last` and `best` are those of the newest run below the root folder."""
+    name = str(chosen["ckpt_path"])
+    if name in ("last", "best") and not Path(name).exists():
+        root = Path(chosen.get(_ROOT) or DEFAULTS["default_root_dir"])
+        if checkpoints_in(root):
+            return str(chosen_checkpoint(root, announce, file_name=f"{name}.ckpt"))
+        starts_anew = command == "fit" and name == "last" and "task" in chosen
+        require(starts_anew, f"ckpt_path is {name}, but no run in {root} has a checkpoint.")
+        warn(f"No run in {root} has a checkpoint yet, so this run starts from its beginning.")
+        return None
+    if _is_a_folder_of_runs(name):
+        return str(chosen_checkpoint(name, announce))
+    return name
+
+
+def _is_a_folder_of_runs(name: str | None) -> bool:
+    """A shipped model wins over a folder of its name."""
+    if not name or name in shipped_models():
         return False
-    module, _, name = str(choice.get("class_path")).rpartition(".")
-    is_stock = f"{module}.".startswith(("torch.optim.", "pytorch_lightning.cli."))
-    is_loaded = module in sys.modules and isinstance(vars(sys.modules[module]).get(name), type)
-    arguments = choice.get("init_args", {})
-    are_harmless = isinstance(arguments, dict) and _names_nothing([*arguments.values()])
-    return is_stock and is_loaded and are_harmless
+    return Path(name).expanduser().is_dir()
 
 
-def _names_nothing(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(_names_nothing, value))
-    return value.isidentifier() if isinstance(value, str) else not isinstance(value, dict)
+def _root_of(checkpoint: str | None) -> str | None:
+    """A resumed run stays beside its first part, wherever that has been moved."""
+    if not checkpoint:
+        return None
+    folder = Path(checkpoint).expanduser().parent
+    run = folder.absolute().parent
+    if folder.name == "checkpoints" and (run / "config.yaml").is_file():
+        return os.path.normpath(folder / ".." / "..")
+    return None
+
+
+# What a model's file contributes
+
+
+def _require_same_task(checkpoint: ModelFile, chosen: Flat) -> None:
+    saved = checkpoint.manifest.task
+    task = chosen.get("task", saved)
+    require(
+        task == saved,
+        f"{checkpoint.path}: its task is {saved}, but the config's is {task}. "
+        f"To fine-tune from it, pass it as --{PRETRAINED}.",
+    )
+
+
+def _continued(
+    checkpoint: ModelFile, remembered: Flat, files: Flat, early_flags: Flat, classes: Classes
+) -> Flat:
+    """The checkpoint's settings above the files, and above those the keys edited since."""
+    chosen = files | early_flags
+    settings = _architecture(checkpoint, True, chosen, classes)
+    settings |= classes.without_replaced(files, early_flags)
+    settings = classes.overlay(settings, remembered)
+    if not checkpoint.settings:
+        return settings
+
+    run = checkpoint.run or {}
+    data_class = classes.data_of(chosen)
+    if run.get("global_batch_size") and "global_batch_size" in data_parameters(data_class):
+        # The global batch continues. A size for each device would change it with their number.
+        settings["data.global_batch_size"] = run["global_batch_size"]
+        settings.pop("data.batch_size", None)
+
+    saved_files = run.get("from_files", {})
+    edited = {}
+    for key, value in recipe(files).items():
+        if key not in saved_files or saved_files[key] != value:
+            edited[key] = value
+    class_names = {key: files[key] for key in CLASS_KEYS.values() if key in files}
+    still_valid = classes.without_replaced(class_names | edited, early_flags)
+    edited = {key: value for key, value in edited.items() if key in still_valid}
+
+    # The same command again names a folder, whose newest run is another one by now.
+    if _is_a_folder_of_runs(chosen.get(PRETRAINED)):
+        edited.pop(PRETRAINED, None)
+        early_flags.pop(PRETRAINED, None)
+    return classes.overlay(settings, edited)
+
+
+def _architecture(file: ModelFile, with_head: bool, chosen: Flat, classes: Classes) -> Flat:
+    manifest = file.manifest
+    preprocessing = manifest.preprocessing
+    encoder = asdict(manifest.encoder)
+    for name in DROPOUTS:
+        encoder.pop(name, None)
+    config: dict[str, Any] = {
+        "model": {"encoder": encoder, "num_points": preprocessing.num_points},
+        "data": {
+            "scale": None if preprocessing.voxel_size else preprocessing.scale,
+            "channels": preprocessing.channel_names or None,
+            "voxel_size": preprocessing.voxel_size,
+            "drop_strays": preprocessing.drop_strays,
+        },
+    }
+    if with_head:
+        config["task"] = manifest.task
+        config["data"]["classes"] = manifest.scene_classes
+        if manifest.task == "regress":
+            config["data"]["target"] = manifest.class_names[0]
+        if manifest.head is not None:
+            config["model"]["head"] = asdict(manifest.head)
+        elif file.origin.endswith("data2vec-pc"):
+            config["model"]["objective"] = {"name": "data2vec"}
+    if chosen.get(DATA_CLASS):  # its arguments may have other meanings; see `Settings`
+        del config["data"]
+    return flatten(config)
+
+
+def _default_scene_model() -> Flat:
+    """It is not in segment_scenes.yaml, where it would override a pretrained checkpoint's."""
+    kept = ("model.num_points", "model.encoder", "data.voxel_size", "data.channels")
+    settings = read_named_config("pretrain_scenes")
+    return {key: value for key, value in settings.items() if is_under(key, kept)}

@@ -58,7 +58,9 @@ def gather(value: T) -> list[T]:
 
 def gather_in_order(by_index: dict[int, T]) -> list[T]:
     """Join the ranks' results for single clouds, in the data set's order."""
-    joined = {index: value for some in gather(by_index) for index, value in some.items()}
+    joined: dict[int, T] = {}
+    for rank_results in gather(by_index):
+        joined |= rank_results
     return [joined[index] for index in sorted(joined)]
 
 
@@ -132,8 +134,9 @@ def job_tag(arguments: Sequence[str]) -> str:
     """Marks the runs of this SLURM job and this command, since a job may run several."""
     if slurm_job() is None:
         return ""
-    command = hashlib.sha256("\0".join(arguments).encode(errors="surrogateescape")).hexdigest()[:6]
-    return f"-job{slurm_job()}-{command}"
+    command = "\0".join(arguments).encode(errors="surrogateescape")
+    digest = hashlib.sha256(command).hexdigest()[:6]
+    return f"-job{slurm_job()}-{digest}"
 
 
 def requeued_checkpoint(root: Path, tag: str) -> Path | None:

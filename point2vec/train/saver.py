@@ -2,14 +2,13 @@
 
 import json
 import math
-import re
 import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -21,15 +20,29 @@ from torch import Tensor
 from point2vec.model.loading import load_restricted
 from point2vec.model.manifest import BEST_KEY, upgrade
 from point2vec.train import ranks
-from point2vec.train.logging import is_validating_in_fit, latest_validation
-from point2vec.train.trainer import checkpoint_of
+from point2vec.train.lightning_private import checkpoint_of
+from point2vec.train.logging import EvaluationListener, is_validating_in_fit
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import replacing, write_json
 
 LONG_VALIDATION_SECONDS = 30
+Mode = Literal["min", "max"]
+# By the last word of a metric's name, as in `val_mean_error`.
+_MODES: dict[str, Mode] = {
+    "loss": "min",
+    "error": "min",
+    "acc": "max",
+    "accuracy": "max",
+    "iou": "max",
+    "miou": "max",
+    "r2": "max",
+    "svm": "max",
+    "standardised": "max",
+    "step": "max",
+}
 
 
-class Saver(Checkpoint):
+class Saver(Checkpoint, EvaluationListener):
     """Writes `last.ckpt` every few minutes, before a long validation, and at the end.
 
     A file is written beside its target and then renamed, so after a crash it is whole or absent.
@@ -38,16 +51,25 @@ class Saver(Checkpoint):
         folder: Where to write.
         every_minutes: The most training that a crash may cost.
         best_by: A validation metric, such as `val_acc`. The state in which it was best waits in
-            memory, and is written as `best.ckpt` with the next save. A loss or an error is best
-            when it is lowest, and any other metric when it is highest.
+            memory, and is written as `best.ckpt` with the next save.
+        mode: Whether `best_by` is best at its "min" or its "max". Our own metrics need none.
     """
 
     def __init__(
-        self, folder: str | PathLike[str], every_minutes: float = 5.0, best_by: str | None = None
+        self,
+        folder: str | PathLike[str],
+        every_minutes: float = 5.0,
+        best_by: str | None = None,
+        mode: Mode | None = None,
     ) -> None:
         require(every_minutes >= 0, "The minutes between saves must not be negative.")
-        self.last, self._best_file = Path(folder) / "last.ckpt", Path(folder) / "best.ckpt"
-        self._seconds, self.monitor = 60 * every_minutes, best_by
+        require(mode in (None, "min", "max"), f'Saver: mode is {mode!r}, not "min" or "max".')
+        require(best_by or not mode, "Saver: mode needs best_by.")
+        self.last = Path(folder) / "last.ckpt"
+        self._best_file = Path(folder) / "best.ckpt"
+        self._seconds = 60 * every_minutes
+        self.monitor = best_by
+        self.mode = mode or (mode_of(best_by) if best_by else None)
         self.best: dict[str, float] = {}  # the epoch, the step and the metrics
         self._waiting_best: dict[str, Any] | None = None  # a checkpoint, on rank 0
         self._last_step = self._seen_step = 0
@@ -64,7 +86,8 @@ class Saver(Checkpoint):
 
     def continue_from(self, trainer: Trainer, resumed: Path, step: int) -> None:
         """Take over the best epoch so far from the folder of the file that is resumed."""
-        self._last_step, self._holder = step, resumed
+        self._last_step = step
+        self._holder = resumed
         file = resumed.with_name("best.ckpt")
         if trainer.is_global_zero and self.monitor and file.is_file():
             best = _validation_of(file)
@@ -91,23 +114,33 @@ class Saver(Checkpoint):
     def on_validation_end(self, trainer: Trainer, task: LightningModule) -> None:
         if is_validating_in_fit(trainer):
             self._validation_seconds = time.monotonic() - self._validation_began
-            self.consider(trainer, latest_validation(trainer))
+        super().on_validation_end(trainer, task)
+
+    def on_evaluation(self, trainer: Trainer, row: dict[str, float]) -> None:
+        if trainer.state.fn == "fit":
+            self.consider(trainer, row)
 
     def consider(self, trainer: Trainer, validation: dict[str, float]) -> None:
+        """Keep the present state as the best one, if it is."""
         if self.monitor is None or not trainer.is_global_zero:
             return
         require(self.monitor in validation, f"Saver: validation logs no {self.monitor}.")
-        if not merit(validation, self.monitor) > merit(self.best, self.monitor):
+        score = score_of(validation, self.monitor, self.mode)
+        if not score > score_of(self.best, self.monitor, self.mode):
             return
         is_saved = validation["step"] == self._last_step
-        # A validation may have changed a buffer since the save, as it does a scene head's shift.
-        pairs = zip(self._saved_buffers, trainer.lightning_module.buffers(), strict=False)
-        if is_saved and self._holder and all(torch.equal(*pair) for pair in pairs):
+        if is_saved and self._holder and self._has_saved_buffers(trainer):
             self._keep_best(validation, self._holder)
-        else:
-            self.best, self._waiting_best = validation, _copy_to_cpu(checkpoint_of(trainer))
-            if is_saved:  # so no further save need come
-                self._write_waiting_best()
+            return
+        self.best = validation
+        self._waiting_best = _copy_to_cpu(checkpoint_of(trainer))
+        if is_saved:  # so no further save need come
+            self._write_waiting_best()
+
+    def _has_saved_buffers(self, trainer: Trainer) -> bool:
+        """A validation may have changed a buffer since the save, such as a scene head's shift."""
+        pairs = zip(self._saved_buffers, trainer.lightning_module.buffers(), strict=False)
+        return all(torch.equal(saved, current) for saved, current in pairs)
 
     def on_train_end(self, trainer: Trainer, task: LightningModule) -> None:
         self.save(trainer)
@@ -129,7 +162,8 @@ class Saver(Checkpoint):
             if is_best:
                 self._keep_best(self.best, self.last)
         ranks.largest(0)  # the others wait here, and not in a collective on the GPU
-        self._last_step, self._holder = trainer.global_step, self.last
+        self._last_step = trainer.global_step
+        self._holder = self.last
         self._saved_at = time.monotonic()
 
     def _write_waiting_best(self) -> None:
@@ -139,22 +173,35 @@ class Saver(Checkpoint):
 
     def _keep_best(self, best: dict[str, float], file: Path) -> None:
         if not (self._best_file.exists() and self._best_file.samefile(file)):
-            with replacing(self._best_file) as draft:
-                shutil.copyfile(file, draft)
+            with replacing(self._best_file) as temp_path:
+                shutil.copyfile(file, temp_path)
         # Beside the file and not in it, which may have been written before its validation.
         write_json(self._best_file.with_suffix(".json"), best)
-        self.best, self._waiting_best = best, None
+        self.best = best
+        self._waiting_best = None
 
 
-def merit(metrics: Mapping[str, float], name: str) -> float:
-    """Higher is better, so a loss or an error counts negatively."""
-    sign = -1 if re.search("loss|err|mce", name, re.IGNORECASE) else 1
-    return sign * metrics[name] if name in metrics else -math.inf
+def mode_of(metric: str) -> Mode:
+    last_word = metric.replace("/", "_").rpartition("_")[2].lower()
+    require(
+        last_word in _MODES,
+        f'Saver: say whether {metric} is best when low or high, with mode="min" or mode="max".',
+    )
+    return _MODES[last_word]
+
+
+def score_of(metrics: Mapping[str, float], name: str, mode: Mode | None = None) -> float:
+    """Higher is better, so a metric that is best at its minimum counts negatively."""
+    if name not in metrics:
+        return -math.inf
+    is_lower_better = (mode or mode_of(name)) == "min"
+    return -metrics[name] if is_lower_better else metrics[name]
 
 
 def _validation_of(best: Path) -> dict[str, float] | None:
     """None for a `best.ckpt` that is not ours."""
-    contents, record = load_restricted(best), best.with_suffix(".json")
+    contents = load_restricted(best)
+    record = best.with_suffix(".json")
     try:
         validation = upgrade(contents).get(BEST_KEY, {})
         if record.is_file():
@@ -188,7 +235,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
         f"Training diverged: the weights are not finite at step {checkpoint['global_step']}, "
         f"so {path} is left as it was. Lower --model.optimizer.lr.",
     )
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path) as temp_path, temp_path.open("wb") as file:
         try:
             torch.save(checkpoint, file)
         except RuntimeError as error:  # torch's own complaint hides a full disk

@@ -7,17 +7,15 @@ start the loader before a resumed run's state is restored.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from lightning_fabric.utilities.data import sized_len
 from pytorch_lightning import Trainer
-from pytorch_lightning.trainer.connectors.data_connector import _request_dataloader
-from pytorch_lightning.trainer.states import RunningStage
 from pytorch_lightning.utilities import CombinedLoader
 
+from point2vec.train.lightning_private import training_loader
 from point2vec.utils.errors import require, warn
 
 
@@ -26,9 +24,10 @@ class Plan:
     batches_per_epoch: int  # on each rank
     steps_per_epoch: int
     total_steps: int
+    is_stream: bool = False  # its loader has no length, and the whole run counts as one epoch
 
     def span(self, name: str, epochs: float | None, at_most: float, otherwise: float) -> int:
-        """`epochs` in steps; or the share `otherwise` of the run, if that exceeds `at_most`."""
+        """`epochs` in steps; or the fraction `otherwise` of the run, if that exceeds `at_most`."""
         if epochs is not None and epochs * self.steps_per_epoch <= at_most * self.total_steps:
             return round(epochs * self.steps_per_epoch)
         steps = round(otherwise * self.total_steps)
@@ -43,21 +42,34 @@ class Plan:
 
 def plan_of(trainer: Trainer) -> Plan:
     """The plan of the `fit` that is under way. The task computes it once, and all ask the task."""
-    batches, limit = sized_len(_training_loader(trainer)), trainer.limit_train_batches
-    if batches is None:  # a stream is one long epoch, unless the trainer cuts it up
-        require(
-            isinstance(limit, int) or trainer.max_steps != -1,
-            "The training loader has no length, so the schedule needs Trainer(max_steps=...) or a "
-            "whole number as limit_train_batches.",
-        )
-        of_the_run = trainer.max_steps * trainer.accumulate_grad_batches
-        batches = limit if isinstance(limit, int) else of_the_run
-    return plan_for(trainer, batches)
+    loader = training_loader(trainer)
+    require(
+        not isinstance(loader, CombinedLoader | dict | list | tuple),
+        "A task trains on one DataLoader, with collate_fn=point2vec.collate, or on a "
+        "point2vec.DataModule.",
+    )
+    batches = sized_len(loader)
+    if batches is not None:
+        return plan_for(trainer, batches)
+    if isinstance(trainer.limit_train_batches, int):  # which cuts a stream into epochs
+        return plan_for(trainer, trainer.limit_train_batches)
+    require(
+        trainer.max_steps != -1,
+        "The training loader has no length, so the schedule needs Trainer(max_steps=...) or a "
+        "whole number as limit_train_batches.",
+    )
+    plan = plan_for(trainer, trainer.max_steps * trainer.accumulate_grad_batches)
+    return replace(plan, is_stream=True)
 
 
 def plan_for(trainer: Trainer, batches: int) -> Plan:
-    limits = trainer.limit_train_batches, trainer.max_epochs, trainer.max_steps
-    return plan_run(batches, trainer.accumulate_grad_batches, *limits)
+    return plan_run(
+        batches,
+        accumulation=trainer.accumulate_grad_batches,
+        limit_batches=trainer.limit_train_batches,
+        max_epochs=trainer.max_epochs,
+        max_steps=trainer.max_steps,
+    )
 
 
 def count_batches(length: int, world_size: int, batch_size: int, accumulation: int = 1) -> int:
@@ -80,15 +92,19 @@ def plan_run(
 ) -> Plan:
     """Count the optimizer steps of a run whose loader has `batches` batches on each rank.
 
-    As in Lightning, an int `limit_batches` is a count, a float is a share, and -1 is no limit.
+    As in Lightning, an int `limit_batches` is a count, a float is a fraction, and -1 is no limit.
 
     >>> plan_run(count_batches(41_952, world_size=4, batch_size=128), max_epochs=800).total_steps
     64800
     """
-    limited = limit_batches if isinstance(limit_batches, int) else int(batches * limit_batches)
-    batches = min(batches, limited)
+    if isinstance(limit_batches, int):
+        batches = min(batches, limit_batches)
+    else:
+        batches = min(batches, int(batches * limit_batches))
     steps_per_epoch = math.ceil(batches / accumulation)
-    limits = [max_steps] if max_steps != -1 else []
+    limits = []
+    if max_steps != -1:
+        limits.append(max_steps)
     if max_epochs is not None and max_epochs != -1:
         limits.append(max_epochs * steps_per_epoch)
     require(limits, "The schedule needs an end: set --trainer.max_epochs or --trainer.max_steps.")
@@ -102,7 +118,9 @@ def plan_run(
 
 def ramp(step: int, steps: int, start: float, end: float) -> float:
     """Linear from `start` to `end` over `steps`, and then constant."""
-    return end if step >= steps else start + (end - start) * step / steps
+    if step >= steps:
+        return end
+    return start + (end - start) * step / steps
 
 
 def learning_rate(step: int, warmup: int, total: int, peak: float, floor: float) -> float:
@@ -115,49 +133,14 @@ def learning_rate(step: int, warmup: int, total: int, peak: float, floor: float)
 
 
 def seed_from(*position: int) -> None:
-    torch.manual_seed(int(np.random.SeedSequence(position).generate_state(1)[0]))
+    (seed,) = np.random.SeedSequence(position).generate_state(1)
+    torch.manual_seed(int(seed))
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """The same draws every time, after which the caller's own draws go on where they were."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
         torch.manual_seed(seed)
         yield
-
-
-# These two use Lightning's private names.
-
-
-def _training_loader(trainer: Trainer) -> object:
-    """The loader of this `fit`, with the sampler that Lightning will give it on this rank."""
-    loader = _request_dataloader(trainer.fit_loop._data_source)
-    require(
-        not isinstance(loader, CombinedLoader | dict | list | tuple),
-        "A task trains on one DataLoader, with collate_fn=point2vec.collate, or on a "
-        "point2vec.DataModule.",
-    )
-    return trainer._data_connector._prepare_dataloader(loader, True, RunningStage.TRAINING)
-
-
-def rewrite_progress(checkpoint: dict[str, Any], trainer: Trainer, plan: Plan) -> None:
-    """Derive the loop's counters from the optimizer step.
-
-    Lightning's own depend on the hook in which the file was saved, and on the accumulation then.
-    """
-    epoch, step = divmod(checkpoint["global_step"], plan.steps_per_epoch)
-    batch = step * trainer.accumulate_grad_batches
-    state = trainer.fit_loop.state_dict()
-    begun = epoch + (step > 0)
-    epochs = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
-    state["epoch_progress"].update(total=epochs, current=epochs)
-    state["epoch_loop.batch_progress"].update(
-        total=dict.fromkeys(epochs, epoch * plan.batches_per_epoch + batch),
-        current=dict.fromkeys(epochs, batch),
-    )
-    state["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"].update(
-        total=dict.fromkeys(("ready", "completed"), checkpoint["global_step"]),
-        current=dict.fromkeys(("ready", "completed"), step),
-    )
-    state["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
-    checkpoint["loops"]["fit_loop"], checkpoint["epoch"] = state, epoch

@@ -52,12 +52,14 @@ def newest_checkpoint(folder: Path) -> Path:
     return max(checkpoints, key=_age)
 
 
-def chosen_checkpoint(name: str | Path, announce: bool = True) -> Path:
+def chosen_checkpoint(
+    name: str | Path, announce: bool = True, file_name: str = LAST_CHECKPOINT.name
+) -> Path:
     """For a command's argument: a folder becomes its checkpoint, and the user is told which."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return Path(name)
-    checkpoint = newest_checkpoint(folder)
+    checkpoint = newest_checkpoint(folder).with_name(file_name)
     if announce:
         print(f"Using {checkpoint}", file=sys.stderr)
     return checkpoint

@@ -11,7 +11,7 @@ import torch
 
 import point2vec
 from point2vec.data import generated
-from point2vec.data.batches import prepared_batch
+from point2vec.data.items import prepared_batch
 from point2vec.data.preprocessing import Preprocessing
 
 CHECKOUT = Path(__file__).resolve().parents[2]

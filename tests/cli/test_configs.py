@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from point2vec.train.config import Settings
 from point2vec.train.config_files import read_named_config, shipped_configs
 from tests.support import folders
 from tests.support.runs import TINY, Run, cli, fit, refused, tiny
+from tests.support.settings import parsed
 from tests.support.tasks import SHIPPED, with_data
 
 PRETRAINING = {
@@ -46,7 +46,7 @@ def test_every_shipped_config_takes_a_step_with_its_own_settings(workdir, own_fi
 
 @pytest.mark.parametrize("name", ["finetune", "configs/finetune.yaml"])
 def test_a_shipped_config_is_found_from_any_folder(workdir, name):
-    settings = Settings("fit", ["-c", name])
+    settings = parsed("fit", ["-c", name])
     assert (settings.task, settings.config.trainer.max_epochs) == ("classify", 50)
 
 
@@ -54,7 +54,7 @@ def test_a_missing_file_is_not_taken_for_the_shipped_config_of_its_name(workdir,
     message = refused(capsys, "fit", "-c", "finetune.yaml")
     assert "finetune.yaml: no such config. Did you mean finetune?" in message
     (workdir / "finetune.yaml").write_text("trainer: {max_epochs: 7}")
-    settings = Settings("fit", ["-c", "finetune.yaml"])
+    settings = parsed("fit", ["-c", "finetune.yaml"])
     assert (settings.task, settings.config.trainer.max_epochs) == ("pretrain", 7)
 
 

@@ -10,9 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import point2vec
 from point2vec.evaluation import classifiers, probes
-from point2vec.model.loading import read_model_file
 from tests.support import folders
-from tests.support.runs import cli, refused
+from tests.support.runs import Run, cli, refused
 from tests.support.scripts import tiny_task
 
 M2AE = "examples.point_m2ae.PointM2ae"
@@ -147,12 +146,10 @@ def test_a_probes_model_of_a_number_reads_the_chosen_layers(pretrained, files):
     assert errors[is_scored].mean() == pytest.approx(results["trained"]["mean_error"], abs=1e-5)
 
 
-def test_a_task_never_takes_such_a_head_for_one_of_the_last_layer(pretrained):
-    cli("probe", pretrained, "data", "--layers", "1", "-o", "probed.safetensors")
-    stored = read_model_file("probed.safetensors")
-    of_last_layer = tiny_task("Classify", {"model.head.kind": "linear"}).manifest
-    with pytest.raises(point2vec.UserError, match="its head reads the layers"):
-        stored.require_same_head(of_last_layer)
+def test_the_command_test_scores_such_a_head_on_its_layers(pretrained):
+    results = probe(pretrained, "data", "--layers", "0,1", "-o", "probed.safetensors")
+    cli("test", "--ckpt_path", "probed.safetensors", "--data.data_dir", "data")
+    assert Run.only("runs").results["test_acc"] == results["trained"]["svm_standardised"]
 
 
 @pytest.mark.parametrize(

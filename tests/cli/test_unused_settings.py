@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from point2vec import Classify, Point2VecWarning
-from point2vec.train.config import Settings
 from point2vec.train.schedule import Plan
 from tests.support import folders
 from tests.support.runs import cli
+from tests.support.settings import parsed
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ from tests.support.runs import cli
 )
 def test_an_unused_flag_warns(classifier, command, key, value):
     with pytest.warns(Point2VecWarning, match=f"{key} has no effect"):
-        Settings(command, ["--ckpt_path", str(classifier), f"--{key}", value])
+        parsed(command, ["--ckpt_path", str(classifier), f"--{key}", value])
 
 
 def test_an_overlay_that_augments_warns_in_test_but_the_runs_own_config_does_not(
@@ -41,9 +41,9 @@ def test_an_overlay_that_augments_warns_in_test_but_the_runs_own_config_does_not
 ):
     Path("turned.yaml").write_text("model: {augment: {tumble: 1.0}}")
     with pytest.warns(Point2VecWarning, match="tumble has no effect.*--corruptions"):
-        Settings("test", ["--ckpt_path", str(classifier), "-c", "turned.yaml"])
+        parsed("test", ["--ckpt_path", str(classifier), "-c", "turned.yaml"])
     with warnings.catch_warnings(action="error"):
-        Settings("test", ["--ckpt_path", str(classifier), "-c", "finetune", "--model.votes=2"])
+        parsed("test", ["--ckpt_path", str(classifier), "-c", "finetune", "--model.votes=2"])
 
 
 def test_a_warm_up_that_is_cut_short_says_so():

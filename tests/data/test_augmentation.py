@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 import point2vec
 from point2vec.data.augmentation import AugmentConfig, augment, draw_rows
-from point2vec.data.batches import TrainingSampler
+from point2vec.data.loaders import TrainingSampler
 from tests.support import folders
 from tests.support.runs import fit, refused, tiny
 

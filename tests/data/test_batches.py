@@ -5,8 +5,9 @@ import pytest
 
 from point2vec import UserError
 from point2vec.cloud import Cloud
-from point2vec.data.batches import Batches, TrainingSampler, evaluation_batches
+from point2vec.data.batches import Batches
 from point2vec.data.config import DataConfig
+from point2vec.data.loaders import TrainingSampler, evaluation_batches
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing, fitting_rows
 from tests.support import folders
 from tests.support.folders import corpus_of

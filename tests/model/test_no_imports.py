@@ -10,9 +10,9 @@ import torch
 
 import point2vec
 from point2vec import UserError
-from point2vec.train.config import Settings
 from tests.support.runs import cli, fit, refused
 from tests.support.scripts import ragged
+from tests.support.settings import parsed
 
 NAMED = "stranger.Thing"
 AS_CLASS = {"class_path": NAMED}
@@ -41,7 +41,7 @@ def remembering(checkpoint, key, value):
 
 def test_the_stranger_is_imported_when_a_flag_names_it():
     with pytest.raises(UserError):
-        Settings("fit", ["--trainer.callbacks", json.dumps([AS_CLASS])])
+        parsed("fit", ["--trainer.callbacks", json.dumps([AS_CLASS])])
     assert sys.modules.pop("stranger")
 
 
@@ -77,7 +77,7 @@ def test_no_remembered_setting_imports(workdir, pretrained, key, value):
     """Of all commands, `fit` remembers the most."""
     (workdir / "names_it.yaml").write_text(json.dumps({"trainer": {"callbacks": [AS_CLASS]}}))
     with contextlib.suppress(UserError):
-        Settings("fit", ["--ckpt_path", remembering(pretrained, key, value)])
+        parsed("fit", ["--ckpt_path", remembering(pretrained, key, value)])
     assert "stranger" not in sys.modules
 
 

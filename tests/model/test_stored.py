@@ -104,7 +104,7 @@ def test_truncated_files_are_named(pretrained, tmp_path, name):
 
 def test_a_newer_format_is_refused(load, pretrained):
     contents = torch.load(pretrained, weights_only=True)
-    assert json.loads(contents["point2vec_manifest"])["format_version"] == 5
+    assert json.loads(contents["point2vec_manifest"])["format_version"] == 4  # with no layers
     contents["point2vec_manifest"] = json.dumps({"format_version": 6})
     with pytest.raises(UserError, match=r"format version 6.*Upgrade"):
         load(contents)

@@ -14,14 +14,14 @@ import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
+from point2vec.cli.tasks import TASKS
 from point2vec.model.loading import shipped_models
 from point2vec.objectives import OBJECTIVES
-from point2vec.train.config import Settings
 from point2vec.train.config_files import shipped_configs
-from point2vec.train.config_schema import TASK_CONFIGS
 from tests.support import folders, scenes
 from tests.support.runs import Run, cli
 from tests.support.scripts import loader, ragged, stock_trainer
+from tests.support.settings import parsed
 
 HERE = Path(__file__).parent
 OF_A_TASK = "from_config", "load_from_checkpoint", "to_model", "compute_losses", "collate"
@@ -31,7 +31,7 @@ OF_A_PLUGIN = {
     "Objective": "Config views compares_clouds forward teachers",
 }
 NOT_BUILT_BY_USERS = re.compile(
-    r"\.(Model|Pretrain|Classify|Segment\w*|\w+Error|\w+Warning|(Augment|Encoder|Objective)?Config)$"
+    r"\.(Model|Pretrain|Classify|Regress|Segment\w*|\w+Error|\w+Warning|(Augment|Encoder|Objective)?Config)$"
 )
 
 
@@ -47,9 +47,9 @@ def parsers():
             yield name, make()
     for name in OBJECTIVES.built_in:
         flags = ["--model.objective.name", name, "--model.pretrained_ckpt_path", "point2vec-small"]
-        yield f"fit {name}", Settings("fit", flags).parser
-    for name in TASK_CONFIGS.keys() - {"pretrain"}:
-        yield f"fit {name}", Settings("fit", ["--task", name]).parser
+        yield f"fit {name}", parsed("fit", flags).parser
+    for name in TASKS.keys() - {"pretrain"}:
+        yield f"fit {name}", parsed("fit", ["--task", name]).parser
 
 
 def offered():

@@ -82,7 +82,7 @@ def test_few_labels_are_all_that_training_sees(tiles):
         _, rows, classes = batches.labelled[batches.labelled[:, 0] == index].T
         assert np.flatnonzero(labels >= 0).tolist() == rows.tolist()
         assert tile.array("codes")[rows].tolist() == np.array([1, 2, 5, 6])[classes].tolist()
-    assert (batches[list(range(30))].asked.labels >= 0).any(1).all()
+    assert (batches[list(range(30))].queries.labels >= 0).any(1).all()
 
 
 def test_the_true_shares_follow_from_the_predictions():

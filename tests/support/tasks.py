@@ -4,9 +4,7 @@ import torch
 import yaml
 
 import point2vec
-from point2vec.train.config import Settings
-from point2vec.train.datamodule import open_splits
-from point2vec.train.fit import build_task
+from point2vec.cli.lightning_cli import CLI
 from tests.support import scenes
 from tests.support.runs import REPOSITORY, TINY, tiny
 
@@ -83,15 +81,16 @@ def _tiny_airborne(folder):
     return path
 
 
-def settings_of(configs, *flags):
-    return Settings("fit", [str(part) for part in tiny("unused", configs, *flags)[1:]])
+def task_and_data(configs, *flags):
+    cli = CLI("fit", [str(part) for part in tiny("unused", configs, *flags)[1:]])
+    data = cli.instantiate_data()
+    cli.open_data(data)
+    return cli.instantiate_task(data, 0, "fit"), data
 
 
 def task_and_batch(configs, *flags):
-    settings = settings_of(configs, *flags)
-    corpus = open_splits(settings.data_config, settings.preprocessing, seed=0)
-    task, data = build_task(settings, corpus, seed=0)
-    batch = data.corpus.train.batches(task.config.num_points)[[0, 5, 10, 15]]
+    task, data = task_and_data(configs, *flags)
+    batch = data.splits.train.batches(task.config.num_points)[[0, 5, 10, 15]]
     made_up = {  # the generated data lacks most channels
         channel.name: torch.rand(*batch.points.shape[:2], channel.width)
         for channel in task.preprocessing.channels

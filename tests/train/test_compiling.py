@@ -7,7 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.utils._pytree import tree_leaves
 
-from point2vec.train import trainer
+from point2vec.train import compiling
 from tests.support.tasks import task_and_batch
 
 
@@ -22,7 +22,7 @@ def test_torchs_own_rules_allow_both_passes_to_be_captured(config):
     backend = aot_autograd(fw_compiler=keep)
     torch.compiler.reset()
     task.training_forward = torch.compile(type(task).forward, fullgraph=True, backend=backend)
-    task.to("meta").losses(batch.to("meta"))["train_loss"].backward()
+    task.to("meta").compute_losses(batch.to("meta"))["train_loss"].backward()
     assert len(graphs) == 2
     for graph in graphs:
         assert get_first_incompatible_cudagraph_node(graph) is None
@@ -38,7 +38,7 @@ def test_outputs_and_accumulated_gradients_survive_a_replay():
         gradient.fill_(value)
         return {"loss": output.fill_(value)}
 
-    step = trainer._replayable(replay)
+    step = compiling._replayable(replay)
     first = step(layer, 1.0)
     layer.weight.grad = gradient
     second = step(layer, 2.0)

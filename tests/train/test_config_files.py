@@ -33,12 +33,8 @@ def read(folder, contents):
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.replace("  ", "\t"),
-        CLEAN.replace(": ", ":\t"),
-        CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").replace("- ", "-\xa0"),
-        f"\n```yaml\n{CLEAN}```\n".replace("\n", "\r\n"),
     ],
-    ids=["bom", "utf-16", "cr", "tabs", "tab after key", "no-break spaces", "code fence"],
+    ids=["bom", "utf-16", "cr"],
 )
 def test_a_config_as_people_save_it(tmp_path, contents):
     assert read(tmp_path, contents) == yaml.safe_load(CLEAN)
@@ -70,7 +66,10 @@ def test_aliases_merges_and_dotted_keys_that_do_not_clash(tmp_path):
         ("a: " + "[" * 50_000, "over 32 levels"),
         ("- " * 50_000, "over 32 levels"),
         ("#" * 300_000, "over 256 KB"),
-        ("data:\n  a: 1\n\tb: 2", "line 3 is indented with a tab"),
+        ("data:\n  a: 1\n\tb: 2", r"at line 3: .*character '\\t'"),
+        ("data:\n\xa0\xa0a: 1", "line 2 has a no-break space"),
+        ("task:\xa0classify", "line 1 has a no-break space"),
+        ("```yaml\ntask: classify\n```", "at line 1: .*character '`'"),
         ("a: 1\ndata: {", "not readable YAML at line 2"),
         ("a: 1\n---\nb: 2", "another document"),
         ("a: 2024-13-01", "month must be"),

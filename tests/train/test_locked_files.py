@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from point2vec import Point2VecWarning, UserError
-from point2vec.train.logging import CsvLog
+from point2vec.train.loggers import CsvLog
 from point2vec.utils import files
 from tests.support.runs import cli, fit
 

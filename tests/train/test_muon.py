@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from point2vec.train.optimizer import Muon, Optimization, OptimizerConfig
+from point2vec.train.muon import Muon
+from point2vec.train.optimizer import Optimization, OptimizerConfig
 from point2vec.train.schedule import Plan
 from tests.support.tasks import task_and_batch
 

@@ -7,14 +7,15 @@ import psutil
 import pytest
 import torch
 
-from point2vec.data.batches import Batches, make_loader, stop_workers
+from point2vec.data.batches import Batches
 from point2vec.data.config import DataConfig
-from point2vec.train.config import Settings
+from point2vec.data.loaders import make_loader, stop_workers
 from point2vec.train.config_files import write_config
 from point2vec.utils.settings import nest
 from tests.support import folders
 from tests.support.folders import corpus_of
 from tests.support.runs import Run, assert_same_weights, cli, fit, refused, spy, tiny
+from tests.support.settings import parsed
 
 
 def stopped(root, configs, *flags, **signal):
@@ -130,9 +131,9 @@ def test_settings_that_are_null_or_whole_stay_so(tmp_path):
     flags = "--model.objective.teacher.ramp_epochs", "null", "--trainer.limit_train_batches", 1
     run = fit(tmp_path, "pretrain", *flags)
     for arguments in (["-c", run.folder / "config.yaml"], ["--ckpt_path", run.last]):
-        parsed = Settings("fit", [str(argument) for argument in arguments])
-        assert parsed.model_config.objective.teacher.ramp_epochs is None
-        assert repr(parsed.config.trainer.limit_train_batches) == "1"
+        settings = parsed("fit", [str(argument) for argument in arguments])
+        assert settings.model_config.objective.teacher.ramp_epochs is None
+        assert repr(settings.config.trainer.limit_train_batches) == "1"
 
 
 def test_a_saved_config_repeats_its_run(tmp_path, pretrained):
@@ -146,9 +147,9 @@ ODD_NAMES = ["[x]", "scans \N{ROCKET}", "a: b #c", "${HOME}", os.fsdecode(b"caf\
 
 @pytest.mark.parametrize("name", [*ODD_NAMES, "1e3", "./null"], ids=ascii)
 def test_any_path_survives_a_flag_and_a_config(workdir, name):
-    given = Settings("fit", ["--data.data_dir", name])
+    given = parsed("fit", ["--data.data_dir", name])
     write_config(workdir / "config.yaml", nest(given.flat))
-    assert Settings("fit", ["-c", "config.yaml"]).data_config.data_dir == name
+    assert parsed("fit", ["-c", "config.yaml"]).data_config.data_dir == name
 
 
 @pytest.mark.parametrize("name", ["1e3", " ".join(ODD_NAMES)], ids=["number", "all else"])

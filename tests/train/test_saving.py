@@ -12,7 +12,7 @@ import point2vec
 from point2vec import UserError
 from point2vec.callbacks import Saver
 from point2vec.train import saver
-from point2vec.utils import files
+from point2vec.utils import runs
 from tests.support import folders, scenes
 from tests.support.runs import Run, cli, fit, refused, tiny
 from tests.support.scripts import loader, ragged, stock_trainer, tiny_task
@@ -100,9 +100,30 @@ def test_a_users_own_checkpoint_callback_works_beside_ours(tmp_path):
     assert sorted(name[:5] for name in names) == ["best.", "best.", "epoch", "last."]
 
 
-def test_runs_of_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(files.time, "strftime", lambda _: "now")
-    assert len({files.new_run_folder(tmp_path, "pretrain", "") for _ in range(3)}) == 3
+def test_runs_of_the_same_second_sort_by_their_age(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs.time, "time", lambda: 1e9)
+    folders = [runs.new_run_folder(tmp_path, name) for name in ("pretrain", "classify", "pretrain")]
+    assert sorted(tmp_path.iterdir()) == folders
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode", "best"),
+    [
+        ("probe_terrain_svm", None, 0.9),
+        ("probe_lossy_errands_svm_standardised", None, 0.9),
+        ("val_mean_error", None, 0.1),
+        ("val_chamfer", "min", 0.1),
+        ("val_loss", "max", 0.9),
+    ],
+)
+def test_the_direction_of_the_best_is_known_or_given(metric, mode, best):
+    mode = Saver("unused", best_by=metric, mode=mode).mode
+    assert max([0.1, 0.9], key=lambda value: saver.score_of({metric: value}, metric, mode)) == best
+
+
+def test_an_unknown_direction_is_not_guessed():
+    with pytest.raises(point2vec.UserError, match='mode="min" or mode="max"'):
+        Saver("unused", best_by="val_terrain")
 
 
 def test_the_best_loss_is_the_lowest(workdir):

@@ -64,7 +64,6 @@ def test_a_run_needs_steps_and_an_end(limits):
     [
         ("pretrain", ["--data.global_batch_size", 37], "36 training clouds do not fill"),
         ("pretrain", ["--trainer.limit_train_batches", 0], "no steps"),
-        ("pretrain", ["--trainer.overfit_batches", 3], "not supported"),
         ("pretrain", ["--trainer.devices", 3], "8 does not divide over 3 device"),
         ("finetune", ["--data.batch_size", 1], "at least 2 clouds"),
         ("segment_shapenetpart", ["--data.batch_size", 1], "at least 2 clouds"),

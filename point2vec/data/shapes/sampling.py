@@ -4,7 +4,7 @@ import numpy as np
 
 from point2vec.data.shapes.composition import Part
 from point2vec.data.shapes.templates import templates
-from point2vec.ops.numba_backend import kernel, subroutine
+from point2vec.ops.numba_jit import kernel, subroutine
 
 # The kernel takes each part as a row of numbers: the fields of `Part`, in these columns.
 _TEMPLATE = 0

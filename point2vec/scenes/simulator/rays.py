@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from point2vec.ops.numba_backend import kernel, subroutine
+from point2vec.ops.numba_jit import kernel, subroutine
 from point2vec.scenes.simulator.land import STEP
 from point2vec.scenes.simulator.plants import Plants
 

@@ -1,4 +1,4 @@
-"""The LightningModules."""
+"""The LightningModules. The one for scenes is in `scenes/task.py`."""
 
 from point2vec.train.tasks.base import Task
 from point2vec.train.tasks.classify import Classify

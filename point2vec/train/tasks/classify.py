@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,25 +10,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from point2vec.cloud import Parts
 from point2vec.data.batches import Batch
-from point2vec.data.packing import CloudSet
-from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import metrics
-from point2vec.model.manifest import Manifest
 from point2vec.model.seen import AT_ONCE, MOST_EMBEDDINGS, TrainingRecord, of_every_class
-from point2vec.nn.heads import Classifier
+from point2vec.nn.heads import Classifier, ClassifierConfig
 from point2vec.ops import take
-from point2vec.train.callbacks import evaluating
-from point2vec.train.config_schema import ClassifyConfig
 from point2vec.train.datamodule import DataModule
-from point2vec.train.optimizer import Optimization
-from point2vec.train.tasks.base import FineTune, Labels
+from point2vec.train.step_callbacks import evaluating
+from point2vec.train.tasks.blueprint import Blueprint, Labels
+from point2vec.train.tasks.fine_tune import FineTune, source_of
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
 
 _MOST_PRINTED_CLASSES = 50
+_CLASS_COLUMNS = ("class", "clouds", "correct", "accuracy", "precision", "recall", "f1")
 
 
 class Prediction(NamedTuple):
@@ -39,144 +34,195 @@ class Prediction(NamedTuple):
     is_unknown: bool = False
 
 
-class Classify(FineTune[ClassifyConfig, Prediction]):
-    """Learns a class for each cloud. Build it with `from_config`."""
-
+class Classify(FineTune[Prediction]):
     name = "classify"
     best_by = "val_acc"
-
     head: Classifier
 
-    @staticmethod
-    def labels_to_learn(how: Preprocessing, names: tuple[str, ...], parts: Parts | None) -> Labels:
-        require(
-            len(names) > 1,
-            "Classification needs two or more classes: give --data.data_dir a folder for each. "
-            "In Python, give from_config `classes=` or `data=`.",
-        )
-        return names, None
-
     def __init__(
-        self, config: ClassifyConfig, manifest: Manifest, optimization: Optimization
+        self,
+        *,
+        head: ClassifierConfig = ClassifierConfig(),
+        label_smoothing: float = 0.2,
+        votes: int = 1,
+        classes: int | list[str] | None = None,
+        **settings: Any,
     ) -> None:
-        super().__init__(config, manifest, optimization)
-        self.compares_clouds = config.head.kind == "mlp"
+        """Learns a class for each cloud.
+
+        Args:
+            head: The classifier on the pooled features.
+            label_smoothing: Label smoothing of the cross-entropy.
+            votes: In `test`, average the probabilities of this many passes with different
+                sampling starts.
+            classes: Their number or their names, for data that does not tell them.
+        """
+        super().__init__(**settings)
+        require(votes > 0, "model.votes must be positive.")
+        require(0 <= label_smoothing < 1, "model.label_smoothing must be in [0, 1).")
+        self.config.head = head
+        self.config.label_smoothing = label_smoothing
+        self.config.votes = votes
+        self.config.classes = classes
+        self.compares_clouds = head.kind == "mlp"
         self._samples: dict[int, Tensor] = {}  # of training clouds, as evaluation would see them
         self._unknown: Callable[[Tensor], Tensor] | None = None
+        self.take_labels(classes)
+        self.build()
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        data = getattr(self.trainer, "datamodule", None)
-        if isinstance(data, DataModule):
-            train, self._samples = data.corpus.train, {}
-            rows, batches = of_every_class(train.labels), train.batches(self.config.num_points)
-            for first in range(0, len(rows), AT_ONCE):
-                self._remember(batches[rows[first : first + AT_ONCE].tolist()])
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Batch:
-        batch = super().on_before_batch_transfer(batch)
-        if self.training and batch.indices is None:  # from a loader of the user's
-            self._remember(batch)
-        return batch
-
-    def _remember(self, batch: Batch) -> None:
-        if len(self._samples) < MOST_EMBEDDINGS:
-            samples = self.preprocessing.sample(batch.inputs(self.preprocessing))[0].cpu()
-            self._samples |= {hash(one.numpy().tobytes()): one for one in samples}  # each once
-
-    def seen_so_far(self) -> TrainingRecord:
-        """With the training clouds as the present weights see them."""
-        if not self._samples:
-            return self.seen
-        samples, how = torch.stack([*self._samples.values()][:MOST_EMBEDDINGS]), self.preprocessing
-        with evaluating(self), torch.no_grad():
-            embed = partial(self._embed, True)
-            found = torch.cat([how.over_poses(embed, some) for some in samples.split(AT_ONCE)])
-            sized = samples.numpy() if how.shows_size else None
-            return self.seen.with_embeddings(found.cpu().numpy(), sized, embed, how, is_early=True)
-
-    def _embed(self, early: bool, points: Tensor) -> Tensor:
-        return self.head.pool_twice(self.encoder, points.to(self.device), early)[1].float()
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        points = take(batch.inputs(self.preprocessing), self.draw_rows(batch))
+        points = self.augment(points)
+        logits = self.training_forward(self, points)  # `forward`, which may be compiled
+        loss = self._cross_entropy(logits, batch.labels).mean()
+        is_right = logits.argmax(1) == batch.labels
+        self.log_means(train_loss=loss, train_acc=is_right.float().mean())
+        return loss
 
     def forward(self, points: Tensor) -> Tensor:
         return self.head(self.encoder, points).float()
-
-    def check_labels(self, batch: Batch) -> None:
-        self.require_classes(batch)
-
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        points = self.augment(take(batch.inputs(self.preprocessing), self.draw_rows(batch)))
-        logits = self.training_forward(self, points)
-        return {
-            "train_loss": self._cross_entropy(logits, batch.labels).mean(),
-            "train_acc": (logits.argmax(1) == batch.labels).float().mean(),
-        }
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         smoothing = self.config.label_smoothing
         return F.cross_entropy(logits, labels, label_smoothing=smoothing, reduction="none")
 
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """The logits (B, classes), as `Model.logits` gives them."""
+        return self.preprocessing.over_poses(self, self.sample(batch))
+
+    def labels_to_learn(self, blueprint: Blueprint) -> Labels:
+        require(
+            len(blueprint.class_names) > 1,
+            "Classification needs two or more classes: give --data.data_dir a folder for each. "
+            "With a DataModule of your own, give --model.classes. In Python, give from_config "
+            "`classes=` or `data=`.",
+        )
+        return blueprint.class_names, None
+
+    def check_labels(self, batch: Batch) -> None:
+        super().check_labels(batch)
+        self.require_classes(batch)
+
+    # A sample of the training clouds, by which a cloud is later judged to be unknown
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, DataModule):
+            return
+        self._samples = {}
+        train = data.splits.train
+        rows = of_every_class(train.labels).tolist()
+        batches = train.batches(self.config.num_points)
+        for start in range(0, len(rows), AT_ONCE):
+            self._remember(batches[rows[start : start + AT_ONCE]])
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Batch:
+        batch = super().on_before_batch_transfer(batch)
+        if self.trainer.training and batch.indices is None:  # from a loader of the user's
+            self._remember(batch)
+        return batch
+
+    def _remember(self, batch: Batch) -> None:
+        if len(self._samples) < MOST_EMBEDDINGS:
+            for sample in self.sample(batch).cpu():
+                self._samples[hash(sample.numpy().tobytes())] = sample  # so each counts once
+
+    def seen_so_far(self) -> TrainingRecord:
+        """With the training clouds as the present weights see them."""
+        if not self._samples:
+            return self.seen
+        preprocessing = self.preprocessing
+        samples = torch.stack(list(self._samples.values())[:MOST_EMBEDDINGS])
+        sized = samples.numpy() if preprocessing.shows_size else None
+        embed = partial(self._embed, True)
+        with evaluating(self), torch.no_grad():
+            pieces = [preprocessing.over_poses(embed, piece) for piece in samples.split(AT_ONCE)]
+            embeddings = torch.cat(pieces).cpu().numpy()
+            return self.seen.with_embeddings(embeddings, sized, embed, preprocessing, is_early=True)
+
+    def _embed(self, early: bool, points: Tensor) -> Tensor:
+        _, embeddings = self.head.pool_twice(self.encoder, points.to(self.device), early)
+        return embeddings.float()
+
+    # Evaluation
+
     def on_test_start(self) -> None:
         self.seen = self.seen_so_far()
         unknown = self.seen.unknown(self.head.shape_width)
-        self._unknown = unknown and unknown.to(self.device).forward
+        self._unknown = None if unknown is None else unknown.to(self.device).forward
 
     def on_test_end(self) -> None:
         self._unknown = None
 
     def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
-        how = self.preprocessing
-        found = self.predictions(batch, self.config.votes if self.trainer.testing else 1)
+        votes = self.config.votes if self.trainer.testing else 1
+        predictions = self.predictions(batch, votes)
         if self._unknown is None:
-            return found
+            return predictions
         embed = partial(self._embed, bool(self.seen.is_early))
-        are_unknown = self._unknown(how.over_poses(embed, how.sample(batch.inputs(how))[0]))
+        embeddings = self.preprocessing.over_poses(embed, self.sample(batch))
+        are_unknown = self._unknown(embeddings).tolist()
         return [
-            x._replace(is_unknown=odd) for x, odd in zip(found, are_unknown.tolist(), strict=True)
+            prediction._replace(is_unknown=is_unknown)
+            for prediction, is_unknown in zip(predictions, are_unknown, strict=True)
         ]
 
     def predictions(self, batch: Batch, votes: int) -> list[Prediction]:
-        how = self.preprocessing
-        samples = (how.sample(batch.inputs(how), vote)[0] for vote in range(votes))
-        passes = [how.over_poses(self, points).log_softmax(1) for points in samples]
-        logits = torch.stack(passes).logsumexp(0)  # the log of the summed probabilities
+        log_probabilities = []
+        for vote in range(votes):
+            logits = self.preprocessing.over_poses(self, self.sample(batch, vote))
+            log_probabilities.append(logits.log_softmax(1))
+        logits = torch.stack(log_probabilities).logsumexp(0)  # the log of the summed probabilities
         ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :3]
         losses = self._cross_entropy(logits, batch.labels)
-        return list(map(Prediction, batch.labels.tolist(), ranked.tolist(), losses.tolist()))
+        rows = zip(batch.labels.tolist(), ranked.tolist(), losses.tolist(), strict=True)
+        return [Prediction(*row) for row in rows]
 
     def summarise(self, results: list[Prediction]) -> dict[str, float]:
-        truth, ranked, losses, are_unknown = map(np.array, zip(*results, strict=True))
-        scores = {**metrics.accuracies(truth, ranked), "loss": float(losses.mean())}
-        return scores if self._unknown is None else scores | {"unknown": float(are_unknown.mean())}
+        truth = np.array([result.label for result in results])
+        ranked = np.array([result.ranked for result in results])
+        scores = metrics.accuracies(truth, ranked)
+        scores["loss"] = float(np.mean([result.loss for result in results]))
+        if self._unknown is not None:
+            scores["unknown"] = float(np.mean([result.is_unknown for result in results]))
+        return scores
 
     def class_table(self) -> Rows:
         table = self._class_scores()
         return table if len(table) <= 1 + _MOST_PRINTED_CLASSES else []
 
-    def _counts(self) -> np.ndarray:
-        truth, ranked, *_ = map(np.array, zip(*self.results, strict=True))
-        return metrics.confusion_matrix(truth, ranked[:, 0], len(self.manifest.class_names))
+    def _confusion_matrix(self) -> np.ndarray:
+        truth = np.array([result.label for result in self.results])
+        predicted = np.array([result.ranked[0] for result in self.results])
+        return metrics.confusion_matrix(truth, predicted, len(self.manifest.class_names))
 
     def _class_scores(self) -> Rows:
         """Of the classes that occur or are predicted. A class's accuracy is its recall."""
-        counts = self._counts()
-        scores, occurs = metrics.class_scores(counts), counts.sum(0) + counts.sum(1) > 0
-        columns = {"class": self.manifest.class_names, "clouds": counts.sum(1)}
-        columns |= {"correct": counts.diagonal(), "accuracy": scores["recall"]}
-        columns |= {name: scores[name] for name in ("precision", "recall", "f1")}
-        columns["95% interval"] = [*map(metrics.interval_text, scores["recall"], counts.sum(1))]
-        return [tuple(columns), *compress(zip(*columns.values(), strict=True), occurs)]
+        counts = self._confusion_matrix()
+        scores = metrics.class_scores(counts)
+        rows: list[tuple[object, ...]] = [(*_CLASS_COLUMNS, "95% interval")]
+        for label, name in enumerate(self.manifest.class_names):
+            clouds = counts[label].sum()
+            if not clouds and not counts[:, label].any():
+                continue
+            correct = counts[label, label]
+            recall = scores["recall"][label]
+            precision = scores["precision"][label]
+            f1 = scores["f1"][label]
+            interval = metrics.interval_text(recall, clouds)
+            rows.append((name, clouds, correct, recall, precision, recall, f1, interval))
+        return rows
 
-    def write_details(self, folder: Path, evaluated: CloudSet) -> None:
+    def write_details(self, folder: Path, evaluated: Any) -> None:
         names = self.manifest.class_names
         write_csv(folder / "per_class.csv", self._class_scores())
-        mistakes = [
-            (*evaluated.source(index), names[label], names[ranked[0]])
-            for index, (label, ranked, *_) in enumerate(self.results)
-            if ranked[0] != label
-        ]
-        write_csv(
-            folder / "misclassified.csv", [("file", "cloud", "class", "predicted"), *mistakes]
-        )
-        with replacing(folder / "confusion_matrix.png") as draft:
-            metrics.save_confusion_matrix(self._counts(), names, draft)
+        mistakes: list[tuple[object, ...]] = [("file", "cloud", "class", "predicted")]
+        for index, result in enumerate(self.results):
+            predicted = result.ranked[0]
+            if predicted != result.label:
+                file, cloud = source_of(evaluated, index)
+                mistakes.append((file, cloud, names[result.label], names[predicted]))
+        write_csv(folder / "misclassified.csv", mistakes)
+        with replacing(folder / "confusion_matrix.png") as temp_path:
+            metrics.save_confusion_matrix(self._confusion_matrix(), names, temp_path)

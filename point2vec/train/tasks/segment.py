@@ -1,5 +1,6 @@
 """Part segmentation: a label for each point."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,16 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from point2vec.cloud import Parts
 from point2vec.data.batches import Batch
-from point2vec.data.preprocessing import Preprocessing
+from point2vec.data.items import prepared_batch
 from point2vec.evaluation import metrics
-from point2vec.model.manifest import Manifest
-from point2vec.nn.heads import Segmenter
+from point2vec.nn.heads import Segmenter, SegmenterConfig
 from point2vec.ops import take
-from point2vec.train.config_schema import SegmentConfig
-from point2vec.train.optimizer import Optimization
-from point2vec.train.tasks.base import FineTune, Labels
+from point2vec.train.tasks.blueprint import Blueprint, Labels
+from point2vec.train.tasks.fine_tune import FineTune
 from point2vec.utils.errors import require
 from point2vec.utils.files import write_csv
 
@@ -30,89 +28,141 @@ class ShapeScore(NamedTuple):
     loss: float
 
 
-class Segment(FineTune[SegmentConfig, ShapeScore]):
-    """Learns a part for each point. Build it with `from_config`."""
-
+class Segment(FineTune[ShapeScore]):
     name = "segment"
     best_by = "val_instance_miou"
-
     head: Segmenter
 
-    @staticmethod
-    def labels_to_learn(how: Preprocessing, names: tuple[str, ...], parts: Parts | None) -> Labels:
-        require(
-            parts is not None,
-            "Segmentation needs a label for each point: use ShapeNetPart, or text files with "
-            "--data.label_column. In Python, give from_config `parts=` or `data=`.",
-        )
-        return names or ("object",), parts
-
     def __init__(
-        self, config: SegmentConfig, manifest: Manifest, optimization: Optimization
+        self,
+        *,
+        head: SegmenterConfig = SegmenterConfig(),
+        classes: int | list[str] | None = None,
+        parts: int | list[int] | list[list[int]] | None = None,
+        **settings: Any,
     ) -> None:
-        super().__init__(config, manifest, optimization)
-        self.parts = manifest.parts or ()
-        self.compares_clouds = self.head.category is not None
-        # The head reads some blocks' outputs only, and DDP must not wait for what comes after.
-        read = self.encoder.blocks[: max(self.head.layers) + 1]
-        used = {weight for block in read for weight in block.parameters()}
-        for weight in set(self.encoder.transformer.parameters()) - used:
-            weight.requires_grad_(False)
+        """Learns a part for each point.
 
-    def check_labels(self, batch: Batch) -> None:
-        if len(self.parts) > 1:
-            self.require_classes(batch)
-        require(batch.whole, "Each cloud needs a label for each point, as in (cloud, parts).")
-        for cloud, category in zip(batch.whole, self._categories(batch).tolist(), strict=True):
-            strange = np.setdiff1d(np.asarray(cloud.parts), self.parts[category]).tolist()
-            require(
-                not strange,
-                f"A cloud has the part labels {strange}, but its category's are "
-                f"{list(self.parts[category])}.",
-            )
+        Args:
+            head: The network that gives each point its part.
+            classes: The categories' number or names, for data that does not tell them.
+            parts: The part labels, likewise: a number, a list, or a list for each category.
+        """
+        super().__init__(**settings)
+        require(not self.config.augment.clutter, "model.augment.clutter would belong to no part.")
+        self.config.head = head
+        self.config.classes = classes
+        self.config.parts = parts
+        self.take_labels(classes, parts)
+        self.build()
 
-    def _categories(self, batch: Batch) -> Tensor:
-        return batch.labels if len(self.parts) > 1 else torch.zeros_like(batch.labels)
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        assert batch.parts is not None
+        rows = self.draw_rows(batch)
+        points = self.augment(take(batch.inputs(self.preprocessing), rows))
+        logits = self.training_forward(self, points, self._categories(batch))  # `forward`
+        loss = self._cross_entropy(logits.flatten(0, 1), take(batch.parts, rows).flatten())
+        self.log_means(train_loss=loss)
+        return loss
 
     def forward(self, points: Tensor, categories: Tensor) -> Tensor:
         return self.head(self.encoder, points, categories).float()
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        assert batch.parts is not None
-        index = self.draw_rows(batch)
-        points = self.augment(take(batch.inputs(self.preprocessing), index))
-        logits = self.training_forward(self, points, self._categories(batch)).flatten(0, 1)
-        return {"train_loss": self._loss(logits, take(batch.parts, index).flatten())}
+    def _categories(self, batch: Batch) -> Tensor:
+        return batch.labels if len(self.parts) > 1 else torch.zeros_like(batch.labels)
 
-    def _loss(self, logits: Tensor, parts: Tensor) -> Tensor:
+    def _cross_entropy(self, logits: Tensor, parts: Tensor) -> Tensor:
         return F.cross_entropy(logits, torch.searchsorted(self.head.labels, parts))
 
-    def evaluate(self, batch: Batch, seed: int) -> list[ShapeScore]:
-        """Score every point of each shape, also those that the encoder's sample left out."""
-        how, categories = self.preprocessing, self._categories(batch)
-        points, frame = how.sample(batch.inputs(how))
-        scores = []
-        for row, category in enumerate(categories.tolist()):
-            truth = np.array(batch.whole[row].parts, np.int64)
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> list[Tensor]:
+        """Each cloud's logits (N, labels), for all of its points and the sorted part labels.
+
+        The parts of other categories get minus infinity.
+        """
+        if len(self.parts) > 1:
+            self.require_classes(batch)
+        predictions = []
+        categories = self._categories(batch).tolist()
+        for logits, category in zip(self._logits_of_every_point(batch), categories, strict=True):
+            predictions.append(logits.where(self.head.allowed[category], -torch.inf))
+        return predictions
+
+    def _logits_of_every_point(self, batch: Batch) -> Iterable[Tensor]:
+        """Also of the points that the encoder's sample leaves out."""
+        preprocessing = self.preprocessing
+        points, frame = preprocessing.sample(batch.inputs(preprocessing))
+        for row, category in enumerate(self._categories(batch).tolist()):
             queries = torch.from_numpy(batch.whole[row].points).to(self.device)
             queries = (queries - frame.centre[row]) / frame.radius[row]
-            compute = partial(self.head.logits_of, self.encoder, category)
-            logits = how.over_poses(compute, points[row, None], queries)
+            classify = partial(self.head.logits_of, self.encoder, category)
+            yield preprocessing.over_poses(classify, points[row, None], queries)
+
+    @property
+    def collate(self) -> Callable[[Iterable[Any]], Batch]:
+        return partial(prepared_batch, self.preprocessing, keep_whole=True)
+
+    def labels_to_learn(self, blueprint: Blueprint) -> Labels:
+        require(
+            blueprint.parts is not None,
+            "Segmentation needs a label for each point: use ShapeNetPart, or text files with "
+            "--data.label_column. With a DataModule of your own, give --model.parts. In Python, "
+            "give from_config `parts=` or `data=`.",
+        )
+        return blueprint.class_names or ("object",), blueprint.parts
+
+    def build_extras(self) -> None:
+        super().build_extras()
+        self.parts = self.manifest.parts or ()
+        self.compares_clouds = self.head.category is not None
+        # The head reads some blocks' outputs only, and DDP must not wait for what comes after.
+        unused = set(self.encoder.transformer.parameters())
+        for block in self.encoder.blocks[: max(self.head.layers) + 1]:
+            unused -= set(block.parameters())
+        for weight in unused:
+            weight.requires_grad_(False)
+
+    def check_labels(self, batch: Batch) -> None:
+        super().check_labels(batch)
+        if len(self.parts) > 1:
+            self.require_classes(batch)
+        require(
+            batch.parts is not None,
+            "Each cloud needs a label for each point, as in (cloud, parts).",
+        )
+        for cloud, category in zip(batch.whole, self._categories(batch).tolist(), strict=True):
+            allowed = list(self.parts[category])
+            strange = np.setdiff1d(np.asarray(cloud.parts), allowed).tolist()
+            require(
+                not strange,
+                f"A cloud has the part labels {strange}, but its category's are {allowed}.",
+            )
+
+    def evaluate(self, batch: Batch, seed: int) -> list[ShapeScore]:
+        categories = self._categories(batch).tolist()
+        scores = []
+        for row, logits in enumerate(self._logits_of_every_point(batch)):
+            category = categories[row]
+            truth = np.array(batch.whole[row].parts, np.int64)
             predicted = self.head.best_labels(logits, category).cpu().numpy()
             iou = metrics.shape_iou(truth, predicted, self.parts[category])
-            loss = self._loss(logits.float(), torch.from_numpy(truth).to(self.device)).item()
-            scores.append(ShapeScore(category, iou, (predicted == truth).mean(), loss))
+            accuracy = (predicted == truth).mean()
+            loss = self._cross_entropy(logits.float(), torch.from_numpy(truth).to(self.device))
+            scores.append(ShapeScore(category, iou, accuracy, loss.item()))
         return scores
 
     def summarise(self, results: list[ShapeScore]) -> dict[str, float]:
-        categories, ious, accuracies, losses = map(np.array, zip(*results, strict=True))
-        others = {"point_acc": float(accuracies.mean()), "loss": float(losses.mean())}
-        return metrics.mean_ious(ious, categories) | others
+        categories = np.array([result.category for result in results])
+        ious = np.array([result.iou for result in results])
+        scores = metrics.mean_ious(ious, categories)
+        scores["point_acc"] = float(np.mean([result.accuracy for result in results]))
+        scores["loss"] = float(np.mean([result.loss for result in results]))
+        return scores
 
     def write_details(self, folder: Path, evaluated: Any) -> None:
-        categories, ious, _, _ = map(np.array, zip(*self.results, strict=True))
-        rows = [
-            (self.manifest.class_names[category], (categories == category).sum(), iou)
-            for category, iou in metrics.class_means(ious, categories).items()
-        ]
-        write_csv(folder / "per_class.csv", [("category", "shapes", "miou"), *rows])
+        categories = np.array([result.category for result in self.results])
+        ious = np.array([result.iou for result in self.results])
+        rows: list[tuple[object, ...]] = [("category", "shapes", "miou")]
+        for category, iou in metrics.class_means(ious, categories).items():
+            shapes = (categories == category).sum()
+            rows.append((self.manifest.class_names[category], shapes, iou))
+        write_csv(folder / "per_class.csv", rows)

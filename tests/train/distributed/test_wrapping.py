@@ -64,7 +64,7 @@ class Step(torch.nn.Module):
 
     def forward(self, batch):
         torch.manual_seed(1)
-        return self.task.losses(batch)["train_loss"]
+        return self.task.compute_losses(batch)["train_loss"]
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ def test_a_step_never_waits_for_the_gpu(recipe):
         for mode in ("default", "error"):  # the first step checks the kernels, and may wait
             torch.cuda.set_sync_debug_mode(mode)
             with torch.autocast("cuda", torch.bfloat16):
-                loss = task.losses(batch)["train_loss"]
+                loss = task.compute_losses(batch)["train_loss"]
             loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

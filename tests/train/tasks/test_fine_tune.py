@@ -7,9 +7,9 @@ import torch
 
 import point2vec
 from point2vec.evaluation.metrics import shape_iou
-from point2vec.train.config import Settings
 from tests.support import folders
 from tests.support.runs import Run, cli, fit, refused, spy, tiny
+from tests.support.settings import parsed
 
 
 def evaluate(root, checkpoint, *flags):
@@ -132,8 +132,8 @@ def test_a_published_classifier_is_tested_directly(tmp_path, published):
 )
 def test_the_papers_recipes_do_not_inherit_the_stray_filter(config):
     start = "--model.pretrained_ckpt_path", "point2vec-small"
-    assert Settings("fit", ["--task", "classify", *start]).data_config.drop_strays
-    assert Settings("fit", ["-c", config, *start]).data_config.drop_strays is False
+    assert parsed("fit", ["--task", "classify", *start]).data_config.drop_strays
+    assert parsed("fit", ["-c", config, *start]).data_config.drop_strays is False
 
 
 @pytest.mark.parametrize(("write", "drops"), [(folders.fewshot, False), (folders.own_folder, True)])

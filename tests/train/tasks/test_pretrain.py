@@ -4,10 +4,9 @@ from pytorch_lightning.plugins import MixedPrecision
 
 import point2vec
 from point2vec import Point2VecWarning
-from point2vec.train.fit import build_task, open_data
 from point2vec.train.trainer import Trainer
 from tests.support.runs import Run, fit, refused, spy, tiny
-from tests.support.tasks import settings_of
+from tests.support.tasks import task_and_data
 
 
 def test_the_log_has_the_loss_rate_decay_throughput_and_health(tmp_path):
@@ -33,8 +32,7 @@ def test_the_first_step_copies_the_student_and_the_second_averages(tmp_path):
 @pytest.mark.parametrize("clip", [None, 1.0], ids=["fused", "clipped"])
 def test_the_teacher_moves_once_for_each_real_step(clip):
     """7 batches, accumulation 2 and one overflow are 3 real steps."""
-    settings = settings_of("pretrain", "--data.batch_size", 2)
-    task, data = build_task(settings, open_data(settings), seed=0)
+    task, data = task_and_data("pretrain", "--data.batch_size", 2)
     task.encoder.position.fc1.bias.register_hook(
         lambda grad: grad * (torch.inf if task.global_step == 1 else 1)
     )

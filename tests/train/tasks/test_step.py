@@ -8,7 +8,7 @@ from pytorch_lightning import Trainer
 from torch.testing import assert_close
 
 from point2vec.nn.fast import layers
-from point2vec.train.optimizer import Muon
+from point2vec.train.muon import Muon
 from point2vec.train.schedule import Plan
 from tests.support.host_copies import HostCopyError, without_host_copies
 from tests.support.runs import fit, refused, tiny
@@ -27,7 +27,7 @@ def trainable(task):
 
 def loss_of(task, batch):
     torch.manual_seed(1)
-    return task.losses(batch)["train_loss"]
+    return task.compute_losses(batch)["train_loss"]
 
 
 @every_task
@@ -106,7 +106,7 @@ def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch
         type(task).forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
     )
     assert_close(loss_of(task, batch), expected, rtol=1e-4, atol=1e-5)
-    task.losses(batch._replace(points=batch.points[:, :900], lengths=batch.lengths - 124))
+    task.compute_losses(batch._replace(points=batch.points[:, :900], lengths=batch.lengths - 124))
     assert len(graphs) == 1
     assert "point2vec.knn" in graphs[0].code
 

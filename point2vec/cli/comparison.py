@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from point2vec.cli.tasks import with_defaults
 from point2vec.model.loading import load_restricted
 from point2vec.model.manifest import RUN_KEY
 from point2vec.train.config_files import read_config
-from point2vec.train.config_layers import PRETRAINED, recipe
-from point2vec.train.config_schema import Flat, with_defaults
+from point2vec.train.config_keys import PRETRAINED, dotted_settings, recipe
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import UserError, did_you_mean, require
-from point2vec.utils.settings import flatten
+from point2vec.utils.settings import Flat
 
 _CONFIG = "config.yaml"
 SEED = "seed_everything"
@@ -73,7 +73,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def read_settings(folder: Path) -> Flat:
-    return flatten(read_config(folder / _CONFIG))
+    return dotted_settings(read_config(folder / _CONFIG))
 
 
 def read_summary(folder: Path) -> RunSummary:
@@ -179,7 +179,7 @@ def _settings_that_count(run: RunSummary) -> Flat:
 def _counted(settings: Flat) -> Flat:
     counted = with_defaults(recipe(settings))
     counted |= {key: settings[key] for key in (*_ALSO_COUNTED, "checkpoint") if key in settings}
-    if counted["data.batch_size"]:  # the global batch then depends on them
+    if counted.get("data.batch_size"):  # the global batch then depends on them
         counted |= {key: settings.get(key) for key in ("trainer.devices", "trainer.num_nodes")}
     return {key: value for key, value in counted.items() if key not in _WITHOUT_EFFECT}
 
@@ -196,7 +196,7 @@ def _label(groups: list[SeedGroup]) -> None:
         for key in differing:
             settings = group.runs[0].settings if key == PRETRAINED else group.settings
             group.label[_shortest_name(key, differing)] = _shown(settings.get(key))
-    states = {(group.settings["data.data_dir"], group.runs[0].data) for group in groups}
+    states = {(group.settings.get("data.data_dir"), group.runs[0].data) for group in groups}
     if len({state for state in states if state[1]}) > len({folder for folder, _ in states}):
         for group in groups:  # a folder has changed between runs
             group.label["data"] = _shown(group.runs[0].data)
