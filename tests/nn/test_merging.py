@@ -18,6 +18,8 @@ from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.base import View
 from point2vec.objectives.teacher import TargetConfig, Targets
 from point2vec.plugins import Encoder, EncoderConfig, Layers
+from tests.support import scenes
+from tests.support.runs import fit
 from tests.support.scripts import ITEMS, loader, ragged, stock_trainer, tiny_task
 
 SIZES = {"num_patches": 8, "patch_size": 8, "dim": 16}
@@ -177,3 +179,14 @@ def test_any_number_of_patches_can_be_grouped():
     points = torch.randn(2, 40, 3)
     for encoder in (dropping, PointM2ae(MERGING)):
         assert encoder.group(points, num_patches=12).offsets.shape == (2, 12, 8, 3)
+
+
+@pytest.mark.slow
+def test_a_scene_head_trains_and_each_point_gets_a_class_and_features(workdir, tiles):
+    flags = "--model.encoder.name", "examples.point_m2ae.PointM2ae", "--data.channels", "[]"
+    flags += "--data.data_dir", tiles, "--trainer.max_steps", 2, "--trainer.limit_val_batches", 0
+    run = fit("runs", "segment_scenes", "--data.classes", scenes.CLASSES, *flags)
+    model = point2vec.load(run.last, encoder=PointM2ae)
+    scan = scenes.scene(0, 12)
+    assert model.segment(scan).shape == (len(scan.points),)
+    assert model.embed_points(scan).shape == (len(scan.points), 16)
