@@ -1,6 +1,7 @@
 """What objectives and heads may ask of an encoder, and the paper's encoder."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from point2vec import ops
 from point2vec.nn.fast.pointnet import Folding
-from point2vec.nn.layout import Layout, measure_layout
+from point2vec.nn.layout import Layout, measure_layout, weights_behind
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import UserError, require
@@ -124,6 +125,10 @@ class Encoder(nn.Module):
 
     def measure_layout(self) -> Layout:
         return measure_layout(self)
+
+    def weights_behind(self, blocks: Sequence[int]) -> set[nn.Parameter]:
+        """The weights on which the outputs of these blocks depend."""
+        return weights_behind(self, blocks)
 
     def tokens_at(self, patches: Patches, index: Tensor, detached: Tensor | None = None) -> Tensor:
         """The tokens at `index` (B, I), followed by those at `detached`, which get no gradient."""
@@ -330,6 +335,13 @@ class TransformerEncoder(Encoder):
         dim = self.config.dim
         widths = [dim] * self.config.depth
         return Layout(dim, dim, widths, widths, merges=False)
+
+    def weights_behind(self, blocks: Sequence[int]) -> set[nn.Parameter]:
+        depth = max(blocks) + 1
+        weights: set[nn.Parameter] = set()
+        for module in (self.pointnet, self.position, *self.blocks[:depth]):
+            weights.update(module.parameters())
+        return weights
 
     def features_at(
         self, tokens: Tensor, positions: Tensor, centres: Tensor, index: Tensor

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from point2vec.nn.transformer import Layers
 from point2vec.utils.errors import require
@@ -36,32 +36,69 @@ def joined_width(widths: Sequence[int]) -> int:
 @torch.no_grad()
 def measure_layout(encoder: "Encoder") -> Layout:
     """Run a copy of the encoder, and refuse mistakes that would surface deep inside a head."""
-    config = encoder.config
+    name = encoder.config.name
     modules = dict(encoder.named_modules())
     require(
         "transformer.blocks" in modules,
-        f"{config.name} needs a module `self.transformer`, with its layers in a ModuleList "
-        "`blocks`.",
+        f"{name} needs a module `self.transformer`, with its layers in a ModuleList `blocks`.",
     )
-    encoder = copy.deepcopy(encoder).eval()
+    trial = _run_once(copy.deepcopy(encoder))
+    layers = trial.layers
+    _check_layers(layers, encoder, trial.centres)
+    merges = layers.centres is not None or bool(layers.block_centres)
+    return Layout(
+        token_width=trial.tokens.shape[-1],
+        position_width=trial.positions.shape[-1],
+        block_widths=_widths(layers.blocks),
+        mlp_widths=_widths(layers.mlps),
+        merges=merges,
+    )
+
+
+def _widths(outputs: list[Tensor]) -> list[int]:
+    return [output.shape[-1] for output in outputs]
+
+
+@torch.enable_grad()
+def weights_behind(encoder: "Encoder", blocks: Sequence[int]) -> set[nn.Parameter]:
+    """The encoder's weights on which the outputs of these blocks depend."""
+    twin = copy.deepcopy(encoder)
+    twin.requires_grad_(True)
+    twin.zero_grad()
+    outputs = _run_once(twin).layers.blocks
+    for block in blocks:
+        total = outputs[block].sum()
+        total.backward(retain_graph=True)
+
+    weights = set()
+    for name, weight in twin.named_parameters():
+        if weight.grad is not None:
+            weights.add(encoder.get_parameter(name))
+    return weights
+
+
+class _Trial(NamedTuple):
+    centres: Tensor
+    tokens: Tensor
+    positions: Tensor
+    layers: Layers
+
+
+def _run_once(encoder: "Encoder") -> _Trial:
+    """Run a copy of an encoder on two random clouds."""
+    config = encoder.config
     num_points = max(_TRIAL_POINTS, config.num_patches, config.patch_size)
+    num_columns = 3 + encoder.channel_columns
+    first_weight = next(encoder.parameters())
+    encoder.eval()
     with torch.random.fork_rng(devices=[]):  # the run's own random draws must not change
-        num_columns = 3 + encoder.channel_columns
-        points = torch.rand(2, num_points, num_columns)
+        points = torch.rand(2, num_points, num_columns, device="cpu")
+        points = points.to(first_weight.device)
         patches = encoder.group(points)
         tokens = encoder.tokenize(patches)
         positions = encoder.positions(patches.centres)
         layers = encoder.transform(tokens, positions)
-
-    _check_layers(layers, encoder, patches.centres)
-    merges = layers.centres is not None or bool(layers.block_centres)
-    return Layout(
-        token_width=tokens.shape[-1],
-        position_width=positions.shape[-1],
-        block_widths=[output.shape[-1] for output in layers.blocks],
-        mlp_widths=[output.shape[-1] for output in layers.mlps],
-        merges=merges,
-    )
+    return _Trial(patches.centres, tokens, positions, layers)
 
 
 def _check_layers(layers: Layers, encoder: "Encoder", patch_centres: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import point2vec
-from examples.dgcnn import Dgcnn, DgcnnConfig
+from examples.dgcnn import Dgcnn, DgcnnConfig, Graph
 from examples.point_m2ae import PointM2ae, PointM2aeConfig
 from point2vec import UserError
 from point2vec.nn.encoder import TransformerEncoder, TransformerEncoderConfig
@@ -125,6 +125,32 @@ def test_a_segmenter_reads_each_block_where_its_features_lie():
     merged = encoder(encoder.group(points)).final
     expected = nn.functional.layer_norm(merged, [16])
     assert_close(features[:, 1::2, 8:], expected, atol=1e-4, rtol=0)
+
+
+def test_a_segmenter_trains_every_weight_that_its_blocks_depend_on():
+    class Stem(Graph):
+        def __init__(self, dim):
+            super().__init__(dim, depth=3, neighbours=2)
+            self.stem = nn.Linear(dim, dim)
+
+        def forward(self, tokens, positions):
+            return super().forward(self.stem(tokens), positions)
+
+    class WithStem(Dgcnn):
+        def __init__(self, config):
+            super().__init__(config)
+            self.transformer = Stem(config.dim)
+
+    task = tiny_task("Segment", {"model.head.layers": [1]}, encoder=WithStem)
+    mixer = task.encoder.transformer
+    frozen = {weight for weight in task.parameters() if not weight.requires_grad}
+    assert frozen == {*mixer.blocks[2].parameters(), *mixer.norm.parameters()}
+
+
+def test_our_encoder_knows_what_a_trial_run_would_find():
+    encoder = TransformerEncoder(TransformerEncoderConfig(**SIZES, depth=3, heads=2))
+    assert encoder.measure_layout() == Encoder.measure_layout(encoder)
+    assert encoder.weights_behind([1, 0]) == Encoder.weights_behind(encoder, [1, 0])
 
 
 @pytest.mark.parametrize("kind", ["Classify", "Segment"])

@@ -116,8 +116,7 @@ class Segment(FineTune[ShapeScore]):
         self.compares_clouds = self.head.category is not None
         # The head reads some blocks' outputs only, and DDP must not wait for what comes after.
         unused = set(self.encoder.transformer.parameters())
-        for block in self.encoder.blocks[: max(self.head.layers) + 1]:
-            unused -= set(block.parameters())
+        unused -= self.encoder.weights_behind(self.head.layers)
         for weight in unused:
             weight.requires_grad_(False)
 
