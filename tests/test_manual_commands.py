@@ -164,6 +164,7 @@ def test_extending(objects, monkeypatch):
     losses = trained.column("train_loss")
     assert losses[-1] < losses[0]
     assert len(trained.column("train_accuracy")) == len(losses)
+    assert 0 <= trained.column("val_accuracy")[-1] <= 1
 
     encoder = module.Small(module.Small.Config(num_patches=8, patch_size=8, dim=16))
     points = torch.randn(2, 64, 3)

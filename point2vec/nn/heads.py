@@ -90,11 +90,11 @@ class Classifier(nn.Module):
         return embeddings, early_embeddings
 
     def _pool_layer(self, features: Tensor, sizes: Tensor) -> Tensor:
-        first_patch = 1 if "token" in self.pooling else 0
-        patch_features = features[:, first_patch:]
         parts = []
+        patch_features = features
         if "token" in self.pooling:
             parts.append(features[:, 0])
+            patch_features = features[:, 1:]
         if "max" in self.pooling:
             parts.append(patch_features.amax(1))
         if "mean" in self.pooling:
@@ -283,11 +283,13 @@ class Segmenter(nn.Module):
         batch_shape = queries.shape[:2]
         x = interpolate(shapes.centres, shapes.features, queries)
         x = torch.cat([queries, x], dim=-1)
-        x = self.point_layers(x.flatten(0, 1))
+        x = x.flatten(0, 1)  # BatchNorm takes (rows, channels)
+        x = self.point_layers(x)
         x = x.unflatten(0, batch_shape)
         summary = shapes.summary[:, None]  # the same for each query
         x = joined_linear(self.merge, x, summary)
-        logits = self.part_layers(x.flatten(0, 1))
+        x = x.flatten(0, 1)
+        logits = self.part_layers(x)
         return logits.unflatten(0, batch_shape)
 
     def logits_of(self, encoder: Encoder, category: int, points: Tensor, queries: Tensor) -> Tensor:
@@ -296,7 +298,8 @@ class Segmenter(nn.Module):
         shape = self.describe(encoder, points, categories)
 
         def classify_piece(piece: Tensor) -> Tensor:
-            return self.classify(shape, piece[None])[0]
+            logits = self.classify(shape, piece[None])
+            return logits[0]
 
         return in_pieces(classify_piece, queries)
 

@@ -87,10 +87,11 @@ class Targets(nn.Module):
         depth = len(layout.block_widths)
         upper_half = range(depth // 2, depth)
         self.layers = config.layers or upper_half
-        require(
-            all(0 <= layer < depth for layer in self.layers),
-            f"model.objective.target.layers must lie between 0 and {depth - 1}.",
-        )
+        for layer in self.layers:
+            require(
+                0 <= layer < depth,
+                f"model.objective.target.layers must lie between 0 and {depth - 1}.",
+            )
         all_widths = layout.block_widths
         if config.part == "mlp":
             all_widths = layout.mlp_widths

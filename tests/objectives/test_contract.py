@@ -58,6 +58,7 @@ def test_dino_with_an_encoder_that_merges_patches_resumes_exactly(tmp_path, devi
     whole = fit_on(devices, tmp_path / "whole", *settings)
     temperatures = whole.column("train_teacher_temperature")
     assert temperatures == pytest.approx([0.03, 0.0433, 0.05, 0.05, 0.05], abs=1e-4)
+    assert len(whole.column("val_koleo")) == 1
 
     stopping = tiny(tmp_path / "stopped", *settings, *spy("Signal", step=1))
     cli_on(devices, tmp_path / "stopped", *stopping, code=143)
