@@ -130,6 +130,23 @@ def test_training(workdir, pretrained):
     assert sorted("torch.optim.SGD" in config for config in configs) == [False, True]
 
 
+def test_lightning(workdir):
+    Path("examples").symlink_to(REPOSITORY / "examples")
+
+    def shortened(command, *flags):
+        if command == "fit":
+            flags += "--trainer.max_steps", 2, "--data.probes", "[]"
+            if not any("examples" in str(flag) for flag in flags):
+                flags += "--data.data_dir", "generated:3"
+            cli(command, *flags)
+        else:
+            with mock.patch.object(sys, "argv", [command, *flags]):
+                runpy.run_path(command, run_name="__main__")
+
+    run_commands("docs/lightning.md", shortened)
+    assert len(list(Path("runs").glob("*/checkpoints/last.ckpt"))) == 4
+
+
 def test_commands(objects, classifier, segmenter):
     shutil.copy("objects/chair/0.xyz", "query.xyz")
     shutil.copy(scenes.write(Path("tiles/a.laz"), scenes.scene()), "tile.laz")

@@ -158,3 +158,23 @@ class Poison(Callback):
     def on_train_batch_start(self, trainer, task, *_):
         if trainer.global_step == self.step:
             task.encoder.position.fc2.bias.data.fill_(torch.nan)
+
+
+class Shards(Callback):
+    """Saves the shards that each rank has read, its steps and its peak memory, as <rank>.json."""
+
+    def __init__(self, folder: str):
+        self.folder, self.shards = Path(folder), []
+
+    def on_train_batch_start(self, trainer, task, batch, index):
+        self.shards += batch.extras["shard"].tolist()
+
+    def on_train_end(self, trainer, task):
+        report = {"shards": self.shards, "steps": trainer.global_step}
+        report["megabytes"] = psutil.Process().memory_info().rss / 1e6
+        (self.folder / f"{trainer.global_rank}.json").write_text(json.dumps(report))
+
+
+class StopAtOnce(Callback):
+    def on_train_batch_start(self, *_):
+        sys.exit("about to train")

@@ -1,7 +1,7 @@
 """What the training of all tasks shares: the batch, the schedule, the optimizer and evaluation."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -174,7 +174,7 @@ class Task(BuildableTask, Generic[Result]):
             "This task has an optimizer of your choice, whose rate is optimizer.lr.",
         )
         self.config.optimizer = replace(self.config.optimizer, lr=float(rate))
-        self.hparams["optimizer"]["lr"] = float(rate)
+        self.hparams["optimizer"] = asdict(self.config.optimizer)
 
     # Training
 

@@ -338,9 +338,9 @@ class BuildableTask(LightningModule):
     def stored_settings(self) -> Flat:
         """Ours, and those that a subclass has kept with `save_hyperparameters`."""
         arguments = self._config_as_dict()
-        parameters = constructor_parameters(type(self))
+        further = constructor_parameters(type(self)).keys() - {"_blueprint", *arguments}
         for name, value in self.hparams.items():
-            if name in parameters and name not in arguments and _is_json(_as_data(value)):
+            if name in further and _is_json(_as_data(value)):
                 arguments[name] = _as_data(value)
         stock_classes = dict.fromkeys(STOCK_CLASSES) | self.blueprint.stock_classes
         return flatten({"task": self.name, "model": arguments, **stock_classes})
