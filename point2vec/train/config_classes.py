@@ -117,6 +117,9 @@ class Classes:
                 below = without_settings(below, group, names_under(below, group))
             else:
                 dropped = self.settings_of(group, old, below) - self.settings_of(group, new, below)
+                if group == "data":  # to another class, null need not mean the default
+                    names = names_under(below, group)
+                    dropped |= {name for name in names if below.get(f"data.{name}", 0) is None}
                 below = without_settings(below, group, dropped)
         return below
 

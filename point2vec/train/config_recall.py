@@ -67,6 +67,8 @@ def _with_users_class(
             f"trust that class, name it: --{group} {shlex.quote(str(saved))}."
         )
     known = classes.settings_of(group, current, {"task": checkpoint.manifest.task})
+    if group == "data" and None in (saved, current):  # the manifest has what the model needs
+        known = {"probes"}
     settings = without_settings(settings, group, names_under(settings, group) - known)
     if current is None:
         return settings

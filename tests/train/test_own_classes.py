@@ -97,6 +97,19 @@ def test_a_subclass_of_our_datamodule_keeps_our_settings(tmp_path):
     assert point2vec.load(run.last).manifest.preprocessing.up_axis == "z"
 
 
+def test_a_run_of_our_datamodule_is_validated_and_repeated_with_a_users(pretrained):
+    saved = pretrained.parents[1] / "config.yaml"
+    for source in (["--ckpt_path", pretrained], ["-c", saved]):
+        settings = parsed("validate", [*source, *BOXES[:2]])
+        assert settings.data_arguments() == {"count": 256, "batch_size": 16}
+
+
+def test_loading_obeys_another_number_of_points(pretrained):
+    for change in ({"num_points": 32}, {"overrides": {"model.num_points": 32}}):
+        task = point2vec.Pretrain.load_from_checkpoint(pretrained, **change)
+        assert task.to_model().preprocess(ragged(1)).shape == (1, 32, 3)
+
+
 def test_the_models_data_settings_hold_beside_any_datamodule():
     settings = parsed("fit", ["-c", "demo", *BOXES, "--data.up_axis", "z"])
     assert settings.data_arguments() == {"count": 16, "batch_size": 4}

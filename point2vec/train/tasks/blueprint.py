@@ -29,10 +29,8 @@ class Blueprint:
     layers: tuple[int, ...] | None = None  # that the head reads, in a model from `probe --layers`
 
 
-def default_blueprint(num_points: int | None, pretrained: ModelFile | None) -> Blueprint:
+def default_blueprint(pretrained: ModelFile | None) -> Blueprint:
     preprocessing = Preprocessing() if pretrained is None else pretrained.manifest.preprocessing
-    if num_points is not None:
-        preprocessing = replace(preprocessing, num_points=num_points)
     return Blueprint(preprocessing, pretrained=pretrained)
 
 

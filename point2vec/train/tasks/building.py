@@ -90,7 +90,10 @@ class BuildableTask(LightningModule):
             if pretrained is not None:
                 encoder = encoder_for(pretrained, encoder)
                 require_same_encoder(pretrained, encoder)
-            _blueprint = default_blueprint(num_points, pretrained)
+            _blueprint = default_blueprint(pretrained)
+        if num_points is not None:
+            preprocessing = replace(_blueprint.preprocessing, num_points=num_points)
+            _blueprint = replace(_blueprint, preprocessing=preprocessing)
         self.blueprint = _blueprint
         self.config = SimpleNamespace(
             num_points=_blueprint.preprocessing.num_points,
@@ -343,7 +346,8 @@ class BuildableTask(LightningModule):
             if name in further and _is_json(_as_data(value)):
                 arguments[name] = _as_data(value)
         stock_classes = dict.fromkeys(STOCK_CLASSES) | self.blueprint.stock_classes
-        return flatten({"task": self.name, "model": arguments, **stock_classes})
+        settings = flatten({"task": self.name, "model": arguments, **stock_classes})
+        return json.loads(json.dumps(settings))  # with lists for tuples, which YAML would tag
 
     @property
     def hparams_initial(self) -> AttributeDict:
