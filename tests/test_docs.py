@@ -1,11 +1,13 @@
 """The manual's links and names lead somewhere. test_manual_commands.py runs its examples."""
 
 import doctest
+import importlib
 import re
+from operator import attrgetter
 
 import pytest
 
-from point2vec import ops
+from point2vec import Pretrain, ops
 from point2vec.train import schedule
 from tests.support.manual import PAGES
 from tests.support.runs import REPOSITORY
@@ -59,6 +61,22 @@ def test_the_architecture_names_what_is_there():
     words = set(re.findall(r"\w+", " ".join(source.read_text() for source in sources)))
     names = re.findall(r"`([\w.]+)[`(]", page.partition("## The layers")[0])
     assert [name for name in names if not words.issuperset(name.split("."))] == []
+
+
+def test_the_method_page_leads_to_its_settings_and_code():
+    page = prose(REPOSITORY / "docs/method.md")
+    places = re.findall(r"`([\w.]+)` in \[?`([\w/]+)\.py`", page)
+    assert len(places) >= 9
+    for name, file in places:
+        module = importlib.import_module("point2vec." + file.replace("/", "."))
+        assert callable(attrgetter(name)(module))
+
+    key_cells = re.findall(r"^\|[^|]+\| (`[^|]+) \|.*\.py", page, re.MULTILINE)
+    keys = re.findall(r"`([\w.]+)`", " ".join(key_cells))
+    assert len(keys) >= 9
+    config = Pretrain.from_config("demo").config
+    for key in keys:
+        attrgetter(key)(config)  # raises if the key is unknown
 
 
 @pytest.mark.parametrize("module", [ops, schedule])

@@ -26,13 +26,14 @@ pytestmark = pytest.mark.slow
 
 SHORT = ["--trainer.max_steps", 2, "--trainer.limit_val_batches", 1, "--data.global_batch_size", 4]
 FEW_SHAPES = "generated:2"
+TOO_LARGE_TO_RUN = {"download", "fewshot", "pretrain", "finetune_modelnet40", "--trainer.devices"}
 
 
 def run(command, *flags):
     if command.startswith("scripts/"):
         with mock.patch.object(sys, "argv", [command, *flags]):
             runpy.run_path(str(REPOSITORY / command), run_name="__main__")
-    elif command == "download" or "--trainer.devices" in flags or "pretrain" in flags:
+    elif TOO_LARGE_TO_RUN & {command, *flags}:
         check(command, *flags)
     elif command == "fit":
         demo = ["--data.data_dir", FEW_SHAPES, "--data.probes", "[]"] if "demo" in flags else []
@@ -67,6 +68,13 @@ def write_objects(root, classes=folders.CLASSES, names=range(5)):
     return root
 
 
+def add_an_earlier_run(checkpoint):
+    """It stands in for a run that is only checked, so that `runs` and `last` name something."""
+    folder = Path("runs/20200101-000000-pretrain/checkpoints")
+    folder.mkdir(parents=True)
+    shutil.copy(checkpoint, folder / "last.ckpt")
+
+
 @pytest.fixture
 def objects(workdir):
     folders.write_cloud(workdir / "chair.xyz", folders.cloud(1, 0, 500))
@@ -80,11 +88,12 @@ def test_no_page_is_left_out():
 
 
 @pytest.mark.usefixtures("small_scans")
-def test_readme(objects, monkeypatch):
+def test_readme(objects, pretrained, monkeypatch):
+    add_an_earlier_run(pretrained)
     for seed, path in enumerate(["tiles/train/a.laz", "tiles/val/b.laz", "tile.laz"]):
         scenes.write(Path(path), scenes.scene(seed))
     run_commands("README.md", run)
-    assert Path("classified.laz").exists()
+    assert Path("adapted.laz").exists()
     assert run_examples("README.md", monkeypatch).vectors.shape == (1, 384)
     assert point2vec.load("mine.safetensors").task == "pretrain"
 
@@ -125,7 +134,8 @@ def test_data(objects, monkeypatch):
 
 
 def test_training(workdir, pretrained):
-    run_commands("docs/training.md", run, **{"runs/RUN/checkpoints/last.ckpt": pretrained})
+    add_an_earlier_run(pretrained)
+    run_commands("docs/training.md", run)
     configs = [path.read_text() for path in Path("runs").glob("*/config.yaml")]
     assert sorted("torch.optim.SGD" in config for config in configs) == [False, True]
 
@@ -151,7 +161,7 @@ def test_commands(objects, classifier, segmenter):
     shutil.copy("objects/chair/0.xyz", "query.xyz")
     shutil.copy(scenes.write(Path("tiles/a.laz"), scenes.scene()), "tile.laz")
     models = {"CKPT": classifier, "CLASSIFIER": classifier, "SEGMENTER": segmenter}
-    paths = {"FOLDER": objects, "PATH": "objects/chair", "TILES": "tiles", "generated:8": objects}
+    paths = {"FOLDER": objects, "PATH": "objects/chair", "generated:8": objects}
     run_commands("docs/commands.md", run, **models, **paths, **{"in 0 1 2": "in 0 1"})
     assert Path("nearest.png").exists()
     assert point2vec.load("probed.safetensors").class_names == sorted(folders.CLASSES)
