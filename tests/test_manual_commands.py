@@ -105,7 +105,7 @@ def test_objects(objects):
     Path("sizes.csv").write_text("\n".join(["file,height", *rows]))
     shutil.copy("mugs/0.xyz", "mug.xyz")
     run_commands("docs/objects.md", run)
-    assert Path("model.onnx").exists()
+    assert Path("heights.csv").exists()
     assert len(Path("labels/mug.xyz.labels.txt").read_text().split()) == 200
 
 
