@@ -52,7 +52,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may hold any character
-    warnings.formatwarning = _format_warning
     try:
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."
@@ -61,7 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         module = COMMANDS[name][0]
         has_trainer = module in ("fit", "evaluate", "fewshot")  # which handles signals itself
         with nullcontext() if has_trainer else _tidying_up_on_signals():
-            getattr(importlib.import_module(f"point2vec.cli.{module}"), f"run_{name}")(rest)
+            command = getattr(importlib.import_module(f"point2vec.cli.{module}"), f"run_{name}")
+            warnings.formatwarning = _format_warning  # after the imports, which set Lightning's
+            command(rest)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -68,7 +68,7 @@ class LinearProbes(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, task: Any, outputs: object, batch: object, batch_idx: int
     ) -> None:
-        if not trainer.limit_val_batches or has_validation_data(trainer):
+        if not self._configs or not trainer.limit_val_batches or has_validation_data(trainer):
             return
         if not is_last_step(trainer, task) and not _would_validate(trainer, task, batch_idx):
             return
@@ -139,7 +139,7 @@ def _embed(
 
 
 def probes_in(data: DataConfig) -> list[LinearProbes]:
-    """The callback for `data.probes`, unless none of those folders exists."""
+    """The callback for `data.probes`, on those of the folders that exist."""
     folders = []
     for name in data.probes:
         if name == data.data_dir:
@@ -153,7 +153,7 @@ def probes_in(data: DataConfig) -> list[LinearProbes]:
         else:
             remedy = how_to_get(config.root)
             warn(f"The probe on {name} is skipped: there is no such folder.{remedy}")
-    return [LinearProbes(*folders)] if folders else []
+    return [LinearProbes(*folders)] if data.probes else []
 
 
 def probes_of_the_data(trainer: Trainer) -> list[LinearProbes]:

@@ -71,5 +71,6 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, c
 
 
 def test_an_absent_probe_is_skipped_with_a_warning(tmp_path):
-    with pytest.warns(Point2VecWarning, match="probe on nowhere is skipped"):
+    with pytest.warns(Point2VecWarning, match="probe on nowhere is skipped") as caught:
         fit(tmp_path, "pretrain", "--data.probes", "[nowhere]", "--trainer.max_steps", 1)
+    assert sum("is skipped" in str(warning.message) for warning in caught) == 1
