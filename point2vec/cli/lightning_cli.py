@@ -135,6 +135,7 @@ class CLI(LightningCLI):
         arguments["plugins"] = plugins + _as_list(arguments["plugins"])
         if arguments["logger"] is not False:
             arguments["logger"] = [CsvLog(folder), *_as_list(arguments["logger"])]
+        arguments["enable_autolog_hparams"] = False  # `save_config` logs them all
         # Not the shared root, from which Lightning would resume any other SLURM job's file.
         arguments["default_root_dir"] = folder
         return Trainer(**arguments)

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from os import PathLike
 from typing import Any, Protocol, Self, cast
 
+from lightning_fabric.utilities.data import AttributeDict
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader
 
@@ -26,12 +27,12 @@ from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.manifest import Manifest
 from point2vec.model.seen import TrainingRecord
 from point2vec.nn.encoder import Encoder
-from point2vec.train.lightning_private import has_validation_loader
+from point2vec.train.lightning_private import has_validation_loader, log_hyperparameters
 from point2vec.train.schedule import Plan, count_batches
 from point2vec.train.trainer import callbacks_of
 from point2vec.utils.cpu import usable_cpus
 from point2vec.utils.errors import UserError, did_you_mean, require
-from point2vec.utils.settings import from_dict, frozen
+from point2vec.utils.settings import flatten, from_dict, frozen
 
 _REMEDY = "Build the task for this data, with from_config(..., data=datamodule)."
 _SETTINGS = {setting.name for setting in fields(DataConfig)}
@@ -93,6 +94,7 @@ class DataModule(LightningDataModule):
                 default the task's.
         """
         super().__init__()
+        log_hyperparameters(self)
         self._arrays: dict[str, Any] = {}
         if data is None or isinstance(data, str | PathLike):
             require(
@@ -108,6 +110,12 @@ class DataModule(LightningDataModule):
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
         self._opened: dict[tuple[Preprocessing, str], Splits[Any]] = {}
         self._training_loader: DataLoader[Batch] | None = None
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """What Lightning hands to its loggers."""
+        settings = flatten({"data": asdict(self.config)})
+        return AttributeDict(super().hparams_initial | settings)
 
     @classmethod
     def of_splits(cls, splits: Splits[Any], config: DataConfig, seed: int) -> Self:

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.connectors.data_connector import _request_dataloader
@@ -83,6 +83,11 @@ def build_ddp_on_the_steps_stream(trainer: Trainer) -> None:
 def _wrapped_in_ddp(strategy: DDPStrategy, model: LightningModule) -> DistributedDataParallel:
     devices = strategy.determine_ddp_device_ids()
     return DistributedDataParallel(model, device_ids=devices, **strategy._ddp_kwargs)
+
+
+def log_hyperparameters(module: LightningModule | LightningDataModule) -> None:
+    """Have a Trainer log its `hparams_initial`, without the rest of `save_hyperparameters`."""
+    module._log_hyperparams = True
 
 
 def ignore_stored_hyperparameters(task: type) -> None:

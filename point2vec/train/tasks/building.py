@@ -1,6 +1,7 @@
 """How a task is built from its arguments, from configs or from a checkpoint, and what it stores."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, is_dataclass, replace
 from os import PathLike
@@ -33,6 +34,7 @@ from point2vec.objectives.teacher import Teacher
 from point2vec.train.compiling import compiled
 from point2vec.train.config_keys import STOCK_CLASSES
 from point2vec.train.datamodule import DataModule
+from point2vec.train.lightning_private import log_hyperparameters
 from point2vec.train.optimizer import OptimizerConfig
 from point2vec.train.settings import Settings, require_same_encoder, settings_for_script
 from point2vec.train.tasks.blueprint import (
@@ -83,6 +85,7 @@ class BuildableTask(LightningModule):
             cuda_graphs: Replay the compiled step as CUDA graphs. It needs model.compile, and a GPU.
         """
         super().__init__()
+        log_hyperparameters(self)
         encoder = ENCODERS.named(encoder)
         self.awaits_data = _blueprint is None
         if _blueprint is None:
@@ -352,7 +355,10 @@ class BuildableTask(LightningModule):
     @property
     def hparams_initial(self) -> AttributeDict:
         """What Lightning hands to its loggers."""
-        return AttributeDict(self.stored_settings())
+        hparams = AttributeDict(self.stored_settings())
+        if "PL_GLOBAL_SEED" in os.environ:
+            hparams["seed_everything"] = int(os.environ["PL_GLOBAL_SEED"])
+        return hparams
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning would import the classes that these name, so the settings are stored as text.
