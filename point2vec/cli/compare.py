@@ -1,11 +1,21 @@
-"""A table and a plot of several runs. Runs that differ only in their seed give mean ± std."""
+"""A table and a plot of several runs. Runs that differ only in their seed give mean ± std.
 
+With probes or few-shot results among them, the table has a row for each pretrained model, and a
+column for each evaluation and data set.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from point2vec.cli import Parser
-from point2vec.cli import comparison as compare
+from point2vec.cli.comparison.curves import plotted_metrics, save_curves
+from point2vec.cli.comparison.lineage import Lineage
+from point2vec.cli.comparison.paper_table import PaperTable
+from point2vec.cli.comparison.results import BEST_ON_TEST, Result, find_results, read_result
+from point2vec.cli.comparison.run_table import choose_metrics, group_runs, run_table
 from point2vec.cli.files import Outputs, require_suffix
-from point2vec.utils.display import aligned, as_latex, as_markdown
+from point2vec.utils.display import Rows, aligned, as_latex, as_markdown
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv, write_text
 from point2vec.utils.runs import new_run_folder
@@ -16,9 +26,14 @@ _PICTURES = (".png", ".pdf", ".svg")
 
 def compare_parser() -> Parser:
     parser = Parser("compare", __doc__)
-    add = parser.add_argument
-    add("runs", type=Path, nargs="+", help="folders of fit, test or validate, or a folder of them")
-    add(
+    parser.add_argument(
+        "runs",
+        type=Path,
+        nargs="+",
+        help="folders of fit, test, validate or a CSVLogger, JSON files of probe or fewshot, "
+        "or a folder of them",
+    )
+    parser.add_argument(
         "-o",
         "--output",
         type=Path,
@@ -29,42 +44,74 @@ def compare_parser() -> Parser:
         help="write the table to a .md, .tex, .csv or .txt, and the curves to a .png, .pdf or .svg "
         "(default: files in a new folder under runs)",
     )
-    add("--metrics", nargs="+", metavar="NAME", help="columns of metrics.csv (default: the scores)")
+    parser.add_argument(
+        "--metrics", nargs="+", metavar="NAME", help="scores, or columns of metrics.csv"
+    )
+    parser.add_argument(
+        "--by_model",
+        action="store_true",
+        help="a row for each pretrained model, even without probes or few-shot results",
+    )
     parser.add_shared("--overwrite")
     return parser
 
 
 def run_compare(arguments: list[str]) -> None:
     options = compare_parser().parse_args(arguments)
-    folders = compare.find_runs(options.runs)
-    read = [file for folder in folders for file in folder.glob("*.csv")]
-    for path in options.output:
-        require_suffix(path, [*_AS_TEXT, ".csv", *_PICTURES])
-    Outputs(read, "compare", options.overwrite).claim(*options.output)
-    groups = compare.group_runs([*map(compare.read_summary, folders)])
-    metrics = compare.choose_metrics(groups, options.metrics)
-    plotted = compare.plotted_metrics(groups, metrics)
+    paths = find_results(options.runs)
+    _claim_outputs(options.output, paths, options.overwrite)
+    results = [read_result(path) for path in paths]
+    lineage = Lineage(results)
+    runs = [result for result in results if result.is_run]
+    groups = group_runs(runs, lineage)
+    metrics = choose_metrics(results, options.metrics)
+    plotted = plotted_metrics(groups, metrics)
     has_picture = any(path.suffix.lower() in _PICTURES for path in options.output)
     require(plotted or not has_picture, "There are no curves to draw: only `fit` logs them.")
 
-    table = compare.table(groups, metrics)
-    print(aligned(table))
-    runs = [group.runs[0] for group in groups]
-    if {run.split for run in runs if any(n.startswith("val_") for n in run.scores)} == {"test"}:
+    is_by_model = options.by_model or len(runs) < len(results)
+    table: Callable[..., Rows] = partial(run_table, groups, metrics)
+    if is_by_model:
+        table = PaperTable(results, lineage, options.metrics).rows
+    rows = table(spread_apart=False)
+    print(aligned(rows))
+    if not is_by_model and _validated_splits(runs) == {"test"}:
         print("The data has no val split, so the val_ scores are those on its test split.")
-    for path in options.output or _usual_outputs(bool(plotted)):
+    if any(metric.startswith(BEST_ON_TEST) for metric in metrics):
+        print("Best on test is the epoch that is chosen on the test split, which flatters a model.")
+
+    for path in options.output or _default_outputs(bool(plotted)):
         suffix = path.suffix.lower()
         if suffix in _PICTURES:
-            with replacing(path) as draft:
-                compare.save_curves(groups, plotted, draft)
+            with replacing(path) as temp_path:
+                save_curves(groups, plotted, temp_path)
         elif suffix == ".csv":
-            write_csv(path, compare.table(groups, metrics, spread_apart=True))
+            write_csv(path, table(spread_apart=True))
         else:
-            write_text(path, _AS_TEXT[suffix](table) + "\n")
+            write_text(path, _AS_TEXT[suffix](rows) + "\n")
         print(f"Wrote {path}")
 
 
-def _usual_outputs(has_curves: bool) -> list[Path]:
+def _claim_outputs(outputs: list[Path], results: list[Path], overwrite: bool) -> None:
+    for path in outputs:
+        require_suffix(path, [*_AS_TEXT, ".csv", *_PICTURES])
+    inputs = [path for path in results if path.is_file()]
+    for path in results:
+        inputs += path.glob("*.csv")
+    Outputs(inputs, "compare", overwrite).claim(*outputs)
+
+
+def _validated_splits(runs: list[Result]) -> set[str | None]:
+    splits = set()
+    for run in runs:
+        if any(name.startswith("val_") for name in run.scores):
+            splits.add(run.split)
+    return splits
+
+
+def _default_outputs(has_curves: bool) -> list[Path]:
     folder = new_run_folder(Path("runs"), "compare")
-    names = ["table.md", "table.tex", "table.csv", *["curves.png"] * has_curves]
+    names = ["table.md", "table.tex", "table.csv"]
+    if has_curves:
+        names.append("curves.png")
     return [folder / name for name in names]

@@ -55,7 +55,7 @@ def _shipped_config(name: str) -> Path:
     return shipped[short_name]
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, loader_class: "type[ConfigLoader] | None" = None) -> dict[str, Any]:
     """The file's nested mapping."""
     require(
         not path.is_file() or path.stat().st_size <= MAX_BYTES,
@@ -63,7 +63,7 @@ def read_config(path: Path) -> dict[str, Any]:
     )
     text = read_text(path)
     try:
-        config = parse_config(text)
+        config = parse_config(text, loader_class)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
     if not config:
@@ -84,7 +84,7 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, style)
 
 
-def parse_config(text: str) -> dict[str, Any]:
+def parse_config(text: str, loader_class: "type[ConfigLoader] | None" = None) -> dict[str, Any]:
     """The tree of nodes is checked before it becomes values, where a repeated key is lost."""
     no_break_space = _NO_BREAK_SPACE.search(text)
     if no_break_space:
@@ -94,7 +94,7 @@ def parse_config(text: str) -> dict[str, Any]:
             "letter, so replace it with a plain space."
         )
     try:
-        loader = _Loader(text)
+        loader = (loader_class or ConfigLoader)(text)
         root = loader.get_single_node()
         if root is None:
             return {}
@@ -117,7 +117,7 @@ def parse_config(text: str) -> dict[str, Any]:
     return config
 
 
-class _Loader(yaml.SafeLoader):
+class ConfigLoader(yaml.SafeLoader):
     def fetch_more_tokens(self) -> None:
         # The scanner is slow, and its time grows with the square of the depth: check on the way.
         require(self.tokens_taken <= _TOKENS_A_VALUE * MAX_VALUES, _TOO_MANY)

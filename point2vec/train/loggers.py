@@ -36,8 +36,7 @@ class CsvLog(Logger):
 
     def continue_from(self, earlier: Path, step: int) -> None:
         """Begin with the rows of `earlier` up to `step`."""
-        if _copy_of(earlier).is_file():  # that run ended while its file was locked
-            earlier = _copy_of(earlier)
+        earlier = current_log(earlier)
         if earlier.is_file():
             rows = [row for row in _read(earlier) if str(row.get("step")).isdecimal()]
             self._rewrite([row for row in rows if int(row["step"]) <= step])
@@ -86,6 +85,12 @@ class CsvLog(Logger):
         if self._file != self.path:
             with suppress(OSError):
                 self._file = self._file.replace(self.path)
+
+
+def current_log(path: Path) -> Path:
+    """The file with all rows: the copy, if the log was locked when its run last wrote."""
+    copy = _copy_of(path)
+    return copy if copy.is_file() else path
 
 
 def _copy_of(path: Path) -> Path:

@@ -1,15 +1,20 @@
 import csv
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import CSVLogger
 
+import point2vec
 from point2vec.train.config_files import read_config, write_config
 from point2vec.utils.display import as_latex, as_markdown
 from point2vec.utils.settings import flatten, nest
 from tests.support import folders
-from tests.support.runs import cli, fit, refused, tiny
+from tests.support.runs import TINY, cli, fit, refused, tiny
 
 
 @pytest.fixture
@@ -74,9 +79,13 @@ def test_runs_on_a_folder_that_has_changed_are_not_seeds_of_each_other(workdir):
     assert rows[0]["data"] != rows[1]["data"]
 
 
-def test_a_run_that_never_validates_can_be_finished(workdir):
-    fit("runs", "pretrain", "--trainer.limit_val_batches", 0)
+def test_a_run_that_never_validates_can_be_finished(workdir, monkeypatch):
+    run = fit("runs", "pretrain", "--trainer.limit_val_batches", 0)
+    checkpoint = run.checkpoint
+    monkeypatch.delattr(torch, "load")
     assert list(table("runs")[0]) == ["train_loss", "train_loss std", "seeds", "run"]
+    torch.save(checkpoint | {"global_step": 7}, run.last)
+    assert table("runs")[0]["note"].startswith("unfinished")
 
 
 def test_a_repeated_seed_is_not_a_second_sample(run):
@@ -146,3 +155,174 @@ def test_a_users_own_config_is_no_run(run):
     run("a", 0.8)
     Path("config.yaml").write_text("task: classify")
     assert [row["val_acc (%)"] for row in table(".")] == ["80.0"]
+
+
+def test_best_on_test_stands_beside_the_last(run):
+    best = json.loads((run("a", 0.01) / "results.json").read_text())["best_on_test"]["val_acc"]
+    (row,) = table("runs")
+    assert list(row)[:3:2] == ["val_acc (%)", "best_on_test_val_acc (%)"]
+    assert float(row["best_on_test_val_acc (%)"]) == pytest.approx(100 * best)
+
+
+def test_a_log_that_was_locked_is_read_from_its_copy(run):
+    folder = run("a", 0.5)
+    (folder / "metrics.csv.new").write_text("step,train_loss\n8,2.0\n9,0.25\n")
+    assert table("runs", "--metrics", "train_loss")[0]["train_loss"] == "0.25"
+
+
+def test_a_users_classes_are_named_and_never_imported(run):
+    Path("planted.py").write_text("raise SystemExit('imported')")
+    run("a", 0.5)
+    for seed in (1, 2):
+        folder = run(f"b{seed}", 0.25 * seed, seed)
+        config = read_config(folder / "config.yaml")
+        config["model"] = {"class_path": "planted.Task", "init_args": config["model"]}
+        config["data"] = {"class_path": "planted.Data", "init_args": {"shards": "=x\x1b"}}
+        write_config(folder / "config.yaml", config)
+    stock, own = table("runs")
+    assert (stock["model.class_path"], own["model.class_path"]) == ("none", "planted.Task")
+    assert (own["val_acc (%)"], own["seeds"]) == ("37.5", "2")
+    assert "planted.Data, fine-tuning: acc, last (%)" in table("runs", "--by_model")[0]
+    assert "planted" not in sys.modules
+
+
+@pytest.mark.slow
+def test_a_stock_trainers_runs_differ_by_their_hparams(workdir):
+    for seed, rate in [(0, 0.001), (1, 0.001), (0, 0.01)]:
+        pl.seed_everything(seed)
+        task = point2vec.Pretrain.from_config(TINY, overrides={"model.optimizer.lr": rate})
+        data = point2vec.DataModule("generated:3", global_batch_size=8, num_workers=0)
+        trainer = pl.Trainer(
+            accelerator="cpu", max_epochs=1, logger=CSVLogger("logs"), log_every_n_steps=1
+        )
+        trainer.fit(task, datamodule=data)
+    rows = table("logs")
+    assert [(row["lr"], row["seeds"]) for row in rows] == [("0.001", "2"), ("0.01", "1")]
+    assert float(rows[1]["val_loss"]) == pytest.approx(trainer.callback_metrics["val_loss"].item())
+
+    write_probe("probe.json", trainer.checkpoint_callback.best_model_path, 0.5)
+    rows = table("logs", "probe.json")
+    assert [(row["model"], row[PROBE]) for row in rows] == [("lr 0.001", ""), ("lr 0.01", "50.0")]
+
+
+def test_objects_in_hparams_are_read_as_text(workdir):
+    for name in ("ReLU", "GELU", "GELU"):
+        folder = Path(f"logs/version_{len(list(Path('logs').glob('*')))}")
+        folder.mkdir(parents=True)
+        (folder / "metrics.csv").write_text("step,val_acc\n3,0.25\n7,0.5\n")
+        (folder / "hparams.yaml").write_text(
+            f"activation: !!python/name:planted.{name} ''\n"
+            "betas: !!python/tuple [0.9, 0.99]\n"
+            "hook: !!python/object/apply:os.mkdir [made]\n"
+        )
+    rows = table("logs")  # nothing says that the last two are seeds on the same data
+    assert [row["activation"] for row in rows] == ["planted.ReLU", "planted.GELU", "planted.GELU"]
+    assert rows[0]["val_acc (%)"] == "50.0"
+    assert not Path("made").exists()
+    first, *_ = table("logs", "--by_model")
+    assert first["model"] == "activation planted.ReLU"
+    assert first["unnamed data, training: val_acc (%)"] == "50.0"
+
+
+PROBE = "shapes, probe: svm (%)"
+FINE_TUNING = "generated:3, fine-tuning"
+
+
+def write_probe(file, checkpoint, accuracy, **changes):
+    scores = {"trained": {"svm": accuracy}, "stricter_control": {"svm": 0.1}}
+    source = {"checkpoint": str(checkpoint), "data_dir": "/data/shapes", "data": "abc", "seed": 0}
+    Path(file).write_text(json.dumps(source | {"split": "test", "knn": 1} | scores | changes))
+
+
+@pytest.mark.slow
+def test_all_that_descends_from_a_model_stands_in_its_row(workdir, pretrained):
+    start = shutil.copytree(pretrained.parents[1], "runs/start")
+    tuned = fit("runs/tuned", "finetune", "--model.pretrained_ckpt_path", "runs")
+    for name in ("last", "best"):
+        checkpoint = tuned.last.with_stem(name)
+        cli("test", "--ckpt_path", checkpoint, "--trainer.default_root_dir", "runs")
+    cli("probe", start, "generated:3", "--json", "runs/probe.json")
+    sweep = (
+        start,
+        "generated:3",
+        "--way",
+        2,
+        "--shot",
+        1,
+        "--folds",
+        2,
+        "--data.global_batch_size",
+        2,
+    )
+    cli("fewshot", *sweep, "-c", TINY, "--json", "runs/few.json")
+    cli("fewshot", *sweep, "-c", TINY, "--from_scratch", "--json", "runs/scratch.json")
+
+    row, scratch = table("runs")
+    probe = json.loads(Path("runs/probe.json").read_text())["trained"]
+    few_shot = json.loads(Path("runs/few.json").read_text())["summary"]
+    last = tuned.results["last"]["val_acc"]
+    best = tuned.results["best_on_test"]["val_acc"]
+    expected = {
+        "generated:3, probe: knn (%)": probe["knn"],
+        f"{FINE_TUNING}: acc, last (%)": last,
+        f"{FINE_TUNING}: acc, best on test (%)": best,
+        "generated:3, test (checkpoint last.ckpt): acc (%)": last,
+        "generated:3, test (checkpoint best.ckpt): acc, best on test (%)": best,
+        "generated:3, 2-way 1-shot: acc, last (%)": few_shot["last"]["mean"],
+        "generated:3, 2-way 1-shot: acc, last (%) std": few_shot["last"]["std"],
+        "generated:3, 2-way 1-shot: acc, best on test (%)": few_shot["best_on_test"]["mean"],
+    }
+    assert {title: float(row[title]) / 100 for title in expected} == pytest.approx(expected)
+    assert (row["model"], scratch["model"]) == ("start", "from scratch")
+    assert [bool(scratch[title]) for title in expected] == [False] * 5 + [True] * 3
+
+
+def test_a_cell_averages_over_seeds_and_over_nothing_else(run, pretrained):
+    for number, (seed, epochs) in enumerate([(0, 2), (1, 2), (0, 9)]):
+        start = run(f"p{number}", 0, seed, {"trainer.max_epochs": epochs}, pretrained.parents[1])
+        moved = f"/cluster/{start}/checkpoints/last.ckpt"
+        write_probe(f"runs/p{number}.json", moved, 0.2 * (number + 1))
+        settings = {"model.pretrained_ckpt_path": moved, "model.label_smoothing": epochs / 10}
+        run(f"f{number}", 0.1 * (number + 1), seed, settings)
+    run("g", 0.9, 0, settings | {"model.optimizer.lr": 0.5})
+    write_probe("runs/q_repeat.json", moved, 0.7, seed=1)
+    write_probe("runs/r_other_data.json", moved, 0.8, data="def")
+
+    short, long = table("runs", "--metrics", "svm", "val_acc")
+    assert (short["model"], long["model"]) == ("max_epochs 2", "max_epochs 9")
+    expected = {
+        "shapes, probe (data abc): svm (%)": [30, 60],
+        "shapes, probe (data def): svm (%)": [0, 80],
+        f"{FINE_TUNING} (lr 0.001): acc, last (%)": [15, 30],
+        f"{FINE_TUNING} (lr 0.5): acc, last (%)": [0, 90],
+    }
+    for title, scores in expected.items():
+        assert [float(short[title] or 0), float(long[title])] == pytest.approx(scores)
+    assert (short["seeds"], long["seeds"]) == ("2", "1")
+    assert short["note"] == f"{FINE_TUNING} with label_smoothing 0.2"
+    assert "q_repeat.json repeats a seed" in long["note"]
+
+
+def test_a_shipped_model_is_one_row_by_its_name_or_its_path(workdir):
+    write_probe("a.json", "point2vec-small", 0.5)
+    path = "/elsewhere/point2vec/weights/point2vec-small.safetensors"
+    write_probe("b.json", path, 0.25, data_dir="parts")
+    (row,) = table(".")
+    assert (row[PROBE], row["parts, probe: svm (%)"]) == ("50.0", "25.0")
+
+
+def test_names_stay_text_in_a_table_of_models(workdir, capsys):
+    write_probe("a.json", "=1+[a]_$.ckpt", 0.5, data_dir="@x\x1b[2J")
+    cli("compare", "a.json", "-o", "t.md", "t.tex")
+    assert "\x1b" not in capsys.readouterr().out
+    assert r"=1+\[a\]\_\$.ckpt" in Path("t.md").read_text()
+    assert r"=1+[a]\_\$.ckpt" in Path("t.tex").read_text()
+    assert table("a.json")[0]["model"] == "'=1+[a]_$.ckpt"
+
+
+def test_a_damaged_probe_is_reported_and_other_json_is_passed_over(workdir, capsys):
+    Path("other.json").write_text('{"checkpoint": 1}')
+    assert "holds no run" in refused(capsys, "compare", ".")
+    write_probe("a.json", "model.ckpt", 0.5)
+    Path("a.json").write_text(Path("a.json").read_text()[:-3])
+    assert "a.json: is damaged" in refused(capsys, "compare", ".")

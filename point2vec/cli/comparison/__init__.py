@@ -1,0 +1,1 @@
+"""What `compare` reads, and the tables and curves that it makes of it."""
