@@ -8,11 +8,12 @@ import contextlib
 import hashlib
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,15 +21,21 @@ from filelock import FileLock, Timeout
 
 from point2vec import UserError, cli
 from point2vec.cli import positive
-from point2vec.cli.comparison import read_summary
+from point2vec.cli.comparison.results import read_result
 from point2vec.cli.inspect import check
 from point2vec.data.downloads import DOWNLOADS
 from point2vec.model.loading import locate, read_model_file
-from point2vec.utils.display import as_markdown
+from point2vec.utils.display import as_markdown, progress
 from point2vec.utils.errors import require
-from point2vec.utils.files import write_text
+from point2vec.utils.files import write_json, write_text
 
-FINE_TUNING_DATA = ["modelnet40", "scanobjectnn", "fewshot", "shapenetpart"]
+# The stages whose results come from each data set.
+FINE_TUNING_STAGES = {
+    "modelnet40": ["modelnet40", "voting_last", "voting_best"],
+    "scanobjectnn": ["scanobjectnn"],
+    "fewshot": ["fewshot"],
+    "shapenetpart": ["parts"],
+}
 # Abou Zeid et al., 2023: the mean and standard deviation by way and shot, in percent.
 PAPERS_FEW_SHOT = {
     (5, 10): (97.0, 2.8),
@@ -126,7 +133,8 @@ class Experiment:
     """Each stage has a folder, with a run in it for each time that it was started."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.size = options, SIZES[options.size]
+        self.options = options
+        self.size = SIZES[options.size]
 
     def data(self, name: str) -> Path:
         return self.options.data / DOWNLOADS[name].target
@@ -185,14 +193,14 @@ class Experiment:
     ) -> tuple[float, float]:
         """The last epoch's score, and the best."""
         flags = "--data.data_dir", self.data(data), "--model.pretrained_ckpt_path", start
-        run = read_summary(self.run("fit", stage, "-c", config, *flags, *self.shrunk(stage, start)))
+        run = read_result(self.run("fit", stage, "-c", config, *flags, *self.shrunk(stage, start)))
         last = run.scores[metric]
         return 100 * last, 100 * max(last, *run.curves[metric][:, 1])
 
     def vote(self, which: str) -> float:
         flags = "--ckpt_path", self.checkpoint("modelnet40", which)
         folder = self.run("test", f"voting_{which}", *flags, "--model.votes", self.size.votes)
-        return 100 * read_summary(folder).scores["test_acc"]
+        return 100 * read_result(folder).scores["test_acc"]
 
     def few_shot(self, way: int, shot: int, start: Path) -> Row:
         file = self.options.output / "fewshot" / f"{way}way_{shot}shot.json"
@@ -202,9 +210,17 @@ class Experiment:
             shrunk = self.shrunk("fewshot", start)
             point2vec("fewshot", start, self.data("fewshot"), *setting, *where, *shrunk)
         summary = json.loads(file.read_text())["summary"]
-        last, best = ([100 * x for x in summary[key].values()] for key in ("last", "best_on_test"))
-        paper, name = PAPERS_FEW_SHOT[way, shot], f"Few-shot, {way}-way {shot}-shot"
-        return Row(name, "accuracy", last[0], best[0], paper[0], last[1], best[1], paper[1])
+        paper_mean, paper_std = PAPERS_FEW_SHOT[way, shot]
+        return Row(
+            f"Few-shot, {way}-way {shot}-shot",
+            "accuracy",
+            last_epoch=100 * summary["last"]["mean"],
+            best_on_test=100 * summary["best_on_test"]["mean"],
+            paper=paper_mean,
+            last_epoch_std=100 * summary["last"]["std"],
+            best_on_test_std=100 * summary["best_on_test"]["std"],
+            paper_std=paper_std,
+        )
 
     def rows(self, start: Path) -> list[Row]:
         scores = self.fine_tune("modelnet40", "finetune_modelnet40", "modelnet40", "val_acc", start)
@@ -222,51 +238,99 @@ class Experiment:
 
 def require_same_options(options: argparse.Namespace, start: Path | None) -> None:
     """Or the table would mix the stages of two experiments."""
-    now: dict[str, Any] = {"size": options.size, "data": str(options.data.resolve())}
-    now["pretrained"] = start and hashlib.sha256(start.read_bytes()).hexdigest()
+    current: dict[str, Any] = {"size": options.size, "data": str(options.data.resolve())}
+    current["pretrained"] = None if start is None else file_digest(start)
     file = options.output / "options.json"
     if file.exists() and any(options.output.glob("*/*")):
-        then = json.loads(file.read_text())
-        changed = [f"--{name}" for name in now if then.get(name) != now[name]]
+        saved = json.loads(file.read_text())
+        changed = [f"--{name}" for name in current if saved.get(name) != current[name]]
         require(
             not changed,
             f"{options.output}: was begun with another {' and '.join(changed)}. "
             "Choose another --output.",
         )
-    write_text(file, json.dumps(now, indent=1) + "\n")
+    write_json(file, current)
+
+
+def require_same_data(experiment: Experiment, names: list[str]) -> None:
+    """Or the table would give an earlier copy's scores as those of the data that is there now."""
+    output = experiment.options.output
+    file = output / "data.json"
+    saved = json.loads(file.read_text()) if file.exists() else {}
+    current = {name: folder_digest(experiment.data(name)) for name in names}
+    changed = []
+    stale = []
+    for name in names:
+        stages = [stage for stage in stages_that_need(name) if any((output / stage).glob("*"))]
+        if stages and saved.get(name) != current[name]:
+            changed.append(str(experiment.data(name)))
+            stale += stages
+    require(
+        not stale,
+        f"{', '.join(changed)}: is not the data that {output} was begun with. Delete the folders "
+        f"{', '.join(dict.fromkeys(stale))} in it, and those stages run again. "
+        "Or choose another --output.",
+    )
+    write_json(file, current)
+
+
+def stages_that_need(name: str) -> list[str]:
+    if name in FINE_TUNING_STAGES:
+        return FINE_TUNING_STAGES[name]
+    return ["pretrain", *chain.from_iterable(FINE_TUNING_STAGES.values())]
+
+
+def folder_digest(root: Path) -> str:
+    """Of its files' names and contents. Hidden files, which file managers add, do not count."""
+    files = []
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files += [Path(folder, name) for name in names if not name.startswith(".")]
+    digest = hashlib.sha256()
+    for file in progress(sorted(files), f"Checking {root.name}"):
+        digest.update(os.fsencode(file.relative_to(root)))
+        digest.update(file_digest(file).encode())
+    return digest.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def caveats(experiment: Experiment, names: list[str]) -> list[str]:
     """Each way in which this is not the paper's experiment."""
-    options, found = experiment.options, []
+    options = experiment.options
+    notes = []
     if options.size != "paper":
-        found.append(f"Not the paper's size: these are short runs (--size {options.size}).")
+        notes.append(f"Not the paper's size: these are short runs (--size {options.size}).")
     for name in names:
         with contextlib.redirect_stdout(io.StringIO()):
             differences = DOWNLOADS[name].differences(check(experiment.data(name)))
         if differences:
-            found.append(f"Not the paper's data: {DOWNLOADS[name].target} has {differences}.")
+            notes.append(f"Not the paper's data: {DOWNLOADS[name].target} has {differences}.")
     if options.pretrained:
-        found.append(f"The encoder was not pretrained here, but is {options.pretrained}.")
-    return found
+        notes.append(f"The encoder was not pretrained here, but is {options.pretrained}.")
+    return notes
 
 
 def markdown(rows: list[Row], notes: list[str]) -> str:
-    def shown(mean: float, std: float | None) -> str:
+    def as_text(mean: float, std: float | None) -> str:
         return f"{mean:.2f}" if std is None else f"{mean:.1f} ± {std:.1f}"
 
     cells = [("Benchmark", "Metric (%)", "Last epoch", "Best on test", "Paper (best on test)")]
     for row in rows:
-        ours = (
-            shown(row.last_epoch, row.last_epoch_std),
-            shown(row.best_on_test, row.best_on_test_std),
-        )
-        cells.append((row.benchmark, row.metric, *ours, shown(row.paper, row.paper_std)))
+        last = as_text(row.last_epoch, row.last_epoch_std)
+        best = as_text(row.best_on_test, row.best_on_test_std)
+        paper = as_text(row.paper, row.paper_std)
+        cells.append((row.benchmark, row.metric, last, best, paper))
     method = (
         "The best epoch is chosen on the test set, as in the paper, and so flatters a model. "
         "Our voting is one round; the paper's is the best of 300."
     )
-    return "\n\n".join([*(f"**{note}**" for note in notes), as_markdown(cells), method]) + "\n"
+    paragraphs = [f"**{note}**" for note in notes]
+    paragraphs += [as_markdown(cells), method]
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def main(options: argparse.Namespace) -> None:
@@ -276,15 +340,18 @@ def main(options: argparse.Namespace) -> None:
         read_model_file(start).manifest.require_objects("The paper's table")
     require_same_options(options, start)
 
-    names = FINE_TUNING_DATA if start else ["shapenet55", *FINE_TUNING_DATA]
+    names = list(FINE_TUNING_STAGES)
+    if start is None:
+        names.insert(0, "shapenet55")
     origin = ["--from", options.origin] if options.origin else []
     terms = ["--accept_terms"] if options.accept_terms else []
     point2vec("download", *names, "--to", options.data, *origin, *terms)
+    require_same_data(experiment, names)
     notes = caveats(experiment, names)
     rows = experiment.rows(start or experiment.pretrain())
 
-    table = {"size": options.size, "caveats": notes, "rows": [*map(asdict, rows)]}
-    write_text(options.output / "table.json", json.dumps(table, indent=1) + "\n")
+    table = {"size": options.size, "caveats": notes, "rows": [asdict(row) for row in rows]}
+    write_json(options.output / "table.json", table)
     write_text(options.output / "table.md", markdown(rows, notes))
     print(f"\n{markdown(rows, notes)}\nWrote table.md and table.json to {options.output}")
 

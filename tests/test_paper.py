@@ -1,6 +1,7 @@
 """scripts/paper.sh, from an empty folder to its table, with a kill on the way."""
 
 import json
+import shutil
 import signal
 from argparse import Namespace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import torch
 from gpu_check.forking import as_python
 
+from point2vec import UserError
 from tests.support import published_data
 from tests.support.runs import REPOSITORY, Run, exit_code, forked, spy, tiny, wait_until
 
@@ -48,6 +50,34 @@ def test_from_nothing_to_the_table(workdir):
 
     other = printed_by("third", *PAPER, "--pretrained", "point2vec-small", code=1)
     assert "was begun with another --pretrained" in other
+
+    next(Path("data/modelnet40_ply_hdf5_2048").glob("*train*.h5")).write_bytes(b"another copy")
+    experiment = paper.Experiment(Namespace(size="tiny", output=output, data=Path("data")))
+    with pytest.raises(UserError, match="folders modelnet40, voting_last, voting_best in it"):
+        paper.require_same_data(experiment, list(paper.FINE_TUNING_STAGES))
+
+
+def test_stages_of_data_that_has_changed_are_refused_until_they_are_deleted(workdir):
+    experiment = paper.Experiment(Namespace(size="tiny", output=Path("out"), data=Path("data")))
+    names = ["shapenet55", "shapenetpart"]
+    for folder in (*map(experiment.data, names), Path("out/pretrain/run"), Path("out/parts/run")):
+        folder.mkdir(parents=True)
+        (folder / "file").write_text("first")
+        if folder == experiment.data(names[-1]):
+            paper.require_same_data(experiment, names)
+
+    (experiment.data("shapenetpart") / ".DS_Store").write_text("no data")
+    paper.require_same_data(experiment, names)
+    (experiment.data("shapenetpart") / "file").write_text("other")
+    with pytest.raises(UserError, match="Delete the folders parts in it"):
+        paper.require_same_data(experiment, names)
+    shutil.rmtree("out/parts")
+    paper.require_same_data(experiment, names)
+
+    Path("out/scanobjectnn/run").mkdir(parents=True)
+    (experiment.data("shapenet55") / "more").write_text("first")
+    with pytest.raises(UserError, match="folders pretrain, scanobjectnn in it"):
+        paper.require_same_data(experiment, names)
 
 
 def test_a_stage_on_two_devices_is_a_command_of_its_own(workdir):
