@@ -5,8 +5,8 @@ from pathlib import Path
 
 from point2vec.cli import Parser
 from point2vec.cli.inspect import check
-from point2vec.data.downloads import DOWNLOADS, USUAL_FOLDER
-from point2vec.data.fetching import installing, is_mirror, is_there
+from point2vec.data.downloads import DOWNLOADS, USUAL_FOLDER, is_there
+from point2vec.data.fetching import installing, is_mirror
 from point2vec.utils.errors import UserError, did_you_mean, require, warn
 
 

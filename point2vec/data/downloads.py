@@ -195,6 +195,13 @@ def meant_by(path: Path) -> str | None:
     return None
 
 
+def is_there(target: Path) -> bool:
+    """A folder with hidden files only, such as .gitkeep, is still waiting for its data."""
+    if target.is_dir():
+        return any(target.glob("[!.]*"))
+    return target.is_file()
+
+
 def how_to_get(path: Path, name: str | None = None) -> str:
     """What to add to a message about missing or incomplete data. Empty for a user's own data."""
     name = name or meant_by(path)
@@ -205,7 +212,7 @@ def how_to_get(path: Path, name: str | None = None) -> str:
     if folder != USUAL_FOLDER:
         command += f" --to {shlex.quote(str(folder))}"
     target = folder / DOWNLOADS[name].target
-    is_downloaded = target.is_dir() and any(target.iterdir())
+    is_downloaded = is_there(target)
     if is_downloaded and target == path:
         return f"\nTo get it again, move {target} away, and run: {command}"
     if is_downloaded:

@@ -7,19 +7,21 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from filelock import FileLock
 
-from point2vec.data.downloads import Download, Source
+from point2vec.data.downloads import Download, Source, is_there
 from point2vec.utils.display import progress, waiting
 from point2vec.utils.errors import UserError, require
 
 _TIMEOUT = 60  # seconds without a byte
 _RETRIES = 2  # each continues the file
 _BAD_ARCHIVE = zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, NotImplementedError
+
+Move = tuple[Path, Path]  # from, to
 
 
 def is_address(origin: str) -> bool:
@@ -37,12 +39,6 @@ def _is_drive_folder(address: str) -> bool:
     return address.startswith("https://drive.google.com/") and "/folders/" in address
 
 
-def is_there(target: Path) -> bool:
-    if target.is_dir():
-        return any(target.iterdir())
-    return target.is_file()
-
-
 @contextmanager
 def installing(download: Download, folder: Path, origin: str | None) -> Iterator[None]:
     """Put a download into `folder` for the caller to check, and remove it if the check fails.
@@ -51,8 +47,7 @@ def installing(download: Download, folder: Path, origin: str | None) -> Iterator
     the command again continues. A folder that was there before is only checked.
     """
     target = folder / download.target
-    flat_name = download.target.replace("/", "-")
-    store = folder / f".{flat_name}.download"
+    store = _store_for(download, folder)
     unpacked = store / "unpacked"
     if is_there(target) and not store.exists():  # checking alone needs no right to write
         yield
@@ -61,15 +56,18 @@ def installing(download: Download, folder: Path, origin: str | None) -> Iterator
         store.mkdir(parents=True, exist_ok=True)
         with FileLock(store / "lock", timeout=0):
             shutil.rmtree(unpacked, ignore_errors=True)
-            is_new = False
+            moves: list[Move] = []
             try:
                 if not is_there(target):
-                    _install(download, origin, unpacked, target)
-                    is_new = True
+                    top = _assemble(download, origin, unpacked)
+                    moves = _moves(top, target)
+                for source, destination in moves:
+                    source.rename(destination)
                 yield
             except BaseException:
-                if is_new:
-                    target.rename(unpacked / "refused")
+                for source, destination in moves:
+                    if not source.exists():
+                        destination.rename(source)
                 raise
             finally:
                 shutil.rmtree(unpacked, ignore_errors=True)
@@ -83,7 +81,32 @@ def installing(download: Download, folder: Path, origin: str | None) -> Iterator
         ) from error
 
 
-def _install(download: Download, origin: str | None, unpacked: Path, target: Path) -> None:
+def _store_for(download: Download, folder: Path) -> Path:
+    """The hidden folder for what has been fetched. It is on the same disk as the target."""
+    target = folder / download.target
+    flat_name = download.target.replace("/", "-")
+    name = f".{flat_name}.download"
+    is_users_folder = target.is_symlink() or (target.is_dir() and not is_there(target))
+    if download.mark and (is_users_folder or (target / name).exists()):
+        return target.resolve() / name
+    return folder / name
+
+
+def _moves(top: Path, target: Path) -> list[Move]:
+    """A folder that the user has made is filled and not replaced: it may be a link, or a disk."""
+    if not (top.is_dir() and target.is_dir()):
+        target.parent.mkdir(exist_ok=True)
+        return [(top, target.resolve())]
+    moves = []
+    for source in sorted(top.iterdir()):
+        destination = target / source.name
+        if not destination.exists():  # such as the user's own .gitignore
+            moves.append((source, destination))
+    return moves
+
+
+def _assemble(download: Download, origin: str | None, unpacked: Path) -> Path:
+    """Fetch and unpack all files of a download, and return its top folder, or its one file."""
     unpacked.mkdir()
     store = unpacked.parent
     top = unpacked / "files"
@@ -94,10 +117,7 @@ def _install(download: Download, origin: str | None, unpacked: Path, target: Pat
     if not any(top.glob("**/train.txt")):
         for source in _on_mirror(download.lists, origin):
             _lay_out(source, top, store)
-    target.parent.mkdir(exist_ok=True)
-    with suppress(FileNotFoundError):
-        target.rmdir()  # an empty one
-    top.rename(target)
+    return top
 
 
 def _sources(download: Download, origin: str | None) -> Sequence[Source]:

@@ -235,6 +235,27 @@ def test_an_archive_that_is_cut_off_another_one_or_incomplete(unpacked, mirror, 
         assert visible() == []
 
 
+@pytest.mark.parametrize("kind", ["link", "link to nothing", "kept by git"])
+def test_an_empty_folder_of_the_users_is_filled(unpacked, mirror, capsys, kind):
+    place = MODELNET if kind == "kept by git" else Path("disk/modelnet")
+    MODELNET.parent.mkdir()
+    if kind != "link to nothing":
+        place.mkdir(parents=True)
+    if kind == "kept by git":
+        (place / ".gitkeep").touch()
+    else:
+        MODELNET.symlink_to(place.absolute())
+    before = contents(place)
+    (shutil.copytree(unpacked / MODELNET.name, Path("some")) / "ply_data_train1.h5").unlink()
+    incomplete = shutil.make_archive("some", "zip", "some")
+    command = "download", "modelnet40", "--accept_terms", "--from"
+    assert "ply_data_train1.h5" in refused(capsys, *command, incomplete)
+    assert visible(place) == []
+    cli(*command, mirror)
+    assert contents(place) == before | contents(unpacked / MODELNET.name)
+    assert MODELNET.resolve() == place.resolve()
+
+
 def test_a_folder_that_is_there_is_never_touched(unpacked, mirror, capsys):
     (shutil.copytree(unpacked / MODELNET.name, MODELNET) / "ply_data_test0.h5").unlink()
     before = contents(MODELNET)
