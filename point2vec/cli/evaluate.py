@@ -10,6 +10,7 @@ from pytorch_lightning import LightningDataModule, Trainer
 
 from point2vec.cli import Parser
 from point2vec.cli.lightning_cli import CLI, require_enough_batches
+from point2vec.data import shards
 from point2vec.data.corpus import Splits
 from point2vec.data.held_out import with_classes_of
 from point2vec.data.loaders import evaluation_batches
@@ -127,9 +128,12 @@ def _check_up_axis(
     if is_as_trained and (is_known or is_chosen):
         return
     config = settings.data_config
-    files = [clouds.source(index)[0] for index in spread_out(range(len(clouds)))]
+    sources = [clouds.source(index) for index in spread_out(range(len(clouds)))]
     model = build(checkpoint, None if is_as_trained else up_axis, config.drop_strays)
-    model.check_up_axis(read_cloud(file, columns=config.columns) for file in files)
+    if splits.name == shards.LAYOUT:
+        model.check_up_axis(shards.cloud_at(file, position) for file, position in sources)
+    else:
+        model.check_up_axis(read_cloud(file, columns=config.columns) for file, _ in sources)
 
 
 def _report(

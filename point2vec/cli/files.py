@@ -12,11 +12,10 @@ from typing import Self, TypeVar
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.data.folders import cloud_files, cloud_files_of_each
+from point2vec.data.listing import cloud_files, cloud_files_of_each, refuse_octree_node
 from point2vec.formats import ReadOptions, read_cloud
 from point2vec.model.features import LayerNumbers, choose_layers
-from point2vec.model.loading import SUFFIXES as MODEL_SUFFIXES
-from point2vec.model.loading import locate
+from point2vec.model.loading import is_a_models_file, locate
 from point2vec.model.model import Model, load
 from point2vec.scenes.receipts import without_predictions
 from point2vec.utils.errors import UserError, require
@@ -161,8 +160,9 @@ class CloudFiles:
 
 def _require_data(path: Path) -> None:
     require(path.exists(), f"{path}: does not exist.")
+    refuse_octree_node(path)
     require(
-        path.suffix.lower() not in MODEL_SUFFIXES or path.is_dir(),
+        path.is_dir() or not is_a_models_file(path),
         f"{path}: is a model, where a point cloud belongs. If a pattern such as runs/* has "
         "matched several runs, name one.",
     )

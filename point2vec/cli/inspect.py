@@ -21,12 +21,12 @@ from point2vec.data.config import DataConfig
 from point2vec.data.corpus import describe_problems, recognise
 from point2vec.data.downloads import how_to_get
 from point2vec.data.episodes import holds_published_episodes, read_episode
-from point2vec.data.folders import cloud_files
+from point2vec.data.listing import cloud_files
 from point2vec.data.packing import CloudSet, pack
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
 from point2vec.data.strays import find_strays
 from point2vec.evaluation.corruptions import Corruptions, holds_published_corruptions
-from point2vec.formats import ReadOptions, read_cloud, read_scan
+from point2vec.formats import ReadOptions, read_cloud, read_scan, read_with, with_label_file
 from point2vec.formats.base import UNSTATED
 from point2vec.model import loading
 from point2vec.model.features import layers_text
@@ -86,13 +86,14 @@ def run_inspect(arguments: list[str]) -> None:
             labels=options.labels,
         )
         _folder(config)
-    elif path.suffix.lower() in loading.SUFFIXES or is_a_models_name(options.path):
+    elif loading.is_a_models_file(path) or is_a_models_name(options.path):
         _refuse_options(options, "a checkpoint", "encoder")
         _checkpoint(path, options.encoder)
     else:
         require(path.exists(), f"{path}: does not exist.{how_to_get(path)}")
         _refuse_options(options, "one file", "label_column", "columns")
-        _file(read_cloud(path, options.label_column, columns=options.columns))
+        reading = ReadOptions(options.columns, options.label_column)
+        _file(read_with(path, with_label_file(path, reading)))
 
 
 def check(path: Path) -> dict[str, int]:

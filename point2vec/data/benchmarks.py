@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
@@ -14,12 +14,11 @@ from point2vec.cloud import UNLABELLED, Cloud, Parts
 from point2vec.data.catalog import Catalog, Entry
 from point2vec.data.config import DataConfig
 from point2vec.data.downloads import how_to_get
-from point2vec.formats import read_cloud, read_text
-from point2vec.formats.arrays import open_hdf5
-from point2vec.formats.base import blaming
+from point2vec.data.shards import find_shards, read_shard
+from point2vec.data.split_lists import read_lines, require_files
+from point2vec.formats import ReadOptions, read_with
 from point2vec.utils.errors import UserError, require
 
-_CLOUDS_AT_ONCE = 512
 _SHAPENET_LISTS = ("train", "train_25", "train_50", "train_75")
 # Published classifiers do not store their classes.
 MODELNET_CLASSES = (
@@ -65,16 +64,16 @@ SHAPENET_PARTS = {
 
 
 class NoSuchVariant(UserError):
-    """The data is sound, and `data.variant` asks for something else."""
+    """The data is sound, and `data.variant` asks for something else, or cannot be told."""
 
 
 def find_benchmark(root: Path, config: DataConfig) -> Catalog | None:
     finders = {  # by the names of their downloads
         "shapenet55": _shapenet55,
         "shapenetpart": _shapenetpart,
+        "scanobjectnn": _scanobjectnn,
         "modelnet40": _modelnet_hdf5,
         "modelnet40_resampled": _modelnet_resampled,
-        "scanobjectnn": _scanobjectnn,
     }
     for name, find in finders.items():
         try:
@@ -133,10 +132,10 @@ def _synsets_in(clouds_dir: Path) -> tuple[str, ...]:
 def _listed_clouds(listing: Path, clouds_dir: Path, synsets: tuple[str, ...]) -> list[Entry]:
     labels = {synset: label for label, synset in enumerate(synsets)}
     entries = []
-    for name in _read_lines(listing):
+    for name in read_lines(listing):
         label = labels.get(_synset(name), UNLABELLED)
         entries.append(Entry(clouds_dir / name, label))
-    return _require_files(entries, listing)
+    return require_files(entries, listing)
 
 
 def _synset(name: str) -> str:
@@ -173,98 +172,127 @@ def _member(path: Path, name: str) -> np.ndarray:
 
 
 def _shapenetpart(root: Path, config: DataConfig) -> Catalog | None:
-    """<synset>/<id>.txt, synsetoffset2category.txt and train_test_split/."""
+    """<synset>/<id>.txt, synsetoffset2category.txt and train_test_split/.
+
+    The original release has <synset>/points/<id>.pts and <synset>/points_label/<id>.seg.
+    """
     table = root / "synsetoffset2category.txt"
-    if not (table.exists() or (root / "train_test_split").is_dir()):
-        return None
-    names = []
-    synsets = []
-    for line in _read_lines(table):
-        row = line.split()
-        if len(row) != 2 or row[0] not in SHAPENET_PARTS:
-            raise UserError(f"{table}: {' '.join(row)!r} is no category.")
-        name, synset = row
-        names.append(name)
-        synsets.append(synset)
-    parts = tuple(tuple(SHAPENET_PARTS[name]) for name in names)
+    has_lists = (root / "train_test_split" / "shuffled_train_file_list.json").exists()
+    if not (table.exists() or has_lists):
+        return _shapenetpart_hdf5(root)
+    categories = _categories(table)
+    synsets = list(categories.values())
+    parts = tuple(tuple(SHAPENET_PARTS[name]) for name in categories)
     train = _listed_shapes(root, "train", synsets)
     val = _listed_shapes(root, "val", synsets)
     test = _listed_shapes(root, "test", synsets)
     splits = {"train": train + val, "test": test}
     read = partial(_read_parts, parts, _normal_columns(config))
-    return Catalog("ShapeNetPart", root, splits, read, tuple(names), parts)
+    return Catalog("ShapeNetPart", root, splits, read, tuple(categories), parts)
+
+
+def _categories(table: Path) -> dict[str, str]:
+    """The synset of each of ShapeNetPart's categories."""
+    synsets = {}
+    for line in read_lines(table):
+        row = line.split()
+        if len(row) != 2 or row[0] not in SHAPENET_PARTS:
+            raise UserError(f"{table}: {' '.join(row)!r} is no category.")
+        name, synset = row
+        synsets[name] = synset
+    return synsets
 
 
 def _listed_shapes(root: Path, split: str, synsets: list[str]) -> list[Entry]:
     listing = root / "train_test_split" / f"shuffled_{split}_file_list.json"
-    text = "".join(_read_lines(listing))
+    text = "".join(read_lines(listing))
+    is_original = any((root / synset / "points").is_dir() for synset in synsets)
     entries = []
     try:
         shapes = [item.split("/")[-2:] for item in json.loads(text)]
         for synset, name in sorted(shapes):
-            path = root / synset / f"{name}.txt"
-            entries.append(Entry(path, synsets.index(synset)))
+            folder = root / synset
+            label = synsets.index(synset)
+            if is_original:
+                label_file = folder / "points_label" / f"{name}.seg"
+                entries.append(Entry(folder / "points" / f"{name}.pts", label, label_file))
+            else:
+                entries.append(Entry(folder / f"{name}.txt", label))
     except (ValueError, TypeError, AttributeError) as error:
         raise UserError(
             f"{listing}: is not a list of shape_data/<synset>/<id> ({error})."
         ) from error
-    return _require_files(entries, listing)
+    return require_files(entries, listing)
 
 
 def _read_parts(parts: Parts, columns: str | None, entry: Entry) -> list[Cloud]:
-    (cloud,) = _read_whole(entry, columns, label_column=6)
-    assert cloud.parts is not None
-    allowed = list(parts[entry.label])
-    unknown = set(cloud.parts.tolist()) - set(allowed)
-    if unknown:
-        raise UserError(
-            f"{entry.path}: part label(s) {sorted(unknown)} are out of range; its category has "
-            f"{allowed}."
-        )
+    if entry.label_file is None:
+        (cloud,) = _read_whole(entry, columns, label_column=6)
+    else:
+        (cloud,) = _read_whole(entry)
+        assert cloud.parts is not None
+        first_part = parts[entry.label][0]
+        cloud = replace(cloud, parts=cloud.parts - 1 + first_part)  # each category counts from 1
+    _require_parts(cloud, parts, entry.label_file or entry.path)
     return [cloud]
 
 
-def _modelnet_hdf5(root: Path, config: DataConfig) -> Catalog | None:
-    """ply_data_{train,test}<n>.h5 and shape_names.txt."""
-    has_shards = any(root.glob("ply_data_*.h5"))
-    if not (has_shards or (root / "train_files.txt").exists()):
+def _require_parts(cloud: Cloud, parts: Parts, path: Path) -> None:
+    assert cloud.parts is not None
+    allowed = list(parts[cloud.label])
+    unknown = set(cloud.parts.tolist()) - set(allowed)
+    if unknown:
+        raise UserError(
+            f"{path}: part label(s) {sorted(unknown)} are out of range; its category has {allowed}."
+        )
+
+
+def _shapenetpart_hdf5(root: Path) -> Catalog | None:
+    """Shards with `pid`, their lists, and all_object_categories.txt."""
+    table = root / "all_object_categories.txt"
+    shards = find_shards(root) if table.exists() else None
+    if shards is None:
         return None
-    splits = {split: _shards(root, split) for split in ("train", "test")}
-    names = tuple(_read_lines(root / "shape_names.txt"))
+    names = tuple(_categories(table))
+    parts = tuple(tuple(SHAPENET_PARTS[name]) for name in names)
+    splits = shards.entries(required=("train", "test"))
+    splits["train"] += splits.pop("val", [])
+    read = partial(_read_part_shard, parts)
+    return Catalog("ShapeNetPart", root, splits, read, names, parts)
+
+
+def _read_part_shard(parts: Parts, entry: Entry) -> Iterator[Cloud]:
+    for cloud in read_shard(entry, "pid"):
+        if 0 <= cloud.label < len(parts):  # packing reports any other label
+            _require_parts(cloud, parts, entry.path)
+        yield cloud
+
+
+def _modelnet_hdf5(root: Path, config: DataConfig) -> Catalog | None:
+    """ply_data_{train,test}<n>.h5 and shape_names.txt. Any other shards are a user's own."""
+    shards = find_shards(root)
+    if shards is None or not shards.are_named_as_published or shards.parts_array():
+        return None
+    splits = shards.entries(required=("train", "test"))
+    names = tuple(read_lines(root / "shape_names.txt"))
     return Catalog("ModelNet40", root, splits, read_shard, names)
-
-
-def _shards(root: Path, split: str) -> list[Entry]:
-    listing = root / f"{split}_files.txt"
-    if listing.exists():  # its folders are stale, but its names show a missing last shard
-        names = [PurePosixPath(line).name for line in _read_lines(listing)]
-        listed = [Entry(root / name) for name in names]
-        _require_files(listed, listing)
-    present = list(root.glob(f"ply_data_{split}[0-9]*.h5"))
-    count = max(len(present), 1)
-    entries = []
-    for number in range(count):
-        shard = root / f"ply_data_{split}{number}.h5"
-        require(shard.is_file(), f"{shard}: this shard is missing, so ModelNet40 is incomplete.")
-        entries.append(Entry(shard))
-    return entries
 
 
 def _modelnet_resampled(root: Path, config: DataConfig) -> Catalog | None:
     """<class>/<class>_NNNN.txt and modelnet40_{shape_names,train,test}.txt."""
     if not any(root.glob("modelnet40_*.txt")):
         return None
-    names = _read_lines(root / "modelnet40_shape_names.txt")
+    names = read_lines(root / "modelnet40_shape_names.txt")
     splits = {}
     for split in ("train", "test"):
         listing = root / f"modelnet40_{split}.txt"
         entries = []
-        for shape in _read_lines(listing):
+        for shape in read_lines(listing):
             name = shape.rpartition("_")[0]  # class names have underscores too
             require(name in names, f"{listing}: {shape} belongs to no listed class.")
             path = root / name / f"{shape}.txt"
             entries.append(Entry(path, names.index(name)))
-        splits[split] = _require_files(entries, listing)
+        splits[split] = require_files(entries, listing)
     read = partial(_read_whole, columns=_normal_columns(config))
     return Catalog("ModelNet40 resampled", root, splits, read, tuple(names))
 
@@ -279,6 +307,12 @@ def _scanobjectnn(data_dir: Path, config: DataConfig) -> Catalog | None:
     elif (data_dir / "h5_files").is_dir():
         root = data_dir / "h5_files"
     if not any(_has_shards(root / folder) for folder in _SCAN_SPLITS):
+        if _has_shards(root):
+            raise NoSuchVariant(
+                f"{root}: holds ScanObjectNN's files, whose names do not say which of its splits "
+                f"they are. Move them into {root / 'main_split'}, or if they are of another "
+                "split, into its folder, such as split1 or main_split_nobg."
+            )
         return None
 
     folder, variant = _parse_scan_variant(config.variant, default_folder)
@@ -319,28 +353,13 @@ def _has_shards(folder: Path) -> bool:
 # Helpers for several layouts
 
 
-def _read_lines(path: Path) -> list[str]:
-    lines = [line.strip() for line in read_text(path).splitlines()]
-    return [line for line in lines if line]
-
-
-def _require_files(entries: list[Entry], listing: Path) -> list[Entry]:
-    require(entries, f"{listing}: lists no files.")
-    missing = [entry.path for entry in entries if not entry.path.is_file()]
-    if missing:
-        examples = ", ".join(str(path) for path in missing[:5])
-        raise UserError(
-            f"{listing} lists {len(missing)} file(s) that are missing, so the data set is "
-            f"incomplete: {examples}"
-        )
-    return entries
-
-
 def _read_whole(
     entry: Entry, columns: str | None = None, label_column: int | None = None
 ) -> list[Cloud]:
     """A file's one cloud. Dropping points would quietly change a benchmark, so it is refused."""
-    cloud = read_cloud(entry.path, label_column, columns=columns, attributes=columns is not None)
+    has_normals = columns is not None
+    options = ReadOptions(columns, label_column, has_normals, label_file=entry.label_file)
+    cloud = read_with(entry.path, options)
     require(cloud.finite is None, f"{entry.path}: has NaN or infinite coordinates.")
     return [replace(cloud, label=entry.label)]
 
@@ -350,26 +369,3 @@ def _normal_columns(config: DataConfig) -> str | None:
     if "normal" in config.channel_names:
         return "x,y,z,nx,ny,nz"
     return None
-
-
-def read_shard(entry: Entry) -> Iterator[Cloud]:
-    """An HDF5 file with `data` (n, N, 3) and `label` (n,) or (n, 1)."""
-    with blaming(entry.path), open_hdf5(entry.path) as arrays:
-        require("data" in arrays and "label" in arrays, "lacks `data` or `label`.")
-        data = arrays["data"]
-        label_array = arrays["label"]
-        labels = np.empty(0)
-        if label_array.shape and label_array.nbytes:
-            labels = label_array.load().ravel()
-        count = len(labels)
-        has_shape = len(data.shape) == 3 and data.shape[0] == count > 0
-        if not (has_shape and (labels % 1 == 0).all()):
-            raise UserError(
-                "expected `data` (n, points, 3) and n whole labels, "
-                f"found {data.shape} and {count} labels of type {label_array.dtype}."
-            )
-        assert data.load_part
-        for start in range(0, count, _CLOUDS_AT_ONCE):
-            rows = slice(start, start + _CLOUDS_AT_ONCE)
-            for points, label in zip(data.load_part([], rows), labels[rows], strict=True):
-                yield Cloud(points, int(label))

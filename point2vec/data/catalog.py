@@ -1,6 +1,7 @@
 """What a folder holds before any cloud is read, and how its files are split."""
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -21,11 +22,13 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
 class Entry(NamedTuple):
     path: Path
     label: int = UNLABELLED
+    label_file: Path | None = None  # with a label for each point
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,18 @@ class Catalog:
     is_unsplit: bool = False  # the folder has no splits, so `split_entries` chose the test files
     numbers: dict[str, float] | None = None  # by file, in place of classes
     download: str | None = None  # the name by which a benchmark is fetched
+
+
+def splits_named_in(name: str) -> set[str]:
+    """The splits that the words of a file's name stand for, as in shuffled_val_file_list.json."""
+    splits: set[str] = set()
+    for word in _WORD.findall(name):
+        word = word.lower()
+        if word == "trainval":
+            splits.update(("train", "val"))
+        elif word in SPLIT_NAMES:
+            splits.add(SPLIT_NAMES[word])
+    return splits
 
 
 def split_in(path: PurePath) -> str | None:

@@ -11,25 +11,18 @@ from point2vec.cloud import Cloud
 from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing, without_strays
+from point2vec.formats.tensors import NUMPY_NAMES
 from point2vec.utils.errors import UserError, require
 
 TEST_CLOUDS_PER_CLASS = 20
-_NUMPY_NAMES = {
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy", "dtype"): np.dtype,
-    # NumPy says here how it rebuilds its objects, so no private module needs naming.
-    ("numpy._core.multiarray", "_reconstruct"): np.empty(0).__reduce__()[0],
-    ("numpy._core.multiarray", "scalar"): np.int32(0).__reduce__()[0],
-    ("numpy._core.numeric", "_frombuffer"): np.empty(1).__reduce_ex__(5)[0],
-}
 
 
 class _NumpyUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         key = module.replace("numpy.core", "numpy._core"), name
-        if key not in _NUMPY_NAMES:
+        if key not in NUMPY_NAMES:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not NumPy data")
-        return _NUMPY_NAMES[key]
+        return NUMPY_NAMES[key]
 
 
 def holds_published_episodes(folder: Path) -> bool:

@@ -1,131 +1,29 @@
-"""A user's own folder: the point cloud files below it, and the class and split of each."""
+"""A user's own folder: the class and the split of each of its point cloud files."""
 
-import os
-import re
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from point2vec.cloud import SIZE, UNLABELLED, Cloud
-from point2vec.data import label_table
+from point2vec.data import label_table, shards
 from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_entries
 from point2vec.data.config import DataConfig
-from point2vec.formats import SUFFIXES, ReadOptions, is_companion, read_cloud
-from point2vec.formats.decoding import open_text
+from point2vec.data.listing import LABEL_TABLE, Listing, list_folder
+from point2vec.data.split_lists import with_listed_splits
+from point2vec.formats import ReadOptions, read_cloud, read_with
+from point2vec.formats.beside import is_chosen
 from point2vec.utils.errors import UserError, warn
 
 LAYOUTS = (
     "A folder of point cloud files: flat, <class>/, <class>/{train,val,test}/ or\n"
     "{train,val,test}/<class>/; or any folder with --data.labels. Or a benchmark's folder."
 )
-LABEL_TABLE = re.compile(r"labels?\.(csv|tsv|txt)", re.IGNORECASE)
-_NOTE = re.compile(
-    r"((read_?me|licen[cs]e).*|notes?|source|changelog|citation)\.txt", re.IGNORECASE
-)
-_NOTE_SAMPLE = 4096  # characters from the top, by which a note is told from a cloud
-_POINT_ROW = re.compile(r"\S{0,20}?([\s,;|\"]*[-+]?\.?\d[\d.eE+-]*+){3}")
-_HIDDEN = (".", "~$", "__MACOSX")  # Excel keeps ~$NAME beside a table that is open
-_BENCHMARK_MARKS = ("shapenet_pc", "train_test_split", "shape_names.txt", "modelnet40_train.txt")
-_ALL_PURPOSE_SUFFIXES = (".txt", ".csv", ".tsv", ".asc", ".bin")
+_BENCHMARK_MARKS = ("shapenet_pc", "synsetoffset2category.txt", "modelnet40_train.txt")
+_FOLDERS_TRIED = 10  # for shards, since opening HDF5 files is slow
+_ALL_PURPOSE_SUFFIXES = (".txt", ".csv", ".tsv", ".asc", ".bin", ".pt", ".pth")
 
-
-def cloud_files(folder: Path) -> list[Path]:
-    """Every point cloud file below `folder`, sorted. Hidden files and notes are passed over."""
-    return cloud_files_of_each([folder])[folder]
-
-
-def cloud_files_of_each(folders: Sequence[Path]) -> dict[Path, list[Path]]:
-    """`cloud_files` for several folders, which may overlap or link to each other."""
-    walk = _Walk(folders)
-    walk.run()
-    repeats = walk.repeats
-    if repeats:
-        examples = ", ".join(repeats[:3])
-        if len(repeats) > 3:
-            examples += f", and {len(repeats) - 3} more"
-        warn(f"Files that can be reached twice count once: {examples}.")
-    for files in walk.files.values():
-        files.sort(key=lambda path: path.parts)
-    return walk.files
-
-
-class _Walk:
-    """Finds the point cloud files below some roots, each file once.
-
-    Links are followed last, so a file that can be reached in two ways keeps its real place.
-    """
-
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self.files: dict[Path, list[Path]] = {root: [] for root in roots}
-        self.repeats: list[str] = []
-        self._seen: dict[str, Path] = {}  # by real path
-        self._queue = deque((root, root) for root in self.files)
-
-    def run(self) -> None:
-        while self._queue:
-            root, path = self._queue.popleft()
-            real_path = os.path.realpath(path)
-            if real_path in self._seen:
-                self.repeats.append(f"{path} is {self._seen[real_path]}")
-            elif not path.is_dir():
-                self._add_file(root, path, real_path)
-            elif path == root or not _links_to_ancestor(path, real_path):
-                self._seen[real_path] = path
-                self._visit_folder(root, path, real_path)
-
-    def _visit_folder(self, root: Path, folder: Path, real_folder: str) -> None:
-        for entry in _visible_entries(folder):
-            path = folder / entry.name
-            if entry.is_symlink():
-                if path.is_dir() or _is_cloud(path):
-                    self._queue.append((root, path))
-            elif entry.is_dir():
-                self._queue.appendleft((root, path))
-            elif _is_cloud(path):
-                real_path = os.path.join(real_folder, entry.name)  # noqa: PTH118
-                self._add_file(root, path, real_path)
-
-    def _add_file(self, root: Path, path: Path, real_path: str) -> None:
-        if real_path not in self._seen:
-            self._seen[real_path] = path
-            self.files[root].append(path)
-
-
-def _links_to_ancestor(path: Path, real_path: str) -> bool:
-    return path.parent.resolve().is_relative_to(real_path)
-
-
-def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not entry.name.startswith(_HIDDEN)]
-    except OSError as error:
-        raise UserError(f"{folder}: cannot be listed ({error.strerror}).") from error
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _is_cloud(path: Path) -> bool:
-    if path.suffix.lower() not in SUFFIXES:
-        return False
-    if _is_note(path) or LABEL_TABLE.fullmatch(path.name):
-        return False
-    return not is_companion(path)
-
-
-def _is_note(path: Path) -> bool:
-    """The name is not enough: license_plate.txt may be a scan. Most of a note's lines are words."""
-    if not _NOTE.fullmatch(path.name):
-        return False
-    try:
-        with open_text(path) as file:
-            text = file.read(_NOTE_SAMPLE)
-    except OSError:
-        return False  # reading it as a cloud reports the cause
-    lines = text.strip().splitlines()
-    point_rows = [line for line in lines if _POINT_ROW.match(line)]
-    return 2 * len(point_rows) <= len(lines)
+Folders = tuple[str, ...]  # those between the data folder and a file
 
 
 def class_folder(path: Path) -> str:
@@ -136,35 +34,94 @@ def class_folder(path: Path) -> str:
 
 def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     """The catalog of a user's folder, or None if it holds no point cloud files."""
-    _refuse_benchmark_below(root)
+    catalog = shards.find_own_shards(root, config)
+    if catalog is not None:
+        return catalog
     if config.target and not config.labels:
         raise UserError("A target needs --labels, or data.labels in `fit`.")
     ReadOptions(config.columns)  # so that a slip is reported once, not for every file
     table = None
     if config.labels is not None:
         table = label_table.locate(config.labels, root)
-    files = _data_files(root, table, config)
+    listing = list_folder(root, table)
+    _refuse_benchmark_below(root, listing)
+    files, top = _data_files(root, listing.files, config)
     if not files:
         return None
 
     problems: list[str] = []
     if table is None:
-        places = _places_by_folder(root, files)
-        _check_unnamed_tables(root, places)
+        places = _places_by_folder(listing, files)
+        for folder in dict.fromkeys([root, top]):
+            _check_unnamed_tables(folder, places)
     else:
         places, problems = label_table.read_labels(table, root, files, config.target)
-        places = _with_split_folders(root, places)
-    return _catalog(root, places, problems, config)
+        places = _with_split_folders(listing, places)
+    places, list_problems = with_listed_splits(listing, places)
+    places, label_files, label_problems = _with_label_files(listing, places, config)
+    problems += list_problems + label_problems
+    return _catalog(root, places, label_files, problems, config)
 
 
-def _refuse_benchmark_below(root: Path) -> None:
-    for name in _BENCHMARK_MARKS:
-        for path in root.glob(f"*/{name}"):
-            raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {path.parent}.")
+def _refuse_benchmark_below(root: Path, listing: Listing) -> None:
+    """Its files would be taken for a user's own, and be split anew."""
+    hdf5_folders = []
+    for folder, names in listing.names.items():
+        if folder == root:
+            continue
+        if any(mark in names for mark in _BENCHMARK_MARKS):
+            raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {folder}.")
+        if any(name.endswith(shards.SUFFIXES) for name in names):
+            hdf5_folders.append(folder)
+    for folder in hdf5_folders[:_FOLDERS_TRIED]:
+        if shards.find_shards(folder):
+            raise UserError(
+                f"{root} holds a benchmark, or shards of many clouds. Point --data.data_dir at "
+                f"{folder}, or list the shards in train_files.txt and test_files.txt."
+            )
+
+
+def _with_label_files(
+    listing: Listing, places: dict[Path, Place], config: DataConfig
+) -> tuple[dict[Path, Place], dict[Path, Path], list[str]]:
+    """The usable files, the label file of each, and a problem for each file that lacks one."""
+    label_files = {}
+    for path, label_file in listing.label_files.items():
+        if path in places and is_chosen(label_file, config.label_column):
+            label_files[path] = label_file
+    if not label_files:
+        return places, {}, []
+    _require_one_cloud_each(label_files)
+    unlabelled = [path for path in places if path not in label_files]
+    if len(unlabelled) > len(label_files) and config.label_column is None:
+        warn(
+            f"The label files are passed over, since {len(unlabelled):,} of {len(places):,} "
+            f"clouds have none, such as {unlabelled[0]}."
+        )
+        return places, {}, []
+    example = min(label_files.values())
+    problems = [f"{path}: has no label file, as others do ({example})." for path in unlabelled]
+    labelled = {path: place for path, place in places.items() if path in label_files}
+    return labelled, label_files, problems
+
+
+def _require_one_cloud_each(label_files: dict[Path, Path]) -> None:
+    """The folder `labels` lies beside every class's folder, and their files may be named alike."""
+    first_clouds: dict[Path, Path] = {}
+    for path, label_file in label_files.items():
+        first = first_clouds.setdefault(label_file, path)
+        if first is not path and first.parent != path.parent:
+            raise UserError(
+                f"{label_file}: may be for {first} or for {path}. Move it beside its cloud."
+            )
 
 
 def _catalog(
-    root: Path, places: dict[Path, Place], problems: list[str], config: DataConfig
+    root: Path,
+    places: dict[Path, Place],
+    label_files: dict[Path, Path],
+    problems: list[str],
+    config: DataConfig,
 ) -> Catalog:
     names = {place.class_name for place in places.values() if place.class_name is not None}
     class_names = tuple(sorted(names))
@@ -176,7 +133,8 @@ def _catalog(
         if place.class_name is not None:
             label = labels[place.class_name]
         split = place.split or "train"
-        splits[split].append(Entry(path, label))
+        label_file = label_files.get(path) if label_files else None
+        splits[split].append(Entry(path, label, label_file))
         if place.number is not None:
             numbers[str(path)] = place.number
     is_unsplit = splits.keys() == {"train"}
@@ -196,19 +154,23 @@ def _catalog(
     )
 
 
-def _data_files(root: Path, table: Path | None, config: DataConfig) -> list[Path]:
-    files = cloud_files(root)
-    if table is not None:
-        files = label_table.without_table(files, table)
-    is_flat = all(path.parent == root for path in files)
-    if is_flat:
-        return files
-    data_files = []
-    for path in files:
-        if path.parent == root and _is_no_cloud(path, config):
-            continue
-        data_files.append(path)
-    return data_files
+def _data_files(root: Path, files: list[Path], config: DataConfig) -> tuple[list[Path], Path]:
+    """The files without the lists that lie above the data, and the deepest folder with them all."""
+    top = root
+    while files:
+        depth = len(top.parts) + 1
+        loose = [path for path in files if len(path.parts) == depth]
+        if len(loose) == len(files):
+            break
+        strays = {path for path in loose if _is_no_cloud(path, config)}
+        if strays:
+            files = [path for path in files if path not in strays]
+        first_name = files[0].parts[depth - 1]
+        last_name = files[-1].parts[depth - 1]
+        if len(loose) > len(strays) or first_name != last_name:  # the files are sorted
+            break
+        top /= first_name
+    return files, top
 
 
 def _check_unnamed_tables(root: Path, places: dict[Path, Place]) -> None:
@@ -243,11 +205,12 @@ def _is_no_cloud(path: Path, config: DataConfig) -> bool:
     return False
 
 
-def _places_by_folder(root: Path, files: list[Path]) -> dict[Path, Place]:
+def _places_by_folder(listing: Listing, files: list[Path]) -> dict[Path, Place]:
+    root = listing.root
     places = {}
     example_of_layout = {}
     class_names = set()
-    for path, place in zip(files, _read_folder_names(root, files), strict=True):
+    for path, place in zip(files, _read_folder_names(listing, files), strict=True):
         places[path] = place
         layout = place.split is None, place.class_name is None
         example_of_layout[layout] = path
@@ -266,14 +229,14 @@ def _places_by_folder(root: Path, files: list[Path]) -> dict[Path, Place]:
     return places
 
 
-def _with_split_folders(root: Path, places: dict[Path, Place]) -> dict[Path, Place]:
+def _with_split_folders(listing: Listing, places: dict[Path, Place]) -> dict[Path, Place]:
     """Where a table gives no splits, the folders train, val and test still do."""
     if any(place.split for place in places.values()):
         return places
     files = list(places)
-    splits = [place.split for place in _read_folder_names(root, files)]
+    splits = [place.split for place in _read_folder_names(listing, files)]
     if not all(splits):
-        _refuse_test_folder(root, files)
+        _refuse_test_folder(listing.root, files)
         return places
     with_splits = {}
     for path, split in zip(files, splits, strict=True):
@@ -292,37 +255,55 @@ def _refuse_test_folder(root: Path, files: list[Path]) -> None:
                 )
 
 
-def _folder_names(root: Path, path: Path) -> tuple[str, ...]:
+def _folder_names(root: Path, path: Path) -> Folders:
     return path.parts[len(root.parts) : -1]
 
 
-def _read_folder_names(root: Path, files: list[Path]) -> Iterator[Place]:
-    """The split and the class that each file's first two folders name.
+def _read_folder_names(listing: Listing, files: list[Path]) -> list[Place]:
+    """The split and the class that each file's folders name."""
+    folders = [_folder_names(listing.root, listing.named(path)) for path in files]
+    distinct = list(dict.fromkeys(folders))
+    places = dict(zip(distinct, _places_of(distinct), strict=True))
+    return [places[names] for names in folders]
 
-    The level of the splits is decided for all files at once, since a class may be called train.
+
+def _places_of(folders: list[Folders]) -> list[Place]:
+    """The level of the classes is decided for all files at once, since a class may be called train.
+
+    A folder that holds everything, as an unpacked archive leaves it, is no class if there are
+    several classes within it.
     """
-    folders = [_folder_names(root, path) for path in files]
     top_folders = {names[0].lower() for names in folders if names}
-    splits_come_first = top_folders <= SPLIT_NAMES.keys()
-    for names in folders:
-        outer = names[0] if names else None
-        inner = names[1] if len(names) > 1 else None
-        if splits_come_first:
-            split_folder = outer
-            class_name = inner
-        else:
-            class_name = outer
-            split_folder = inner
-        split = None
-        if split_folder is not None:
-            split = SPLIT_NAMES.get(split_folder.lower())
-        yield Place(split, class_name)
+    class_level = 1 if top_folders <= SPLIT_NAMES.keys() else 0
+    places = [_place_of(names, class_level) for names in folders]
+    class_names = {place.class_name for place in places}
+    if len(class_names) > 1 or class_names == {None}:
+        return places
+    unwrapped = [names[:class_level] + names[class_level + 1 :] for names in folders]
+    inner_places = _places_of(unwrapped)
+    inner_names = {place.class_name for place in inner_places}
+    if len(inner_names - {None}) > 1:
+        return inner_places
+    return places
+
+
+def _place_of(names: Folders, class_level: int) -> Place:
+    """The split is named by the first folder, other than the class's, that names one."""
+    class_name = None
+    split = None
+    for level, name in enumerate(names):
+        if level == class_level:
+            class_name = name
+        elif split is None:
+            split = SPLIT_NAMES.get(name.lower())
+    return Place(split, class_name)
 
 
 def _read(config: DataConfig, entry: Entry) -> list[Cloud]:
     channels = config.channels or ()
     needs_attributes = any(name != SIZE for name in channels)  # the size is computed, not read
-    cloud = read_cloud(
-        entry.path, config.label_column, columns=config.columns, attributes=needs_attributes
+    options = ReadOptions(
+        config.columns, config.label_column, needs_attributes, label_file=entry.label_file
     )
+    cloud = read_with(entry.path, options)
     return [replace(cloud, label=entry.label)]

@@ -177,7 +177,7 @@ def _cached_split(
 def _entry_state(entry: Entry, root: Path) -> list[object]:
     # The name keeps its folders, since files from an archive can share their name, size and time.
     name = str(entry.path).removeprefix(f"{root}{os.sep}")
-    return [name, entry.label, *cloud_state(entry.path)]
+    return [name, entry.label, *cloud_state(entry.path, entry.label_file)]
 
 
 def _are_still_bad(

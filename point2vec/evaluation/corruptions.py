@@ -11,11 +11,11 @@ import numpy as np
 from numpy.random import Generator
 
 from point2vec.cloud import Cloud
-from point2vec.data.benchmarks import read_shard
 from point2vec.data.catalog import Entry
 from point2vec.data.downloads import how_to_get
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import IS_STRAY, Preprocessing, without_strays
+from point2vec.data.shards import read_shard
 from point2vec.utils.display import Rows, progress
 from point2vec.utils.errors import require
 

@@ -1,6 +1,7 @@
 """From a file to its points: picks the reader, and checks what it returns."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from point2vec.cloud import UNLABELLED, Cloud
 from point2vec.formats import (
     arrays,
     base,
+    beside,
     e57,
     gltf,
     gltf_asset,
@@ -21,11 +23,12 @@ from point2vec.formats import (
     ply,
     ptx,
     raw,
+    tensors,
     text,
 )
 from point2vec.formats.attributes import field_name, standardize
 from point2vec.formats.base import Geometry, ReadOptions
-from point2vec.formats.checks import checked_cloud, to_metres
+from point2vec.formats.checks import checked_cloud, to_metres, whole_numbers
 from point2vec.formats.decoding import read_text as read_text
 from point2vec.utils.errors import NoPoints, UserError, require, warn
 from point2vec.utils.files import file_state
@@ -33,13 +36,17 @@ from point2vec.utils.files import file_state
 LAS_SUFFIXES = las.SUFFIXES
 # A reader's UserError continues a sentence that starts with the file's path.
 Reader = Callable[[Path, ReadOptions], Geometry]
-_TABLE_READERS: dict[str, Reader] = {  # these take `columns`
-    **dict.fromkeys(text.SUFFIXES, text.read),
-    ".bin": raw.read,
+_ARRAY_READERS: dict[str, Reader] = {
+    **dict.fromkeys(tensors.SUFFIXES, tensors.read),
     ".h5": arrays.read_hdf5,
     ".hdf5": arrays.read_hdf5,
-    ".npy": arrays.read_npy,
+    ".npy": beside.read_npy,
     ".npz": arrays.read_npz,
+}
+_TABLE_READERS: dict[str, Reader] = {  # these take `columns`
+    **dict.fromkeys(text.SUFFIXES, text.read),
+    **_ARRAY_READERS,
+    ".bin": raw.read,
 }
 READERS: dict[str, Reader] = {
     **_TABLE_READERS,
@@ -86,8 +93,9 @@ def read_cloud(
 
     Args:
         path: The file.
-        label_column: A text file's column that holds a label for each point: an index from 0,
-            or from -1 at the end, or a name.
+        label_column: What holds a label for each point: the name of a column or field, or in text
+            and arrays an index from 0, or from -1 at the end. "labels" is also a label file
+            beside the points, such as NAME.labels, NAME.seg or segment.npy.
         columns: What the columns of text, an array or raw binary are. Either name them in order,
             as in "id,x,y,z,intensity", or pick them by index or header name, as in "1,2,3" or
             "x=East,y=North,z=Height".
@@ -96,32 +104,88 @@ def read_cloud(
     if columns is not None and not isinstance(columns, str):
         columns = tuple(columns)
     options = ReadOptions(columns, label_column, attributes)
+    if isinstance(label_column, str):
+        options = with_label_file(Path(path), options)
     return read_with(path, options)
 
 
 def read_with(path: str | os.PathLike[str], options: ReadOptions) -> Cloud:
+    file = Path(path)
+    label_field = _label_field(file, options)
+    if label_field is not None:
+        options = replace(options, label_column=None, attributes=True)
     with base.blaming(path), np.errstate(all="ignore"):  # damage gives any number; checks follow
-        geometry = _read_geometry(Path(path), options)
-        return checked_cloud(geometry, path, options)
+        geometry = _read_geometry(file, options)
+        cloud = checked_cloud(geometry, path, options)
+        if label_field is not None or options.label_file is not None:
+            require(cloud.kind == "points", "is a mesh, and labels are read for points only.")
+        if label_field is not None:
+            cloud = with_labels(cloud, label_field)
+        return cloud
 
 
 def read_scan(path: Path, options: ReadOptions, in_metres: bool = True) -> Iterator[Cloud]:
     """A scene's points in pieces and in metres. Only LAS and LAZ are never whole in memory.
 
-    `parts` are the field or the text column `label_column`, and by default the classification.
-    An empty cell is -1.
+    `parts` are the field or the column `label_column`. By default they are the classification, or
+    else a label file beside the scan. An empty cell is -1.
     """
-    label_column = options.label_column
-    suffix = path.suffix.lower()
-    if suffix not in text.SUFFIXES:  # the labels are then among the attributes
-        needs_attributes = options.attributes or bool(label_column)
-        options = replace(options, label_column=None, attributes=needs_attributes)
-    read_pieces = _las_pieces if suffix in LAS_SUFFIXES else _single_piece
+    options = with_label_file(path, options)
+    is_by_default = options.label_file is not None and options.label_column is None
+    # Or a prediction that lies beside the true labels would be given those.
+    if is_by_default and _is_classified(path, options):
+        warn(
+            f"{options.label_file}: passed over, since {path.name} has a classification. To take "
+            "the labels from it, give --label_column labels, or data.label_column in `fit`."
+        )
+        options = replace(options, label_file=None)
+    yield from _pieces(path, options, in_metres)
+
+
+def _pieces(path: Path, options: ReadOptions, in_metres: bool) -> Iterator[Cloud]:
+    label_field = _label_field(path, options)
+    if label_field is not None:
+        options = replace(options, label_column=None, attributes=True)
+    read_pieces = _las_pieces if path.suffix.lower() in LAS_SUFFIXES else _single_piece
     with suppress(NoPoints), base.blaming(path), np.errstate(all="ignore"):
         for piece in read_pieces(path, options, in_metres):
             if piece.parts is None:
-                piece = with_labels(piece, label_column)
+                piece = with_labels(piece, label_field)
             yield piece
+
+
+def _label_field(path: Path, options: ReadOptions) -> int | str | None:
+    """`label_column`, if it is to be looked for among the attributes, and not by the reader."""
+    column = options.label_column
+    if column is None or options.label_file is not None:
+        return None
+    suffix = path.suffix.lower()
+    is_array_column = suffix in _ARRAY_READERS and isinstance(column, int)
+    if suffix in text.SUFFIXES or is_array_column:
+        return None
+    return column
+
+
+def with_label_file(path: Path, options: ReadOptions) -> ReadOptions:
+    """With the label file beside the cloud, if it has one and `label_column` names nothing else."""
+    label_file = beside.find_label_file(path)
+    if label_file is None or not beside.is_chosen(label_file, options.label_column):
+        return options
+    return replace(options, label_file=label_file)
+
+
+def _is_classified(path: Path, options: ReadOptions) -> bool:
+    """Whether the scan itself has any code but 0."""
+    options = replace(options, label_file=None, attributes=True)
+    if path.suffix.lower() in text.SUFFIXES:
+        with base.blaming(path):
+            if not text.has_classification(path, options):  # which spares parsing it twice
+                return False
+    with warnings.catch_warnings(action="ignore"):  # the reading that follows gives them
+        for piece in _pieces(path, options, in_metres=False):
+            if piece.parts is not None and piece.parts.any():
+                return True
+    return False
 
 
 def is_companion(path: Path) -> bool:
@@ -138,10 +202,13 @@ def is_companion(path: Path) -> bool:
     return path.name in gltf_asset.buffers_in(folder.absolute(), modified)
 
 
-def cloud_state(path: Path) -> list[object]:
+def cloud_state(path: Path, label_file: Path | None = None) -> list[object]:
     """Values that change when the cloud in a file does, for use as the key of a cache."""
     state: list[object] = list(file_state(path))
-    for file in gltf_asset.linked_files(path):
+    files = gltf_asset.linked_files(path) + beside.field_files(path)
+    if label_file is not None:
+        files.append(label_file)
+    for file in files:
         state.extend(file_state(file))
     return state
 
@@ -154,10 +221,12 @@ def _read_geometry(path: Path, options: ReadOptions) -> Geometry:
         readable = " ".join(sorted(READERS))
         raise UserError(f"has an unknown format. Readable are {readable}")
     require(path.stat().st_size, "is empty")
-    if options.label_column is not None and suffix not in text.SUFFIXES:
-        raise UserError("has no label column: labels are read from text files only")
     _warn_of_unused_columns(suffix, options)
-    return READERS[suffix](path, options)
+    if options.label_file is None:
+        return READERS[suffix](path, options)
+    geometry = READERS[suffix](path, replace(options, label_column=None))
+    labels = beside.read_labels(options.label_file, len(geometry.vertices))
+    return replace(geometry, labels=labels)
 
 
 def _warn_of_unused_columns(suffix: str, options: ReadOptions) -> None:
@@ -183,7 +252,14 @@ def _las_pieces(path: Path, options: ReadOptions, in_metres: bool) -> Iterator[C
     _warn_of_unused_columns(path.suffix.lower(), options)
     with path.open("rb") as file:
         blocks = las.Blocks(file, path, in_threads=options.in_threads)
+        labels = None
+        if options.label_file is not None:
+            labels = beside.read_labels(options.label_file, blocks.header.point_count)
+        start = 0
         for block in blocks.read(options.attributes):
+            end = start + len(block.vertices)
+            parts = None if labels is None else whole_numbers(labels[start:end])
+            start = end
             unit = None
             if in_metres:
                 block, unit = to_metres(block, options.unit)
@@ -192,7 +268,7 @@ def _las_pieces(path: Path, options: ReadOptions, in_metres: bool) -> Iterator[C
             for name in _COLORS:
                 if name in fields:
                     fields[name] = fields[name] / 65535
-            yield Cloud(block.vertices, attributes=standardize(fields), unit=unit)
+            yield Cloud(block.vertices, parts=parts, attributes=standardize(fields), unit=unit)
 
 
 def with_labels(cloud: Cloud, field: int | str | None) -> Cloud:

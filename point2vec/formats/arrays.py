@@ -49,9 +49,8 @@ class StoredArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_npy(path: Path, options: ReadOptions) -> Geometry:
-    array = _describe_npy(lambda: path.open("rb"), "NPY")
-    return _read_arrays({"": array}, path, options)
+def describe_npy(path: Path) -> StoredArray:
+    return _describe_npy(lambda: path.open("rb"), "NPY")
 
 
 def read_npz(path: Path, options: ReadOptions) -> Geometry:
@@ -64,7 +63,7 @@ def read_npz(path: Path, options: ReadOptions) -> Geometry:
                 name = member.removesuffix(".npy")
                 open_member = partial(archive.open, member)
                 arrays[name] = _describe_npy(open_member, "NPZ")
-        return _read_arrays(arrays, path, options)
+        return read_arrays(arrays, path, options)
 
 
 def _describe_npy(open_file: Callable[[], IO[bytes]], format_name: str) -> StoredArray:
@@ -83,7 +82,7 @@ def _describe_npy(open_file: Callable[[], IO[bytes]], format_name: str) -> Store
 
 def read_hdf5(path: Path, options: ReadOptions) -> Geometry:
     with open_hdf5(path) as arrays:
-        return _read_arrays(arrays, path, options)
+        return read_arrays(arrays, path, options)
 
 
 @contextmanager
@@ -168,7 +167,7 @@ def _rows_per_block(array: Any, chunk_shape: tuple[int, ...] | None, path: Path)
     return band_rows * max(1, bands)
 
 
-def _read_arrays(arrays: dict[str, StoredArray], path: Path, options: ReadOptions) -> Geometry:
+def read_arrays(arrays: dict[str, StoredArray], path: Path, options: ReadOptions) -> Geometry:
     """The cloud of a container. Arrays beside it that have a row for each point are its fields."""
     cloud_names, cloud_array = _choose(arrays)
     grid = _check_shape(cloud_array)
@@ -280,9 +279,13 @@ def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOption
     width = array.shape[-1]
     names = _column_names(count, width, options)
     wanted = [names.index(axis) for axis in AXES]
+    label_column = _label_column(options, width, wanted)
+    if label_column is not None:
+        wanted.append(label_column)
+    first_field = len(wanted)
     if options.attributes:
         for column, name in enumerate(names):
-            if name and name not in AXES:
+            if name and name not in AXES and column != label_column:
                 wanted.append(column)
 
     size = count * len(wanted) * 8
@@ -298,9 +301,22 @@ def _read_matrix(array: StoredArray, count: int, path: Path, options: ReadOption
         fourth_column = load_part([3], _TOP_ROWS).ravel()
         check_first_is_x(points, fourth_column, width)
     fields = {}
-    for position, column in enumerate(wanted[3:], start=3):
+    for position, column in enumerate(wanted[first_field:], start=first_field):
         fields[names[column]] = table[:, position]
-    return Geometry(points, fields=fields)
+    labels = None
+    if label_column is not None:
+        labels = table[:, 3].astype(np.float64)
+    return Geometry(points, fields=fields, labels=labels)
+
+
+def _label_column(options: ReadOptions, width: int, axes: list[int]) -> int | None:
+    """The index from 0 of the column of labels, if the user has picked one by its index."""
+    column = options.label_column
+    if not isinstance(column, int):
+        return None
+    require(-width <= column < width, f"has no label column {column}: it has {width} columns")
+    require(column % width not in axes, f"has a coordinate in label column {column}")
+    return column % width
 
 
 def _column_names(count: int, width: int, options: ReadOptions) -> list[str]:
@@ -346,11 +362,18 @@ def _read_records(table: np.ndarray, options: ReadOptions) -> Geometry:
             field_indices.append(index)
     if is_unnamed and 3 in field_indices:
         check_first_is_x(points, columns[3].ravel(), width)
+    labels = None
+    label_column = _label_column(options, width, axes)
+    if label_column is not None:
+        is_usable = label_column in field_indices and columns[label_column].ndim == 1
+        require(is_usable, f"has no single number for each point in label column {label_column}")
+        labels = columns[label_column].astype(np.float64)
+        field_indices.remove(label_column)
     fields = {}
     if options.attributes:
         fields = named_fields((names[index], columns[index]) for index in field_indices)
     units = named_units([stored_names[index] for index in axes])
-    return Geometry(points, fields=fields, units=units)
+    return Geometry(points, fields=fields, labels=labels, units=units)
 
 
 def _record_columns(table: np.ndarray) -> tuple[list[str], list[np.ndarray]]:

@@ -24,7 +24,7 @@ _NORMALS = [
 ]  # fmt: skip
 _INTENSITIES = ["intensity", "intensities", "reflectance", "remission", "i"]
 _RETURNS = ["returnnumber numberofreturns", "returnnum numreturns", "returns"]
-_CLASSES = ["classification", "class"]
+CLASS_FIELDS = ["classification", "class"]
 BRACKETS = re.compile(r" ?(\([^()]*\)|\[[^\[\]]*\])")
 _PREFIX = re.compile(r"^(scalar_|field\.)")  # CloudCompare's, and that of ROS
 _SPLAT_COLORS = ["fdc0 fdc1 fdc2"]
@@ -138,7 +138,7 @@ def _take_returns(fields: Fields, verbatim: bool) -> np.ndarray | None:
 
 
 def _take_classification(fields: Fields) -> np.ndarray | None:
-    table = _take(fields, _CLASSES, widths=(1,))
+    table = _take(fields, CLASS_FIELDS, widths=(1,))
     if table is None:
         return None
     classes = np.nan_to_num(table[:, 0], nan=-1)

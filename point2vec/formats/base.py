@@ -55,6 +55,7 @@ class ReadOptions:
     unit: str | None = None  # of a scan that states none: a key of UNITS
     in_threads: bool = False  # decompress LAZ on all cores; a process that will fork must not
     verbatim: bool = False  # for a copy: attributes keep their values, and unnamed columns count
+    label_file: Path | None = field(default=None, repr=False)  # in place of `label_column`
 
     def __post_init__(self) -> None:
         if self.unit is not None and self.unit not in UNITS:

@@ -98,13 +98,13 @@ def _point_cloud(geometry: Geometry, is_valid: np.ndarray | None, verbatim: bool
         raise UserError("is degenerate: it has only one distinct point")
     labels = None
     if geometry.labels is not None:
-        labels = _whole_numbers(geometry.labels[rows])
+        labels = whole_numbers(geometry.labels[rows])
     fields = {name: values[rows] for name, values in geometry.fields.items()}
     attributes = standardize(fields, verbatim)
     return Cloud(points, parts=labels, attributes=attributes, finite=is_valid)
 
 
-def _whole_numbers(values: np.ndarray) -> np.ndarray:
+def whole_numbers(values: np.ndarray) -> np.ndarray:
     labels = values.astype(np.int64)
     wrong = values[labels != values]
     if wrong.size:

@@ -1,6 +1,7 @@
 """XYZ, PTS, TXT, CSV and the like: one point a row, below any titles, comments and header."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ import numpy as np
 
 from point2vec.formats import base
 from point2vec.formats import text_dialect as dialect
-from point2vec.formats.attributes import named_fields
+from point2vec.formats.attributes import CLASS_FIELDS, field_name, letters_of, named_fields
 from point2vec.formats.base import Fields, Geometry, ReadOptions
 from point2vec.formats.columns import REMEDY, check_first_is_x, check_one_point_a_row
 from point2vec.formats.decoding import NOT_TEXT, open_text
@@ -30,6 +31,7 @@ MAX_TOP_LENGTH = 1_000_000
 _SAMPLE_LINES = 20  # these decide the layout; a later line that departs from it is an error
 _BLOCK_LINES = 20_000
 _PIECE_LINES = 100
+_CODE_LINE = re.compile(r"-?\d+( [01]\.\d+)?\s*")  # with or without its confidence
 
 
 def read(path: Path, options: ReadOptions) -> Geometry:
@@ -62,6 +64,15 @@ def read(path: Path, options: ReadOptions) -> Geometry:
     return Geometry(
         points, fields=fields, labels=labels, placeholders=parser.empty_rows, units=layout.units
     )
+
+
+def has_classification(path: Path, options: ReadOptions) -> bool:
+    """Whether a column is named so. Only the top of the file is read."""
+    with open_text(path) as file:
+        preamble, sample = _read_top(file)
+    layout = find_layout(preamble, sample, path.name, options)
+    names = [field_name(name) for name in layout.fields.values()]
+    return any(letters_of(name) in CLASS_FIELDS for name in names)
 
 
 def _announced_counts(lines: list[str]) -> list[int]:
@@ -98,6 +109,7 @@ def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
         if dialect.is_row(joined[0]):
             next_lines = list(islice(lines, _SAMPLE_LINES - 1))
             sample = joined + dialect.whole_rows(next_lines, lines)
+            _refuse_list_of_codes(preamble + sample)
             lines_above = preamble[-3:]
             if any(map(names_axes, lines_above)):
                 return preamble, sample
@@ -108,7 +120,16 @@ def _read_top(file: TextIO) -> tuple[list[str], list[str]]:
         if length > MAX_TOP_LENGTH:
             break
     require("\0" not in "".join(preamble), NOT_TEXT)
+    _refuse_list_of_codes(preamble)
     raise UserError(f"holds no points: none of its first {len(preamble)} lines has x, y and z")
+
+
+def _refuse_list_of_codes(lines: list[str]) -> None:
+    if len(lines) > 1 and all(map(_CODE_LINE.fullmatch, lines)):
+        raise UserError(
+            "holds no points, but a list of labels, as `predict` writes to .txt. It has no "
+            "coordinates to compare or to draw: to score a prediction, write it as .las or .laz."
+        )
 
 
 def _short_lines(file: TextIO) -> Iterator[str]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from point2vec.cloud import Channel, count_columns
 from point2vec.data.downloads import how_to_get
+from point2vec.formats import tensors
 from point2vec.model.manifest import (
     MANIFEST_KEY,
     RUN_KEY,
@@ -213,6 +214,14 @@ def _read_published(contents: dict[str, Any], path: Path, encoder: str | None) -
     # No fingerprints would mean "not known". This one matches no cloud, so none is held back.
     seen = TrainingRecord(trained=np.zeros(1, np.int64))
     return ModelFile(path, origin, manifest, weights, seen=seen)
+
+
+def is_a_models_file(path: Path) -> bool:
+    """By its suffix, except that .pt and .pth are also those of point clouds."""
+    suffix = path.suffix.lower()
+    if suffix in tensors.SUFFIXES and path.is_file():
+        return tensors.is_model(path)
+    return suffix in SUFFIXES
 
 
 def load_restricted(path: Path) -> dict[str, Any]:

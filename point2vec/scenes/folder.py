@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from point2vec.data.catalog import choose_held_out, split_in
+from point2vec.data.catalog import Place, choose_held_out, split_in
 from point2vec.data.config import DataConfig, with_rest
 from point2vec.data.corpus import Splits
-from point2vec.data.folders import cloud_files
+from point2vec.data.listing import list_folder
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.formats import ReadOptions, cloud_state
+from point2vec.data.split_lists import with_listed_splits
+from point2vec.formats import ReadOptions, cloud_state, with_label_file
 from point2vec.scenes.codes import noise_codes
 from point2vec.scenes.dataset import SceneSet, scene_splits
 from point2vec.scenes.labelling import Labelling, Survey, survey
@@ -30,7 +31,7 @@ def open_scenes(config: DataConfig, defaults: Preprocessing, is_new: bool) -> Sp
     require(config.classes or not config.labels_per_class, "data.labels_per_class needs classes.")
     preprocessing = config.preprocessing(defaults)
     classes = config.class_codes
-    paths = _find_tiles(config.root)
+    paths = _find_tiles(config.root, config.skip_bad_files)
     is_unsplit = paths.keys() == {"train"}
     if config.val_fraction:
         _hold_out(paths, config.val_fraction)
@@ -65,14 +66,20 @@ def _has_labels(scenes: SceneSet, class_count: int) -> bool:
     return bool(counts[:, :class_count].any())
 
 
-def _find_tiles(root: Path) -> dict[str, list[Path]]:
+def _find_tiles(root: Path, skip_bad_files: bool) -> dict[str, list[Path]]:
     """Each split's files. In a folder without splits, all are for training."""
     advice = "Point --data.data_dir at a folder of tiles."
     require(root.is_dir(), f"{root} is not a folder. {advice}")
-    splits: dict[str | None, list[Path]] = defaultdict(list)
-    for path in without_predictions(cloud_files(root)):
+    listing = list_folder(root)
+    places = {}
+    for path in without_predictions(listing.files):
         split = split_in(path.relative_to(root))
-        splits[split].append(path)
+        places[path] = Place(split, None)
+    places, problems = with_listed_splits(listing, places)
+    files.require_no_bad_files(problems, skip_bad_files, root)
+    splits: dict[str | None, list[Path]] = defaultdict(list)
+    for path, place in places.items():
+        splits[place.split].append(path)
     require(splits, f"{root} holds no point cloud files. {advice}")
     if None in splits and len(splits) > 1:
         raise UserError(
@@ -117,7 +124,9 @@ def _pack(
         full_path = path.resolve().as_posix()
         source = [full_path, preprocessing.cache_key, repr(options), hidden]
         cache_dir = files.cache_home("tile", source)
-        folder, contents = files.cached(cache_dir, cloud_state(path), partial(build, path))
+        label_file = with_label_file(path, options).label_file
+        state = cloud_state(path, label_file)
+        folder, contents = files.cached(cache_dir, state, partial(build, path))
         notes.extend(contents["warnings"])
         surveys[name] = Survey(*contents["survey"])
         return replace(Tile.open(folder), name=name)

@@ -6,7 +6,7 @@ import pytest
 from point2vec import Point2VecWarning
 from point2vec.cli.files import CloudFiles
 from point2vec.data.config import DataConfig
-from point2vec.data.folders import cloud_files
+from point2vec.data.listing import cloud_files
 from tests.support import folders
 from tests.support.folders import corpus_of
 

@@ -12,6 +12,7 @@ import numpy as np
 import pye57
 import pypcd4
 import pytest
+import torch
 import trimesh
 from hypothesis import HealthCheck, settings
 
@@ -87,6 +88,14 @@ def write_las(path, points, point_format=3, offsets=(0, 0, 0)):
     data = laspy.LasData(header)
     data.x, data.y, data.z = points.T
     data.write(path)
+
+
+def write_tensor(path, points):
+    torch.save(torch.from_numpy(points), path)
+
+
+def write_torch_arrays(path, points):
+    torch.save({"coord": points, "name": "room", "id": np.int64(1)}, path)
 
 
 def write_hdf5(path, points):
@@ -183,6 +192,8 @@ POINT_FORMS = {
     "plain.npy": np.save,
     "plain.npz": np.savez,
     "compressed.npz": np.savez_compressed,
+    "tensor.pt": write_tensor,
+    "arrays.pth": write_torch_arrays,
     "plain.h5": write_hdf5,
     "plain.hdf5": write_hdf5,
     "plain.xyz": write_text,

@@ -116,10 +116,6 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module, extra):
     assert f'pip install ".[{extra}]"' in refusal(path)
 
 
-def test_only_text_has_labels(tmp_path):
-    assert "text files only" in refusal(write_example(tmp_path, "plain.npy"), label_column=3)
-
-
 @pytest.mark.parametrize("name", POINT_FORMS)
 def test_a_failing_disk_is_not_called_damage(tmp_path, monkeypatch, name):
     path = write_example(tmp_path, name)

@@ -104,9 +104,9 @@ class Segment(FineTune[ShapeScore]):
     def labels_to_learn(self, blueprint: Blueprint) -> Labels:
         require(
             blueprint.parts is not None,
-            "Segmentation needs a label for each point: use ShapeNetPart, or text files with "
-            "--data.label_column. With a DataModule of your own, give --model.parts. In Python, "
-            "give from_config `parts=` or `data=`.",
+            "Segmentation needs a label for each point: use ShapeNetPart, label files such as "
+            "NAME.seg, or --data.label_column. With a DataModule of your own, give --model.parts. "
+            "In Python, give from_config `parts=` or `data=`.",
         )
         return blueprint.class_names or ("object",), blueprint.parts
 
