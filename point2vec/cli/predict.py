@@ -16,7 +16,7 @@ from point2vec.cli.pictures import save_clouds
 from point2vec.cli.pictures.panels import part_panel
 from point2vec.cloud import Cloud, by_file_row
 from point2vec.formats import LAS_SUFFIXES
-from point2vec.model.model import UNKNOWN, Model
+from point2vec.model.model import UNKNOWN, Model, unknown_answer
 from point2vec.model.seen import spread_out
 from point2vec.scenes.codes import count_codes
 from point2vec.scenes.model import SceneModel
@@ -144,11 +144,11 @@ class _Prediction(NamedTuple):
     path: Path
     probabilities: np.ndarray  # (classes,)
     nearest: str  # the likeliest class
-    is_unknown: bool
+    class_name: str  # that class, or the answer for an unknown cloud
 
     @property
-    def class_name(self) -> str:
-        return UNKNOWN if self.is_unknown else self.nearest
+    def is_unknown(self) -> bool:
+        return self.class_name != self.nearest
 
 
 def _predict_classes(
@@ -194,10 +194,12 @@ def _classify(model: Model, files: CloudFiles, batch_size: int) -> list[_Predict
     probabilities = logits.softmax(1).numpy()
     unknown_flags = answers[:, -1]
     class_names = model.class_names
+    unknown = unknown_answer(class_names)
     predictions = []
     for path, row, is_unknown in zip(paths, probabilities, unknown_flags, strict=True):
         nearest = class_names[row.argmax()]
-        predictions.append(_Prediction(path, row, nearest, bool(is_unknown)))
+        class_name = unknown if is_unknown else nearest
+        predictions.append(_Prediction(path, row, nearest, class_name))
     return predictions
 
 

@@ -47,6 +47,15 @@ from point2vec.utils.files import replacing
 UNKNOWN = "unknown"
 
 
+def unknown_answer(class_names: list[str]) -> str:
+    """The answer for a cloud that is unlike the training data. It is never a class's name."""
+    taken = {name.casefold() for name in class_names}
+    answer = UNKNOWN
+    while answer in taken:
+        answer += " (no class)"
+    return answer
+
+
 def load(
     path: str | PathLike[str],
     device: str | torch.device = "cpu",
@@ -191,16 +200,18 @@ class Model(nn.Module):
     def predict(self, clouds: Clouds, batch_size: int = 32) -> list[str] | np.ndarray:
         """Each cloud's class, which is "unknown" for one that is unlike the training data.
 
+        If a class is called "unknown" too, that answer is "unknown (no class)".
         A model of numbers gives float32 (B,).
         """
         if self.task == "regress":
             return self._for_each(clouds, self, batch_size)[:, 0]
         class_names = self.class_names
+        unknown = unknown_answer(class_names)
         predictions = []
         for row in self.answers(clouds, batch_size):
             is_unknown = row[-1]
             best = row[:-1].argmax()
-            predictions.append(UNKNOWN if is_unknown else class_names[best])
+            predictions.append(unknown if is_unknown else class_names[best])
         return predictions
 
     def answers(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:

@@ -151,3 +151,18 @@ def test_a_decoy_that_looks_like_the_training_clouds_is_ignored():
     known, new = np.random.default_rng(0).normal(5, 1, (2, 200, 16))
     decoy_among_them = np.full((1, 16), 5.0)
     assert Unknown(known, decoy_among_them)(torch.tensor(new)).float().mean() < 0.1
+
+
+def test_a_class_called_unknown_is_told_from_an_unknown_cloud(folder, workdir):
+    rows = [f"{index},{'Unknown' if index < 30 else 'chair'}" for index in range(60)]
+    Path("t.csv").write_text("\n".join(rows))
+    cli("probe", "point2vec-small", folder / "data", "--labels", "t.csv", "-o", "m.safetensors")
+    clouds = [*shapes([0], [100]), NOISE[0]]
+    expected = ["Unknown", "unknown (no class)"]
+    assert point2vec.load("m.safetensors").predict(clouds) == expected
+
+    for index, cloud in enumerate(clouds):
+        folders.write_cloud(Path(f"new/{index}.npy"), cloud)
+    cli("predict", "m.safetensors", "new", "-o", "c.csv")
+    with Path("c.csv").open() as file:
+        assert [row["class"] for row in csv.DictReader(file)] == expected
