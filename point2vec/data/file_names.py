@@ -1,18 +1,26 @@
 """Finds the file that a table means, however the table spells its name."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+# A number after any folders, and then any suffix, or the .0 with which pandas may write it.
+_NUMBERED = re.compile(r"(?P<folders>.*/)?(?P<number>\d+)(\.0+|(?P<suffix>\.[a-zA-Z]\w*))?")
+
 
 class FileNames:
-    """`chairs/1.ply` answers to `1.ply`, `1`, `chairs/1` and `C:\\scans\\Chairs\\1.PLY`."""
+    """`chairs/1.ply` answers to `1.ply`, `1`, `chairs/1` and `C:\\scans\\Chairs\\1.PLY`.
+
+    `007.ply` also answers to `7`, since a spreadsheet drops a number's leading zeros.
+    """
 
     def __init__(self, root: Path, files: Sequence[Path]) -> None:
         self.example = files[0].name if files else ""
         self._by_whole_name: dict[str, list[Path]] = defaultdict(list)
         self._by_tail: dict[str, list[Path]] = defaultdict(list)
+        self._stems_by_number: dict[str, set[str]] = defaultdict(set)
         self._max_depth = 0
         root_depth = len(root.parts)
         for path in files:
@@ -22,14 +30,40 @@ class FileNames:
             without_suffix, _, _ = name.rpartition(".")
             self._add(path, name)
             self._add(path, without_suffix)
+            self._add_number(without_suffix)
 
     def _add(self, path: Path, spelling: str) -> None:
         self._by_whole_name[spelling].append(path)
         for tail in _tails(spelling)[1:]:
             self._by_tail[tail].append(path)
 
+    def _add_number(self, without_suffix: str) -> None:
+        _, _, stem = without_suffix.rpartition("/")
+        if stem.isdecimal():
+            number = stem.lstrip("0")
+            self._stems_by_number[number].add(stem)
+
     def find(self, name: str) -> list[Path]:
         """The files that fit best. There are several if the name is ambiguous."""
+        matches = self.find_literally(name)
+        if matches or not self._stems_by_number:
+            return matches
+        return self._find_by_number(name)
+
+    def _find_by_number(self, name: str) -> list[Path]:
+        numbered = _NUMBERED.fullmatch(_normalised(name))
+        if numbered is None:
+            return []
+        folders = numbered["folders"] or ""
+        suffix = numbered["suffix"] or ""
+        number = numbered["number"].lstrip("0")
+        matches = []
+        for stem in self._stems_by_number.get(number, ()):
+            matches += self.find_literally(folders + stem + suffix)
+        return sorted(matches)
+
+    def find_literally(self, name: str) -> list[Path]:
+        """As `find`, but a number must have all of its zeros."""
         name = _normalised(name)
         matches = self._find_in_any_case(name.casefold())
         if len(matches) > 1:  # they may differ in letter case

@@ -4,19 +4,28 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from point2vec.data.catalog import SPLIT_NAMES, Place
+from point2vec.data.catalog import Place
 from point2vec.data.file_names import FileNames
-from point2vec.data.table_layout import Label, is_title_of_classes, parse_labels
+from point2vec.data.table_columns import Columns, find_columns, is_title_of_classes
+from point2vec.data.table_layout import Row, Table, parse_table
 from point2vec.data.targets import as_numbers, require_classes
 from point2vec.formats import read_text
 from point2vec.formats.base import blaming
-from point2vec.utils.errors import UserError, require
+from point2vec.utils.errors import UserError, require, warn
 
 MAX_BYTES = 64 * 2**20
 _NO_VALUE = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL")  # as R, Excel, pandas and SQL write it
 _INVISIBLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+class Label(NamedTuple):
+    line: int
+    file: str
+    class_name: str
+    split: str | None
 
 
 def locate(name: str, root: Path) -> Path:
@@ -53,13 +62,16 @@ def read_labels(
     text = read_text(table)
     file_names = FileNames(root, files)
     with blaming(table):
-        title, rows = parse_labels(text, file_names, target)
-        labels, unmatched = _match_to_files(rows, file_names)
-        places = _places(files, labels, title, target)
+        contents = parse_table(text, file_names)
+        columns = find_columns(contents, file_names, target)
+        labels, unmatched = _match_to_files(contents.rows, columns, file_names)
+        places = _places(files, labels, contents, columns, target)
+    _name_unused_columns(table, contents, columns)
 
     problems = []
-    for label in unmatched:
-        problems.append(f"{table}, line {label.line}: {label.file!r} is not in {root}.")
+    for row in unmatched:
+        name = row.cell(columns.file)
+        problems.append(f"{table}, line {row.line}: {name!r} is not in {root}.")
     for path in files:
         if path not in labels:
             problems.append(f"{path}: is not in {table}.")
@@ -69,17 +81,36 @@ def read_labels(
     return places, problems
 
 
+def _name_unused_columns(table: Path, contents: Table, columns: Columns) -> None:
+    if not columns.unused:
+        return
+    names = ", ".join(contents.name_of(column) for column in columns.unused)
+    message = f"{table}: these columns are not used: {names:.300}."
+    if not columns.splits.columns:
+        message += " If one gives the split, call it `split`, and write train, val or test in it."
+    warn(message)
+
+
+def _label_in(row: Row, columns: Columns) -> Label:
+    class_name = row.cell(columns.label)
+    split = None
+    if class_name not in _NO_VALUE:  # such a row is reported, and is in no split
+        split = columns.splits.split_of(row)
+    return Label(row.line, row.cell(columns.file), class_name, split)
+
+
 def _match_to_files(
-    rows: list[Label], file_names: FileNames
-) -> tuple[dict[Path, Label], list[Label]]:
-    """Each file's row, and the rows that name no file."""
+    rows: list[Row], columns: Columns, file_names: FileNames
+) -> tuple[dict[Path, Label], list[Row]]:
+    """Each file's label, and the rows that name no file."""
     labels: dict[Path, Label] = {}
     unmatched = []
-    for label in rows:
-        matches = file_names.find(label.file)
+    for row in rows:
+        matches = file_names.find(row.cell(columns.file))
         if not matches:
-            unmatched.append(label)
+            unmatched.append(row)
             continue
+        label = _label_in(row, columns)
         if len(matches) > 1:
             examples = " or ".join(str(path) for path in matches[:3])
             raise UserError(
@@ -95,7 +126,7 @@ def _match_to_files(
 
 
 def _places(
-    files: list[Path], labels: dict[Path, Label], title: str, target: str | None
+    files: list[Path], labels: dict[Path, Label], table: Table, columns: Columns, target: str | None
 ) -> dict[Path, Place]:
     """The places of the files whose label is filled in, in the order of `files`."""
     filled = {}
@@ -107,9 +138,10 @@ def _places(
     for path in files:
         if path in filled:
             label = filled[path]
-            places[path] = Place(_split_of(label), label.class_name)
+            places[path] = Place(label.split, label.class_name)
     if target is not None:
-        return _with_numbers(places, filled, target)
+        return _with_numbers(places, filled, table, target)
+    title = table.title(columns.label)
     class_names = [label.class_name for label in filled.values()]
     require_classes(class_names, title, is_title_of_classes(title))
     _check_spellings(filled.values())
@@ -117,28 +149,17 @@ def _places(
 
 
 def _with_numbers(
-    places: dict[Path, Place], labels: dict[Path, Label], target: str
+    places: dict[Path, Place], labels: dict[Path, Label], table: Table, target: str
 ) -> dict[Path, Place]:
     cells = []
     for path in places:
         label = labels[path]
         cells.append((label.line, label.class_name))
-    numbers = as_numbers(cells, target)
+    numbers = as_numbers(cells, target, table.suggests_decimal_commas())
     with_numbers = {}
     for path, number in zip(places, numbers, strict=True):
         with_numbers[path] = Place(places[path].split, None, number)
     return with_numbers
-
-
-def _split_of(label: Label) -> str | None:
-    if label.split is None:
-        return None
-    split = SPLIT_NAMES.get(label.split.casefold())
-    if split is None:
-        raise UserError(
-            f"line {label.line}: the split is {label.split!r}, and must be train, val or test."
-        )
-    return split
 
 
 def _check_spellings(labels: Iterable[Label]) -> None:

@@ -11,14 +11,23 @@ from point2vec.utils.errors import UserError
 _MEASUREMENT = re.compile(
     r"[-+\u2212]?(\d[\d.,' ]*|[.,]\d+)(e[-+]?\d+)? ?(?P<unit>[^\W\d]{1,3}\d?|%)?", re.I
 )
-_WHOLE = re.compile(r"-?\d+([.,]0+)?")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_WHOLE = re.compile(r"[-+]?\d+([.,]0+)?")
+_THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}")
+# Rows of nines, and the ends of the ranges of 16-bit and 32-bit integers.
+_NO_DATA = re.compile(
+    r"([-\u2212]9{2,}|9{3,}|[-\u2212]?(3276[78]|214748364[78])|65535)([.,](0+|9+|25))?"
+)
+_HUGE = 1e30  # as are the ends of float32's range
 _FEW = 10  # numbers, which may be grades as well as measurements
 
 
-def as_numbers(cells: Sequence[tuple[int, str]], name: str) -> list[float]:
-    """Parse the column `name`. Each cell comes with its line number."""
-    decimal_mark = _decimal_mark([cell for _, cell in cells], name)
+def as_numbers(cells: Sequence[tuple[int, str]], name: str, expects_commas: bool) -> list[float]:
+    """Parse the column `name`. Each cell comes with its line number.
+
+    `expects_commas` says that the table seems to be from where the decimal mark is a comma.
+    """
+    texts = [cell for _, cell in cells]
+    decimal_mark = _decimal_mark(texts, name, expects_commas)
     numbers = []
     for line, cell in cells:
         try:
@@ -31,21 +40,60 @@ def as_numbers(cells: Sequence[tuple[int, str]], name: str) -> list[float]:
                 "one decimal mark throughout."
             )
         numbers.append(number)
+    _refuse_no_data_codes(cells, numbers, name)
     return numbers
 
 
-def _decimal_mark(cells: list[str], name: str) -> str:
+def _decimal_mark(cells: list[str], name: str, expects_commas: bool) -> str:
     """One decimal mark holds for the whole column."""
-    for cell in cells:
-        if cell.rfind(".") > cell.rfind(","):
-            return "."
-    with_comma = [cell for cell in cells if "," in cell]
-    if with_comma and all(_THOUSANDS.fullmatch(cell) for cell in with_comma):
-        raise UserError(
-            f"its {name} has numbers such as {with_comma[0]}, whose comma may be a decimal mark or "
-            "may group thousands. Save them without grouping, and with a point."
-        )
-    return ","
+    has_points = any(cell.rfind(".") > cell.rfind(",") for cell in cells)
+    mark = ","
+    word = "comma"
+    if has_points:
+        mark = "."
+        word = "point"
+    marked = [cell for cell in cells if mark in cell]
+    if not marked or not all(_THOUSANDS.fullmatch(cell) for cell in marked):
+        return mark
+    # Three decimals in every cell are the usual way to write metres to the millimetre.
+    if has_points and not expects_commas and len(marked) == len(cells):
+        return mark
+    example = marked[0]
+    raise UserError(
+        f"its {name} has numbers such as {example}, whose {word} may be a decimal mark or may "
+        f"group thousands. Save them without grouping. If they are decimals, write one as "
+        f"{example}0."
+    )
+
+
+def _refuse_no_data_codes(
+    cells: Sequence[tuple[int, str]], numbers: list[float], name: str
+) -> None:
+    """Instruments and GIS programs write a number such as -9999 where they have none."""
+    suspects = []
+    measured = []
+    for (line, cell), number in zip(cells, numbers, strict=True):
+        if _NO_DATA.fullmatch(cell) or abs(number) >= _HUGE:
+            suspects.append((line, cell, number))
+        else:
+            measured.append(number)
+    if not measured:
+        return
+    lowest = min(measured)
+    highest = max(measured)
+    for line, cell, number in suspects:
+        if _stands_apart(number, lowest, highest):
+            raise UserError(
+                f"line {line}: its {name} is {cell!r:.40}, which seems to be a code for a missing "
+                f"value, since the others lie between {lowest:g} and {highest:g}. Leave such "
+                "cells empty. If it is a measurement, write it with an exponent, as in 9.99e2."
+            )
+
+
+def _stands_apart(number: float, lowest: float, highest: float) -> bool:
+    if number > 0:
+        return number > 3 * max(highest, -lowest)
+    return lowest >= 0 or number < 3 * lowest
 
 
 def require_classes(cells: Sequence[str], title: str, is_titled_as_classes: bool) -> None:
@@ -66,11 +114,21 @@ def require_classes(cells: Sequence[str], title: str, is_titled_as_classes: bool
 
 
 def _is_several_labels(name: str, names: set[str]) -> bool:
-    """`a;b` always is. `a/b` is only if `a` or `b` is a class too."""
+    """`a;b` always is. `a/b` is only if `a` or `b` is a class too. `A+` joins nothing."""
     if re.search("[;|]", name):
         return True
-    pieces = [piece.strip() for piece in re.split("[,+/&]", name)]
-    return len(pieces) > 1 and not names.isdisjoint(pieces)
+    pieces = []
+    for piece in re.split("[,+/&]", name):
+        piece = piece.strip()
+        if piece:
+            pieces.append(piece)
+    if len(pieces) < 2:
+        return False
+    # One short piece may be a class by chance, as in `A/C` beside `A`, or `3/4` beside `3`.
+    are_short = all(len(piece) <= 2 for piece in pieces)
+    if are_short and "," not in name:
+        return names.issuperset(pieces)
+    return not names.isdisjoint(pieces)
 
 
 def _are_measurements(

@@ -8,6 +8,7 @@ import pytest
 from point2vec import Point2VecWarning, UserError
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import recognise
+from point2vec.data.label_table import read_labels
 from tests.support import folders
 from tests.support.folders import corpus_of
 from tests.support.runs import cli, refused
@@ -56,10 +57,13 @@ FORMS = {
     "windows paths": table("C:\\work\\scans\\{stem}.XYZ,{name}"),
     "decomposed": unicodedata.normalize("NFD", table()),
     "more columns": table("{number},{stem}.xyz,me,{name},0.5", "id,filename,by,label,weight\n"),
+    "id and path": table("{stem},{name},scans/{stem}.xyz", "object_id,kind,object_path\n"),
+    "name and path, no header": table("{stem}.xyz,{name},D:/scans/{stem}.xyz", ""),
     "pasted twice": table() + table(),
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*columns are not used")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_as_people_save_it(form):
     listed = catalog(FORMS[form])
@@ -187,3 +191,114 @@ def test_files_that_differ_only_in_their_folder_are_told_apart_by_the_cache():
         Path("labels.csv").write_text(f"a/x.npy,thing,{first}\nb/x.npy,thing,{second}")
         trained_on.append(corpus_of(DataConfig("twins", labels="labels.csv")).train.cloud(0).points)
     assert (trained_on[0] != trained_on[1]).any()
+
+
+def places_in(text, names, target=None):
+    """Each file's place, by its name. Reading a table opens no cloud, so none is written."""
+    Path("t.csv").write_text(text, encoding="utf-8")
+    files = [Path("data", name) for name in names]
+    places, problems = read_labels(Path("t.csv"), Path("data"), files, target)
+    assert problems == []
+    return [places[file] for file in files]
+
+
+def splits_by(header, cells):
+    names = [f"s{index}.ply" for index in range(len(cells))]
+    rows = [f"{name},thing,{cell}" for name, cell in zip(names, cells, strict=True)]
+    places = places_in("\n".join([f"file,class,{header}", *rows]), names)
+    return [place.split for place in places]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "splits"),
+    [
+        ("dataset", ["Training set", "test_set", "valid"], "train test val"),
+        ("is_test", ["False", "TRUE", "0", "1.0"], "train test train test"),
+        ("inTrain", ["yes", "no"], "train test"),
+        ("holdout", ["", "x", ""], "train test train"),
+        ("is_val,is_test", ["0,0", "1,0", "0,1"], "train val test"),
+        ("train,val,test", ["1,0,0", "0,1,0", "0,0,1"], "train val test"),
+        ("vehicle,use", ["train,test", "bus,train"], "test train"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*not used. 'vehicle'")
+def test_a_split_is_obeyed_under_any_title(header, cells, splits):
+    assert splits_by(header, cells) == splits.split()
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "cause"),
+    [
+        ("dataset", ["train", "test", "dev", "train"], "line 4: the split is 'dev'.* 'dataset'"),
+        ("dataset", ["train", "", "test"], "line 3: the split is ''"),
+        ("use", ["", "", "", "test"], "line 2: the split is ''"),
+        ("use", ["train", *["holdout"] * 9], "line 3: the split is 'holdout'"),
+        ("use", ["test", *["learn"] * 9], "line 3: the split is 'learn'"),
+        ("use", ["train", "test", *["spare", "lost"] * 9], "line 4: the split is 'spare'"),
+        ("is_test", ["0", "1", ""], "line 4: its 'is_test' is ''"),
+        ("is_test", ["0", "maybe", "perhaps"], "line 3: its 'is_test' is 'maybe'"),
+        ("is_train,is_test", ["1,0", "1,1"], "line 3: is marked for test and train"),
+        ("is_train,is_test", ["1,1.5", "0,0"], "line 2: its 'is_test'"),
+        ("is_train,is_test", ["1,0", "0,0"], "line 3: is marked for no split"),
+        ("is_valid", ["0", "1"], "Call it is_val or is_usable"),
+        ("split1,split2", ["train,test", "test,train"], "could each be the split"),
+    ],
+)
+def test_an_odd_split_is_an_error(header, cells, cause):
+    with pytest.raises(UserError, match=cause):
+        splits_by(header, cells)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("status", ["valid", "invalid", "valid"]),
+        ("test", ["passed", "failed"]),
+        ("vehicle", ["train", "bus", "car", "tram"]),
+        ("fold", ["1", "2"]),
+    ],
+)
+def test_other_columns_are_named_as_unused(header, cells):
+    with pytest.warns(Point2VecWarning, match=f"not used: '{header}'.* call it `split`"):
+        assert splits_by(header, cells) == [None] * len(cells)
+
+
+@pytest.mark.parametrize("header", ["id,kind,location\n", "uid,kind,location\n", ""])
+def test_a_path_tells_apart_the_files_that_share_an_id(header):
+    names = [f"{kind}/n{number}.ply" for kind in "ab" for number in range(3)]
+    rows = [f"{Path(name).stem},{name[0]},{name}\n" for name in names]
+    places = places_in(header + "".join(rows), names)
+    assert [place.class_name for place in places] == list("aaabbb")
+
+
+@pytest.mark.parametrize("header", ["id", "uid"])
+def test_an_id_and_a_path_that_disagree_are_refused(header):
+    text = f"{header},class,location\na,x,a.ply\nb,x,c.ply\nc,y,b.ply"
+    with pytest.raises(UserError, match="could be the file, and at line 3"):
+        places_in(text, ["a.ply", "b.ply", "c.ply"])
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["{0},{1}", "{0}.0,{1}", "site/{0}.LAS,{1}", "{0:09},{1}", "{1},{0}", "{2},{0},{1}"],
+)
+def test_a_number_finds_its_file_without_its_leading_zeros(row):
+    classes = {70: "a", 0: "b", 2: "b", 12345: "a", 1: "c"}
+    names = [f"site/{number:05}.las" for number in classes]
+    rows = [row.format(*pair, index) for index, pair in enumerate(classes.items())]
+    places = places_in("\n".join(rows), names)
+    assert [place.class_name for place in places] == list(classes.values())
+
+
+def test_a_number_that_fits_two_files_is_refused():
+    with pytest.raises(UserError, match=r"'7' could be data/007\.ply or data/07\.ply"):
+        places_in("id,class\n7,a\n8,b", ["07.ply", "007.ply", "08.ply"])
+
+
+@pytest.mark.filterwarnings("ignore:.*columns are not used")
+def test_other_numbers_do_not_pass_for_files_that_have_lost_their_zeros():
+    names = [f"{number:03}.ply" for number in range(4)]
+    text = "id,scan,class\n0,003,d\n1,002,c\n2,001,b\n3,000,a"
+    assert [place.class_name for place in places_in(text, names)] == list("abcd")
+    text = "id;mass\n000;1,1\n001;2,1\n002;3,2\n003;4,3"
+    assert [place.number for place in places_in(text, names, "mass")] == [1.1, 2.1, 3.2, 4.3]

@@ -117,7 +117,9 @@ def test_measurements_are_no_classes(tmp_path, header, cells):
         read(tmp_path, header, cells)
 
 
-@pytest.mark.parametrize("cells", [["tree;tall", "car;low"], ["a|b", "c"], ["tree", "tree, tall"]])
+@pytest.mark.parametrize(
+    "cells", [["tree;tall", "car;low"], ["a|b", "c"], ["tree", "tree, tall"], ["A", "B", "A+B"]]
+)
 def test_several_labels_are_no_class(tmp_path, cells):
     with pytest.raises(point2vec.UserError, match="several labels"):
         read(tmp_path, "class", cells, separator=",")
@@ -131,6 +133,9 @@ def test_several_labels_are_no_class(tmp_path, cells):
         ("class", ["1.1", "1.2", "2.1"] * 9),
         ("class", [*range(100, 400, 10)] * 3),
         ("class", ["tv/monitor", "table, round"]),
+        ("grade", ["A", "A+", "A-", "B", "B+", "A++", "+B"]),
+        ("part", ["A", "A/C", "R&D", "D", "3", "3/4"]),
+        ("sign", ["+1", "-1"] * 9),
     ],
 )
 def test_numbered_classes_still_are(tmp_path, header, cells):
@@ -145,6 +150,60 @@ def test_numbers_as_people_write_them(tmp_path):
             read(tmp_path, "mass", cells, "mass")
     with pytest.raises(point2vec.UserError, match=r"no column weight. Its columns: file, mass"):
         read(tmp_path, "mass", [1, 2], "weight")
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator"),
+    [
+        (["1.250", "980", "12.400"], ";"),
+        (["1.250", "-12.400"], ";"),
+        (["3.125", "75", "410.000"], "\t"),
+        (["3.125", "75"], ","),
+    ],
+)
+def test_a_point_that_may_group_thousands_is_refused(tmp_path, cells, separator):
+    with pytest.raises(point2vec.UserError, match="point may be a decimal mark or may group"):
+        read(tmp_path, "mass", cells, "mass", separator)
+    as_advised = [cells[0] + "0", *cells[1:]]
+    places = read(tmp_path, "mass", as_advised, "mass", separator)
+    assert [place.number for place in places] == [float(cell) for cell in cells]
+
+
+def test_three_decimals_are_read_unless_the_table_has_decimal_commas(tmp_path):
+    places = read(tmp_path, "mass", ["1.250", "12.400"], "mass", "\t")
+    assert [place.number for place in places] == [1.25, 12.4]
+    (tmp_path / "t.csv").write_text("file\tmass\twidth\ns0.xyz\t1.250\t0,5")
+    with pytest.raises(point2vec.UserError, match="may group"):
+        read_labels(tmp_path / "t.csv", tmp_path, [tmp_path / "s0.xyz"], "mass")
+
+
+@pytest.mark.parametrize("code", ["-9999", "-99", "-999.25", "-32768", "999999.0", "-3.4028e38"])
+def test_a_code_for_a_missing_value_is_no_measurement(tmp_path, code):
+    with pytest.raises(point2vec.UserError, match=r"line 3: .* a code for a missing value"):
+        read(tmp_path, "mass", ["980", code, "12400"], "mass")
+
+
+def test_nines_among_their_like_are_measurements(tmp_path):
+    for cells in (["980", "999", "400"], ["-99", "-50", "20"], ["1", "-9.999e3"]):
+        places = read(tmp_path, "mass", cells, "mass")
+        assert [place.number for place in places] == [float(cell) for cell in cells]
+
+
+@pytest.mark.parametrize(
+    ("target", "fits", "others"),
+    [
+        ("height (m)", ["Height [m]", "height_m"], ["height (ft)", "height"]),
+        ("dbh (2023)", ["DBH(2023)"], ["dbh (2019)", "dbh (20.23)"]),
+        ("slope (%)", ["Slope [ % ]"], ["slope (°)", "slope"]),
+        ("mass (Mg)", ["Mass (Mg)"], ["mass (mg)"]),
+    ],
+)
+def test_a_targets_brackets_must_match(tmp_path, target, fits, others):
+    for header in fits:
+        assert read(tmp_path, header, [7], target)[0].number == 7
+    for header in others:
+        with pytest.raises(point2vec.UserError, match="has no column"):
+            read(tmp_path, header, [7], target)
 
 
 def test_folds_score_every_cloud_once_with_an_interval(measured, capsys):
