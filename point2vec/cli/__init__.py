@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from point2vec import __version__
+from point2vec.cli.streams import unfailing
 from point2vec.utils.cpu import configure_threads
 from point2vec.utils.errors import Point2VecWarning, UserError, did_you_mean
+from point2vec.utils.leftovers import start_tidying
 from point2vec.utils.runs import chosen_checkpoint
 
 # Each one's module, which has `run_<command>` and perhaps `<command>_parser`, and its summary.
@@ -47,27 +49,35 @@ HELP = (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may hold any character
+    with unfailing("stderr"):
+        try:
+            with unfailing("stdout"):
+                _run(name, rest)
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+def _run(name: str, arguments: list[str]) -> None:
     if name in ("-h", "--help", "--version"):
         print(f"point2vec {__version__}" if name == "--version" else HELP)
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a path may hold any character
-    try:
-        if name not in COMMANDS:
-            hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."
-            raise UserError(f"There is no command {name!r}.{hint}")
-        configure_threads()
-        module = COMMANDS[name][0]
-        has_trainer = module in ("fit", "evaluate", "fewshot")  # which handles signals itself
-        with nullcontext() if has_trainer else _tidying_up_on_signals():
-            command = getattr(importlib.import_module(f"point2vec.cli.{module}"), f"run_{name}")
-            warnings.formatwarning = _format_warning  # after the imports, which set Lightning's
-            command(rest)
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    if name not in COMMANDS:
+        hint = did_you_mean(name, COMMANDS) or " See `point2vec --help`."
+        raise UserError(f"There is no command {name!r}.{hint}")
+    configure_threads()
+    start_tidying()
+    module_name, _ = COMMANDS[name]
+    has_trainer = module_name in ("fit", "evaluate", "fewshot")  # which handles signals itself
+    with nullcontext() if has_trainer else _tidying_up_on_signals():
+        module = importlib.import_module(f"point2vec.cli.{module_name}")
+        run_command = getattr(module, f"run_{name}")
+        warnings.formatwarning = _format_warning  # after the imports, which set Lightning's
+        run_command(arguments)
 
 
 @contextmanager
@@ -111,6 +121,12 @@ def model_path(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error).removesuffix(".")) from error
 
 
+def _path(text: str) -> Path:
+    from point2vec.utils.files import user_path  # slow to import
+
+    return user_path(text)
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -143,6 +159,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"point2vec {command}", description=description, allow_abbrev=False, **options
         )
+        self.register("type", Path, _path)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
         unknown = message.removeprefix("unrecognized arguments: ").split()[0]

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from point2vec.cli import Parser, whole
+from point2vec.cli import Parser, resuming, whole
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, mirrored
 from point2vec.formats.base import UNSTATED
 from point2vec.formats.scan_writing import (
@@ -32,9 +33,9 @@ from point2vec.scenes.predict import Classified, SceneRunner
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.display import aligned, as_percentages, progress
 from point2vec.utils.errors import require
-from point2vec.utils.files import write_json
+from point2vec.utils.files import warn_of_first_few, write_json
 
-_COPC = ".copc.laz"
+_COPC = re.compile(r"(\.copc)+(?=\.la[sz]$)", re.IGNORECASE)
 _RECORD_KEYS = {"path", "status", "points"}
 Record = dict[str, Any]
 
@@ -46,12 +47,12 @@ def add_delivery_arguments(parser: Parser) -> None:
         "--confidence", action="store_true", help="also write the class's probability"
     )
     group.add_argument(
-        "--keep", type=_codes, action="extend", metavar="2,9", help="also keep these codes"
+        "--keep", type=_codes, action="extend", metavar="2,6", help="keep these codes as they are"
     )
     group.add_argument(
         "--reclassify", action="store_true", help="keep no code, not even one of no class"
     )
-    group.add_argument("--resume", action="store_true", help="skip the tiles that are finished")
+    group.add_argument("--resume", action="store_true", help="skip finished and corrected tiles")
     group.add_argument(
         "--shard", type=_shard, metavar="I/N", help="take the Ith of N shares of the tiles"
     )
@@ -84,9 +85,11 @@ def classify_delivery(model: SceneModel, options: argparse.Namespace) -> None:
         delivery.classify_pending(problems)
     finally:  # also when a tile has failed, or the job is ended
         report = delivery.report(problems)
-        _print_summary(report, is_saved=bool(delivery.targets))
-        if options.json:
-            write_json(options.json, report)
+        try:
+            if options.json:
+                write_json(options.json, report)
+        finally:
+            _print_summary(report, is_saved=bool(delivery.targets))
 
 
 class _Delivery:
@@ -112,6 +115,10 @@ class _Delivery:
         outputs = Outputs(inputs, "predict", options.overwrite)
         first, step = options.shard or (0, 1)
         tiles = self.files.paths[first::step]
+        if options.resume:
+            self.targets |= resuming.shallower_outputs(tiles, self.targets, options.output)
+        elif self.targets and not options.overwrite:
+            resuming.require_no_corrections(self.targets[tile] for tile in tiles)
         for tile in progress(tiles, "Checking"):
             record: Record = {"status": "pending", "path": str(tile), "output": None, "points": {}}
             self.records[tile] = record
@@ -119,15 +126,17 @@ class _Delivery:
             if target is None:
                 continue
             record["output"] = str(target)
+            receipts.tidy_beside(target)
             finished = None
             if options.resume:
-                finished = _finished_record(tile, target, self.settings)
+                finished = resuming.finished_record(tile, target, self.settings)
             if finished:
                 record |= finished
                 record["status"] = "skipped"
             else:
                 _claim(outputs, tile, target, options.resume)
                 require_room(self.model.codes, tile, target)
+        _warn_of_corrections(self.records.values())
 
     def classify_pending(self, problems: dict[Path, str]) -> None:
         keep_freed_memory()
@@ -207,6 +216,11 @@ def _targets(tiles: list[Path], options: argparse.Namespace) -> dict[Path, Path]
         f"{output}: a scene is written as .laz, .las or .txt. "
         "For a folder of that name, make it first.",
     )
+    require(
+        not _COPC.search(output.name),
+        f"{output}: is named like a COPC file, but the output is plain LAS or LAZ, which a viewer "
+        f"would then fail to read. Name it {_output_name(output)}.",
+    )
     count = len(tiles)
     require(count == 1, f"{output}: is one file, for {count} inputs. Name a folder.")
     return {tiles[0]: output}
@@ -226,8 +240,7 @@ def _output_name(place: Path) -> Path:
     name = place.name
     if not is_las(place):
         name += ".laz"
-    if name.lower().endswith(_COPC):  # which the output no longer is
-        name = name[: -len(_COPC)] + place.suffix
+    name = _COPC.sub("", name)  # which the output no longer is
     return place.with_name(name)
 
 
@@ -243,21 +256,21 @@ def _digest_of_settings(model: SceneModel, keeping: Keeping, options: argparse.N
     return digest.hexdigest()
 
 
-def _finished_record(tile: Path, target: Path, settings: str) -> Record | None:
-    """The record in the output's receipt, if it was made from this tile with these settings."""
-    receipt = receipts.receipt_of(target) or {}
-    if receipt.get("settings") != settings:
-        return None
-    with suppress(OSError):  # reading the tile reports it
-        if receipt["source"] == receipts.digest_of(tile):
-            return receipt["record"]
-    return None
+def _warn_of_corrections(records: Iterable[Record]) -> None:
+    notes = []
+    for record in records:
+        if record.get("corrected"):
+            notes.append(
+                f"{record['output']}: has been corrected since `predict` wrote it, and is skipped. "
+                "To classify its tile again, delete it."
+            )
+    warn_of_first_few(notes)
 
 
 def _claim(outputs: Outputs, tile: Path, target: Path, resumes: bool) -> None:
     why_not = "exists (--resume skips finished tiles)"
     if resumes:
-        why_not = "has changed, or was made from another tile or model, or with other flags"
+        why_not = resuming.why_unfinished(target)
     outputs.claim_scan(target, why_not)
     for waveforms, copy in waveform_files(tile, target).items():
         if copy.is_file() and receipts.digest_of(copy) == receipts.digest_of(waveforms):
@@ -287,6 +300,7 @@ def _record(result: Classified, codes: dict[str, int]) -> Record:
     return {
         "points": {name: totals[code] for name, code in codes.items()},
         "kept": kept,
+        "copied": result.copied,
         "changes": changes,
         "unit": result.unit or UNSTATED.name,
     }

@@ -32,7 +32,7 @@ from point2vec.train.config_keys import recipe
 from point2vec.train.datamodule import DataModule, open_splits
 from point2vec.train.settings import Settings
 from point2vec.utils.errors import UserError, require
-from point2vec.utils.files import write_json
+from point2vec.utils.files import user_path, write_json
 
 Scores = dict[str, float]
 _NOT_FOR_FEWSHOT = (
@@ -160,7 +160,7 @@ class Sweep:
             settings.pretrained = None
 
         digest = hashlib.sha256(json.dumps(self._identity).encode()).hexdigest()[:8]
-        self._folder = Path(cli.config.trainer.default_root_dir) / "fewshot"
+        self._folder = user_path(cli.config.trainer.default_root_dir) / "fewshot"
         self.path = path or self._folder / f"{protocol.way}way_{protocol.shot}shot-{digest}.json"
         self.finished = _finished_folds(self.path, self._identity)
 

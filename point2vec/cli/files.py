@@ -18,7 +18,7 @@ from point2vec.model.features import LayerNumbers, choose_layers
 from point2vec.model.loading import is_a_models_file, locate
 from point2vec.model.model import Model, load
 from point2vec.scenes.receipts import without_predictions
-from point2vec.utils.errors import UserError, require
+from point2vec.utils.errors import UserError, require, warn
 from point2vec.utils.files import (
     each_file,
     has_mark,
@@ -179,6 +179,8 @@ def load_model(options: argparse.Namespace) -> Model:
     )
     if getattr(options, "unit", None):
         require(model.manifest.is_for_scenes, "--unit is for models of scenes.")
+    if model.manifest.is_for_scenes and options.drop_strays is False:
+        warn("--no-drop_strays has no effect: it is for objects. Scenes always hide noise.")
     return model
 
 
@@ -319,18 +321,14 @@ def _absolute(path: Path) -> Path:
 
 
 def mirrored(paths: list[Path], named: list[Path], folder: Path) -> dict[Path, Path]:
-    """Each file's place in `folder`, with as many of its own folders as tell it from the others.
+    """Each file's place in `folder`, which is its place in the folder that was named.
 
-    `named` are the files and folders on the command line, in which `paths` were found.
+    `named` are the files and folders on the command line, in which `paths` were found. Several
+    folders each get a subfolder.
     """
     roots = _outermost_folders(named)
     absolute_paths = {path: _absolute(path) for path in paths}
-    if len(roots) == 1:
-        parents = [path.parent for path in absolute_paths.values()]
-        common_parent = Path(os.path.commonpath(parents))
-        root_names = {common_parent: Path()}
-    else:
-        root_names = _distinct_names(roots)
+    root_names = _distinct_names(roots)
     places = {}
     for path, absolute in absolute_paths.items():
         root = next(parent for parent in absolute.parents if parent in root_names)
@@ -350,6 +348,8 @@ def _outermost_folders(named: list[Path]) -> set[Path]:
 
 def _distinct_names(roots: set[Path]) -> dict[Path, Path]:
     """For each folder, as few of the last parts of its path as tell all of the folders apart."""
+    if len(roots) == 1:
+        return dict.fromkeys(roots, Path())
     for depth in range(1, 100):
         names = {}
         for root in roots:

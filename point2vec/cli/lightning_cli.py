@@ -40,7 +40,8 @@ from point2vec.train.tasks.building import build_task
 from point2vec.train.trainer import Trainer, quieten_lightning
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.errors import Point2VecWarning, require
-from point2vec.utils.runs import new_run_folder
+from point2vec.utils.files import user_path
+from point2vec.utils.runs import new_run_folder, tidy_run
 
 _HARDWARE = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "precision": None}
 
@@ -146,8 +147,10 @@ class CLI(LightningCLI):
 
         Only rank 0 writes, so the other ranks need not agree on its name.
         """
-        root = Path(self.config.trainer.default_root_dir or "runs")
+        root = user_path(self.config.trainer.default_root_dir or "runs")
         checkpoint = self.settings.checkpoint
+        if checkpoint is not None and self.command == "fit":
+            tidy_run(checkpoint.path.parent.parent)
         if checkpoint is not None and self.layers.is_requeued:
             folder = checkpoint.path.parent.parent
         elif ranks.is_main_process():

@@ -13,17 +13,17 @@ import yaml
 
 from point2vec.cli import Parser, column
 from point2vec.cli.files import CloudFiles, Outputs
+from point2vec.cli.score_points import Pairs, Selection, backgrounds
 from point2vec.cloud import Cloud
 from point2vec.data.config import EXAMPLE_CLASSES, codes_of
 from point2vec.evaluation import metrics
 from point2vec.formats import LAS_SUFFIXES, SUFFIXES, ReadOptions, read_scan
 from point2vec.formats.las import Blocks
-from point2vec.scenes.codes import count_pairs
+from point2vec.scenes.codes import NOISE, count_pairs, is_noise
 from point2vec.utils.display import aligned, as_percentages
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import each_file, list_problems, write_json
 
-Pairs = Counter[tuple[int, int]]  # how many points have this true code and this one in the result
 Classes = dict[str, tuple[int, ...]]  # each class's codes
 _STEP = 0.001  # to which a format other than LAS may have rounded the coordinates
 _MOST_CODES = 256
@@ -40,6 +40,11 @@ def score_parser() -> Parser:
     )
     parser.add_argument(
         "--label_column", type=column, help="the reference's field, if not the classification"
+    )
+    parser.add_argument(
+        "--fully_labelled",
+        action="store_true",
+        help="take 0 and 1 for labels even in a reference that seems labelled in places only",
     )
     parser.add_shared("--columns", "--json", "--overwrite")
     return parser
@@ -66,12 +71,14 @@ def run_score(arguments: list[str]) -> None:
     def compare(result: Path) -> Pairs:
         return _compare(result, references[result], options)
 
-    pairs = Pairs()
     problems: dict[Path, str] = {}
-    for _, file_pairs in each_file(results, compare, "Scoring", problems):
-        pairs += file_pairs
+    pairs_by_result = dict(each_file(results, compare, "Scoring", problems))
     require(not problems, list_problems(problems.values()))
-    report = _report(pairs, options.classes)
+    selection = _select(pairs_by_result, references, options)
+    for note in selection.notes():
+        print(note)
+    report = _report(selection.scored, options.classes)
+    report["left_out"] = selection.left_out
     _print_report(report, len(results))
     if options.json:
         for scores in report["classes"].values():
@@ -79,6 +86,24 @@ def run_score(arguments: list[str]) -> None:
                 if math.isnan(value):  # which JSON lacks
                     scores[name] = None
         write_json(options.json, report)
+
+
+def _select(
+    pairs_by_result: dict[Path, Pairs], references: dict[Path, Path], options: argparse.Namespace
+) -> Selection:
+    background_codes = {}
+    if not options.fully_labelled:
+        pairs_by_reference = {}
+        for result, pairs in pairs_by_result.items():
+            pairs_by_reference[references[result]] = pairs
+        reading = ReadOptions(options.columns, options.label_column)
+        background_codes = backgrounds(pairs_by_reference, reading)
+    classes = options.classes or {}
+    selection = Selection(set(chain.from_iterable(classes.values())))
+    for result, pairs in pairs_by_result.items():
+        background = background_codes.get(references[result])
+        selection.add(result, pairs, background)
+    return selection
 
 
 def _print_report(report: dict[str, Any], file_count: int) -> None:
@@ -223,12 +248,13 @@ def _report(pairs: Pairs, classes: Classes | None) -> dict[str, Any]:
     if classes is None:
         classes = _class_for_each_code(pairs)
     counts = _confusion(pairs, classes)
-    require(counts.any(), "No point of the reference has a class. Code 0 means that it has none.")
+    require(counts.any(), "No point is left that has a class in the reference. Code 0 is none.")
     scores = metrics.class_scores(counts)
     columns = list(classes)
     if counts[:, -1].any():
         columns.append("no class")
     scores_by_class = {}
+    averaged_ious = []
     confusion = {}
     for label, name in enumerate(classes):
         row = counts[label]
@@ -236,11 +262,13 @@ def _report(pairs: Pairs, classes: Classes | None) -> dict[str, Any]:
         for metric, values in scores.items():
             class_scores[metric] = float(values[label])
         scores_by_class[name] = class_scores
+        if row.any() or not is_noise(name):  # few references mark their noise
+            averaged_ious.append(class_scores["iou"])
         confusion[name] = dict(zip(columns, row.tolist(), strict=False))
     total = counts.sum()
     return {
         "points": int(total),
-        "miou": metrics.mean_of_known(scores["iou"][:-1]),
+        "miou": metrics.mean_of_known(np.array(averaged_ious)),
         "accuracy": float(np.trace(counts) / total),
         "classes": scores_by_class,
         "confusion": confusion,
@@ -249,7 +277,7 @@ def _report(pairs: Pairs, classes: Classes | None) -> dict[str, Any]:
 
 def _class_for_each_code(pairs: Pairs) -> Classes:
     all_codes = set(chain.from_iterable(pairs))
-    codes = sorted(code for code in all_codes if code > 0)
+    codes = sorted(code for code in all_codes if code > 0 and code not in NOISE)
     count = len(codes)
     require(count <= _MOST_CODES, f"There are {count:,} codes. Give --classes.")
     return {str(code): (code,) for code in codes}

@@ -4,9 +4,11 @@ It is copied byte by byte, since laspy would recompute the header and rewrite th
 records that it knows. Field positions are those of the LAS 1.4 specification, revision 15.
 """
 
+import io
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -64,6 +66,32 @@ def _without_padding(name: bytes) -> bytes:
     return name.split(b"\0")[0]
 
 
+class _OutputFile(io.FileIO):
+    """It remembers why a write has failed."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = error
+            raise
+
+
+@contextmanager
+def open_output(path: Path) -> Iterator[BinaryIO]:
+    """A file for lazrs to write to, whose own error would hide the cause, such as a full disk."""
+    raw_file = _OutputFile(path, "w+")
+    try:
+        with io.BufferedRandom(raw_file) as file:
+            yield file
+    except Exception:
+        if raw_file.failure is not None:
+            raise raw_file.failure from None
+        raise
+
+
 def require_copyable(blocks: Blocks, target: Path) -> None:
     has_waveform_channels = blocks.header.point_format.id >= 9
     if not has_waveform_channels or target.suffix.lower() != ".laz":
@@ -88,7 +116,7 @@ def write_classified(
 ) -> None:
     """The suffix, by default `target`'s, says whether to compress. `confidence` is a new field."""
     is_compressed = (suffix or target.suffix).lower() == ".laz"
-    with source.open("rb") as file, source.open("rb") as point_file, target.open("w+b") as copy:
+    with source.open("rb") as file, source.open("rb") as point_file, open_output(target) as copy:
         blocks = Blocks(point_file, source, in_threads=in_threads)
         start, laszip = _new_start(file, blocks, confidence is not None, is_compressed)
         copy.write(start)

@@ -16,7 +16,7 @@ from point2vec.formats import LAS_SUFFIXES, ReadOptions, read_with
 from point2vec.formats.attributes import letters_of, to_unit_range
 from point2vec.formats.base import blaming
 from point2vec.formats.las import DEGREES_A_STEP, Blocks
-from point2vec.formats.las_writing import require_copyable, write_classified
+from point2vec.formats.las_writing import open_output, require_copyable, write_classified
 from point2vec.utils.errors import Point2VecWarning, UserError, import_extra, require
 from point2vec.utils.files import replacing
 
@@ -129,7 +129,7 @@ def _write_converted(
     scan.classification = codes.clip(0)
     if confidence is not None:
         _add_field(scan, "confidence", confidence)
-    with target.open("w+b") as file:
+    with open_output(target) as file:
         scan.write(file, do_compress=suffix == ".laz")
 
 

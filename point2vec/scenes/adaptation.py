@@ -10,14 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from point2vec.data.config import Classes
 from point2vec.data.preprocessing import SCENE_SCALE
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.ground import Ground, floor_columns
 from point2vec.nn.scene_head import SceneHead
 from point2vec.objectives.teacher import Teacher, TeacherConfig
+from point2vec.scenes.simulator import CODES
 from point2vec.utils.errors import require
 
 _GRASS = 1.2  # voxels
+ADAPT_FIRST = (
+    "Adapt a model with the standard codes, such as point2vec-airborne, and then fine-tune that "
+    "on your classes."
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,19 @@ class AdaptConfig:
     def __post_init__(self) -> None:
         require(self.weight >= 0, "model.adapt.weight must not be negative.")
         require(self.temperature > 0, "model.adapt.temperature must be positive.")
+
+
+def require_simulated(classes: Classes) -> None:
+    """Simulated labels would teach a model that a class which they lack does not exist."""
+    lacking = []
+    for name, codes in classes.items():
+        if set(codes).isdisjoint(CODES):
+            lacking.append(f"{name} {list(codes)}")
+    require(
+        not lacking,
+        f"Adapting would erase the class(es) {', '.join(lacking)}: it also trains on simulated "
+        f"scans, which have only the codes {list(CODES)}. {ADAPT_FIRST}",
+    )
 
 
 class Adaptation(nn.Module):

@@ -8,13 +8,18 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from point2vec.cloud import UNLABELLED
 from point2vec.evaluation import metrics
+from point2vec.scenes.adaptation import ADAPT_FIRST
 from point2vec.scenes.batches import CropBatches
+from point2vec.scenes.codes import is_noise
+from point2vec.scenes.crops import cut
 from point2vec.scenes.predict import SceneRunner
 from point2vec.train.callbacks import is_last_step
 from point2vec.train.logging import is_validating_in_fit
 from point2vec.train.step_callbacks import evaluating
 from point2vec.utils.display import aligned, as_percentages
+from point2vec.utils.errors import require
 
 SPARSE = 0.1  # the fraction of labelled points below which they are taken to be picked by class
 _CROPS = 100
@@ -22,6 +27,8 @@ _POINTS_A_CROP = 500
 SAMPLE = _CROPS * _POINTS_A_CROP
 _ITERATIONS = 5  # with many more, the frequency of a rare class that is hard to tell dwindles away
 _LEAST_FREQUENCY = 1e-3  # so that no class is ruled out
+_COMMON = 0.02  # a class that is predicted for this fraction of the points can be judged
+_LEAST_PRECISION = 0.05
 
 
 def _batches(trainer: Trainer) -> CropBatches:
@@ -45,6 +52,55 @@ def _logits_of_sample(trainer: Trainer, task: Any) -> Tensor:
             (classify,) = runner.logits(tile, [crop])
             logits.append(classify(queries))
     return torch.cat(logits).float()
+
+
+class RequireSameMeaning(Callback):
+    """Refuses to adapt a model whose codes mean something else in simulated scans.
+
+    If its houses have the code of water, the simulated labels would unteach them.
+    """
+
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        if trainer.global_step > 0:
+            return
+        counts = _confusion_on_simulated(_batches(trainer), task)
+        classes = task.manifest.scene_classes
+        contradicted = []
+        for label, (name, codes) in enumerate(classes.items()):
+            if 1 in codes or is_noise(name):  # these have no one look
+                continue
+            predicted = counts[:, label].sum()
+            is_common = predicted > _COMMON * counts.sum()
+            if is_common and counts[label, label] < _LEAST_PRECISION * predicted:
+                contradicted.append(f"{name} {list(codes)}")
+        require(
+            not contradicted,
+            f"Adapting would erase the class(es) {', '.join(contradicted)}: it also trains on "
+            f"simulated scans, in which the model finds them under other codes. {ADAPT_FIRST}",
+        )
+
+
+@torch.no_grad()
+def _confusion_on_simulated(batches: CropBatches, task: Any) -> np.ndarray:
+    """Rows are the simulated classes. The crops are from the scans that the first epoch needs."""
+    random = np.random.default_rng(0)
+    class_count = len(task.manifest.class_names)
+    counts = np.zeros((class_count, class_count), int)
+    with evaluating(task):
+        runner = SceneRunner(task.encoder, task.head, task.preprocessing)
+        for number in range(_CROPS // 4):
+            tile, row, _ = batches.place(number, random)
+            centre = tile.array("points")[row, :2]
+            crop = cut(tile, centre, batches.num_points, shape=batches.shape)
+            queries = crop.queries(random.integers(crop.size, size=_POINTS_A_CROP))
+            (classify,) = runner.logits(tile, [crop])
+            predicted = classify(queries).argmax(1).cpu().numpy()
+            labels = batches.labels(tile, queries.rows)
+            is_labelled = labels != UNLABELLED
+            counts += metrics.confusion_matrix(
+                labels[is_labelled], predicted[is_labelled], class_count
+            )
+    return counts
 
 
 class ShowChanges(Callback):

@@ -11,7 +11,7 @@ import numpy as np
 
 from point2vec.cloud import UNLABELLED, Parts
 from point2vec.data.config import REST, Classes
-from point2vec.utils.errors import require
+from point2vec.utils.errors import require, warn
 
 UNCLASSIFIED = UNLABELLED, 0, 1  # an empty cell, and the two codes that LAS has for it
 GROUND = 2
@@ -98,6 +98,27 @@ class Keeping:
 
     def __post_init__(self) -> None:
         require(not (self.also and self.reclassify), "Keep codes or reclassify all, but not both.")
+        require(
+            not self.also or not self.closed_classes.all(),
+            "All of the model's classes are kept, so it has none left to give. Keep fewer codes.",
+        )
+        needless = set(self.also) - self._replaceable
+        if needless:
+            listed = ",".join(map(str, sorted(needless)))
+            warn(
+                f"--keep {listed} has no effect: the model changes only the codes 0 and 1, and "
+                "those of its classes."
+            )
+
+    @property
+    def _replaceable(self) -> set[int]:
+        return _codes_of(self.classes).union(UNCLASSIFIED)
+
+    @property
+    def closed_classes(self) -> np.ndarray:
+        """For each class, whether it is written as a kept code, which no further point may get."""
+        first_codes = [class_codes[0] for class_codes in self.classes.values()]
+        return np.isin(first_codes, self.also)
 
     @property
     def hidden(self) -> tuple[int, ...]:
@@ -108,6 +129,11 @@ class Keeping:
     def keeps(self, codes: np.ndarray) -> np.ndarray:
         if self.reclassify:
             return np.zeros(len(codes), bool)
-        replaceable = _codes_of(self.classes).union(UNCLASSIFIED)
-        replaceable.difference_update(self.also)
+        replaceable = self._replaceable.difference(self.also)
         return np.isin(codes, list(replaceable), invert=True)
+
+    def copied(self, present: Collection[int]) -> list[int]:
+        """Those of a scan's codes that reach the output without the model's say."""
+        codes = np.array(sorted(present), int)
+        is_copied = self.keeps(codes) | np.isin(codes, self.hidden)
+        return codes[is_copied].tolist()

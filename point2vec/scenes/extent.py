@@ -106,3 +106,9 @@ def why_not_metres(sample: np.ndarray, density: float, voxel_size: float) -> str
     if spacing > 2 * SPARSEST * voxel_size:
         return f"would have a point every {spacing:,.0f} m"
     return None
+
+
+def is_on_a_map(sample: np.ndarray) -> bool:
+    """Whether x and y are map coordinates, and z is a height."""
+    x, y, z = abs(np.median(sample, axis=0))
+    return min(x, y) > _HIGHEST > z

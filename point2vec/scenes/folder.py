@@ -116,7 +116,8 @@ def _pack(
 
     def build(path: Path, folder: Path) -> dict[str, Any]:
         print(f"Packing {path} into {files.cache_root()}", file=sys.stderr)
-        tile = build_tile(path, preprocessing, options, folder, hidden)
+        checks_up_axis = config.up_axis is None
+        tile = build_tile(path, preprocessing, options, folder, hidden, checks_up_axis)
         return {"survey": survey(tile)}
 
     def open_packed(path: Path) -> Tile:

@@ -65,7 +65,10 @@ class SceneModel(Model):
         return {name: class_codes[0] for name, class_codes in classes.items()}
 
     def runner(self, crops_at_once: int | None = None) -> SceneRunner:
-        return SceneRunner(self.encoder, self.head, self.manifest.preprocessing, crops_at_once)
+        preprocessing = self.manifest.preprocessing
+        return SceneRunner(
+            self.encoder, self.head, preprocessing, crops_at_once, self.checks_up_axis
+        )
 
 
 def _as_scan(cloud: CloudLike) -> Path | Cloud:

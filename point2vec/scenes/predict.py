@@ -1,8 +1,8 @@
 """From a scan to a class, or a feature, for each of its points."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,13 +20,13 @@ from point2vec.nn.fast.layers import in_pieces
 from point2vec.nn.ground import Ground
 from point2vec.nn.scene_head import Described, SceneHead, centred
 from point2vec.scenes.blending import Averages, Predictor, blend
-from point2vec.scenes.codes import Keeping, count_codes, count_pairs
+from point2vec.scenes.codes import NOISE, Keeping, count_codes, count_pairs
 from point2vec.scenes.covering import Spot, cover
 from point2vec.scenes.crops import Crop, Queries, crop_cloud
 from point2vec.scenes.ground import ground_of
 from point2vec.scenes.sorting import temporary_tile
 from point2vec.scenes.tile import Tile
-from point2vec.utils.errors import UserError
+from point2vec.utils.errors import UserError, warn
 
 _CROPS_AT_ONCE = 4
 _CROPS_AT_ONCE_ON_A_GPU = 32
@@ -44,6 +44,7 @@ class Classified(NamedTuple):
     changes: Counter[tuple[int, int]]  # how many points the model took from a code to a code
     kept: Counter[int]
     unit: str | None
+    copied: list[int]  # the codes that were kept on all of their points
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class SceneRunner:
     head: SceneHead | None
     preprocessing: Preprocessing
     crops_at_once: int | None = None  # by default what suits the device
+    checks_up_axis: bool = True
 
     def __post_init__(self) -> None:
         if self.encoder.training:
@@ -63,24 +65,33 @@ class SceneRunner:
         """Read and sort, cut, run and blend, and lay the classes over the scan's own codes."""
         first_codes = [class_codes[0] for class_codes in keeping.classes.values()]
         code_by_label = np.array(first_codes, np.int32)
-        with temporary_tile(scan, self.preprocessing, options, keeping.hidden) as tile:
+        is_closed = keeping.closed_classes
+        with self.sorted_scan(scan, options, keeping.hidden) as tile:
             codes = tile.file_codes()
             confidence = np.ones(len(codes), np.float32)
             changes: Counter[tuple[int, int]] = Counter()
             kept = count_codes(codes)
+            copied = keeping.copied(kept)
+            _warn_of_absent_codes(keeping, kept, tile.name)
             with self.probabilities(tile) as averages:
                 for points, probabilities in averages.runs():
                     rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
                     is_kept = keeping.keeps(codes[rows])
                     rows = rows[~is_kept]
                     probabilities = probabilities[~is_kept]
+                    probabilities[:, is_closed] = -1
                     old_codes = codes[rows]
                     new_codes = code_by_label[probabilities.argmax(1)]
                     changes += count_pairs(old_codes.clip(0), new_codes)  # no code counts as 0
                     kept -= count_codes(old_codes)
                     codes[rows] = new_codes
                     confidence[rows] = probabilities.max(1)
-            return Classified(codes, confidence, tile.finite(), changes, kept, tile.unit)
+            return Classified(codes, confidence, tile.finite(), changes, kept, tile.unit, copied)
+
+    def sorted_scan(
+        self, scan: Path | Cloud, options: ReadOptions, hidden: Sequence[int] = NOISE
+    ) -> AbstractContextManager[Tile]:
+        return temporary_tile(scan, self.preprocessing, options, hidden, self.checks_up_axis)
 
     def probabilities(self, tile: Tile) -> Averages:
         """Each class's probability, for the tile's points in the tile's order."""
@@ -152,7 +163,7 @@ class SceneRunner:
 
         Marked noise gets NaN. With `by_row`, so do the rows of the file that hold no point.
         """
-        with temporary_tile(scan, self.preprocessing, options) as tile:
+        with self.sorted_scan(scan, options) as tile:
             features = self.features(tile)
             voxels = np.full(tile.row_count, -1)
             for piece in tile.pieces():
@@ -219,6 +230,14 @@ class SceneRunner:
             attributes[name] = torch.from_numpy(values)
         points = torch.from_numpy(cloud.points).to(self._device)
         return with_channels(points, attributes, self.preprocessing.channels)
+
+
+def _warn_of_absent_codes(keeping: Keeping, present: Counter[int], scan_name: str) -> None:
+    """An unclassified tile among delivered ones would otherwise lose its ground unnoticed."""
+    for name, class_codes in keeping.classes.items():
+        code = class_codes[0]
+        if present and code in keeping.also and code not in present:
+            warn(f"{scan_name}: has no point with the kept code {code}, so none becomes {name}.")
 
 
 @contextmanager

@@ -5,10 +5,9 @@ receipt lets a later run, on any machine, know finished work, and keeps predicti
 for labels. It holds for the very bytes that were written: a scan that was corrected is the user's.
 """
 
-import glob
 import hashlib
 import json
-import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 
 from point2vec.utils.errors import warn
 from point2vec.utils.files import replacing
+from point2vec.utils.leftovers import remove_leftovers, temporary_name
 
 FOLDER = ".point2vec"
 
@@ -27,36 +27,62 @@ def digest_of(path: Path) -> str:
 
 def receipt_of(scan: Path) -> dict[str, Any] | None:
     """The scan's receipt, or None if it has none or has changed since `predict` wrote it."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        scan = scan.resolve()
-        text = _beside(scan, "json").read_text(encoding="utf-8")
-        receipt = json.loads(text)
-        if receipt["output"] == digest_of(scan):
+    receipt = last_receipt(scan)
+    with suppress(OSError):
+        if receipt is not None and receipt["output"] == digest_of(scan):
             return receipt
     return None
+
+
+def last_receipt(scan: Path) -> dict[str, Any] | None:
+    """The receipt of what `predict` last wrote under this name, whatever is there now."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        text = _receipt_path(scan.resolve()).read_text(encoding="utf-8")
+        receipt = json.loads(text)
+        if receipt["output"]:
+            return receipt
+    return None
+
+
+def copied_and_written_codes(scan: Path) -> tuple[set[int], set[int]]:
+    """The codes that `predict` copied into this scan from its source, and those that it chose."""
+    receipt = receipt_of(scan)
+    if receipt is None:
+        return set(), set()
+    record = receipt["record"]
+    replaced = set()
+    written: Counter[int] = Counter()
+    for change in record["changes"]:
+        replaced.add(change["from"])
+        written[change["to"]] += change["points"]
+    if "copied" in record:
+        return set(record["copied"]), set(written)
+
+    # Without that list, the counts tell. They include withheld points, which may have any code.
+    copied = set()
+    for name, count in record["kept"].items():
+        code = int(name)
+        if code not in replaced and count > written[code]:
+            copied.add(code)
+    return copied, set(written)
 
 
 @contextmanager
 def writing(scan: Path, receipt: dict[str, Any]) -> Iterator[Path]:
     """As `replacing`. The receipt comes first, so that no scan is ever there without one."""
-    _remove_leftovers(scan)
-    process = os.getpid()
-    temp_scan = _beside(scan, f"{process}.part")
-    temp_receipt = _beside(scan, f"{process}.json.part")
-    receipt_path = _beside(scan, "json")
+    temp_scan = scan.parent / FOLDER / temporary_name(scan.name)  # which no *.laz matches
     with replacing(scan, temp_scan) as new_scan:
         yield new_scan
-        with replacing(receipt_path, temp_receipt) as new_receipt:
+        with replacing(_receipt_path(scan)) as new_receipt:
             receipt = receipt | {"output": digest_of(new_scan)}
             new_receipt.write_text(json.dumps(receipt), encoding="utf-8")
+            scan.unlink(missing_ok=True)  # beside the new receipt, it would seem to be corrected
 
 
-def _remove_leftovers(scan: Path) -> None:
-    """Delete the temporary files of a process that was killed while it wrote this scan."""
-    folder = scan.parent / FOLDER
-    pattern = f"{glob.escape(scan.name)}.*.part"
-    for path in folder.glob(pattern):
-        path.unlink(missing_ok=True)
+def tidy_beside(scan: Path) -> None:
+    """Remove what killed processes were writing into this scan's folder."""
+    remove_leftovers(scan.parent)
+    remove_leftovers(scan.parent / FOLDER)
 
 
 def without_predictions(scans: list[Path]) -> list[Path]:
@@ -78,5 +104,5 @@ def without_predictions(scans: list[Path]) -> list[Path]:
     return originals
 
 
-def _beside(scan: Path, ending: str) -> Path:
-    return scan.parent / FOLDER / f"{scan.name}.{ending}"
+def _receipt_path(scan: Path) -> Path:
+    return scan.parent / FOLDER / f"{scan.name}.json"

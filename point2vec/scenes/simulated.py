@@ -1,6 +1,5 @@
 """Endless simulated scans as a data set, and beside the real tiles that a model adapts to."""
 
-import tempfile
 import warnings
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -22,6 +21,7 @@ from point2vec.scenes.simulator import simulate
 from point2vec.scenes.sorting import build_tile
 from point2vec.scenes.tile import Tile
 from point2vec.utils.errors import Point2VecWarning, require
+from point2vec.utils.leftovers import temporary_folder
 
 # An epoch. Simulating a scan takes as long as training on five crops.
 _CROPS = 1024
@@ -74,7 +74,7 @@ def _simulated_tile(
     seed: tuple[int, ...], side: float | None, preprocessing: Preprocessing, hidden: tuple[int, ...]
 ) -> Tile:
     with (
-        tempfile.TemporaryDirectory(prefix="point2vec-") as folder,
+        temporary_folder() as folder,
         warnings.catch_warnings(action="ignore", category=Point2VecWarning),  # about its returns
     ):
         cloud = simulate(seed, side)

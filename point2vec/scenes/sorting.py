@@ -1,7 +1,6 @@
 """Builds a `Tile` from a scan of any size, with a million points or so in memory at a time."""
 
 import json
-import tempfile
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from point2vec.cloud import NOT_PROJECTED, UNLABELLED, Cloud
 from point2vec.data.preprocessing import Preprocessing, require_valid
 from point2vec.formats import ReadOptions, read_scan, with_labels
 from point2vec.formats.base import UNITS
-from point2vec.scenes import extent
+from point2vec.scenes import extent, orientation
 from point2vec.scenes.codes import NOISE
 from point2vec.scenes.noise import raise_pits
 from point2vec.scenes.spool import Spool, append_to
@@ -30,6 +29,7 @@ from point2vec.scenes.tile import (
     voxel_of,
 )
 from point2vec.utils.errors import UserError, require
+from point2vec.utils.leftovers import temporary_folder
 
 _OBJECT_CELLS = 4  # the most that a shape in the unit sphere can touch
 _OBJECT_POINTS = 100  # the fewest that are taken for an object
@@ -41,11 +41,12 @@ def temporary_tile(
     preprocessing: Preprocessing,
     options: ReadOptions,
     hidden: Sequence[int] = NOISE,
+    checks_up_axis: bool = False,
 ) -> Iterator[Tile]:
     name = _name_of(scan)
-    with tempfile.TemporaryDirectory(prefix="point2vec-") as folder:
+    with temporary_folder() as folder:
         try:
-            tile = build_tile(scan, preprocessing, options, Path(folder), hidden)
+            tile = build_tile(scan, preprocessing, options, Path(folder), hidden, checks_up_axis)
         except OSError as error:
             raise UserError(
                 f"{name}: cannot be sorted in {folder} ({error.strerror or error}). Set TMPDIR to "
@@ -86,6 +87,7 @@ def build_tile(
     options: ReadOptions,
     folder: Path,
     hidden: Sequence[int] = NOISE,
+    checks_up_axis: bool = False,
 ) -> Tile:
     """Sort a scan into an empty `folder`. Withheld points and `hidden` codes are left out."""
     assert preprocessing.voxel_size is not None
@@ -93,7 +95,12 @@ def build_tile(
     spool = Spool(folder / "unsorted", name, preprocessing.voxel_size, preprocessing.channel_names)
     unit = _read_into(spool, scan, preprocessing, options, folder, hidden)
     if spool.count:
+        sample = spool.sample.values["points"]
+        if checks_up_axis:  # first, or a northing that is taken for a height would blame the unit
+            orientation.require_not_on_its_side(sample, preprocessing.up_axis, name)
         _check_extent(spool, unit)
+        if checks_up_axis:
+            orientation.require_not_upside_down(sample, preprocessing.up_axis, name)
     voxel_count = _write_sorted(spool, folder)
 
     description = {

@@ -21,9 +21,9 @@ from point2vec.model.loading import ModelFile
 from point2vec.nn.ground import Ground
 from point2vec.nn.scene_head import SceneHead, SceneHeadConfig, fitted_weights
 from point2vec.objectives.teacher import Teacher, TeacherConfig
-from point2vec.scenes.adaptation import Adaptation, AdaptConfig
+from point2vec.scenes.adaptation import Adaptation, AdaptConfig, require_simulated
 from point2vec.scenes.batches import WholeTiles
-from point2vec.scenes.callbacks import SAMPLE, EstimateClassShares, ShowChanges
+from point2vec.scenes.callbacks import SAMPLE, EstimateClassShares, RequireSameMeaning, ShowChanges
 from point2vec.scenes.codes import GROUND, Keeping, is_noise, to_classes
 from point2vec.scenes.predict import SceneRunner
 from point2vec.scenes.simulated import SimulatedSet
@@ -147,7 +147,10 @@ class SegmentScenes(FineTune[Confusion]):
         self, batch: list[Cloud], batch_idx: int, dataloader_idx: int = 0
     ) -> list[Tensor]:
         """Each scan's codes (N,), as `Model.segment` gives them."""
-        runner = SceneRunner(self.encoder, self.head, self.preprocessing)
+        is_axis_stated = not self.preprocessing.las_is_z_up
+        runner = SceneRunner(
+            self.encoder, self.head, self.preprocessing, checks_up_axis=not is_axis_stated
+        )
         keeping = Keeping(self.manifest.scene_classes or {})
         results = [runner.classify(scan, ReadOptions(), keeping) for scan in batch]
         return [torch.from_numpy(result.codes.astype(np.int64)) for result in results]
@@ -219,12 +222,13 @@ class SegmentScenes(FineTune[Confusion]):
         tiles = replace(splits.train, is_wide=self.head.is_wide)
         if self.adaptation is None:
             return tiles
+        require_simulated(self.manifest.scene_classes or {})
         return SimulatedSet.beside(tiles, splits.preprocessing)
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = super().configure_callbacks()
         if self.config.adapt.weight:
-            callbacks.append(ShowChanges())
+            callbacks += [RequireSameMeaning(), ShowChanges()]
         elif self.config.estimate_shares is not False:
             callbacks.append(EstimateClassShares(always=bool(self.config.estimate_shares)))
         return callbacks

@@ -30,6 +30,7 @@ from point2vec.train.config_recall import recall
 from point2vec.train.ranks import is_main_process, job_tag, requeued_checkpoint
 from point2vec.train.trainer import DEFAULTS
 from point2vec.utils.errors import UserError, require, warn
+from point2vec.utils.files import user_path
 from point2vec.utils.runs import checkpoints_in, chosen_checkpoint
 from point2vec.utils.settings import Flat, flatten, is_under
 
@@ -169,7 +170,7 @@ def _requeued_run(command: str, arguments: list[str], chosen: Flat) -> Path | No
     if command != "fit":
         return None
     root = chosen.get(_ROOT) or _root_of(chosen.get("ckpt_path")) or DEFAULTS["default_root_dir"]
-    return requeued_checkpoint(Path(root), job_tag(arguments))
+    return requeued_checkpoint(user_path(root), job_tag(arguments))
 
 
 def _resolved_paths(command: str, chosen: Flat, requeued: Path | None) -> Flat:
@@ -194,7 +195,7 @@ def _checkpoint(command: str, chosen: Flat, announce: bool) -> str | None:
     """`last` and `best` are those of the newest run below the root folder."""
     name = str(chosen["ckpt_path"])
     if name in ("last", "best") and not Path(name).exists():
-        root = Path(chosen.get(_ROOT) or DEFAULTS["default_root_dir"])
+        root = user_path(chosen.get(_ROOT) or DEFAULTS["default_root_dir"])
         if checkpoints_in(root):
             return str(chosen_checkpoint(root, announce, file_name=f"{name}.ckpt"))
         starts_anew = command == "fit" and name == "last" and "task" in chosen

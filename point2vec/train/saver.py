@@ -23,7 +23,7 @@ from point2vec.train import ranks
 from point2vec.train.lightning_private import checkpoint_of
 from point2vec.train.logging import EvaluationListener, is_validating_in_fit
 from point2vec.utils.errors import UserError, require
-from point2vec.utils.files import replacing, write_json
+from point2vec.utils.files import replacing, user_path, write_json
 
 LONG_VALIDATION_SECONDS = 30
 Mode = Literal["min", "max"]
@@ -65,8 +65,8 @@ class Saver(Checkpoint, EvaluationListener):
         require(every_minutes >= 0, "The minutes between saves must not be negative.")
         require(mode in (None, "min", "max"), f'Saver: mode is {mode!r}, not "min" or "max".')
         require(best_by or not mode, "Saver: mode needs best_by.")
-        self.last = Path(folder) / "last.ckpt"
-        self._best_file = Path(folder) / "best.ckpt"
+        self.last = user_path(folder) / "last.ckpt"
+        self._best_file = user_path(folder) / "best.ckpt"
         self._seconds = 60 * every_minutes
         self.monitor = best_by
         self.mode = mode or (mode_of(best_by) if best_by else None)

@@ -21,6 +21,7 @@ from filelock import FileLock
 
 from point2vec.utils.display import progress
 from point2vec.utils.errors import Point2VecWarning, UserError, require, warn
+from point2vec.utils.leftovers import remove_leftovers, temporary_name
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,7 +35,7 @@ _SLACK = 24 * 3600  # for clocks that differ between the machines that share a c
 _MARKS = "point2vec-marks"
 _LEASES = "point2vec-leases"
 _CACHE_DIR = re.compile(rf"(train|val|test|unsplit|tile|embeddings)-[0-9a-f]{{16}}|{_MARKS}")
-_ENTRY = re.compile(r"[0-9a-f]{16}|draft|rows\.npz|\.rows\.\d+\.part\.npz")
+_ENTRY = re.compile(r"[0-9a-f]{16}|draft|rows\.npz|\.rows\.[-0-9a-f]+\.part\.npz")
 _LEASE = re.compile(r"(\d+)-[0-9a-f]{32}")
 _MAX_WARNINGS = 10
 _FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
@@ -46,8 +47,8 @@ def replacing(target: Path, temp_path: Path | None = None) -> Iterator[Path]:
     """Yield a path to write to, which replaces `target` once it is complete and on disk."""
     # Beside the target, since a move between file systems is a copy, and can stop halfway.
     if temp_path is None:
-        temp_name = f".{target.stem[:40]}.{os.getpid()}.part{target.suffix}"
-        temp_path = target.with_name(temp_name)
+        temp_path = target.with_name(temporary_name(target.stem, target.suffix))
+    remove_leftovers(temp_path.parent)
     try:
         temp_path.parent.mkdir(parents=True, exist_ok=True)
         yield temp_path
@@ -136,12 +137,20 @@ def write_text(target: Path, text: str) -> None:
         temp_path.write_text(text, encoding="utf-8")
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """No shell expands a ~ in a config, in quotes or after `--flag=`.
+
+    Unlike `Path.expanduser`, this takes a name such as ~notes.csv as it is.
+    """
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def cache_root() -> Path:
     chosen_root = os.environ.get("POINT2VEC_CACHE")
     if chosen_root:
-        return Path(chosen_root)
+        return user_path(chosen_root)
     user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(user_cache) / "point2vec"
+    return user_path(user_cache) / "point2vec"
 
 
 def cache_home(kind: str, source: Sequence[object]) -> Path:

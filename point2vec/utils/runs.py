@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from point2vec.utils.errors import UserError, require
+from point2vec.utils.leftovers import remove_leftovers
 
 LAST_CHECKPOINT = Path("checkpoints", "last.ckpt")
 _TIME_FORMAT = "%Y%m%d-%H%M%S"
@@ -18,7 +19,10 @@ def new_run_folder(root: Path, name: str, tag: str = "") -> Path:
     """Its name begins with the next second that no run has, so names sort by age."""
     try:
         root.mkdir(parents=True, exist_ok=True)
-        taken = {_start_time(folder) for folder in root.iterdir()}
+        runs = [folder for folder in root.iterdir() if _start_time(folder)]
+        for run in runs:
+            tidy_run(run)
+        taken = {_start_time(run) for run in runs}
         for second in count(int(time.time())):
             start_time = _time_text(second)
             folder = root / f"{start_time}-{name}{tag}"
@@ -32,6 +36,12 @@ def new_run_folder(root: Path, name: str, tag: str = "") -> Path:
             "Choose another --trainer.default_root_dir."
         ) from error
     return folder
+
+
+def tidy_run(folder: Path) -> None:
+    """Remove what a run was writing when it was killed. The next run writes to a new folder."""
+    remove_leftovers(folder)
+    remove_leftovers(folder / LAST_CHECKPOINT.parent)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

@@ -187,3 +187,25 @@ def test_pretraining_takes_simulated_scans_too(workdir):
     assert (
         len(scenes.fit(workdir, "pretrain_scenes", "simulated", *flags).column("train_loss")) == 3
     )
+
+
+@pytest.mark.usefixtures("small_scans")
+@pytest.mark.parametrize(("code", "cause"), [(40, "only the codes"), (14, "under other codes")])
+def test_adapting_erases_no_class(airborne, village, workdir, capsys, monkeypatch, code, cause):
+    """The model's buildings get a code that simulated scans lack, or one that they give wires."""
+    monkeypatch.setattr(
+        "point2vec.scenes.simulated.simulate", lambda seed, _: simulate(seed, 40, 2, "city")
+    )
+    monkeypatch.setattr("point2vec.scenes.callbacks._CROPS", 16)
+    parts = tuple((code,) if 6 in codes else codes for codes in airborne.manifest.parts)
+    model = point2vec.load("point2vec-airborne")
+    model.manifest = replace(model.manifest, parts=parts)
+    model.save("recoded.safetensors")
+    scenes.write(workdir / "tiles/a.laz", village)
+    flags = "--data.data_dir", "tiles", "--model.pretrained_ckpt_path", "recoded.safetensors"
+    message = refused(
+        capsys, "fit", "-c", "adapt_scenes", *SMALL, *flags, "--seed_everything", code
+    )
+    assert f"erase the class(es) building [{code}]" in message
+    assert cause in message
+    assert not [*workdir.rglob("*.ckpt")]

@@ -159,3 +159,21 @@ def test_returns_that_cannot_be_true_count_as_missing(scene_model, returns):
             for values in (false, 0 * false)
         ]
     assert np.array_equal(*found)
+
+
+def test_no_point_enters_a_kept_code(scene_model, workdir, capsys):
+    cloud = scenes.scene(9)
+    cloud.parts[::2] = 1
+    scenes.write(workdir / "a.laz", cloud)
+    assert (predicted(scene_model)[::2] == 2).any()
+    assert np.array_equal(predicted(scene_model, "--keep", 2) == 2, cloud.parts == 2)
+    assert "none left" in refused(capsys, "predict", scene_model, "a.laz", "--keep", "1,2,5,6")
+    cloud.parts[:] = 1
+    with pytest.warns(point2vec.Point2VecWarning, match="no point with the kept code 2"):
+        point2vec.load(scene_model).segment(scenes.write(workdir / "a.laz", cloud), keep=[2])
+
+
+@pytest.mark.parametrize("flag", ["--no-drop_strays", "--keep 300", "--keep 9"])
+def test_a_flag_without_an_effect_says_so(scene_model, coded, flag):
+    with pytest.warns(point2vec.Point2VecWarning, match=f"{flag} has no effect"):
+        cli("predict", scene_model, "a.laz", *flag.split())

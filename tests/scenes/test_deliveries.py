@@ -15,6 +15,7 @@ import pytest
 
 import point2vec
 from point2vec import Point2VecWarning
+from point2vec.formats.scan_writing import ScanWriter
 from point2vec.scenes.predict import SceneRunner
 from tests.support import scenes
 from tests.support.runs import cli, refused
@@ -52,22 +53,112 @@ def test_resuming_does_what_is_missing(scene_model, delivery, capsys, monkeypatc
     assert report()["0"] == first["0"] | {"status": "skipped"}
 
 
-@pytest.mark.parametrize("change", ["tile", "output", "flags", "model"])
+@pytest.mark.parametrize("change", ["tile", "flags", "model"])
 def test_resuming_takes_no_other_work_for_its_own(scene_model, delivery, capsys, change):
     cli("predict", scene_model, delivery[0], "-o", "out")
     model = point2vec.load(scene_model)
     if change == "model":
         model.head.shift[0] += 1
     model.save("m.safetensors")
-    if change in ("tile", "output"):
-        scenes.write(delivery[0] if change == "tile" else Path("out/0.laz"), scenes.scene(7))
+    if change == "tile":
+        scenes.write(delivery[0], scenes.scene(7))
     flags = ["--keep", "2"] * (change == "flags") + ["--resume", "--json", "report.json"]
     command = "predict", "m.safetensors", "tiles", "-o", "out", *flags
-    assert "0.laz: has changed, or was made from another" in refused(capsys, *command)
+    assert "0.laz: was made from another" in refused(capsys, *command)
     cli(*command, "--overwrite")
     assert statuses() == "ccccc"
     cli(*command, "--overwrite")
     assert statuses() == "sssss"
+
+
+def correct(path):
+    scan = laspy.read(path)
+    scan.classification[:50] = 9
+    scan.write(path)
+    return Path(path).read_bytes()
+
+
+@pytest.mark.parametrize("flags", [[], ["--overwrite", "--confidence"]])
+def test_resuming_spares_a_corrected_tile(scene_model, delivery, capsys, flags):
+    command = "predict", scene_model, "tiles", "-o", "out", "--json", "report.json"
+    cli(*command)
+    corrected = correct("out/1.laz")
+    Path("out/3.laz").unlink()
+    message = refused(capsys, *command)
+    assert "1.laz: has been corrected" in message
+    assert "--overwrite" not in message
+    with pytest.warns(Point2VecWarning, match="1.laz: has been corrected"):
+        cli(*command, "--resume", *flags)
+    assert statuses() == ("csccc" if flags else "ssscs")
+    assert report()["1"]["corrected"]
+    assert Path("out/1.laz").read_bytes() == corrected
+
+
+def test_an_output_that_was_cut_short_is_no_correction(scene_model, delivery, capsys):
+    command = "predict", scene_model, delivery[0], "-o", "out", "--resume"
+    cli(*command)
+    whole = Path("out/0.laz").read_bytes()
+    Path("out/0.laz").write_bytes(whole[:-500])
+    assert "has been damaged" in refused(capsys, *command)
+    cli(*command, "--overwrite")
+    assert Path("out/0.laz").read_bytes() == whole
+
+
+def test_an_output_stays_in_place_when_the_input_grows(scene_model, workdir):
+    command = "predict", scene_model, "d", "-o", "out", "--resume", "--json", "report.json"
+    for seed, name in enumerate(["north", "south"]):
+        scenes.write(workdir / f"d/{name}/a.laz", scenes.scene(seed, side=16))
+        cli(*command)
+    assert sorted(Path("out").rglob("*.laz")) == [Path("out/north/a.laz"), Path("out/south/a.laz")]
+    records = json.loads(Path("report.json").read_text())
+    assert [record["status"] for record in records] == ["skipped", "classified"]
+    cli("score", "out", "d")
+
+
+def test_resuming_finds_an_output_higher_up_in_the_folder(scene_model, workdir):
+    scenes.write(workdir / "d/north/a.laz", scenes.scene(side=16))
+    cli("predict", scene_model, "d/north", "-o", "out")
+    cli("predict", scene_model, "d", "-o", "out", "--resume", "--json", "report.json")
+    assert [*Path("out").rglob("*.laz")] == [Path("out/a.laz")]
+    assert (statuses(), report()["a"]["output"]) == ("s", str(Path("out/a.laz")))
+
+
+@pytest.mark.parametrize("name", ["b.copc.laz", "B.COPC.LAZ", "b.copc.las"])
+def test_no_plain_file_is_named_as_copc(scene_model, delivery, capsys, name):
+    assert "like a COPC" in refused(capsys, "predict", scene_model, delivery[0], "-o", name)
+    assert not Path(name).exists()
+
+
+@pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")
+@pytest.mark.parametrize("name", ["a.laz", "a.npy"])
+def test_a_disk_that_fills_up_under_lazrs(scene_model, workdir, capsys, monkeypatch, name):
+    resource = pytest.importorskip("resource")
+    cloud = scenes.scene(side=40)
+    scenes.write(workdir / "a.laz", cloud)
+    np.save("a.npy", cloud.points)
+    write = ScanWriter.write
+
+    def write_little(*arguments):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
+        try:
+            write(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    monkeypatch.setattr(ScanWriter, "write", write_little)
+    message = refused(capsys, "predict", scene_model, name, "-o", "out", "--json", "report.json")
+    assert "cannot be written (File too large)" in message
+    assert (statuses(), contents("out")) == ("f", {})
+
+
+def test_a_closed_pipe_stops_no_work(scene_model, delivery, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        cli("predict", scene_model, "tiles", "-o", "out", "--json", "report.json")
+    assert statuses() == "ccccc"
 
 
 def test_the_report_lists_failed_and_pending_tiles(scene_model, delivery, capsys, monkeypatch):
@@ -99,7 +190,9 @@ KILLED = """
 import os, sys
 from point2vec.cli import main
 from point2vec.formats import scan_writing
+from point2vec.utils.leftovers import temporary_folder
 def write(source, draft, *_):
+    folder = temporary_folder()
     draft.write_bytes(b"half a tile")
     os.kill(os.getpid(), int(sys.argv[1]))
 scan_writing.write_classified = write
@@ -111,14 +204,19 @@ main(sys.argv[2:])
 def test_a_killed_shard_leaves_no_partial_tile(scene_model, delivery, workdir):
     cli("predict", scene_model, "tiles", "-o", "whole")
     command = ["predict", str(scene_model), "tiles", "-o", "out", "--shard", "1/2"]
+    temporary = workdir / "temporary"
+    temporary.mkdir()
+    os.environ["TMPDIR"] = str(temporary)
     killed = subprocess.run([sys.executable, "-c", KILLED, "9", *command])
     assert killed.returncode == -9
+    assert [*temporary.glob("point2vec-*")]
     assert not [*Path("out").rglob("*.laz")]
     (workdir / ".venv/bin").mkdir(parents=True)
     (workdir / ".venv/bin/activate").write_text(f"PATH={Path(sys.executable).parent}:$PATH")
     script = ["bash", ROOT / "scripts/predict.sbatch", scene_model, "tiles", "out"]
     subprocess.run(script, env=os.environ | {"SLURM_ARRAY_TASK_ID": "1"}, check=True)
     assert [*report("out/report-1.json")] == ["0"]
+    assert not [*temporary.glob("point2vec-*")]
     Path("out/report-1.json").unlink()
     cli("predict", scene_model, "tiles", "-o", "out", "--resume")
     assert contents("out") == contents("whole")

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import laspy
 import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, jaccard_score, precision_score, recall_score
@@ -102,3 +103,51 @@ def test_other_refusals(truth, capsys):
     assert "has no classification" in refused(capsys, "score", "b.xyz", "true/a.laz")
     assert "is both" in refused(capsys, "score", "true", "true")
     assert "two or more" in refused(capsys, "score", "b.xyz", "true", "--classes", "ground")
+
+
+@pytest.mark.parametrize("lists_them", [True, False])
+def test_codes_that_predict_copied_are_left_out(scene_model, truth, workdir, capsys, lists_them):
+    truth.parts[:30] = np.repeat([9, 17, 65], 10)
+    scenes.write(workdir / "true/a.laz", truth)
+    cli("predict", scene_model, "true", "-o", "out", "--keep", 6)
+    receipt_path = Path("out/.point2vec/a.laz.json")
+    receipt = json.loads(receipt_path.read_text())
+    assert receipt["record"].pop("copied") == [6, 9, 17, 65]
+    if not lists_them:
+        receipt_path.write_text(json.dumps(receipt))
+    found = scores("out", "true")
+    is_decided = ~np.isin(truth.parts, [6, 9, 17, 65])
+    both = truth.parts[is_decided], np.array(laspy.read("out/a.laz").classification)[is_decided]
+    assert found["points"] == is_decided.sum()
+    assert found["miou"] == pytest.approx(jaccard_score(*both, average="macro"))
+    assert found["left_out"]["copied"]["17"] == 10
+    assert "6, 9, 17, 65, which `predict` copied" in capsys.readouterr().out
+
+
+def test_noise_is_scored_only_in_a_class_that_lists_it(truth, workdir):
+    scenes.write(workdir / "b.laz", truth)
+    truth.parts[:20] = np.repeat([7, 18], 10)
+    scenes.write(workdir / "noisy.laz", truth)
+    found = scores("b.laz", "noisy.laz")
+    assert (found["miou"], found["left_out"]) == (1, {"noise": {"7": 10, "18": 10}})
+    found = scores("b.laz", "noisy.laz", "--classes", "{ground: 2, table: 7}")
+    assert found["classes"]["table"]["points"] == 10
+    found = scores("noisy.laz", "b.laz", "--classes", "{ground: 2, green: 5, noise: 7}")
+    assert found["miou"] > 0.95
+
+
+@pytest.mark.parametrize("flags", [[], ["--classes", scenes.CLASSES]])
+def test_a_reference_that_is_labelled_in_places(truth, workdir, flags):
+    x = truth.points[:, 0]
+    is_labelled = (x < x.min() + 5) & (truth.parts > 1)
+    for rest in (0, 1):
+        codes = np.where(is_labelled, truth.parts, rest)
+        scenes.write(workdir / "strip.laz", replace(truth, parts=codes))
+        found = scores("true/a.laz", "strip.laz", *flags)
+        assert (found["points"], found["miou"]) == (is_labelled.sum(), 1)
+    assert scores("true/a.laz", "strip.laz", *flags, "--fully_labelled")["points"] == len(x)
+
+
+def test_code_1_counts_in_a_tile_of_ground_and_the_rest(truth, workdir):
+    scenes.write(workdir / "b.laz", replace(truth, parts=np.where(truth.parts == 2, 2, 1)))
+    assert scores("true/a.laz", "b.laz")["points"] == len(truth.parts)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-from point2vec.scenes.simulator import rays, simulate
+from point2vec.scenes.simulator import CODES, rays, simulate
 from point2vec.scenes.simulator.land import KINDS
 from point2vec.scenes.simulator.plants import Plants
 from point2vec.scenes.simulator.solid import Solid
@@ -69,3 +69,8 @@ def test_every_kind_of_land_and_every_code_occurs_and_buildings_stand_above_the_
         if len(ground):
             heights += [*roofs[:, 2] - ground[KDTree(ground[:, :2]).query(roofs[:, :2])[1], 2]]
     assert np.percentile(heights, 10) > 1.5
+
+
+def test_the_codes_are_among_those_that_it_lists():
+    for seed in range(3):
+        assert set(simulate(seed, 30, 2).parts) <= set(CODES)

@@ -16,7 +16,6 @@ from point2vec.model.inference import interpolate_all
 from point2vec.model.model import Model
 from point2vec.scenes.codes import noise_codes, to_classes
 from point2vec.scenes.model import SceneModel
-from point2vec.scenes.sorting import temporary_tile
 from point2vec.utils.errors import require
 
 Colour = tuple[int, int, int]
@@ -120,7 +119,7 @@ class TileSample(NamedTuple):
 def sample_tile(model: SceneModel, show: str, options: ReadOptions, path: Path) -> TileSample:
     runner = model.runner()
     hidden_codes = noise_codes(model.manifest.scene_classes)
-    with temporary_tile(path, runner.preprocessing, options, hidden_codes) as tile:
+    with runner.sorted_scan(path, options, hidden_codes) as tile:
         require(tile.point_count, f"{path}: holds no points")
         require(
             show != "errors" or tile.code_counts,

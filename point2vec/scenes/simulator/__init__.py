@@ -14,6 +14,7 @@ from point2vec.scenes.simulator.plants import grow
 from point2vec.scenes.simulator.scanner import scan
 from point2vec.scenes.simulator.structures import build
 
+CODES = 1, 2, 5, 6, 7, 9, 14, 17  # all that a scan may have
 _PULSES = 110_000  # a scan's side is chosen to give about this many
 _LONGEST_SIDE = 220  # metres
 # The distribution of the pulses a square metre, by its quantiles
