@@ -159,7 +159,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"point2vec {command}", description=description, allow_abbrev=False, **options
         )
-        self.register("type", Path, _path)  # type: ignore[arg-type]
+        self.register("type", Path, _path)
 
     def error(self, message: str) -> NoReturn:
         unknown = message.removeprefix("unrecognized arguments: ").split()[0]

@@ -1,4 +1,4 @@
-"""Whether a scan lies on its side or upside down, judged by its geometry alone.
+"""Whether a scan lies on its side or upside down, judged by its geometry and its returns.
 
 Only clear evidence counts, since a mountain, a room or a street between tall houses must pass.
 """
@@ -37,10 +37,12 @@ _EVEN = 0.15  # how far a cell may lie off the line between its neighbours, in c
 _FEWEST_CELLS = 250
 _TALLEST_CROP = 3.5  # metres; seen from below, the even top of a field of maize is like a ground
 # Fractions of the cells
+_NO_GROUND = 0.06
 _LEAST_GROUND = 0.12
 _OPEN_GROUND = 0.4  # a smaller one may be a roof with gaps
 _LEAST_OBJECTS = 0.01
 _SURE_FLOOR = 0.15  # with so much floor under other things, an even top is a ceiling
+_LEAST_PIERCED = 0.1
 _CLEARLY_MORE = 3
 
 _IF_UPRIGHT = "If it is upright after all, say so with --up_axis {} (in `fit`, --data.up_axis)."
@@ -50,7 +52,7 @@ def require_not_on_its_side(sample: np.ndarray, up_axis: str, name: str) -> None
     """The axes of the sample (N, 3) are cycled so that `up_axis` comes last."""
     if len(sample) < _FEWEST_POINTS:
         return
-    points = _without_strays(sample)
+    points = sample[_is_inlier(sample)]
     column = _axis_across_the_ground(points)
     if column is None:
         return
@@ -62,12 +64,16 @@ def require_not_on_its_side(sample: np.ndarray, up_axis: str, name: str) -> None
     )
 
 
-def require_not_upside_down(sample: np.ndarray, up_axis: str, name: str) -> None:
-    """The sample is as above, and in metres."""
+def require_not_upside_down(
+    sample: np.ndarray, up_axis: str, name: str, returns: np.ndarray | None = None
+) -> None:
+    """The sample is as above, and in metres. `returns` (N, 2) are as in a `Cloud`."""
     if len(sample) < _FEWEST_POINTS:
         return
-    points = _without_strays(sample)
-    if _is_upside_down(points):
+    is_inlier = _is_inlier(sample)
+    if returns is not None:
+        returns = returns[is_inlier]
+    if _is_upside_down(sample[is_inlier], returns):
         other_axis = "z" if up_axis == "y" else "y"
         raise UserError(
             f"{name}: is upside down: its trees and houses hang from the ground, so {up_axis} "
@@ -76,11 +82,11 @@ def require_not_upside_down(sample: np.ndarray, up_axis: str, name: str) -> None
         )
 
 
-def _without_strays(points: np.ndarray) -> np.ndarray:
+def _is_inlier(points: np.ndarray) -> np.ndarray:
     low, high = np.percentile(points, [_STRAYS, 100 - _STRAYS], axis=0)
     margin = (high - low) / 2
     is_inside = (points >= low - margin) & (points <= high + margin)
-    return points[is_inside.all(1)]
+    return is_inside.all(1)
 
 
 # On its side
@@ -160,7 +166,7 @@ class _Floor(NamedTuple):
     sunken: float  # far under the ground
 
 
-def _is_upside_down(points: np.ndarray) -> bool:
+def _is_upside_down(points: np.ndarray, returns: np.ndarray | None) -> bool:
     """Whether things stand on an even ground when the scan is turned over, and only then."""
     xy = points[:, :2]
     heights = points[:, 2]
@@ -174,6 +180,12 @@ def _is_upside_down(points: np.ndarray) -> bool:
         return False
 
     as_given = _floor(lows, highs, cell_size)
+    if returns is not None and as_given.ground < _NO_GROUND:  # as in a closed forest
+        is_lowest = heights == lows[cells]
+        is_highest = heights == highs[cells]
+        if _pulses_end_on_top(returns, is_lowest & ~is_highest, is_highest & ~is_lowest):
+            return True
+
     turned = _floor(-highs, -lows, cell_size)
     if turned.ground < _LEAST_GROUND or as_given.covered > _SURE_FLOOR:
         return False
@@ -181,6 +193,16 @@ def _is_upside_down(points: np.ndarray) -> bool:
     standing = as_given.covered + as_given.raised + turned.sunken
     houses_hang = turned.raised > max(_LEAST_OBJECTS, _CLEARLY_MORE * standing)
     return trees_hang or (houses_hang and turned.ground > _OPEN_GROUND)
+
+
+def _pulses_end_on_top(returns: np.ndarray, is_lowest: np.ndarray, is_highest: np.ndarray) -> bool:
+    """A pulse goes on through leaves, but never through the ground."""
+    numbers, counts = returns.T
+    goes_on = numbers < counts
+    through_lowest = np.count_nonzero(goes_on & is_lowest)
+    through_highest = np.count_nonzero(goes_on & is_highest)
+    least_count = _LEAST_PIERCED * np.count_nonzero(is_lowest)
+    return bool(through_lowest > max(least_count, _CLEARLY_MORE * through_highest))
 
 
 def _floor(lows: np.ndarray, highs: np.ndarray, cell_size: float) -> _Floor:

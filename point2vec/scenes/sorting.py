@@ -100,7 +100,8 @@ def build_tile(
             orientation.require_not_on_its_side(sample, preprocessing.up_axis, name)
         _check_extent(spool, unit)
         if checks_up_axis:
-            orientation.require_not_upside_down(sample, preprocessing.up_axis, name)
+            returns = spool.sampled_channel("returns")
+            orientation.require_not_upside_down(sample, preprocessing.up_axis, name, returns)
     voxel_count = _write_sorted(spool, folder)
 
     description = {

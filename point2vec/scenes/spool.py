@@ -92,6 +92,12 @@ class Spool:
             records[file] = values
         return records
 
+    def sampled_channel(self, name: str) -> np.ndarray | None:
+        """The sample's values of a channel, if the model takes it and the scan has it."""
+        if name not in self.filled:
+            return None
+        return self.sample.values[self.files[name]]
+
     def scalings(self) -> dict[str, Channel]:
         """The file and the scaling of each channel that has usable values."""
         if not self.count:

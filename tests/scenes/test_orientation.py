@@ -92,3 +92,14 @@ def test_commands_refuse_a_scan_that_is_upside_down(scene_model, workdir, capsys
         ["test", "--ckpt_path", scene_model, "--data.data_dir", "d"],
     ):
         assert "a.laz: is upside down" in refused(capsys, *command)
+
+
+def test_returns_show_which_way_is_up_in_a_closed_forest():
+    random = np.random.default_rng(0)
+    points = random.random((20_000, 3)) * [50, 50, 25]
+    goes_on = 25 * random.random(len(points)) < points[:, 2] - 5
+    returns = np.c_[np.ones(len(points)), 1 + goes_on]
+    require_not_upside_down(points, "z", "scan", returns)
+    require_not_upside_down(-points, "z", "scan")
+    with pytest.raises(UserError, match="upside down"):
+        require_not_upside_down(-points, "z", "scan", returns)
