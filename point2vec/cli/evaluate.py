@@ -82,7 +82,8 @@ def evaluate(cli: CLI, corruptions: Corruptions | None = None) -> None:
     probes = cli.instantiate_probes(task)
 
     with cli.run_folder(command) as folder:
-        trainer = cli.instantiate_trainer(folder, probes, seed)
+        precision = cli.config.trainer.precision or "32-true"  # that of `predict`, on a GPU too
+        trainer = cli.instantiate_trainer(folder, probes, seed, precision=precision)
         if isinstance(data, DataModule):
             require_enough_batches(trainer, data, stage)
         cli.save_config(trainer, folder)

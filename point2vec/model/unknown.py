@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from point2vec.nn.fast.layers import without_autocast
+
 NEIGHBOURS = 3
 _KNOWN = 0.96  # the fraction of new clouds like the training clouds that is meant to pass
 _SIZE_WEIGHT = 0.7  # of the logarithm of the radius, beside a spread of 1 in shape
@@ -79,6 +81,10 @@ class Unknown(nn.Module):
 
     def forward(self, embeddings: Tensor) -> Tensor:
         """(B, D + S) -> bool (B,)."""
+        with without_autocast(embeddings):  # half precision would round small distances away
+            return self._is_unknown(embeddings)
+
+    def _is_unknown(self, embeddings: Tensor) -> Tensor:
         normalised = self._normalise(embeddings.float())
         shapes = normalised[:, : self.width]
         known_shapes = self.known[:, : self.width]

@@ -7,7 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from point2vec.nn.fast.layers import Linear, after_gelu, attention_kernels, cross_qkv, only_kept
+from point2vec.nn.fast.launches import draw_drop_scales, is_eager_gpu
+from point2vec.nn.fast.layers import (
+    Linear,
+    after_gelu,
+    attention_kernels,
+    cross_qkv,
+    only_kept,
+    weights_cast_once,
+)
 from point2vec.ops import take
 
 
@@ -77,9 +85,22 @@ class DropPath(nn.Module):
         super().__init__()
         self.rate = rate
 
-    def forward(self, branch: Callable[..., Tensor], x: Tensor, *others: Tensor | None) -> Tensor:
-        if not self.training or self.rate == 0:
+    @property
+    def is_active(self) -> bool:
+        return self.training and self.rate > 0
+
+    def forward(
+        self,
+        branch: Callable[..., Tensor],
+        x: Tensor,
+        *others: Tensor | None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        """`scale` (B, 1, 1) is each sample's factor, if the caller has drawn it already."""
+        if not self.is_active:
             return branch(x, *others)
+        if scale is not None:
+            return branch(x, *others) * scale
         draws = torch.rand(len(x), device=x.device)
         kept = draws >= self.rate
         keep_rate = 1 - self.rate
@@ -105,10 +126,16 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.drop_path = DropPath(drop_path)
 
-    def forward(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the block's output and its MLP's."""
-        x = x + self.drop_path(self._attend, x, context)
-        mlp = self.drop_path(self._mix, x)
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        attention_scale: Tensor | None = None,
+        mlp_scale: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the block's output and its MLP's. The scales are those of `DropPath`."""
+        x = x + self.drop_path(self._attend, x, context, scale=attention_scale)
+        mlp = self.drop_path(self._mix, x, scale=mlp_scale)
         return x + mlp, mlp
 
     def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
@@ -188,15 +215,34 @@ class Transformer(nn.Module):
         block_outputs = []
         mlp_outputs = []
         last = len(self.blocks) - 1
-        with attention_kernels():
+        drop_scales = self._drop_scales(x)
+        with attention_kernels(), weights_cast_once(self, x):
             for index, block in enumerate(self.blocks):
                 if index == 0 or self.position_every_block:
                     x = x + positions
                 if index == last and wanted is not None:
                     context = x
                     x = take(x, wanted)
-                x, mlp_output = block(x, context)
+                scales = drop_scales.get(index, ())
+                x, mlp_output = block(x, context, *scales)
                 block_outputs.append(x)
                 mlp_outputs.append(mlp_output)
         final = self.norm(x)
         return Layers(final, block_outputs, mlp_outputs)
+
+    def _drop_scales(self, x: Tensor) -> dict[int, Sequence[Tensor]]:
+        """On a GPU, `DropPath`'s factors for both branches of each block are drawn together."""
+        if not is_eager_gpu(x):
+            return {}
+        indices = []
+        rates = []
+        for index, block in enumerate(self.blocks):
+            if type(block) is Block and block.drop_path.is_active:
+                rate = block.drop_path.rate
+                indices.append(index)
+                rates += [rate, rate]
+        if not rates:
+            return {}
+        scales = draw_drop_scales(rates, x)
+        pairs = zip(scales[::2], scales[1::2], strict=True)
+        return dict(zip(indices, pairs, strict=True))

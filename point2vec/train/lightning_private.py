@@ -14,6 +14,8 @@ from pytorch_lightning.trainer.connectors.data_connector import _request_dataloa
 from pytorch_lightning.trainer.states import RunningStage
 from torch.nn.parallel import DistributedDataParallel
 
+from point2vec.train.ddp import with_fewer_launches
+
 
 def training_loader(trainer: Trainer) -> object:
     """The loader of this `fit`, with the sampler that Lightning will give it on this rank."""
@@ -82,7 +84,10 @@ def build_ddp_on_the_steps_stream(trainer: Trainer) -> None:
 
 def _wrapped_in_ddp(strategy: DDPStrategy, model: LightningModule) -> DistributedDataParallel:
     devices = strategy.determine_ddp_device_ids()
-    return DistributedDataParallel(model, device_ids=devices, **strategy._ddp_kwargs)
+    options = strategy._ddp_kwargs
+    if strategy.root_device.type == "cuda":
+        options = with_fewer_launches(options, model)
+    return DistributedDataParallel(model, device_ids=devices, **options)
 
 
 def log_hyperparameters(module: LightningModule | LightningDataModule) -> None:

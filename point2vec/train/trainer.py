@@ -3,7 +3,8 @@
 import logging
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
@@ -140,6 +141,18 @@ def _best_precision(on_cuda: bool) -> str:
         return "32-true"
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     return "bf16-mixed" if has_bf16 else "16-mixed"
+
+
+@contextmanager
+def in_float32(device: torch.device) -> Iterator[None]:
+    """Without autocast and TF32, as a loaded model computes."""
+    earlier = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(earlier)
 
 
 def _require_whole_weights(trainer: pl.Trainer) -> None:

@@ -13,11 +13,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules import module as every_module
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from point2vec.nn.fast.batch_norm import UnwaitingSyncBatchNorm
+from point2vec.nn.fast.launches import as_cast, cast_together, is_eager_gpu
+
 QUERIES_AT_ONCE = 16_384
 _ROW_MULTIPLE = 512  # oneDNN builds and keeps a kernel for each new number of rows
 _FEWEST_VALUES = 2**20  # below this, a GELU's memory is not worth the time to compute it again
 _LEAST_WORK = 2**22  # multiply-adds; below this, setting oneDNN up costs more than it saves
 _HOOKS = "forward", "forward_pre", "backward", "backward_pre"
+_NORMS = nn.BatchNorm1d, nn.SyncBatchNorm, UnwaitingSyncBatchNorm, nn.LayerNorm
 _ALL_BUT_CUDNN = [
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
@@ -43,7 +47,7 @@ def is_stock(*modules: nn.Module) -> bool:
     A fast form reads the weights and never calls the layer. It would bypass a hook, a wrapper, a
     subclass or a replaced `forward`. It does see a parametrization, which acts on the weight.
     """
-    stock_types = Linear, nn.Linear, nn.BatchNorm1d, nn.SyncBatchNorm, nn.LayerNorm
+    stock_types = Linear, nn.Linear, *_NORMS
     for module in modules:
         if type_before_parametrizations(module) not in stock_types:
             return False
@@ -98,7 +102,28 @@ USES_ONEDNN = (
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        weight, bias = _weights_for(x, self)
+        return linear(x, weight, bias)
+
+
+def weights_cast_once(network: nn.Module, x: Tensor) -> AbstractContextManager[object]:
+    """Under a GPU's autocast, the weights of all `Linear` layers are cast with one operator."""
+    if not is_eager_gpu(x) or not torch.is_autocast_enabled("cuda"):
+        return nullcontext()
+    weights = []
+    for layer in network.modules():
+        # A hook might change the weight just before the layer runs.
+        if type(layer) is Linear and is_unhooked(layer):
+            for weight in (layer.weight, layer.bias):
+                if weight is not None and weight.dtype == torch.float32:
+                    weights.append(weight)
+    return cast_together(weights) if weights else nullcontext()
+
+
+def _weights_for(x: Tensor, layer: nn.Linear) -> tuple[Tensor, Tensor]:
+    if is_eager_gpu(x):
+        return as_cast(layer.weight), as_cast(layer.bias)
+    return layer.weight, layer.bias
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -191,8 +216,9 @@ def cross_qkv(qkv: nn.Linear, x: Tensor, context: Tensor) -> tuple[Tensor, ...]:
         return queries, keys, values
     dim = x.shape[-1]
     sizes = [dim, 2 * dim]
-    query_weight, key_value_weight = qkv.weight.split(sizes)
-    query_bias, key_value_bias = qkv.bias.split(sizes)
+    weight, bias = _weights_for(x, qkv)
+    query_weight, key_value_weight = weight.split(sizes)
+    query_bias, key_value_bias = bias.split(sizes)
     keys_and_values = linear(context, key_value_weight, key_value_bias)
     keys, values = keys_and_values.chunk(2, dim=-1)
     queries = linear(x, query_weight, query_bias)

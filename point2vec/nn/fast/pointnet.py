@@ -13,10 +13,15 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from point2vec.nn.fast.batch_norm import (
+    at_least_float32,
+    batch_affine,
+    has_default_statistics,
+    running_affine,
+)
 from point2vec.nn.fast.layers import is_eager_cpu, is_stock, is_unhooked, linear, without_autocast
 from point2vec.ops import take
 
@@ -87,7 +92,7 @@ def _fold(net: Folding, offsets: Tensor) -> _Folded:
     batch, patch_count, patch_size, _ = offsets.shape
     patches = offsets.flatten(0, 1)
     with without_autocast(offsets):
-        weight1 = _fold_first_layer(net, _at_least_float32(patches))
+        weight1 = _fold_first_layer(net, at_least_float32(patches))
         weight1 = weight1.to(dtype)
     # The shift rides along as a last input, which saves a pass over the output.
     points = F.pad(offsets, (0, 1), value=1.0)
@@ -99,12 +104,12 @@ def _fold(net: Folding, offsets: Tensor) -> _Folded:
     with without_autocast(offsets):
         weight3, patch_bias = _merge_middle_layers(net, weight2, maxima)
         if means is None or scatter is None:
-            scale, shift = _running_affine(net.norm2)
+            scale, shift = running_affine(net.norm2)
         else:
             rows = batch * patch_count * patch_size
             covariance = scatter / rows
             mean, variance = _merged_moments(weight3, patch_bias, means, covariance)
-            scale, shift = _batch_affine(net.norm2, mean, variance, rows)
+            scale, shift = batch_affine(net.norm2, mean, variance, rows)
         weight3 = weight3 * scale.unsqueeze(1)
         weight3 = weight3.to(dtype)
         patch_bias = torch.addcmul(shift, patch_bias, scale)
@@ -128,7 +133,7 @@ def _tokens(folded: _Folded, index: Tensor | None = None) -> Tensor:
 
 def _fold_first_layer(net: Folding, patches: Tensor) -> Tensor:
     """`linear1` and `norm1` as one matrix (hidden, inputs + 1), whose last column is the shift."""
-    weight = _at_least_float32(net.linear1.weight)
+    weight = at_least_float32(net.linear1.weight)
     if net.norm1.training:
         points = patches.flatten(0, 1)
         rows = len(points)
@@ -137,9 +142,9 @@ def _fold_first_layer(net: Folding, patches: Tensor) -> Tensor:
         covariance = centred.T @ centred / rows
         variance = _output_variance(covariance, weight)
         mean = weight @ input_mean
-        scale, shift = _batch_affine(net.norm1, mean, variance, rows)
+        scale, shift = batch_affine(net.norm1, mean, variance, rows)
     else:
-        scale, shift = _running_affine(net.norm1)
+        scale, shift = running_affine(net.norm1)
     scaled_weight = weight * scale.unsqueeze(1)
     shift_column = shift.unsqueeze(1)
     return torch.cat([scaled_weight, shift_column], dim=1)
@@ -151,10 +156,10 @@ def _merge_middle_layers(net: Folding, weight2: Tensor, maxima: Tensor) -> tuple
     `linear3` reads a patch's maximum followed by a point's features. Its half for the maximum gives
     the same for every point of the patch, so that half goes into the bias.
     """
-    weight3 = _at_least_float32(net.linear3.weight)
+    weight3 = at_least_float32(net.linear3.weight)
     maximum_weight, point_weight = weight3.chunk(2, dim=1)
-    bias2 = _at_least_float32(net.linear2.bias)
-    merged_weight = point_weight @ _at_least_float32(weight2)
+    bias2 = at_least_float32(net.linear2.bias)
+    merged_weight = point_weight @ at_least_float32(weight2)
     patch_features = maxima + bias2
     merged_bias = point_weight @ bias2
     patch_bias = linear(patch_features, maximum_weight, merged_bias)
@@ -183,84 +188,13 @@ def _output_variance(covariance: Tensor, weight: Tensor) -> Tensor:
     return variance.clamp_min(0)  # rounding can make it negative
 
 
-def _at_least_float32(x: Tensor) -> Tensor:
-    """For moments: a sum of squares over a batch's points is far beyond float16's 65,504."""
-    if x.dtype == torch.float64:
-        return x
-    return x.float()
-
-
-# BatchNorm from known moments, as a scale and a shift that fold into the layer before it.
-
-
 def _is_foldable(norm: nn.Module) -> bool:
     """Whether this is BatchNorm as it is built by default, over all ranks if it is synchronised."""
     return (
         isinstance(norm, nn.BatchNorm1d | nn.SyncBatchNorm)
         and norm.bias is not None
-        and norm.track_running_stats
-        and norm.momentum is not None
-        and getattr(norm, "process_group", None) is None
+        and has_default_statistics(norm)
     )
-
-
-def _batch_affine(
-    norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor, rows: int
-) -> tuple[Tensor, Tensor]:
-    """What `norm` does in training to `rows` rows with these moments, running statistics too."""
-    if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
-        # Training gives every rank the same number of rows, so plain averages are right.
-        ranks = dist.get_world_size()
-        local_mean = mean
-        mean = _SumOverRanks.apply(local_mean) / ranks
-        deviation = local_mean - mean
-        local_variance = variance + deviation.square()  # about the mean of all ranks
-        variance = _SumOverRanks.apply(local_variance) / ranks
-        rows *= ranks
-    with torch.no_grad():
-        bessel_correction = rows / max(rows - 1, 1)
-        _update_running(norm, "running_mean", mean)
-        _update_running(norm, "running_var", variance * bessel_correction)
-        norm.get_buffer("num_batches_tracked").add_(1)
-    return _affine(norm, mean, variance)
-
-
-def _update_running(norm: nn.BatchNorm1d, name: str, moment: Tensor) -> None:
-    running = norm.get_buffer(name)
-    momentum = norm.momentum or 0.0
-    running.lerp_(moment.to(running.dtype), momentum)
-
-
-def _running_affine(norm: nn.BatchNorm1d) -> tuple[Tensor, Tensor]:
-    """What `norm` does in evaluation, where it uses its running statistics."""
-    mean = norm.get_buffer("running_mean")
-    variance = norm.get_buffer("running_var")
-    return _affine(norm, mean, variance)
-
-
-def _affine(norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and the shift that `norm` applies to an input with these moments."""
-    variance = _at_least_float32(variance)
-    inverse_std = torch.rsqrt(variance + norm.eps)
-    scale = norm.weight * inverse_std
-    shift = norm.bias - mean * scale
-    return scale, shift
-
-
-class _SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, x: Tensor) -> Tensor:
-        return _sum_over_ranks(x)
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> Tensor:
-        return _sum_over_ranks(grad)
-
-
-def _sum_over_ranks(x: Tensor) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total
 
 
 # The two passes over the points (patches, K, inputs), each ending in a maximum over a patch. Both
@@ -286,7 +220,7 @@ def _first_maximum(
     if not with_moments:
         return maxima, None, None
     with without_autocast(points):
-        hidden = _at_least_float32(hidden)
+        hidden = at_least_float32(hidden)
         means = hidden.mean(1)
         # The gradient of a variance with respect to its mean is zero, so none need be computed.
         centred = hidden - means.detach().unsqueeze(1)
@@ -316,7 +250,12 @@ def neighbour_maximum(values: Tensor, neighbours: Tensor) -> Tensor:
         from point2vec.nn.fast import cpu
 
         return cpu.NeighbourMaximum.apply(values, neighbours)
-    return F.embedding_bag(neighbours, values, mode="max")
+    if not torch.are_deterministic_algorithms_enabled():
+        return F.embedding_bag(neighbours, values, mode="max")
+    # On CUDA, `gather` has a deterministic backward pass, and `embedding_bag` has none.
+    candidates = values.detach()[neighbours]  # (M, K, C)
+    winners = neighbours.gather(1, candidates.argmax(1))
+    return values.gather(0, winners)
 
 
 def _suits_cpu_kernels(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """What the training of all tasks shares: the batch, the schedule, the optimizer and evaluation."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from point2vec.data.augmentation import Augmentation, draw_rows
 from point2vec.data.batches import Batch, Split
 from point2vec.data.corpus import Splits
 from point2vec.data.items import prepared_batch
+from point2vec.nn.fast.batch_norm import replace_sync_batch_norms
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.train.config_keys import REGISTRIES
 from point2vec.train.lightning_private import ignore_stored_hyperparameters
@@ -27,7 +29,7 @@ from point2vec.train.schedule import Plan, plan_of, seed_from
 from point2vec.train.step_callbacks import CheckBatches, LogMeans, UpdateTeachers
 from point2vec.train.tasks.blueprint import given_labels
 from point2vec.train.tasks.building import BuildableTask
-from point2vec.train.trainer import callbacks_of, prepare_for_task
+from point2vec.train.trainer import callbacks_of, in_float32, prepare_for_task
 from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import require
@@ -208,6 +210,7 @@ class Task(BuildableTask, Generic[Result]):
         )
 
     def on_train_start(self) -> None:
+        replace_sync_batch_norms(self)
         if self.trainer.world_size > 1:  # after `seed_everything`, all ranks would draw alike
             seed_from(torch.initial_seed(), self.global_rank, self.global_step)
 
@@ -235,7 +238,11 @@ class Task(BuildableTask, Generic[Result]):
         if batch.indices == []:  # it only keeps this rank in step with the others
             return
         seed = batch.indices[0] if batch.indices else batch_idx
-        self._cloud_results.add(self.trainer, batch.indices, self.evaluate(batch, seed))
+        # A run trains in mixed precision for speed, and must choose its best model by true scores.
+        is_fitting = self.trainer.state.fn == "fit"
+        with in_float32(self.device) if is_fitting else nullcontext():
+            results = self.evaluate(batch, seed)
+        self._cloud_results.add(self.trainer, batch.indices, results)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)

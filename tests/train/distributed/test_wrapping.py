@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from point2vec.nn.fast import layers
+from point2vec.train.step_callbacks import UpdateTeachers
 from point2vec.train.trainer import Trainer
 from tests.support.runs import LOOPBACK
 from tests.support.tasks import task_and_batch
@@ -22,7 +23,8 @@ def wrap_as_on_a_gpu(monkeypatch, trainer_class, strategy):
     monkeypatch.setattr(DDPStrategy, "determine_ddp_device_ids", lambda _: [1])
     monkeypatch.setattr(DDPStrategy, "_register_ddp_hooks", lambda _: None)
     task, _ = task_and_batch("pretrain")
-    task.trainer = trainer_class(accelerator="cpu", strategy=strategy, logger=False)
+    options = {"accelerator": "cpu", "logger": False, "callbacks": [UpdateTeachers()]}
+    task.trainer = trainer_class(strategy=strategy, **options)
     strategy.connect(task)
     with (
         mock.patch.multiple(torch.cuda, Stream=mock.DEFAULT, stream=mock.DEFAULT) as cuda,
