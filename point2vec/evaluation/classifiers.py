@@ -3,19 +3,28 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+from sklearn import config_context
 from sklearn.preprocessing import StandardScaler, normalize
 from sklearn.svm import SVC, LinearSVC
 from sklearn.utils import gen_batches
+from sklearn.utils.parallel import Parallel, delayed
+from threadpoolctl import threadpool_limits
 
+from point2vec.utils.cpu import usable_cpus
 from point2vec.utils.display import progress
 
 SVM_C = 0.012
 KNN_TEMPERATURE = 0.07
 MOST_EXACT_ROWS = 20_000  # for libsvm, whose time grows with their square
 _MOST_PAIRED_CLASSES = 200  # with more, there are more planes than support vectors
+# Beyond these, calling scikit-learn for each pair of classes costs more than it saves.
+_FEWEST_ROWS_TO_SPLIT = 2000
+_MOST_SPLIT_CLASSES = 100
+_MOST_GRAM_ROWS = 3000  # 72 MB in each thread
 _NUMBERS_AT_ONCE = 2**29 / 24  # half a gigabyte, as liblinear takes 24 bytes for each
 _QUERIES_AT_ONCE = 256
 
@@ -35,6 +44,9 @@ def svm(train: Embedded, test: np.ndarray) -> np.ndarray:
         return np.repeat(classes, len(test))
     if len(train.labels) > MOST_EXACT_ROWS:
         return _vote(_approximate_planes(train, classes), classes, test)
+    is_large = len(train.labels) >= _FEWEST_ROWS_TO_SPLIT
+    if is_large and len(classes) <= _MOST_SPLIT_CLASSES:
+        return _vote(_planes_in_parallel(train, classes), classes, test)
     machine = SVC(kernel="linear", C=SVM_C)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The number of unique classes")  # few labels will do
@@ -78,8 +90,34 @@ def _planes_of(machine: SVC) -> list[np.ndarray]:
     count = len(machine.classes_)
     if count == 2:  # scikit-learn's one plane is then positive for the second class
         return [-planes]
-    later_classes = np.arange(count - 1, 1, -1)
+    return _by_first_class(planes, count)
+
+
+def _by_first_class(planes: np.ndarray, class_count: int) -> list[np.ndarray]:
+    later_classes = np.arange(class_count - 1, 1, -1)
     return np.split(planes, later_classes.cumsum())
+
+
+def _planes_in_parallel(train: Embedded, classes: np.ndarray) -> list[np.ndarray]:
+    """The planes of `SVC`, which fits one pair of classes after the other, on all cores."""
+    members = [train.embeddings[train.labels == label] for label in classes]
+    jobs = [delayed(_exact_plane)(*pair) for pair in combinations(members, 2)]
+    # libsvm and BLAS release the GIL. The checks that scikit-learn is told to skip would hold it.
+    unchecked = config_context(assume_finite=True, skip_parameter_validation=True)
+    with unchecked, threadpool_limits(1, "blas"):
+        planes = Parallel(usable_cpus(), backend="threading")(jobs)
+    return _by_first_class(np.stack(planes), len(classes))
+
+
+def _exact_plane(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    rows = np.concatenate([positives, negatives], dtype=np.float64)
+    is_negative = np.arange(len(rows)) >= len(positives)
+    if len(rows) <= _MOST_GRAM_ROWS:  # one matrix product is far faster than libsvm's dot products
+        machine = SVC(kernel="precomputed", C=SVM_C).fit(rows @ rows.T, is_negative)
+    else:
+        machine = SVC(kernel="linear", C=SVM_C).fit(rows, is_negative)
+    weights = machine.dual_coef_ @ rows[machine.support_]
+    return -np.append(weights, machine.intercept_)
 
 
 def _approximate_planes(train: Embedded, classes: np.ndarray) -> Iterator[np.ndarray]:

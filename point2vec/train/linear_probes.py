@@ -84,16 +84,15 @@ class LinearProbes(Callback):
                 callback.on_evaluation(trainer, position(trainer, trainer.global_step) | scores)
 
     def _scores(self, trainer: Trainer, task: LightningModule) -> dict[str, float]:
-        heartbeat = partial(stop_if_signalled, trainer)
-        scores = {}
+        jobs = {}
         for name, config in self._configs.items():
             train_clouds, test_clouds = self._sets[name]
             train = _embed(trainer, task, train_clouds, config.eval_batch_size)
             test = _embed(trainer, task, test_clouds, config.eval_batch_size)
             for probe in ("svm", "svm_standardised"):
-                score = partial(probes.score, probe, train, test)
-                scores[f"probe_{name}_{probe}"] = ranks.on_main_rank(score, heartbeat)
-        return scores
+                jobs[f"probe_{name}_{probe}"] = partial(probes.score, probe, train, test)
+        heartbeat = partial(stop_if_signalled, trainer)
+        return ranks.run_shared(jobs, heartbeat)
 
 
 def _metric_name(config: DataConfig) -> str:

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -73,25 +73,31 @@ def largest(value: int) -> int:
     return int(tensor)
 
 
-def on_main_rank(work: Callable[[], T], heartbeat: Callable[[], None]) -> T:
-    """Run long work on rank 0. All ranks keep meeting meanwhile, so that none times out."""
-    outcome: Future[T] = Future()
+def run_shared(jobs: Mapping[str, Callable[[], T]], heartbeat: Callable[[], None]) -> dict[str, T]:
+    """Deal long jobs out to the ranks, and give every rank all results.
+
+    A launcher may bind each rank to a part of the cores. The ranks keep meeting while they work, so
+    that none times out.
+    """
+    names = list(jobs)
+    if dist.is_initialized():
+        names = names[dist.get_rank() :: dist.get_world_size()]
+    outcome: Future[dict[str, T]] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result({name: jobs[name]() for name in names})
         except BaseException as error:
             outcome.set_exception(error)
 
-    is_main = not dist.is_initialized() or dist.get_rank() == 0
-    if is_main:
-        threading.Thread(target=run, daemon=True).start()
-    while not largest(outcome.done()):
+    threading.Thread(target=run, daemon=True).start()
+    while largest(not outcome.done()):
         heartbeat()
-        if is_main:
-            wait([outcome], timeout=0.2)
-    result: Any = outcome.result() if is_main else None
-    return gather(result)[0]
+        wait([outcome], timeout=0.2)
+    results: dict[str, T] = {}
+    for rank_results in gather(outcome.result()):
+        results |= rank_results
+    return results
 
 
 @contextmanager

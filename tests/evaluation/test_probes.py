@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 from sklearn.neighbors import KNeighborsClassifier
@@ -53,6 +55,30 @@ def test_neighbours_vote_with_the_weights_of_dino(k):
     assert (expected != uniform.predict(test.embeddings)).any()
     assert (classifiers.weighted_knn(train, test.embeddings, k) == expected).all()
     assert probes.score("knn", train, test, k) == np.mean(expected == test.labels)
+
+
+@pytest.mark.parametrize("classes", [2, 9])
+@pytest.mark.parametrize("gram_rows", [0, 3000])
+def test_pairs_of_classes_are_fitted_side_by_side_to_the_same_predictions(
+    monkeypatch, classes, gram_rows
+):
+    train, test = overlapping(classes, count=2000)
+    expected = PLAIN["svm"].fit(*train).predict(test.embeddings)
+    fit_plane = classifiers._exact_plane
+    threads = []
+    two_at_work = threading.Barrier(min(2, classes - 1), timeout=60)
+
+    def watched(*pair):
+        if threading.get_ident() not in threads:
+            threads.append(threading.get_ident())
+            two_at_work.wait()
+        return fit_plane(*pair)
+
+    monkeypatch.setattr(classifiers, "_exact_plane", watched)
+    monkeypatch.setattr(classifiers, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(classifiers, "_MOST_GRAM_ROWS", gram_rows)
+    assert (classifiers.svm(train, test.embeddings) == expected).all()
+    assert len(threads) == two_at_work.parties
 
 
 def test_many_classes_change_no_prediction(monkeypatch):

@@ -99,7 +99,9 @@ def test_metrics_count_each_cloud_once(tmp_path, configs, test_clouds, devices):
 def test_the_ranks_keep_meeting_while_a_probe_is_fitted(tmp_path):
     """Or those that wait would time out."""
     flags = "--data.probes", "[generated:3]", *spy("SlowProbe", meetings=3)
-    assert len(fit_on(2, tmp_path / "runs", "pretrain", *flags).column("probe_generated_svm")) == 1
+    run = fit_on(2, tmp_path / "runs", "pretrain", *flags)
+    assert len(run.column("probe_generated_svm")) == 1
+    assert len(run.column("probe_generated_svm_standardised")) == 1  # which rank 1 has fitted
 
 
 def test_two_nodes_share_one_cache_and_one_run_folder(tmp_path):
