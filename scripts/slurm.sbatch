@@ -14,5 +14,6 @@
 set -euo pipefail
 
 source .venv/bin/activate
-srun --kill-on-bad-exit=1 python -m point2vec fit "$@" \
+# In Slurm 22.05 to 23.11, srun does not inherit --cpus-per-task.
+srun --kill-on-bad-exit=1 --cpus-per-task "$SLURM_CPUS_PER_TASK" python -m point2vec fit "$@" \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"

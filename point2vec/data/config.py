@@ -38,7 +38,7 @@ class DataConfig:
     eval_batch_size: int = 32
     """Clouds a validation or test batch on each device."""
     num_workers: int | None = None
-    """Loader processes a device. By default none on a CPU, and up to 4 on a GPU."""
+    """Loader processes a device. By default none on a CPU. On a GPU they follow the cores."""
     up_axis: Axis | None = None
     """The files' up axis. By default y for a benchmark, and otherwise the checkpoint's, or y.
     For LAS, E57 and scenes it is z. Choose any for objects in unknown poses."""

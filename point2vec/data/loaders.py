@@ -16,7 +16,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
-from point2vec.data.batches import Batch
+from point2vec.data.batches import Batch, Split
+from point2vec.utils.cpu import cpus_per_process
+
+_WORKERS_TO_COPY = 4  # enough where a batch is one copy from a memory map
+_MOST_WORKERS = 32  # each holds two batches in shared memory
 
 
 @dataclass
@@ -94,6 +98,16 @@ def evaluation_batches(length: int, batch_size: int, rank: int, world_size: int)
     while len(batches) % world_size:
         batches.append([])
     return batches[rank::world_size]
+
+
+def default_workers(split: Split, devices: int) -> int:
+    """For one of a machine's GPUs. An endless split computes its items, such as crops of scenes."""
+    cores = cpus_per_process(devices)
+    workers = min(cores, _WORKERS_TO_COPY)
+    if not split.is_endless:
+        return workers
+    spare_cores = min(cores - 1, _MOST_WORKERS)  # one core launches the kernels
+    return max(workers, spare_cores)
 
 
 def make_loader(

@@ -19,6 +19,7 @@ from point2vec.data.loaders import (
     EvaluationSampler,
     OverfittingSampler,
     TrainingSampler,
+    default_workers,
     evaluation_batches,
     make_loader,
     stop_workers,
@@ -30,7 +31,6 @@ from point2vec.nn.encoder import Encoder
 from point2vec.train.lightning_private import has_validation_loader, log_hyperparameters
 from point2vec.train.schedule import Plan, count_batches
 from point2vec.train.trainer import callbacks_of
-from point2vec.utils.cpu import usable_cpus
 from point2vec.utils.errors import UserError, did_you_mean, require
 from point2vec.utils.settings import flatten, from_dict, frozen
 
@@ -246,7 +246,7 @@ class DataModule(LightningDataModule):
         on_gpu = trainer.strategy.root_device.type == "cuda"
         workers = config.num_workers
         if workers is None:
-            workers = min(4, usable_cpus() // trainer.num_devices) if on_gpu else 0
+            workers = default_workers(split, trainer.num_devices) if on_gpu else 0
         batches = split.batches(self.splits.preprocessing.num_points, self.seed)
         return make_loader(batches, sampler, workers, pinned=on_gpu)
 

@@ -48,8 +48,18 @@ def share_cpu(processes: int = 1) -> None:
     """Finish the set-up when training starts, in one of `processes` on this machine."""
     torch = sys.modules["torch"]
     if os.environ.get(_AUTOMATIC_COUNT) == str(torch.get_num_threads()):
-        threads = usable_cpus() // processes
+        threads = cpus_per_process(processes)
         torch.set_num_threads(max(1, threads))
+
+
+def cpus_per_process(processes: int) -> int:
+    """This process's part of the cores, if it is one of `processes` on this machine."""
+    usable = usable_cpus()
+    # `srun` may have bound each task to its own part already, which must not be divided again.
+    job_cpus = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if job_cpus.isdecimal():
+        return min(usable, int(job_cpus) // processes)
+    return usable // processes
 
 
 def usable_cpus() -> int:

@@ -1,8 +1,11 @@
 """SLURM, with a mocked environment."""
 
+import os
+import subprocess
+
 import pytest
 
-from tests.support.runs import Run, cli, fit, refused, spy, tiny
+from tests.support.runs import REPOSITORY, Run, cli, fit, refused, spy, tiny
 
 
 @pytest.mark.parametrize("name", ["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"])
@@ -78,3 +81,12 @@ def test_each_task_of_an_array_requeues_itself_and_finds_its_own_run(
     become(11, 7)
     cli(*arguments)
     assert steps() == [8, 8]
+
+
+def test_the_template_passes_the_jobs_cpus_on_to_srun(workdir):
+    (workdir / ".venv/bin").mkdir(parents=True)
+    (workdir / ".venv/bin/activate").write_text('srun() { echo "$@"; }')
+    job = {"SLURM_CPUS_PER_TASK": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_NTASKS_PER_NODE": "4"}
+    command = ["bash", REPOSITORY / "scripts/slurm.sbatch"]
+    printed = subprocess.check_output(command, env=os.environ | job, text=True)
+    assert "--cpus-per-task 7 python" in printed
