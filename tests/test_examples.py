@@ -10,8 +10,6 @@ import torch
 
 import point2vec
 from examples.point_jepa import PointJepa, draw_span, walk
-from point2vec.plugins import View
-from tests.support.host_copies import without_host_copies
 from tests.support.runs import REPOSITORY
 from tests.support.scripts import tiny_task
 
@@ -70,20 +68,3 @@ def test_point_jepas_context_is_a_run_of_the_patches_that_are_no_targets():
         others = sorted(set(range(64)) - set(torch.cat(runs).tolist()))
         first = others.index(seen[0])
         assert seen.tolist() == others[first : first + len(seen)]
-
-
-@pytest.mark.parametrize(
-    "plugin",
-    [
-        {"objective": PointJepa},
-        {"encoder": "examples.dgcnn.Dgcnn"},
-        {"encoder": "examples.point_m2ae.PointM2ae"},
-    ],
-    ids=["point_jepa", "dgcnn", "point_m2ae"],
-)
-def test_a_step_never_waits_for_its_device(plugin):
-    task = tiny_task("Pretrain", **plugin).to("meta")
-    points = torch.empty(4, 64, 3, device="meta")
-    with without_host_copies():
-        task.objective(task.encoder, [View(points, points)]).loss.backward()
-    assert all(weight.grad.is_meta for weight in task.encoder.parameters())

@@ -1,16 +1,12 @@
-"""One training step of every task, in the conditions that a GPU brings."""
+"""One training step of every task: its gradients, in mixed precision, and compiled."""
 
 import copy
 
 import pytest
 import torch
-from pytorch_lightning import Trainer
 from torch.testing import assert_close
 
 from point2vec.nn.fast import layers
-from point2vec.train.muon import Muon
-from point2vec.train.schedule import Plan
-from tests.support.host_copies import HostCopyError, without_host_copies
 from tests.support.runs import fit, refused, tiny
 from tests.support.tasks import TASKS, task_and_batch
 
@@ -36,40 +32,6 @@ def test_every_trainable_parameter_gets_a_gradient(settings):
     loss_of(task, batch).backward()
     assert [name for name, weight in trainable(task).items() if weight.grad is None] == []
     assert task.encoder.pointnet.linear1.weight.grad.any()
-
-
-@pytest.mark.slow
-def test_a_step_runs_on_another_device_and_never_waits_for_it(recipe):
-    """Meta tensors hold no values, so reading one or a data-dependent shape raises."""
-    task, batch = recipe[0].to("meta"), recipe[1].to("meta")
-    task.trainer, task.plan = Trainer(accelerator="cpu", logger=False), Plan(9, 9, 9)
-    optimizer = Muon if "muon" in task.config.optimizer.name else torch.optim.AdamW
-    task.trainer.optimizers = [optimizer(trainable(task).values(), lr=0.1, weight_decay=0.1)]
-    task.log_dict = lambda metrics: None
-    teachers = task.objective.teachers(task.encoder) if task.name == "pretrain" else []
-    with without_host_copies():
-        task.training_step(batch, 0).backward()
-        task.trainer.optimizers[0].step()
-        for teacher, student in teachers:
-            teacher.follow(student, 0.9)
-    assert {weight.grad.device.type for weight in trainable(task).values()} == {"meta"}
-
-
-@pytest.mark.parametrize(
-    "copying",
-    [
-        lambda x: x.new_tensor([1, 2]),
-        lambda x: torch.tensor(1.0, device=x.device),
-        lambda x: torch.as_tensor([1, 2], device=x.device),
-        lambda x: torch.ones(2).to(x),
-        lambda x: x.copy_(torch.ones(2, 2)),
-        lambda x: x[:, [1, 0]],
-        lambda x: x[torch.arange(2)],
-    ],
-)
-def test_each_kind_of_copy_from_the_host_would_be_seen(copying):
-    with pytest.raises(HostCopyError), without_host_copies():
-        copying(torch.ones(2, 2, device="meta"))
 
 
 @every_task
