@@ -36,6 +36,7 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     """The catalog of a user's folder, or None if it holds no point cloud files."""
     catalog = shards.find_own_shards(root, config)
     if catalog is not None:
+        _warn_of_clouds_beside_shards(root)
         return catalog
     if config.target and not config.labels:
         raise UserError("A target needs --labels, or data.labels in `fit`.")
@@ -61,6 +62,20 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     places, label_files, label_problems = _with_label_files(listing, places, config)
     problems += list_problems + label_problems
     return _catalog(root, places, label_files, problems, config)
+
+
+def _warn_of_clouds_beside_shards(root: Path) -> None:
+    clouds = []
+    for path in list_folder(root).files:
+        suffix = path.suffix.lower()
+        is_list = suffix == ".txt" and path.parent == root
+        if not is_list and suffix not in shards.SUFFIXES:
+            clouds.append(path)
+    if clouds:
+        warn(
+            f"{root}: its shards are read, and {len(clouds):,} other file(s) are passed over, "
+            f"such as {clouds[0]}. To read those, move the shards away."
+        )
 
 
 def _refuse_benchmark_below(root: Path, listing: Listing) -> None:

@@ -20,6 +20,7 @@ from point2vec.utils.errors import UserError, require, warn
 
 LAYOUT = "HDF5 shards"
 SUFFIXES = (".h5", ".hdf5")
+_LIST_SUFFIXES = (".txt", ".lst", ".list")
 _CLOUDS_AT_ONCE = 512
 _MOST_LISTS = 30  # more text files than these are clouds
 _PUBLISHED_NAME = re.compile(r"ply_data_(train|test)\d+\.h5")
@@ -119,14 +120,14 @@ def _names_in(root: Path) -> list[str]:
         all_names = os.listdir(root)  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
         return []
-    suffixes = (*SUFFIXES, ".txt")
+    suffixes = SUFFIXES + _LIST_SUFFIXES
     names = [name for name in all_names if name.lower().endswith(suffixes)]
     return sorted(name for name in names if not name.startswith("."))
 
 
 def _listed_shards(root: Path, names: list[str]) -> list[tuple[Path, str, Path]]:
     """The list, the split and the path of each listed shard."""
-    text_files = [name for name in names if name.lower().endswith(".txt")]
+    text_files = [name for name in names if name.lower().endswith(_LIST_SUFFIXES)]
     if len(text_files) > _MOST_LISTS:
         return []
     listed = []

@@ -104,6 +104,7 @@ def test_clouds_may_be_named_after_splits_beside_a_list(tmp_path):
 
 def write_shard(path, seed, count=6, first_parts=None):
     points, labels = folders.clouds(count, seed)
+    path.parent.mkdir(exist_ok=True)
     with h5py.File(path, "w") as file:
         file["data"] = points
         file["label"] = labels[:, None]
@@ -130,6 +131,17 @@ def test_listed_shards_are_read_under_any_name(tmp_path):
     (tmp_path / "later.h5").unlink()
     with pytest.raises(UserError, match=r"missing.*later\.h5$"):
         opened(tmp_path)
+
+
+def test_a_classifier_is_tested_on_shards(workdir, classifier, capsys):
+    write_shard(workdir / "set" / "a.h5", 0)
+    write(workdir / "set" / "test.lst", "a.h5")
+    write(workdir / "set" / "classes.txt", *CLASSES)
+    folders.write_cloud(workdir / "set" / "mug" / "0.npy", folders.cloud(2, 0))
+    with pytest.warns(Point2VecWarning) as caught:
+        cli("test", "--ckpt_path", classifier, "--data.data_dir", "set")
+    assert "1 other file(s) are passed over" in str(caught[0].message)
+    assert "HDF5 shards: 0 train, 6 test" in capsys.readouterr().out
 
 
 def test_shards_with_parts(tmp_path):
