@@ -18,7 +18,7 @@ _RUN_RESULTS = ("checkpoints", "metrics.csv", "results.json")
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-")
 _CACHE_MARK = "point2vec-leases"
 _INDEX_SUFFIX = ".paths.csv"  # beside the .npy of `embed`
-_OUTPUT_ENDINGS = (_INDEX_SUFFIX, ".parts.ply", ".labels.txt")
+_PARTS_ENDINGS = (".parts.ply", ".labels.txt")  # after the whole name of the cloud that has them
 _OUTPUT_HEADER = re.compile(rb"path,(class,probability,|(.*,)?e0,e1,|.*,predicted_part)")
 _MOST_OUTPUTS = 10  # of one suffix in one folder; more such files are data
 
@@ -65,12 +65,16 @@ def is_our_folder(name: str, contents: list[str]) -> bool:
 
 def our_outputs(folder: Path, names: list[str]) -> list[Path]:
     """The tables, embeddings and labels that `predict` and `embed` have written into a folder."""
-    outputs = [name for name in names if name.endswith(_OUTPUT_ENDINGS)]
-    indices = [name for name in outputs if name.endswith(_INDEX_SUFFIX)]
-    for index in indices:
-        array = index.removesuffix(_INDEX_SUFFIX) + ".npy"
-        if array in names:
-            outputs.append(array)
+    outputs = []
+    for name in names:
+        if name.endswith(_PARTS_ENDINGS):
+            cloud_name, _, _ = name.rsplit(".", 2)
+            if Path(cloud_name).suffix.lower() in SUFFIXES:
+                outputs.append(name)
+        elif name.endswith(_INDEX_SUFFIX):
+            array = name.removesuffix(_INDEX_SUFFIX) + ".npy"
+            if array in names:
+                outputs += [name, array]
     for suffix in (".csv", ".npz"):
         candidates = [name for name in names if name.endswith(suffix)]
         is_main_format = len(candidates) > _MOST_OUTPUTS

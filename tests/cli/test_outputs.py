@@ -155,7 +155,11 @@ def test_an_output_that_lost_its_mark_is_not_read(capsys, command):
     cli(*command.split())
     shutil.rmtree(os.environ["POINT2VEC_CACHE"])
     Path("data/mug/0.xyz").unlink()
-    assert "delete" in refused(capsys, *command.split(), "--overwrite")
+    assert "--overwrite" in refused(capsys, *command.split())
+    cli(*command.split(), "--overwrite")
+    assert not list(Path("data").rglob("*.parts.ply.*"))
+    for index in Path("data").glob("*.paths.csv"):
+        assert "out.npy" not in index.read_text()
 
 
 def test_an_unwritable_cache_costs_only_the_mark(capsys, monkeypatch):

@@ -224,7 +224,9 @@ def test_an_octrees_nodes_are_refused(tmp_path, capsys):
 
 
 def test_our_runs_results_and_models_are_no_data(tmp_path, classifier):
-    expected = cloud_files(own_folder(tmp_path, "{name}{index}.npy", count=2))
+    expected = cloud_files(own_folder(tmp_path, "{name}{index}.labels.txt", count=2))
+    assert len(expected) == 6
+    write(tmp_path / "mug.xyz.labels.txt", 1, 2)
     for name in ("config.yaml", "metrics.csv", "test/per_class.csv"):
         write(tmp_path / "my runs" / "first" / name, "step,loss")
     torch.save(torch.nn.Sequential(torch.nn.Linear(3, 3)).state_dict(), tmp_path / "model.pth")
