@@ -29,6 +29,7 @@ _ITERATIONS = 5  # with many more, the frequency of a rare class that is hard to
 _LEAST_FREQUENCY = 1e-3  # so that no class is ruled out
 _COMMON = 0.02  # a class that is predicted for this fraction of the points can be judged
 _LEAST_PRECISION = 0.05
+_SELECTIVE = 5  # how many times more often a label is given within one true class than outside it
 
 
 def _batches(trainer: Trainer) -> CropBatches:
@@ -69,15 +70,28 @@ class RequireSameMeaning(Callback):
         for label, (name, codes) in enumerate(classes.items()):
             if 1 in codes or is_noise(name):  # these have no one look
                 continue
-            predicted = counts[:, label].sum()
-            is_common = predicted > _COMMON * counts.sum()
-            if is_common and counts[label, label] < _LEAST_PRECISION * predicted:
+            if _stands_for_another_class(counts, label):
                 contradicted.append(f"{name} {list(codes)}")
         require(
             not contradicted,
             f"Adapting would erase the class(es) {', '.join(contradicted)}: it also trains on "
             f"simulated scans, in which the model finds them under other codes. {ADAPT_FIRST}",
         )
+
+
+def _stands_for_another_class(counts: np.ndarray, label: int) -> bool:
+    """Whether the model gives this label to the points of another class, and not just at random."""
+    predicted = counts[:, label]
+    is_common = predicted.sum() > _COMMON * counts.sum()
+    is_wrong = predicted[label] < _LEAST_PRECISION * predicted.sum()
+    if not (is_common and is_wrong):
+        return False
+    true_label = predicted.argmax()
+    inside = counts[true_label].sum()
+    outside = counts.sum() - inside
+    hits = predicted[true_label]
+    other_hits = predicted.sum() - hits
+    return bool(hits * outside > _SELECTIVE * other_hits * inside)
 
 
 @torch.no_grad()
