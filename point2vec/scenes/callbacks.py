@@ -29,7 +29,7 @@ _ITERATIONS = 5  # with many more, the frequency of a rare class that is hard to
 _LEAST_FREQUENCY = 1e-3  # so that no class is ruled out
 _COMMON = 0.02  # a class that is predicted for this fraction of the points can be judged
 _LEAST_PRECISION = 0.05
-_SELECTIVE = 5  # how many times more often a label is given within one true class than outside it
+_SELECTIVE = 2  # how many times more often a label is given within one true class than outside it
 
 
 def _batches(trainer: Trainer) -> CropBatches:

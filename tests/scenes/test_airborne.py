@@ -203,6 +203,7 @@ def test_adapting_erases_no_class(airborne, village, workdir, capsys, monkeypatc
     model.save("recoded.safetensors")
     scenes.write(workdir / "tiles/a.laz", village)
     flags = "--data.data_dir", "tiles", "--model.pretrained_ckpt_path", "recoded.safetensors"
+    flags += "--trainer.max_steps", 1
     message = refused(
         capsys, "fit", "-c", "adapt_scenes", *SMALL, *flags, "--seed_everything", code
     )
