@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 
 import point2vec
@@ -203,6 +204,23 @@ def test_a_stock_trainers_runs_differ_by_their_hparams(workdir):
     write_probe("probe.json", trainer.checkpoint_callback.best_model_path, 0.5)
     rows = table("logs", "probe.json")
     assert [(row["model"], row[PROBE]) for row in rows] == [("lr 0.001", ""), ("lr 0.01", "50.0")]
+
+
+@pytest.mark.slow
+def test_the_runs_of_a_stock_cli_are_seeds_of_each_other(workdir, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["script.py"])
+    model = {"num_points": 64, "encoder": read_config(TINY)["model"]["encoder"]}
+    data = {"data_dir": "generated:3", "global_batch_size": 8, "num_workers": 0}
+    logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "logs"}}
+    trainer = {"accelerator": "cpu", "max_epochs": 1, "logger": logger, "log_every_n_steps": 1}
+    for seed in range(2):
+        config = {"seed_everything": seed, "model": model, "data": data, "trainer": trainer}
+        LightningCLI(
+            point2vec.Pretrain, point2vec.DataModule, args=["fit", "-c", json.dumps(config)]
+        )
+    (row,) = table("logs")
+    assert row["seeds"] == "2"
+    assert float(row["val_loss std"]) > 0
 
 
 def test_objects_in_hparams_are_read_as_text(workdir):

@@ -175,7 +175,7 @@ def _corruption_scores(corruptions: dict[str, Any] | None) -> dict[str, float]:
 def _read_stock_run(folder: Path, config: Flat, curves: Curves) -> Result:
     """CSVLogger's folder. It has a config.yaml only if a LightningCLI started the run."""
     hparams = run_files.read_settings(folder / HPARAMS)
-    run = Result(folder, "stock", hparams | config, curves=curves)
+    run = Result(folder, "stock", config | hparams, curves=curves)
     scores = {}
     for name, curve in curves.items():
         if name.startswith(EVALUATION_PREFIXES):

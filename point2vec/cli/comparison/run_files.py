@@ -14,7 +14,7 @@ import yaml
 
 from point2vec.model.manifest import RUN_KEY
 from point2vec.train.config_files import ConfigLoader, read_config
-from point2vec.train.config_keys import dotted_settings
+from point2vec.train.config_keys import REGISTRIES, dotted_settings
 from point2vec.train.loggers import current_log
 from point2vec.utils.errors import UserError
 from point2vec.utils.settings import Flat
@@ -69,7 +69,22 @@ def read_settings(file: Path) -> Flat:
     """Those of a config.yaml or an hparams.yaml, by their dotted keys."""
     if not file.is_file() or file.read_bytes().strip() == b"{}":
         return {}
-    return dotted_settings(read_config(file, _PlainLoader))
+    config = read_config(file, _PlainLoader)
+    model = config.get("model")
+    if isinstance(model, dict):
+        _choose_by_name(model.get("init_args", model))
+    try:
+        return dotted_settings(config)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from error
+
+
+def _choose_by_name(model: dict[str, Any]) -> None:
+    """A stock LightningCLI saves both a group's `class_path` and its `name`. Keep the name."""
+    for group in REGISTRIES:
+        choice = model.get(group)
+        if isinstance(choice, dict) and "name" in choice.get("init_args", {}):
+            model[group] = choice["init_args"]
 
 
 def read_curves(folder: Path) -> Curves:
