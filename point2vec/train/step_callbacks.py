@@ -91,9 +91,6 @@ class LogMeans(Callback):
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         self._means = RunningMeans()
         self._collapsed: set[str] = set()
-        if trainer.enable_autolog_hparams:  # Lightning does it only after `save_hyperparameters`
-            for logger in trainer.loggers:
-                logger.log_hyperparams(task.stored_settings())
 
     def on_train_batch_start(
         self, trainer: Trainer, task: Any, batch: Batch, batch_idx: int
