@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule, Trainer
 
@@ -124,7 +123,7 @@ def _check_up_axis(
     """As `predict` does, unless these clouds lie beside the training files and are read alike."""
     up_axis = splits.preprocessing.up_axis
     is_as_trained = up_axis == checkpoint.manifest.preprocessing.up_axis
-    is_known = np.isin(splits.train.fingerprints, checkpoint.seen.trained).any()
+    is_known = splits.train.are_among(checkpoint.seen.trained).any()
     is_chosen = "data.up_axis" in settings.layers.flag_keys
     if is_as_trained and (is_known or is_chosen):
         return

@@ -235,7 +235,7 @@ def _episodes(
     shot = protocol.shot
     if not episodes.holds_published_episodes(root):
         splits = open_splits(config, settings.preprocessing, seed=0, is_new=True)
-        trained = np.r_[splits.train.fingerprints, pretrained.taught]
+        trained = splits.train.fingerprints.union(pretrained.taught)
         splits = without_trained(splits, trained)
         print(f"{root} is {splits.summary()}")
         return lambda fold: episodes.draw_episode(splits, way, shot, [protocol.seed, fold])

@@ -12,8 +12,10 @@ from typing import Self, TypeVar
 import numpy as np
 
 from point2vec.cloud import Cloud
+from point2vec.data.copies import warn_of_repeats
 from point2vec.data.listing import cloud_files, cloud_files_of_each, refuse_octree_node
 from point2vec.formats import ReadOptions, read_cloud
+from point2vec.formats.copc import indexed_copies
 from point2vec.model.features import LayerNumbers, choose_layers
 from point2vec.model.loading import is_a_models_file, locate
 from point2vec.model.model import Model, load
@@ -67,6 +69,9 @@ class CloudFiles:
             require(inputs or cloud_files(path), f"{path}: holds no point cloud files.")
             paths += inputs
         require(paths, f"{named[0]}: holds no point cloud files, apart from earlier outputs.")
+        copies = indexed_copies(paths)
+        warn_of_repeats(list(copies.items()))
+        paths = [path for path in paths if path not in copies]
         skip_bad = getattr(flags, "skip_bad_files", False)
         return cls(paths, options, skip_bad)
 

@@ -10,20 +10,24 @@ from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from point2vec.cli import Parser, column
 from point2vec.cli.files import CloudFiles
 from point2vec.cloud import STANDARD, Cloud, is_blank
-from point2vec.data.catalog import Catalog
+from point2vec.data.catalog import Catalog, split_in
 from point2vec.data.config import DataConfig
+from point2vec.data.copies import counted_once, warn_of_repeats
 from point2vec.data.corpus import describe_problems, recognise
 from point2vec.data.downloads import how_to_get
 from point2vec.data.episodes import holds_published_episodes, read_episode
+from point2vec.data.fingerprints import first_connected
 from point2vec.data.listing import cloud_files
 from point2vec.data.packing import CloudSet, pack
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
+from point2vec.data.sketches import matching_pairs, sketch
 from point2vec.data.strays import find_strays
 from point2vec.evaluation.corruptions import Corruptions, holds_published_corruptions
 from point2vec.formats import ReadOptions, read_cloud, read_scan, read_with, with_label_file
@@ -170,11 +174,14 @@ def _folder(config: DataConfig) -> dict[str, int]:
     catalog = recognise(config)
     preprocessing = Preprocessing(drop_strays=not catalog.is_benchmark)
     splits, parts, problems = pack(catalog, preprocessing)
+    splits = counted_once(catalog, splits)
     splits.pop("unsplit", None)
     print(f"{config.data_dir}: {catalog.layout}")
     _print_classes(splits, catalog.class_names)
     if splits:
         _print_sizes(splits)
+        if not catalog.is_unsplit:
+            _print_trained_copies(splits)
         part_labels = set(chain.from_iterable(parts or ()))
         if part_labels:
             print(f"part labels: {_listed(sorted(part_labels))}")
@@ -201,6 +208,16 @@ def _print_classes(splits: dict[str, CloudSet], class_names: Sequence[str]) -> N
     title = "all" if class_names else "unlabelled"
     rows.append([title, *totals])
     print(aligned(rows))
+
+
+def _print_trained_copies(splits: dict[str, CloudSet]) -> None:
+    for name, clouds in splits.items():
+        if name == "train" or "train" not in splits:
+            continue
+        copies = np.flatnonzero(clouds.are_among(splits["train"].fingerprints))
+        if len(copies):
+            example, _ = clouds.source(copies[0])
+            print(f"copies of training clouds in {name}: {len(copies):,} not scored, as {example}")
 
 
 def _print_sizes(splits: dict[str, CloudSet]) -> None:
@@ -241,15 +258,41 @@ def _scenes(root: Path, files: CloudFiles) -> None:
     describe = partial(_describe_tile, files.options)
     rows = [["tile", *_TILE_COLUMNS]]
     problems: dict[Path, str] = {}
-    for path, facts in each_file(files.paths, describe, "Reading", problems):
-        name = os.path.relpath(path, folder)
-        rows.append([name, *facts])
+    tiles = {}
+    for path, tile in each_file(files.paths, describe, "Reading", problems):
+        tiles[Path(os.path.relpath(path, folder))] = tile
+    repeats = _repeated_tiles(tiles)
+    warn_of_repeats(list(repeats.items()))
+    for path, tile in tiles.items():
+        if path not in repeats:
+            rows.append([str(path), *tile.facts])
     print(aligned(rows))
     require(not problems, list_problems(problems.values(), root))
 
 
-def _describe_tile(options: ReadOptions, path: Path) -> list[str]:
-    """A cell for each of `_TILE_COLUMNS`."""
+class _TileSummary(NamedTuple):
+    facts: list[str]  # a cell for each of `_TILE_COLUMNS`
+    sketch: np.ndarray | None = None  # of a sample of its points, if it has any
+
+
+def _repeated_tiles(tiles: dict[Path, _TileSummary]) -> dict[Path, Path]:
+    """Each tile that has the points and the codes of an earlier one in its split, with that one."""
+    sketches = {path: tile.sketch for path, tile in tiles.items() if tile.sketch is not None}
+    if not sketches:
+        return {}
+    pairs = matching_pairs(np.stack(list(sketches.values())))
+    originals = first_connected(pairs, len(sketches))
+    firsts: dict[tuple[object, ...], Path] = {}
+    repeats = {}
+    for path, original in zip(sketches, originals, strict=True):
+        code_counts = tiles[path].facts[-1]
+        first = firsts.setdefault((original, code_counts, split_in(path)), path)
+        if first != path:
+            repeats[path] = first
+    return repeats
+
+
+def _describe_tile(options: ReadOptions, path: Path) -> _TileSummary:
     sample = Sample()
     corners = []
     unit = None
@@ -266,7 +309,7 @@ def _describe_tile(options: ReadOptions, path: Path) -> list[str]:
         if piece.parts is not None:
             codes += count_codes(piece.parts)
     if not sample.count:
-        return ["0", "", "", "", "", ""]
+        return _TileSummary(["0", "", "", "", "", ""])
 
     density = density_of(sample.values, sample.stride)
     if unit is None and why_not_metres(sample.values, density, _DEFAULT_VOXEL):
@@ -279,7 +322,7 @@ def _describe_tile(options: ReadOptions, path: Path) -> list[str]:
     code_counts = []
     for code, count in sorted(codes.items()):
         code_counts.append(f"{code}: {count:,}")
-    return [
+    facts = [
         f"{sample.count:,}",
         unit or UNSTATED.name,
         " x ".join(sides),
@@ -287,6 +330,7 @@ def _describe_tile(options: ReadOptions, path: Path) -> list[str]:
         " ".join(channels),
         ", ".join(code_counts),
     ]
+    return _TileSummary(facts, sketch(sample.values))
 
 
 def _file(cloud: Cloud) -> None:

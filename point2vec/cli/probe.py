@@ -14,7 +14,9 @@ from point2vec.cli import FEATURES, MODEL, READING, Parser, fraction, positive, 
 from point2vec.cli.files import Outputs, chosen_layers, feature_flags, load_model, require_suffix
 from point2vec.cli.probe_tables import Results, Tables, Trials, accuracy_text
 from point2vec.data.config import DataConfig
+from point2vec.data.copies import groups_of
 from point2vec.data.corpus import Splits, open_objects
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.held_out import without_trained
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation import probes
@@ -139,7 +141,7 @@ class _Probe:
         self.preprocessing = all_splits.preprocessing
         self.model = model.with_channels(self.preprocessing.channels)
 
-        self.trained_fingerprints = TrainingRecord().trained  # pretraining shows no labels
+        self.trained_fingerprints = Fingerprints()  # pretraining shows no labels
         if model.head is not None:
             self.trained_fingerprints = model.seen.trained
         self.seen = _record_after_fitting(self.trained_fingerprints, all_splits)
@@ -255,23 +257,24 @@ class _Probe:
         # A benchmark's test split is for one final score, so it stays out of the folds.
         set_count = 1 if self.splits.is_benchmark else len(self.sets)
         fingerprints = self._fingerprints(set_count)
-        was_trained = np.isin(fingerprints, self.trained_fingerprints)
+        was_trained = fingerprints.are_among(self.trained_fingerprints)
         require(
             not was_trained.any(),
             f"{options.checkpoint}: was trained on labels of these clouds, so folds of them would "
             "score too well. Probe the encoder that it started from.",
         )
+        groups = fingerprints.hashes[groups_of(self.sets[:set_count])]
         trials = {}
         for name in self.embedded[0]:
             clouds = self._joined(name, set_count)
-            trials[name] = probes.folds_of(clouds, fingerprints, options.folds, options.seed)
+            trials[name] = probes.folds_of(clouds, groups, options.folds, options.seed)
         for trial in trials["trained"]:
             _require_neighbours(self.knn, len(trial.fitted.labels))
         return trials
 
-    def _fingerprints(self, set_count: int) -> np.ndarray:
+    def _fingerprints(self, set_count: int) -> Fingerprints:
         sets = self.sets[:set_count]
-        return np.concatenate([clouds.fingerprints for clouds in sets])
+        return Fingerprints.joined([clouds.fingerprints for clouds in sets])
 
     def _joined(self, encoder_name: str, set_count: int) -> Embedded:
         parts = [embedded[encoder_name] for embedded in self.embedded[:set_count]]
@@ -321,7 +324,7 @@ def _open(model: Model, options: argparse.Namespace) -> Splits[CloudSet]:
     return open_objects(config, model.manifest.preprocessing)
 
 
-def _record_after_fitting(trained: np.ndarray, splits: Splits[CloudSet]) -> TrainingRecord:
+def _record_after_fitting(trained: Fingerprints, splits: Splits[CloudSet]) -> TrainingRecord:
     """The clouds whose labels a head on these splits knows, with those that the encoder knows."""
     record = TrainingRecord(trained)
     validated = splits.val.fingerprints if splits.val else record.validated

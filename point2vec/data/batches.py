@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from point2vec.cloud import Cloud, attributes_of_each
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing, fitting_rows, with_channels, without_strays
 from point2vec.ops import take
 from point2vec.utils.errors import require
@@ -109,9 +110,17 @@ class Split:
         raise NotImplementedError
 
     @property
-    def fingerprints(self) -> np.ndarray:
+    def fingerprints(self) -> Fingerprints:
         """One for each cloud or tile that a user's program or files have given."""
-        return np.empty(0, np.int64)
+        return Fingerprints()
+
+    def are_among(self, known: Fingerprints) -> np.ndarray:
+        """Whether each cloud or tile is a known one, a copy of one, or has nothing but theirs."""
+        return self.fingerprints.are_among(known)
+
+    def without_ground_of(self, trained: Fingerprints) -> Self:
+        """To be scored. Unlike objects, tiles may be known in part."""
+        return self
 
     def check_for_training(self, class_names: tuple[str, ...]) -> None:
         require(len(self), "The data has nothing to train on, only held-out files.")

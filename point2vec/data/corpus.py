@@ -12,12 +12,15 @@ from point2vec.data.batches import Split
 from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.catalog import Catalog, choose_held_out, strata, stratified_share
 from point2vec.data.config import PROCEDURAL, DataConfig
+from point2vec.data.copies import counted_once, groups_of
 from point2vec.data.downloads import how_to_get
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.folders import LAYOUTS, find_own_files
 from point2vec.data.generated import find_generated
 from point2vec.data.items import as_labelled_cloud, split_item
 from point2vec.data.packing import CloudSet, pack, parts_of_classes
 from point2vec.data.preprocessing import Preprocessing
+from point2vec.data.sketches import sketch_object
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import list_problems, require_no_bad_files
 
@@ -64,7 +67,7 @@ class Splits(Generic[S]):
         )
 
     @property
-    def training_fingerprints(self) -> np.ndarray:
+    def training_fingerprints(self) -> Fingerprints:
         if self.all_train is not None:
             return self.all_train.fingerprints
         return self.train.fingerprints
@@ -141,7 +144,7 @@ def _digest(splits: Mapping[str, Any], class_names: tuple[str, ...], parts: Part
     hasher = hashlib.sha256(description.encode())
     for name in sorted(splits):
         split = splits[name]
-        values = split.fingerprints
+        values = split.fingerprints.hashes
         if len(values) and hasattr(split, "labels"):
             values = values + split.labels.view(np.int64)
         hasher.update(np.sort(values).tobytes())
@@ -183,6 +186,7 @@ def _pack_and_check(
         raise UserError(describe_problems(catalog, problems))
     require_no_bad_files(problems, skip_bad_files, root)
     require(cloud_sets, f"{root}: has no readable cloud.")
+    cloud_sets = counted_once(catalog, cloud_sets)
     if "train" not in cloud_sets:  # the command `test` needs no training clouds
         any_split = next(iter(cloud_sets.values()))
         cloud_sets["train"] = any_split.subset([])
@@ -213,7 +217,7 @@ def open_arrays(
     cloud_sets = {}
     for split in clouds:
         cloud_set = CloudSet.in_memory(clouds[split])
-        cloud_sets[split] = replace(cloud_set, hashes=fingerprints[split])
+        cloud_sets[split] = replace(cloud_set, identities=fingerprints[split])
     splits = Splits[CloudSet].of("arrays", preprocessing, cloud_sets, class_names, parts)
     return _apply_fractions(splits, config, seed)
 
@@ -230,11 +234,12 @@ def _names_among_labels(items: Mapping[str, Sequence[Any]]) -> list[str]:
 
 def _prepare_items(
     items: Sequence[Any], split: str, class_names: list[str], preprocessing: Preprocessing
-) -> tuple[list[Cloud], np.ndarray]:
+) -> tuple[list[Cloud], Fingerprints]:
     """One split's prepared clouds, and their fingerprints."""
     require(items, f"The {split} split has no clouds.")
     clouds = []
-    fingerprints = []
+    hashes = []
+    sketches = []
     for index, (points, *labels) in enumerate(items):
         name = f"{split} cloud {index}"
         if class_names:
@@ -244,8 +249,9 @@ def _prepare_items(
         item = (points, *labels) if labels else points
         cloud = as_labelled_cloud(item, name)
         clouds.append(preprocessing.prepare(cloud, name))
-        fingerprints.append(fingerprint(cloud.points))
-    return clouds, np.concatenate(fingerprints)
+        hashes.append(fingerprint(cloud.points))
+        sketches.append(sketch_object(cloud, preprocessing))
+    return clouds, Fingerprints(np.concatenate(hashes), np.stack(sketches))
 
 
 def _classes_and_parts(
@@ -284,14 +290,15 @@ def _apply_fractions(splits: Splits[CloudSet], config: DataConfig, seed: int) ->
 
 
 def _hold_out(clouds: CloudSet, fraction: float) -> tuple[CloudSet, CloudSet]:
-    """The clouds that remain, and those that are held out."""
-    indices = range(len(clouds))
-    keys = [str(index) for index in indices]
-    groups = strata(clouds.labels).tolist()
-    held_out = choose_held_out(keys, groups, fraction)
-    require(held_out, "data.val_fraction: no class has two clouds, so none can be held out.")
-    remaining = set(indices) - held_out
-    return clouds.subset(sorted(remaining)), clouds.subset(sorted(held_out))
+    """The clouds that remain, and those that are held out. A copy follows its original."""
+    groups = groups_of([clouds])
+    leaders = np.unique(groups)
+    keys = [str(index) for index in leaders]
+    classes = strata(clouds.labels[leaders]).tolist()
+    chosen = choose_held_out(keys, classes, fraction)
+    require(chosen, "data.val_fraction: no class has two clouds, so none can be held out.")
+    is_held_out = np.isin(groups, leaders[list(chosen)])
+    return clouds.subset(np.flatnonzero(~is_held_out)), clouds.subset(np.flatnonzero(is_held_out))
 
 
 def recognise(config: DataConfig) -> Catalog:

@@ -7,31 +7,35 @@ import numpy as np
 
 from point2vec.cloud import Parts
 from point2vec.data.corpus import Splits
+from point2vec.data.fingerprints import Fingerprints
 
 
-def without_trained(splits: Splits[Any], trained: np.ndarray) -> Splits[Any]:
-    """Remove from the held-out splits the clouds that have one of the `trained` fingerprints."""
+def without_trained(splits: Splits[Any], trained: Fingerprints) -> Splits[Any]:
+    """Remove from the held-out splits the `trained` clouds, their copies, and their ground."""
     for name in ("val", "test"):
         split = getattr(splits, name)
         if split is None:
             continue
-        is_trained = np.isin(split.fingerprints, trained)
+        is_trained = split.are_among(trained)
         if is_trained.any():
-            changes: Any = {name: _held_out_subset(split, ~is_trained)}
-            left_out = splits.left_out + int(is_trained.sum())
-            splits = replace(splits, **changes, left_out=left_out)
+            split = _held_out_subset(split, ~is_trained)
+        changes: Any = {name: _without_ground_of(split, trained)}
+        left_out = splits.left_out + int(is_trained.sum())
+        splits = replace(splits, **changes, left_out=left_out)
     return splits
 
 
-def as_in_training(splits: Splits[Any], trained: np.ndarray, validated: np.ndarray) -> Splits[Any]:
+def as_in_training(
+    splits: Splits[Any], trained: Fingerprints, validated: Fingerprints
+) -> Splits[Any]:
     """Put each cloud into the split that it was in when the model was trained.
 
-    This concerns only splits that point2vec chose. `trained` and `validated` are fingerprints.
+    This concerns only splits that point2vec chose.
     """
     if splits.unsplit is not None:
         return _split_by_fingerprints(splits, trained, validated)
     if splits.val is None:
-        is_val = np.isin(splits.train.fingerprints, validated)
+        is_val = splits.train.are_among(validated)
         if is_val.any():
             train = splits.train.subset(np.flatnonzero(~is_val))
             val = _held_out_subset(splits.train, is_val)
@@ -40,20 +44,28 @@ def as_in_training(splits: Splits[Any], trained: np.ndarray, validated: np.ndarr
 
 
 def _split_by_fingerprints(
-    splits: Splits[Any], trained: np.ndarray, validated: np.ndarray
+    splits: Splits[Any], trained: Fingerprints, validated: Fingerprints
 ) -> Splits[Any]:
     """In a folder without splits, all clouds that the model has never met are test clouds."""
     clouds = splits.unsplit
     assert clouds is not None
-    is_trained = np.isin(clouds.fingerprints, trained)
-    is_val = np.isin(clouds.fingerprints, validated)
+    is_trained = clouds.are_among(trained)
+    is_val = clouds.are_among(validated)
     val = _held_out_subset(clouds, ~is_trained & is_val)
     test = _held_out_subset(clouds, ~is_trained & ~is_val)
     train = clouds.subset(np.flatnonzero(is_trained))
     left_out = 0
     if val is None and test is None:
         left_out = len(train.fingerprints)
+    val = _without_ground_of(val, trained)
+    test = _without_ground_of(test, trained)
     return replace(splits, train=train, val=val, test=test, left_out=left_out)
+
+
+def _without_ground_of(split: Any, trained: Fingerprints) -> Any:
+    if split is None:
+        return None
+    return split.without_ground_of(trained)
 
 
 def _held_out_subset(split: Any, is_kept: np.ndarray) -> Any:

@@ -14,7 +14,9 @@ import numpy as np
 from point2vec.cloud import SIZE, Cloud, Parts, attributes_of_each, fingerprint, require_width
 from point2vec.data.batches import Split
 from point2vec.data.catalog import Catalog, Entry
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing, fitting_rows, without_strays
+from point2vec.data.sketches import SKETCH_WIDTH, sketch_object
 from point2vec.formats import cloud_state
 from point2vec.utils.errors import UserError
 from point2vec.utils.files import cache_home, cache_root, cached, each_file, warn_of_first_few
@@ -32,7 +34,7 @@ class CloudSet(Split):
     labels: np.ndarray  # (clouds,): classes, or as floats the numbers to predict
     sources: np.ndarray  # (clouds, 2): each one's file, and its position among that file's clouds
     files: Sequence[str] = ("",)
-    hashes: np.ndarray | None = None  # (clouds,), from `fingerprint`
+    identities: Fingerprints | None = None  # None for clouds that point2vec has made itself
 
     @classmethod
     def in_memory(cls, clouds: Sequence[Cloud]) -> Self:
@@ -73,10 +75,10 @@ class CloudSet(Split):
         return replace(cloud, points=points, label=label)
 
     @property
-    def fingerprints(self) -> np.ndarray:
-        if self.hashes is None:
+    def fingerprints(self) -> Fingerprints:
+        if self.identities is None:
             return super().fingerprints
-        return self.hashes
+        return self.identities
 
     def source(self, index: int) -> tuple[str, int]:
         file, position = self.sources[index].tolist()
@@ -105,7 +107,7 @@ class CloudSet(Split):
             spans=self.spans[indices],
             labels=self.labels[indices],
             sources=self.sources[indices],
-            hashes=None if self.hashes is None else self.hashes[indices],
+            identities=None if self.identities is None else self.identities.take(indices),
         )
 
     held_out = subset
@@ -209,6 +211,7 @@ def _pack_split(
     print(f"Packing {source} into {cache_root()}", file=sys.stderr)
     entries = catalog.splits[split]
     problems: dict[int, str] = {}
+    sketches = bytearray()
 
     with (folder / "points").open("wb") as points, (folder / "parts").open("wb") as parts:
         writer = _Writer(folder, points, parts)
@@ -216,13 +219,17 @@ def _pack_split(
         def pack_file(file: int) -> None:
             entry = entries[file]
             clouds = _prepared_clouds(catalog, entry, preprocessing)
-            for position, (cloud, cloud_hash) in enumerate(clouds):
+            for position, (raw, cloud) in enumerate(clouds):
+                cloud_hash = fingerprint(raw.points).item()
                 writer.append(cloud, entry.path, (file, position), cloud_hash)
+                if not catalog.is_benchmark:
+                    sketches.extend(sketch_object(raw, preprocessing).tobytes())
 
         list(each_file(range(len(entries)), pack_file, "Packing", problems))
 
     index = np.array(writer.index, dtype=np.int64)
     np.save(folder / "index.npy", index.reshape(-1, 6))
+    (folder / "sketches").write_bytes(sketches)
     return {
         "parts_seen": [[label, sorted(seen)] for label, seen in writer.parts_seen.items()],
         "problems": list(problems.items()),
@@ -285,8 +292,8 @@ class _Writer:
 
 def _prepared_clouds(
     catalog: Catalog, entry: Entry, preprocessing: Preprocessing
-) -> Iterator[tuple[Cloud, int]]:
-    """Each cloud of a file, with its fingerprint."""
+) -> Iterator[tuple[Cloud, Cloud]]:
+    """Each cloud of a file, as it was read and as it is packed."""
     class_count = len(catalog.class_names)
     for index, raw in enumerate(catalog.read(entry)):
         name = f"{entry.path}, cloud {index}" if index else entry.path
@@ -301,7 +308,7 @@ def _prepared_clouds(
             cloud = cloud.take(rows)
         elif raw.parts.min() < 0 or raw.parts.max() >= 2**31:
             raise UserError(f"{name}: part labels must lie between 0 and 2**31 - 1.")
-        yield cloud, fingerprint(raw.points).item()
+        yield raw, cloud
 
 
 # Reading a split
@@ -327,7 +334,8 @@ def _open_split(
         files = sources[:, 0]
         labels = np.array([catalog.numbers[paths[file]] for file in files])
     open_joined = partial(_map_files, folder, channels)
-    return CloudSet(open_joined, spans, labels, sources, paths, hashes)
+    sketches = np.fromfile(folder / "sketches", np.float32).reshape(-1, SKETCH_WIDTH)
+    return CloudSet(open_joined, spans, labels, sources, paths, Fingerprints(hashes, sketches))
 
 
 def _map_files(folder: Path, channels: list[tuple[str, int]]) -> Cloud:

@@ -62,17 +62,17 @@ def joined(parts: list[Embedded]) -> Embedded:
     return Embedded(embeddings, labels)
 
 
-def folds_of(clouds: Embedded, fingerprints: np.ndarray, count: int, seed: int) -> list[Trial]:
-    """Each class is spread over the folds. Clouds with the same fingerprint stay together."""
+def folds_of(clouds: Embedded, groups: np.ndarray, count: int, seed: int) -> list[Trial]:
+    """Each class is spread over the folds. The clouds of a group stay together."""
     classes = strata(clouds.labels)
     _, class_sizes = np.unique(classes, return_counts=True)
-    distinct_clouds = len(np.unique(fingerprints))
+    distinct_clouds = len(np.unique(groups))
     most = min(class_sizes.max(), distinct_clouds, _MOST_FOLDS)
     require(count <= most, f"--folds can be at most {most} for these clouds.")
     folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")  # it is still scored
-        splits = list(folds.split(fingerprints, classes, groups=fingerprints))
+        splits = list(folds.split(groups, classes, groups=groups))
     trials = []
     for fitted_rows, scored_rows in splits:
         if len(scored_rows):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from point2vec.cloud import Channel, count_columns
 from point2vec.data.downloads import how_to_get
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.formats import tensors
 from point2vec.model.manifest import (
     MANIFEST_KEY,
@@ -59,10 +60,10 @@ class ModelFile:
     teacher_updates: int = 1
 
     @property
-    def taught(self) -> np.ndarray:
+    def taught(self) -> Fingerprints:
         """The fingerprints of the clouds whose labels the encoder has learnt."""
         if self.manifest.task == "pretrain":
-            return TrainingRecord().trained
+            return Fingerprints()
         return self.seen.trained
 
     def merged(self) -> "ModelFile":
@@ -212,7 +213,7 @@ def _read_published(contents: dict[str, Any], path: Path, encoder: str | None) -
     name = manifest.encoder.name
     require(encoder in (None, name), f"{path}: its encoder is the built-in {name}.")
     # No fingerprints would mean "not known". This one matches no cloud, so none is held back.
-    seen = TrainingRecord(trained=np.zeros(1, np.int64))
+    seen = TrainingRecord(trained=Fingerprints(np.zeros(1, np.int64)))
     return ModelFile(path, origin, manifest, weights, seen=seen)
 
 

@@ -155,10 +155,10 @@ class Manifest:
             "`segment` or `embed_points`.",
         )
 
-    def to_json(self) -> str:
-        """In the oldest format that can hold it. Receipts of `predict` keep its digest."""
+    def to_json(self, needs_format_5: bool = False) -> str:
+        """In the oldest format that can hold its file. Receipts of `predict` keep its digest."""
         values = {"format_version": FORMAT_VERSION, **asdict(self)}
-        if self.layers is None:
+        if self.layers is None and not needs_format_5:
             values["format_version"] = _FORMAT_WITHOUT_LAYERS
             del values["layers"]
         return json.dumps(values)

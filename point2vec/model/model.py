@@ -170,7 +170,7 @@ class Model(nn.Module):
         for name, weight in self.state_dict().items():
             weights[name] = weight.cpu().contiguous()
         weights |= self.seen.to_tensors()
-        metadata = {MANIFEST_KEY: self.manifest.to_json()}
+        metadata = {MANIFEST_KEY: self.manifest.to_json(self.seen.needs_format_5)}
         with replacing(target) as temp_path:
             temp_path.write_bytes(save(weights, metadata))
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from point2vec.cloud import SIZE, SIZE_WIDTH, STANDARD, Cloud
 from point2vec.data.batches import make_batch
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.model.unknown import Unknown, decoy_clouds
 from point2vec.utils.errors import UserError, require, warn
@@ -26,6 +27,13 @@ PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
 AT_ONCE = 32  # clouds that are embedded together
 _SINCE_FORMAT_4 = "decoys", "is_early"
+_SINCE_FORMAT_5 = (
+    "trained_sketches",
+    "trained_footprints",
+    "validated_sketches",
+    "validated_footprints",
+    "turned",
+)
 _AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
 # Upright shapes fail the test about once in twelve, so a few can only be warned of.
 _FEWEST_TO_REFUSE = 5
@@ -55,24 +63,21 @@ def _no_embeddings() -> np.ndarray:
     return np.empty((0, 0), np.float16)
 
 
-def _no_fingerprints() -> np.ndarray:
-    return np.empty(0, np.int64)
-
-
 @dataclass(frozen=True, eq=False)
 class TrainingRecord:
-    trained: np.ndarray = field(default_factory=_no_fingerprints)  # empty if they are not known
-    validated: np.ndarray = field(default_factory=_no_fingerprints)
+    trained: Fingerprints = field(default_factory=Fingerprints)  # empty if they are not known
+    validated: Fingerprints = field(default_factory=Fingerprints)
     embeddings: np.ndarray = field(default_factory=_no_embeddings)
     decoys: np.ndarray = field(default_factory=_no_embeddings)  # see Unknown
     # Whether the embeddings and decoys are from an early block. In later blocks, fine-tuning draws
     # its clouds so close together that new clouds of the same classes would be unknown.
     is_early: np.ndarray = field(default_factory=lambda: np.array(False))
+    turned: np.ndarray = field(default_factory=_no_embeddings)  # of the same clouds on their side
 
-    def after(self, trained: np.ndarray, validated: np.ndarray) -> Self:
+    def after(self, trained: Fingerprints, validated: Fingerprints) -> Self:
         """The record after also training and validating on clouds with these fingerprints."""
-        all_trained = np.union1d(self.trained, trained)
-        all_validated = np.union1d(self.validated, validated)
+        all_trained = self.trained.union(trained)
+        all_validated = self.validated.union(validated)
         return replace(self, trained=all_trained, validated=all_validated)
 
     @torch.no_grad()
@@ -108,25 +113,49 @@ class TrainingRecord:
         )
         return Unknown(self.embeddings, self.decoys)
 
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """By the names under which they are stored."""
+        arrays = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Fingerprints):
+                arrays[name] = value.hashes
+                arrays[f"{name}_sketches"] = value.sketches
+                arrays[f"{name}_footprints"] = value.footprints
+            else:
+                arrays[name] = value
+        return arrays
+
+    @property
+    def needs_format_5(self) -> bool:
+        arrays = self._arrays()
+        return any(len(arrays[name]) for name in _SINCE_FORMAT_5)
+
     def to_tensors(self) -> dict[str, Tensor]:
         tensors = {}
-        for name, values in vars(self).items():
-            tensors[PREFIX + name] = torch.tensor(values)
+        for name, values in self._arrays().items():
+            if name not in _SINCE_FORMAT_5 or len(values):
+                tensors[PREFIX + name] = torch.tensor(values)
         return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Any], path: Path | str) -> Self:
-        blanks = cls().to_tensors()
-        if blanks.keys().isdisjoint(tensors):
+        arrays: dict[str, Any] = cls()._arrays()
+        if not any(PREFIX + name in tensors for name in arrays):
             return cls()
-        arrays = []
-        for key, blank in blanks.items():
-            is_optional = key.removeprefix(PREFIX) in _SINCE_FORMAT_4
-            tensor = tensors.get(key, blank if is_optional else None)
-            if not _is_like(tensor, blank):
+        for name, blank in arrays.items():
+            key = PREFIX + name
+            if key not in tensors and name in _SINCE_FORMAT_4 + _SINCE_FORMAT_5:
+                continue
+            tensor = tensors.get(key)
+            if not _is_like(tensor, torch.tensor(blank)):
                 raise UserError(f"{path}: is damaged: its {key} is missing or of another type.")
-            arrays.append(tensor.cpu().numpy())
-        return cls(*arrays)
+            arrays[name] = tensor.cpu().numpy()
+        for name in ("trained", "validated"):
+            sketches = arrays.pop(f"{name}_sketches")
+            footprints = arrays.pop(f"{name}_footprints")
+            arrays[name] = Fingerprints(arrays[name], sketches, footprints)
+            require(arrays[name].are_well_formed(), f"{path}: its {PREFIX}{name} are damaged.")
+        return cls(**arrays)
 
     def check_up_axis(
         self, as_read: Tensor, turned: Tensor, differs: Tensor, axes: tuple[str, str]

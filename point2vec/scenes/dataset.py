@@ -12,9 +12,11 @@ from point2vec.cloud import Parts, require_width
 from point2vec.data.batches import Split
 from point2vec.data.config import EXAMPLE_CLASSES, REST
 from point2vec.data.corpus import Splits
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.scenes.batches import CropBatches, TileBatches
 from point2vec.scenes.codes import UNCLASSIFIED, to_classes
+from point2vec.scenes.footprints import read_fingerprints, shared_ground
 from point2vec.scenes.labelling import Labelling
 from point2vec.scenes.tile import Tile
 from point2vec.utils.errors import require, warn
@@ -23,6 +25,7 @@ VOXELS_A_CROP = 2048  # for the length of an epoch, which is about one pass over
 _SHORTEST_EPOCH = 1024  # crops
 _VALIDATION_CROPS = 128
 _SAMPLE = 100_000  # points from which the channels' scaling is estimated
+_NEARLY_ALL = 0.98  # of a tile's points, since rounding moves a few across its edge
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,27 @@ class SceneSet(Split):
         return sum(tile.point_count for tile in self.tiles)
 
     @property
-    def fingerprints(self) -> np.ndarray:
-        return np.array([tile.fingerprint for tile in self.tiles], np.int64)
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints.joined([read_fingerprints(tile) for tile in self.tiles])
+
+    def are_among(self, known: Fingerprints) -> np.ndarray:
+        is_known = super().are_among(known)
+        for index in np.flatnonzero(~is_known):
+            tile = self.tiles[index]
+            _, shared_points = shared_ground(tile, known.footprints)
+            is_known[index] = shared_points >= _NEARLY_ALL * tile.point_count
+        return is_known
+
+    def without_ground_of(self, trained: Fingerprints) -> Self:
+        if not self.is_scored:
+            return self
+        tiles = []
+        for tile in self.tiles:
+            cells, point_count = shared_ground(tile, trained.footprints)
+            if point_count:
+                tile = replace(tile, trained_cells=cells, trained_point_count=point_count)
+            tiles.append(tile)
+        return replace(self, tiles=tuple(tiles))
 
     def subset(self, indices: np.ndarray) -> Self:
         tiles = tuple(self.tiles[index] for index in indices)
@@ -85,6 +107,9 @@ class SceneSet(Split):
 
     def describe(self, name: str) -> str:
         summary = f"{self.point_count:,} {name} points in {len(self.tiles):,} tile(s)"
+        trained_points = sum(tile.trained_point_count for tile in self.tiles)
+        if trained_points:
+            summary += f" ({trained_points:,} not scored since their ground was trained on)"
         if self.is_held_out or not self.classes or not self.tiles:
             return summary
         counts = self.class_counts().sum(0)

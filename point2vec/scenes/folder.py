@@ -5,18 +5,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from point2vec.data.catalog import Place, choose_held_out, split_in
 from point2vec.data.config import DataConfig, with_rest
+from point2vec.data.copies import warn_of_repeats
 from point2vec.data.corpus import Splits
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.listing import list_folder
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.data.split_lists import with_listed_splits
 from point2vec.formats import ReadOptions, cloud_state, with_label_file
+from point2vec.formats.copc import is_copc
 from point2vec.scenes.codes import noise_codes
 from point2vec.scenes.dataset import SceneSet, scene_splits
+from point2vec.scenes.footprints import read_fingerprints, write_fingerprints
 from point2vec.scenes.labelling import Labelling, Survey, survey
 from point2vec.scenes.receipts import without_predictions
 from point2vec.scenes.sorting import build_tile
@@ -34,14 +39,20 @@ def open_scenes(config: DataConfig, defaults: Preprocessing, is_new: bool) -> Sp
     paths = _find_tiles(config.root, config.skip_bad_files)
     is_unsplit = paths.keys() == {"train"}
     if config.val_fraction:
+        require("val" not in paths, "data.val_fraction is set, but the data has a val split.")
+    packed, surveys = _pack(paths, config, preprocessing)
+    if classes is not None:
+        _require_no_twins(list(packed.values()))
+    paths = _counted_once(paths, packed)
+    if config.val_fraction:
         _hold_out(paths, config.val_fraction)
-    tiles, labelling = _pack(paths, config, preprocessing)
+    tiles = _tiles_by_split(paths, packed)
+    labelling = Labelling.from_surveys(surveys, config.fully_labelled)
 
     all_tiles = sum(tiles.values(), ())
     whole = SceneSet(all_tiles, classes, is_held_out=False, labelling=labelling)
     train_tiles = tiles.pop("train")
     if classes is not None:
-        _require_no_twins(all_tiles)
         widened = replace(whole, tiles=train_tiles, classes=with_rest(classes))
         rest_counts = widened.class_counts()[:, len(classes) :]
         if is_new and rest_counts.any():
@@ -91,7 +102,6 @@ def _find_tiles(root: Path, skip_bad_files: bool) -> dict[str, list[Path]]:
 
 def _hold_out(splits: dict[str, list[Path]], val_fraction: float) -> None:
     """Move a fraction of the training files to a new validation split."""
-    require("val" not in splits, "data.val_fraction is set, but the data has a val split.")
     paths = splits.get("train", [])
     names = [path.name for path in paths]
     labels = [0] * len(paths)  # a tile has no class of its own
@@ -106,7 +116,7 @@ def _hold_out(splits: dict[str, list[Path]], val_fraction: float) -> None:
 
 def _pack(
     splits: Mapping[str, list[Path]], config: DataConfig, preprocessing: Preprocessing
-) -> tuple[dict[str, tuple[Tile, ...]], Labelling]:
+) -> tuple[dict[Path, Tile], dict[str, Survey]]:
     """Each file is packed by itself, so a new tile in the folder costs only its own time."""
     options = ReadOptions(config.columns, config.label_column, unit=config.unit)
     hidden = noise_codes(config.class_codes, learns=True)
@@ -118,6 +128,8 @@ def _pack(
         print(f"Packing {path} into {files.cache_root()}", file=sys.stderr)
         checks_up_axis = config.up_axis is None
         tile = build_tile(path, preprocessing, options, folder, hidden, checks_up_axis)
+        if tile.point_count:
+            write_fingerprints(tile)
         return {"survey": survey(tile)}
 
     def open_packed(path: Path) -> Tile:
@@ -132,34 +144,61 @@ def _pack(
         surveys[name] = Survey(*contents["survey"])
         return replace(Tile.open(folder), name=name)
 
-    split_by_path = {}
-    tiles: dict[str, list[Tile]] = {"train": []}
-    for split, paths in splits.items():
-        tiles[split] = []
-        for path in paths:
-            split_by_path[path] = split
-    for path, tile in files.each_file(list(split_by_path), open_packed, "Packing", problems):
+    all_paths = list(chain.from_iterable(splits.values()))
+    tiles = {}
+    for path, tile in files.each_file(all_paths, open_packed, "Packing", problems):
         if tile.point_count:
-            split = split_by_path[path]
-            tiles[split].append(tile)
+            tiles[path] = tile
         else:
             notes.append(f"{path}: holds no points, and is passed over.")
     files.warn_of_first_few(notes)
     files.require_no_bad_files(problems.values(), config.skip_bad_files, config.root)
-    require(any(tiles.values()), f"{config.root}: has no tile with points.")
+    require(tiles, f"{config.root}: has no tile with points.")
+    return tiles, surveys
 
-    filled = {}
-    for split, split_tiles in tiles.items():
-        if split_tiles or split == "train":
-            filled[split] = tuple(split_tiles)
-    return filled, Labelling.from_surveys(surveys, config.fully_labelled)
+
+def _tiles_by_split(
+    splits: Mapping[str, list[Path]], packed: Mapping[Path, Tile]
+) -> dict[str, tuple[Tile, ...]]:
+    """Only the training split may be empty."""
+    tiles: dict[str, tuple[Tile, ...]] = {"train": ()}
+    for split, paths in splits.items():
+        split_tiles = tuple(packed[path] for path in paths if path in packed)
+        if split_tiles:
+            tiles[split] = split_tiles
+    return tiles
+
+
+def _originals(tiles: Sequence[Tile]) -> list[Tile]:
+    """For each tile, the first of its copies, or itself."""
+    fingerprints = Fingerprints.joined([read_fingerprints(tile) for tile in tiles])
+    return [tiles[index] for index in fingerprints.originals()]
+
+
+def _counted_once(
+    splits: Mapping[str, list[Path]], packed: Mapping[Path, Tile]
+) -> dict[str, list[Path]]:
+    """Without the tiles that repeat another of their split, and val tiles that are in test too."""
+    repeats = {}
+    for names in (["train"], ["test", "val"]):
+        paths = []
+        for name in names:
+            readable = [path for path in splits.get(name, []) if path in packed]
+            paths += sorted(readable, key=is_copc)  # which is usually made from the other file
+        tiles = [packed[path] for path in paths]
+        for path, original in zip(paths, _originals(tiles), strict=True):
+            if original is not packed[path]:
+                repeats[path] = original.name
+    warn_of_repeats(list(repeats.items()))
+    distinct = {}
+    for split, paths in splits.items():
+        distinct[split] = [path for path in paths if path not in repeats]
+    return distinct
 
 
 def _require_no_twins(tiles: Sequence[Tile]) -> None:
     """Refuse the same points with other classes, as in a prediction that has lost its receipt."""
-    first_by_fingerprint: dict[int, Tile] = {}
-    for tile in tiles:
-        first = first_by_fingerprint.setdefault(tile.fingerprint, tile)
+    for tile, first in zip(tiles, _originals(tiles), strict=True):
         require(
             first.code_counts == tile.code_counts,
             f"{tile.name}: has the same points as {first.name}, but other classes. Only one can "

@@ -10,6 +10,7 @@ import numpy as np
 from point2vec.cloud import UNLABELLED
 from point2vec.data.config import DataConfig, with_rest
 from point2vec.data.corpus import Splits
+from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions
 from point2vec.scenes.batches import CropBatches, Example
@@ -118,8 +119,8 @@ class SimulatedSet(SceneSet):
         return _CROPS
 
     @property
-    def fingerprints(self) -> np.ndarray:
-        return np.zeros(1, np.int64)  # which is no tile's
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints(np.zeros(1, np.int64))  # which is no tile's
 
     def check_for_training(self, class_names: tuple[str, ...]) -> None:
         """Every class has endless labels, or none that a file could supply."""

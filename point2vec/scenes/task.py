@@ -25,6 +25,7 @@ from point2vec.scenes.adaptation import Adaptation, AdaptConfig, require_simulat
 from point2vec.scenes.batches import WholeTiles
 from point2vec.scenes.callbacks import SAMPLE, EstimateClassShares, RequireSameMeaning, ShowChanges
 from point2vec.scenes.codes import GROUND, Keeping, is_noise, to_classes
+from point2vec.scenes.footprints import keys_of
 from point2vec.scenes.predict import SceneRunner
 from point2vec.scenes.simulated import SimulatedSet
 from point2vec.scenes.tile import Tile
@@ -246,6 +247,9 @@ class SegmentScenes(FineTune[Confusion]):
             for points, probabilities in averages.runs():
                 truth = to_classes(tile.array("codes")[points], codes)
                 is_labelled = truth != UNLABELLED
+                if tile.trained_cells is not None:
+                    cells = keys_of(tile.array("points")[points])
+                    is_labelled &= ~np.isin(cells, tile.trained_cells)
                 predicted = probabilities[is_labelled].argmax(1)
                 counts += metrics.confusion_matrix(truth[is_labelled], predicted, count)
         return counts

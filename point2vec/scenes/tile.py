@@ -47,6 +47,9 @@ class Tile:
     channels: dict[str, Channel]
     unit: str | None
     files: dict[str, bytes] | None = field(default=None, compare=False, repr=False)  # if in memory
+    # The ground that it shares with training tiles, as footprints.py finds it, is not scored.
+    trained_cells: np.ndarray | None = field(default=None, compare=False, repr=False)
+    trained_point_count: int = field(default=0, compare=False)
 
     @classmethod
     def open(cls, folder: Path) -> Self:

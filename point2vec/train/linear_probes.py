@@ -15,6 +15,7 @@ from point2vec.data.batches import Batch
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import open_objects
 from point2vec.data.downloads import how_to_get
+from point2vec.data.held_out import without_trained
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation import probes
 from point2vec.model.model import run_in_batches
@@ -56,6 +57,7 @@ class LinearProbes(Callback):
         for name, config in self._configs.items():
             if name not in self._sets:
                 splits = open_objects(config, preprocessing)
+                splits = without_trained(splits, splits.train.fingerprints)
                 self._sets[name] = probes.probe_splits(splits, str(config.data_dir), "val")
 
     def on_validation_epoch_end(self, trainer: Trainer, task: LightningModule) -> None:

@@ -25,7 +25,7 @@ from point2vec.utils.leftovers import remove_leftovers, temporary_name
 
 T = TypeVar("T")
 R = TypeVar("R")
-_CACHE_VERSION = 10  # raise it when the same files would be packed or embedded differently
+_CACHE_VERSION = 12  # raise it when the same files would be packed or embedded differently
 _IN_USE = 5, 32  # Windows' codes for a file that another program has open
 _TRIES = 150
 _PAUSE = 0.2  # seconds

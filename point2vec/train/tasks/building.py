@@ -364,9 +364,10 @@ class BuildableTask(LightningModule):
         # Lightning would import the classes that these name, so the settings are stored as text.
         checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, None)
         checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_NAME, None)
-        checkpoint[MANIFEST_KEY] = self.manifest.to_json()
+        seen = self.seen_so_far()
+        checkpoint[MANIFEST_KEY] = self.manifest.to_json(seen.needs_format_5)
         checkpoint[SETTINGS_KEY] = json.dumps(self.stored_settings())
-        checkpoint[SEEN_KEY] = self.seen_so_far().to_tensors()
+        checkpoint[SEEN_KEY] = seen.to_tensors()
         checkpoint[UPDATES_KEY] = self.teacher_updates
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
