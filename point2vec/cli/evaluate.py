@@ -18,12 +18,13 @@ from point2vec.evaluation.corruptions import LEVELS, Corruptions, summary_rows
 from point2vec.formats import read_cloud
 from point2vec.model.loading import ModelFile
 from point2vec.model.model import build
-from point2vec.model.seen import spread_out
+from point2vec.model.up_axis import spread_out
 from point2vec.train import ranks
 from point2vec.train.datamodule import DataModule
 from point2vec.train.logging import describe, evaluation_metrics
 from point2vec.train.settings import Settings
 from point2vec.train.tasks import Classify, Task
+from point2vec.train.tasks.whole_clouds import WholeCloudTask
 from point2vec.utils.display import Rows, aligned, as_percentages
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import write_csv, write_json
@@ -74,7 +75,8 @@ def evaluate(cli: CLI, corruptions: Corruptions | None = None) -> None:
         ranks.say(f"{data.config.data_dir or 'The data'} is {data.splits.summary()}")
         clouds = data.splits.to_evaluate(stage)
         split = "val" if clouds is data.splits.val else "test"
-        if isinstance(task, Classify) and data.config.data_dir and not data.splits.is_benchmark:
+        is_own_folder = data.config.data_dir and not data.splits.is_benchmark
+        if isinstance(task, WholeCloudTask) and is_own_folder:
             _check_up_axis(checkpoint, cli.settings, data.splits, clouds)
     if corruptions:
         _check_corruptions(corruptions, task, data)

@@ -17,7 +17,7 @@ from point2vec.cli.pictures.panels import part_panel
 from point2vec.cloud import Cloud, by_file_row
 from point2vec.formats import LAS_SUFFIXES
 from point2vec.model.model import UNKNOWN, Model, unknown_answer
-from point2vec.model.seen import spread_out
+from point2vec.model.up_axis import spread_out
 from point2vec.scenes.codes import count_codes
 from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import require, warn
@@ -182,14 +182,16 @@ def _predict_classes(
     return records
 
 
-def _classify(model: Model, files: CloudFiles, batch_size: int) -> list[_Prediction]:
-    # The up axis is checked once, and not for each batch.
+def _answers(model: Model, files: CloudFiles, batch_size: int) -> tuple[list[Path], np.ndarray]:
+    """The readable files, and their rows of `Model.answers`. The up axis is checked only once."""
     checked_paths = spread_out(files.paths)
     readable = each_file(checked_paths, files.reader(model), "Checking", {})
-    model.check_up_axis(cloud for _, cloud in readable)
-    model.checks_up_axis = False
+    answer = model.answerer(cloud for _, cloud in readable)
+    return files.all_rows(model, answer, batch_size)
 
-    paths, answers = files.all_rows(model, model.answers, batch_size)
+
+def _classify(model: Model, files: CloudFiles, batch_size: int) -> list[_Prediction]:
+    paths, answers = _answers(model, files, batch_size)
     logits = torch.from_numpy(answers[:, :-1])
     probabilities = logits.softmax(1).numpy()
     unknown_flags = answers[:, -1]
@@ -214,17 +216,23 @@ def _class_rows(predictions: list[_Prediction], class_names: list[str]) -> Itera
 def _predict_numbers(
     model: Model, files: CloudFiles, options: argparse.Namespace, table: Path | None
 ) -> Records:
-    def predict(clouds: list[Cloud], batch_size: int) -> np.ndarray:
-        return np.asarray(model.predict(clouds, batch_size))
-
+    paths, answers = _answers(model, files, options.batch_size or 32)
     (target,) = model.class_names
     records: Records = []
-    for path, value in files.rows(model, predict, options.batch_size or 32):
-        print(f"{path}: {target} {value:.5g}")
-        records.append({"path": str(path), "target": target, "value": float(value)})
+    for path, (estimate, is_unknown) in zip(paths, answers.tolist(), strict=True):
+        value = None if is_unknown else estimate
+        text = UNKNOWN if is_unknown else f"{estimate:.5g}"
+        print(f"{path}: {target} {text}")
+        records.append({"path": str(path), "target": target, "value": value, "estimate": estimate})
+    unknown_count = np.count_nonzero(answers[:, -1])
+    if unknown_count:
+        warn(
+            f"{unknown_count:,} of {len(paths):,} cloud(s) are {UNKNOWN}, and get no number: they "
+            "are unlike the training clouds in shape or in size. Are they in the same unit?"
+        )
     if table is not None:
-        rows = [[record["path"], record["value"]] for record in records]
-        write_csv(table, [["path", target], *rows])
+        rows = [[record["path"], record["value"], record["estimate"]] for record in records]
+        write_csv(table, [["path", target, "estimate"], *rows])
     return records
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from point2vec.cloud import SIZE, Cloud
 from point2vec.data.catalog import Catalog, split_entries
 from point2vec.data.fingerprints import (
     Fingerprints,
@@ -14,6 +15,8 @@ from point2vec.data.fingerprints import (
 )
 from point2vec.data.packing import CloudSet
 from point2vec.utils.errors import warn
+
+_CHANNEL_STEP = 1 / 255  # to which a conversion may round colours
 
 
 def counted_once(catalog: Catalog, cloud_sets: Mapping[str, CloudSet]) -> dict[str, CloudSet]:
@@ -71,7 +74,7 @@ def _split_apart(catalog: Catalog, cloud_sets: Mapping[str, CloudSet]) -> dict[s
 
 
 def _first_of_each(clouds: CloudSet, originals: np.ndarray) -> np.ndarray:
-    """The indices of the clouds that count. A copy with another label is no mere repeat."""
+    """The indices of the clouds that count. A copy with other labels or channels counts too."""
     indices = np.arange(len(clouds))
     if _are_all_first(originals):
         return indices
@@ -80,10 +83,14 @@ def _first_of_each(clouds: CloudSet, originals: np.ndarray) -> np.ndarray:
     is_kept = firsts == indices
     repeats = []
     for index in indices[~is_kept]:
-        repeats.append((_name(clouds, index), _name(clouds, firsts[index])))
+        first = firsts[index]
+        if _have_same_values(clouds.cloud(index), clouds.cloud(first)):
+            repeats.append((_name(clouds, index), _name(clouds, first)))
+        else:
+            is_kept[index] = True
     warn_of_repeats(repeats)
 
-    conflicts = indices[is_kept & (originals != indices)]
+    conflicts = indices[(firsts == indices) & (originals != indices)]
     if len(conflicts):
         copy = _name(clouds, conflicts[0])
         original = _name(clouds, originals[conflicts[0]])
@@ -92,6 +99,21 @@ def _first_of_each(clouds: CloudSet, originals: np.ndarray) -> np.ndarray:
             f"{copy} and {original}. They stay on one side of a split."
         )
     return indices[is_kept]
+
+
+def _have_same_values(cloud: Cloud, other: Cloud) -> bool:
+    """Whether two copies' part labels and channels agree, in any order of the points."""
+    pairs = []
+    if cloud.parts is not None and other.parts is not None:
+        pairs.append((cloud.parts, other.parts))
+    for name, values in cloud.attributes.items():
+        if name != SIZE:
+            pairs.append((values, other.attributes[name]))
+    for values, other_values in pairs:
+        means = values.mean(0)
+        if not np.allclose(means, other_values.mean(0), atol=_CHANNEL_STEP, equal_nan=True):
+            return False
+    return True
 
 
 def _keep_val_apart(cloud_sets: dict[str, CloudSet]) -> None:

@@ -1,7 +1,6 @@
 """Turns a frozen encoder into a model, by fitting a linear head on its embeddings."""
 
 import warnings
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,13 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from point2vec.cloud import SIZE_WIDTH
+from point2vec.data.catalog import strata
 from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
-from point2vec.data.preprocessing import without_strays
 from point2vec.evaluation.classifiers import Embedded
 from point2vec.evaluation.regression import fit_line
 from point2vec.model.features import LayerNumbers
-from point2vec.model.inference import run_in_batches
+from point2vec.model.inference import sample_batch
 from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
 from point2vec.model.model import Model, build
@@ -63,10 +62,9 @@ def with_linear_head(
         weights[f"head.{key}"] = torch.tensor(value)
     file = ModelFile(Path("probe"), "probe", manifest, weights, seen=seen)
     result = build(file)
-    if task == "classify":
-        result.to(next(model.parameters()).device)
-        is_tuned = model.head is not None
-        _remember(result, sets, clouds, is_tuned, sees_size)
+    result.to(next(model.parameters()).device)
+    is_tuned = model.head is not None
+    _remember(result, sets, clouds, is_tuned, sees_size)
     return result.cpu()
 
 
@@ -102,34 +100,31 @@ def _fit_classifier(clouds: Embedded) -> tuple[HeadWeights, np.ndarray]:
 
 
 def _remember(
-    classifier: Model, sets: list[CloudSet], clouds: Embedded, is_tuned: bool, sees_size: bool
+    model: Model, sets: list[CloudSet], clouds: Embedded, is_tuned: bool, sees_size: bool
 ) -> None:
-    """Store the embeddings by which the classifier tells that a cloud is unknown.
+    """Store the embeddings by which the model tells that a cloud is unknown, or on its side.
 
     A fine-tuned encoder may know these clouds by heart, so its embeddings are from an early block.
     """
-    preprocessing = classifier.manifest.preprocessing
-    device = next(classifier.parameters()).device
+    preprocessing = model.manifest.preprocessing
+    device = next(model.parameters()).device
 
     def embed(points: Tensor) -> Tensor:
-        points = points.to(device)
-        _, embeddings = classifier.head.pool_twice(classifier.encoder, points, is_tuned)
+        _, embeddings = model.head.pool_twice(model.encoder, points.to(device), is_tuned)
         return embeddings
 
-    rows = of_every_class(clouds.labels)
-    sources = _sources(sets, rows)
-    embeddings = clouds.embeddings[rows]
-    if is_tuned or classifier.manifest.layers is not None:  # `clouds` are from other layers
-        num_points = preprocessing.num_points
-        batches = (split.batches(num_points)[[index]] for split, index in sources)
-        compute = partial(preprocessing.over_poses, embed)
-        embeddings = run_in_batches(compute, batches, len(rows), preprocessing, device)
-    sized = None
-    if sees_size:
-        sized = (without_strays(split.cloud(index)).points for split, index in sources)
-    seen = classifier.seen.with_embeddings(embeddings, sized, embed, preprocessing, is_tuned)
-    classifier.seen = seen
-    classifier.unknown = seen.unknown(classifier.head.shape_width)
+    rows = of_every_class(strata(clouds.labels))
+    samples = []
+    for split, index in _sources(sets, rows):
+        batch = split.batches(preprocessing.num_points)[[index]]
+        samples.append(sample_batch(batch, preprocessing, device).cpu())
+    embeddings = None
+    if not is_tuned and model.manifest.layers is None:  # or `clouds` are from other layers
+        embeddings = clouds.embeddings[rows]
+    model.seen = model.seen.with_embeddings(
+        torch.cat(samples), embed, preprocessing, sees_size, is_tuned, embeddings
+    )
+    model.unknown = model.seen.unknown(model.head.shape_width, model.task)
 
 
 def _sources(sets: list[CloudSet], rows: np.ndarray) -> list[tuple[CloudSet, int]]:

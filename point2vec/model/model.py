@@ -1,9 +1,7 @@
 """The model that users hold."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -36,12 +34,13 @@ from point2vec.model.inference import (
 )
 from point2vec.model.loading import ModelFile, read_model_file
 from point2vec.model.manifest import MANIFEST_KEY, Manifest
-from point2vec.model.seen import TrainingRecord, spread_out
+from point2vec.model.seen import TrainingRecord
 from point2vec.model.unknown import Unknown
+from point2vec.model.up_axis import UpAxisCheck, spread_out
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
 from point2vec.nn.heads import Segmenter
-from point2vec.utils.errors import Point2VecWarning, UserError, require
+from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import replacing
 
 UNKNOWN = "unknown"
@@ -96,8 +95,9 @@ def build(
         stored.load_into(model.head, "head")
     model.seen = stored.seen
     model.checks_up_axis = up_axis != preprocessing.up_axis
-    if manifest.task == "classify":
-        model.unknown = stored.seen.unknown(model.head.shape_width)
+    model.turns_upright = up_axis is None
+    if manifest.task in ("classify", "regress"):
+        model.unknown = stored.seen.unknown(model.head.shape_width, manifest.task)
     return model.eval()
 
 
@@ -134,6 +134,7 @@ class Model(nn.Module):
         self.seen = TrainingRecord()
         self.unknown: Unknown | None = None
         self.checks_up_axis = True
+        self.turns_upright = True  # not if the user has named the axis
 
     @property
     def task(self) -> str:
@@ -201,10 +202,12 @@ class Model(nn.Module):
         """Each cloud's class, which is "unknown" for one that is unlike the training data.
 
         If a class is called "unknown" too, that answer is "unknown (no class)".
-        A model of numbers gives float32 (B,).
+        A model of numbers gives float32 (B,), with NaN for such a cloud.
         """
         if self.task == "regress":
-            return self._for_each(clouds, self, batch_size)[:, 0]
+            estimates, are_unknown = self.answers(clouds, batch_size).T
+            return np.where(are_unknown, np.float32(np.nan), estimates)
+        self._require_task("classify", "predict")
         class_names = self.class_names
         unknown = unknown_answer(class_names)
         predictions = []
@@ -215,35 +218,47 @@ class Model(nn.Module):
         return predictions
 
     def answers(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:
-        """The logits, and in one more column whether the cloud is unknown. Internal."""
-        self._require_task("classify", "predict")
+        """The logits or the number, and in one more column whether it is unknown. Internal."""
         listed = as_list(clouds)
-        self.check_up_axis(spread_out(listed))
+        answer = self.answerer(spread_out(listed))
+        return answer(listed, batch_size)
 
-        def answer(points: Tensor) -> Tensor:
+    def answerer(self, sample: Iterable[CloudLike]) -> Callable[[Clouds, int], np.ndarray]:
+        """`answers`, with the up axis checked once, on a sample of all the clouds. Internal."""
+        check = self._up_axis_check()
+        turns = check is not None and check.run(sample, self.turns_upright)
+
+        def judge(points: Tensor) -> Tensor:
             return torch.column_stack(self.judge(points))
 
-        return self._for_each(listed, answer, batch_size)
+        def answer(clouds: Clouds, batch_size: int) -> np.ndarray:
+            listed = as_list(clouds)
+            answers = self._for_each(listed, judge, batch_size)
+            if check is not None and turns:
+                check.turn_upright(listed, answers)
+            return answers
+
+        return answer
 
     def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """As `forward`, and whether each cloud is unknown. Internal."""
+        outputs, are_unknown, _ = self._judge_and_embed(points)
+        return outputs, are_unknown
 
-        def in_one_pose(posed: Tensor) -> Tensor:
-            return torch.cat(self._logits_and_embeddings(posed), dim=1)
-
-        outputs = self.manifest.preprocessing.over_poses(in_one_pose, points)
-        classes = len(self.class_names)
-        logits = outputs[:, :classes]
-        embeddings = outputs[:, classes:]
-        if self.unknown is None:
-            return logits, torch.zeros_like(logits[:, 0])
-        return logits, self.unknown(embeddings)
-
-    def _logits_and_embeddings(self, points: Tensor) -> tuple[Tensor, Tensor]:
+    def _judge_and_embed(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The embeddings come from the same block as those that `seen` holds."""
         is_early = bool(self.seen.is_early)
-        pooled, embeddings = self.head.pool_twice(self.encoder, points, is_early)
-        return self.head.layers(pooled), embeddings
+
+        def in_one_pose(posed: Tensor) -> Tensor:
+            return torch.cat(self.head.answer_and_embed(self.encoder, posed, is_early), dim=1)
+
+        joined = self.manifest.preprocessing.over_poses(in_one_pose, points)
+        count = len(self.class_names)
+        outputs = joined[:, :count]
+        embeddings = joined[:, count:]
+        if self.unknown is None:
+            return outputs, torch.zeros_like(outputs[:, 0]), embeddings
+        return outputs, self.unknown(embeddings), embeddings
 
     def with_channels(self, channels: tuple[Channel, ...]) -> "Model":
         """A copy whose encoder takes these channels too, and ignores them. Internal."""
@@ -257,43 +272,22 @@ class Model(nn.Module):
         wider.manifest = replace(self.manifest, preprocessing=preprocessing)
         return wider
 
-    @torch.no_grad()
     def check_up_axis(self, clouds: Iterable[CloudLike]) -> None:
-        """Refuse clouds that look more like a classifier's training clouds when they are turned."""
-        up_axis = self.manifest.preprocessing.up_axis
-        has_embeddings = len(self.seen.embeddings) > 0
-        if not self.checks_up_axis or not has_embeddings or up_axis == "any":
-            return
-        other_axis: Axis = "z" if up_axis == "y" else "y"
-        logits, embeddings = self._with_both_axes(clouds, other_axis)
-        if not logits:
-            return
-        class_as_read, class_turned = torch.stack(logits, dim=1).argmax(2)
-        as_read, turned = torch.stack(embeddings, dim=1)
-        differs = class_as_read != class_turned
-        if self.unknown is not None:  # an object of another class is no better on its side
-            differs &= ~self.unknown(turned)
-        self.seen.check_up_axis(as_read, turned, differs, (up_axis, other_axis))
+        """Refuse clouds that look more like the training clouds when they are turned."""
+        check = self._up_axis_check()
+        if check is not None:
+            check.run(clouds, may_turn=False)
 
-    def _with_both_axes(
-        self, clouds: Iterable[CloudLike], other_axis: Axis
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Each cloud's logits (2, classes) and embeddings (2, D): as it is read, and turned."""
-        device = self._ready_for("A class")
+    def _up_axis_check(self) -> UpAxisCheck | None:
         preprocessing = self.manifest.preprocessing
-        turning = preprocessing.told(other_axis)
-        all_logits = []
-        all_embeddings = []
-        # Whatever else is wrong with a cloud is reported when it is classified.
-        with warnings.catch_warnings(action="ignore", category=Point2VecWarning):
-            for cloud in clouds:
-                with suppress(UserError):
-                    as_read = sample_one(cloud, preprocessing, device)[1]
-                    turned = sample_one(cloud, turning, device)[1]
-                    logits, embeddings = self._logits_and_embeddings(torch.cat([as_read, turned]))
-                    all_logits.append(logits)
-                    all_embeddings.append(embeddings)
-        return all_logits, all_embeddings
+        if not self.checks_up_axis or preprocessing.up_axis == "any":
+            return None
+        poses = self.seen.poses
+        if not poses.can_be_told:
+            return None
+        device = self._ready_for("One result for a whole cloud")
+        gives_numbers = self.task == "regress"
+        return UpAxisCheck(self._judge_and_embed, poses, preprocessing, device, gives_numbers)
 
     @torch.no_grad()
     def embed_patches(

@@ -5,11 +5,11 @@ embeddings shows when clouds are read with another up axis than the training clo
 when a cloud is unlike all of them.
 """
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeGuard, TypeVar
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -19,10 +19,11 @@ from point2vec.cloud import SIZE, SIZE_WIDTH, STANDARD, Cloud
 from point2vec.data.batches import make_batch
 from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing
+from point2vec.model.inference import to_array
 from point2vec.model.unknown import Unknown, decoy_clouds
-from point2vec.utils.errors import UserError, require, warn
+from point2vec.model.up_axis import Poses, on_their_side
+from point2vec.utils.errors import UserError, require
 
-T = TypeVar("T")
 PREFIX = "seen."
 MOST_EMBEDDINGS = 1024
 AT_ONCE = 32  # clouds that are embedded together
@@ -34,18 +35,8 @@ _SINCE_FORMAT_5 = (
     "validated_footprints",
     "turned",
 )
-_AXIS_SAMPLE = 32  # clouds that are tried with the other up axis
-# Upright shapes fail the test about once in twelve, so a few can only be warned of.
-_FEWEST_TO_REFUSE = 5
-_LEAST_NEARER = 0.7  # fraction of the clouds that are nearer to the training clouds when turned
-_LEAST_CHANGED = 0.2  # fraction that also get another class
-_LEAST_TO_WARN = 0.25
-
-
-def spread_out(clouds: Sequence[T]) -> Sequence[T]:
-    """The clouds on which to check the up axis. Neighbours in the list may be of one class."""
-    step = math.ceil(len(clouds) / _AXIS_SAMPLE)
-    return clouds[::step]
+# An unknown cloud gets no number at all, so hardly any cloud like the training clouds may be one.
+_MARGINS = {"classify": 1.0, "regress": 1.5}
 
 
 def of_every_class(labels: np.ndarray) -> np.ndarray:
@@ -83,25 +74,40 @@ class TrainingRecord:
     @torch.no_grad()
     def with_embeddings(
         self,
-        embeddings: np.ndarray,
-        sized: Iterable[np.ndarray] | None,
+        samples: Tensor,
         embed: Callable[[Tensor], Tensor],
         preprocessing: Preprocessing,
+        sees_size: bool,
         is_early: bool = False,
+        embeddings: np.ndarray | None = None,
     ) -> Self:
-        """The record with these training clouds' embeddings, and with those of decoys.
+        """The record with the embeddings of these training clouds (B, N, 3 + C), and of decoys.
 
-        `sized` are the same clouds' prepared points, or None if the encoder is blind to size.
+        `sees_size` is about the encoder. A caller that has the clouds' `embeddings` passes them.
         """
+        if embeddings is None:
+            embeddings = _embed_all(embed, samples, preprocessing)
+        turned = _no_embeddings()
+        if preprocessing.up_axis in ("y", "z"):
+            turned_samples = on_their_side(samples, preprocessing.channels)
+            turned = _embed_all(embed, turned_samples, preprocessing)
         radii = None
-        if sized is not None:
-            radii = _radii(embeddings, sized, preprocessing)
-        decoys = _embed_decoys(embed, radii, preprocessing)
-        known = embeddings.astype(np.float16)
-        return replace(self, embeddings=known, decoys=decoys, is_early=np.array(is_early))
+        if sees_size:
+            radii = _radii(embeddings, samples.numpy(), preprocessing)
+        return replace(
+            self,
+            embeddings=embeddings.astype(np.float16),
+            turned=turned.astype(np.float16),
+            decoys=_embed_decoys(embed, radii, preprocessing),
+            is_early=np.array(is_early),
+        )
 
-    def unknown(self, width: int) -> Unknown | None:
-        """The detector for a classifier whose embeddings have this width before any sizes."""
+    @cached_property
+    def poses(self) -> Poses:
+        return Poses(self.embeddings, self.turned)
+
+    def unknown(self, width: int, task: str) -> Unknown | None:
+        """The detector for a head whose embeddings have this width before any sizes."""
         decoy_count, decoy_width = self.decoys.shape
         if not decoy_count:
             return None
@@ -111,12 +117,14 @@ class TrainingRecord:
         require(
             counts_fit and widths_fit, "The model's seen.embeddings or seen.decoys are damaged."
         )
-        return Unknown(self.embeddings, self.decoys)
+        return Unknown(self.embeddings, self.decoys, _MARGINS[task])
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """By the names under which they are stored."""
         arrays = {}
-        for name, value in vars(self).items():
+        for attribute in fields(self):
+            name = attribute.name
+            value = getattr(self, name)
             if isinstance(value, Fingerprints):
                 arrays[name] = value.hashes
                 arrays[f"{name}_sketches"] = value.sketches
@@ -157,35 +165,6 @@ class TrainingRecord:
             require(arrays[name].are_well_formed(), f"{path}: its {PREFIX}{name} are damaged.")
         return cls(**arrays)
 
-    def check_up_axis(
-        self, as_read: Tensor, turned: Tensor, differs: Tensor, axes: tuple[str, str]
-    ) -> None:
-        """Compare the same clouds' embeddings under two up axes.
-
-        `differs` says for each cloud whether the two axes give it different classes.
-        """
-        known = torch.tensor(self.embeddings).to(as_read)
-        require(known.shape[1] == as_read.shape[1], "The model's seen.embeddings are damaged.")
-        distance_as_read = torch.cdist(as_read, known).amin(1)
-        distance_turned = torch.cdist(turned, known).amin(1)
-        is_nearer = (distance_turned < distance_as_read).cpu().numpy()
-        is_changed = is_nearer & differs.cpu().numpy()
-
-        count = len(differs)
-        read, other = axes
-        finding = f"read with {read} up, but look more like the training clouds with {other} up"
-        remedy = f"Use --up_axis {other}, which is --data.up_axis in `test` and up_axis= in Python."
-        is_clear = is_nearer.mean() >= _LEAST_NEARER and is_changed.mean() >= _LEAST_CHANGED
-        require(
-            not is_clear or count < _FEWEST_TO_REFUSE,
-            f"{is_nearer.sum()} of {count} clouds were {finding}. {remedy} If {read} is "
-            "right, the training files were not read with their own up axis: train again with "
-            "it. To skip this check, name the axis that the model was trained with.",
-        )
-        if is_changed.mean() >= _LEAST_TO_WARN:
-            changed = f"{is_changed.sum()} of {count} cloud(s)"
-            warn(f"{changed} were {finding}, which gives another class. {remedy}")
-
 
 def _is_like(value: object, blank: Tensor) -> TypeGuard[Tensor]:
     if not isinstance(value, Tensor):
@@ -220,8 +199,14 @@ def _embed_decoys(
         clouds.append(for_decoys.prepare(Cloud(points), ""))
     batch = make_batch(clouds, preprocessing.num_points)
     samples, _ = preprocessing.sample(batch.inputs(preprocessing))
-    pieces = [preprocessing.over_poses(embed, piece) for piece in samples.split(AT_ONCE)]
-    embeddings = torch.cat(pieces)
+    embeddings = _embed_all(embed, samples, preprocessing)
     if has_size:
         embeddings = embeddings[:, :-SIZE_WIDTH]
-    return embeddings.half().cpu().numpy()
+    return embeddings.astype(np.float16)
+
+
+def _embed_all(
+    embed: Callable[[Tensor], Tensor], samples: Tensor, preprocessing: Preprocessing
+) -> np.ndarray:
+    pieces = [preprocessing.over_poses(embed, piece) for piece in samples.split(AT_ONCE)]
+    return to_array(torch.cat(pieces))

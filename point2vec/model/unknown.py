@@ -1,4 +1,4 @@
-"""Tells whether an embedding is unlike those of a classifier's training clouds.
+"""Tells whether an embedding is unlike those of a model's training clouds.
 
 A cloud is unknown if it lies farther from its nearest training clouds than nearly all of those lie
 from theirs (Sun et al., 2022). By that measure shapeless noise looks like a tree, so a cloud is
@@ -41,12 +41,15 @@ def decoy_clouds(num_points: int, radii: np.ndarray | None) -> Iterator[np.ndarr
 
 
 class Unknown(nn.Module):
-    """`embeddings` (M, D + S) end with S logarithms of sizes, and `decoys` (K, D) have none."""
+    """`embeddings` (M, D + S) end with S logarithms of sizes, and `decoys` (K, D) have none.
+
+    `margin` widens the distance within which a cloud is known.
+    """
 
     known: Tensor
     decoys: Tensor
 
-    def __init__(self, embeddings: np.ndarray, decoys: np.ndarray) -> None:
+    def __init__(self, embeddings: np.ndarray, decoys: np.ndarray, margin: float = 1.0) -> None:
         super().__init__()
         distinct = torch.tensor(np.unique(embeddings, axis=0)).float()
         most_neighbours = min(NEIGHBOURS, len(distinct) - 1, len(decoys))
@@ -60,7 +63,7 @@ class Unknown(nn.Module):
         self.register_buffer("known", self._normalise(distinct), persistent=False)
         self.register_buffer("decoys", decoy_shapes, persistent=False)
 
-        self.limit = self._distance_limit()
+        self.limit = margin * self._distance_limit()
         self.least_ratio = self._ratio_limit(shapes)
 
     def _distance_limit(self) -> float:

@@ -67,6 +67,16 @@ class Classifier(nn.Module):
         embeddings = self.pool(encoder, points)
         return self.layers(embeddings)
 
+    def answer_and_embed(
+        self, encoder: Encoder, points: Tensor, early: bool
+    ) -> tuple[Tensor, Tensor]:
+        """`forward` and the second result of `pool_twice`, from one pass of the encoder."""
+        pooled, embeddings = self.pool_twice(encoder, points, early)
+        return self._answer(pooled, points), embeddings
+
+    def _answer(self, pooled: Tensor, points: Tensor) -> Tensor:
+        return self.layers(pooled)
+
     def pool(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Each cloud's embedding, followed by its sizes if the model has them."""
         embeddings, _ = self.pool_twice(encoder, points, early=False)
@@ -150,15 +160,21 @@ class Regressor(Classifier):
 
     def forward(self, encoder: Encoder, points: Tensor) -> Tensor:
         """Clouds (B, N, 3 + C) -> numbers (B, 1)."""
-        values = self.on_its_scale(encoder, points)
+        return self._answer(self.pool(encoder, points), points)
+
+    def _answer(self, pooled: Tensor, points: Tensor) -> Tensor:
+        values = self._scaled_answer(pooled, points)
         return torch.where(self.is_log, values.exp(), values)
 
     def on_its_scale(self, encoder: Encoder, points: Tensor) -> Tensor:
         """The numbers (B, 1) that the loss sees, which are logarithms if `is_log`."""
+        return self._scaled_answer(self.pool(encoder, points), points)
+
+    def _scaled_answer(self, pooled: Tensor, points: Tensor) -> Tensor:
         sizes = sizes_in(points, self.channels)
         size_term = (sizes * self.of_sizes).sum(1, keepdim=True)
         baseline = self.centre + size_term
-        output = super().forward(encoder, points)
+        output = self.layers(pooled)
         correction = self.spread * output.float()
         return baseline + correction
 

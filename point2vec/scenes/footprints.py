@@ -109,16 +109,31 @@ def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _footprint(cells: Cells, tile_hash: int) -> np.ndarray:
-    columns, rows = cells_of_keys(cells.keys).T
-    starts, ends = _runs(rows)
-    blanks = np.full(len(starts), _NO_LANDMARK)
-    outline = np.column_stack([rows[starts], columns[starts], columns[ends - 1], blanks])
-
-    count = max(_FEWEST_LANDMARKS, len(rows) // _CELLS_A_LANDMARK)
-    chosen = np.random.default_rng(0).permutation(len(rows))[:count]
-    landmarks = np.column_stack([rows, columns, columns, cells.landmarks])[chosen]
+    outline = _outline(cells)
+    landmarks = _landmark_spans(cells)
     spans = np.concatenate([outline, landmarks])
     return np.insert(spans, 0, tile_hash, axis=1)
+
+
+def _outline(cells: Cells) -> np.ndarray:
+    """One span for each row, from its first cell to its last."""
+    columns, rows = cells_of_keys(cells.keys).T
+    starts, ends = _runs(rows)
+    spans = np.full((len(starts), 4), _NO_LANDMARK)
+    spans[:, 0] = rows[starts]
+    spans[:, 1] = columns[starts]
+    spans[:, 2] = columns[ends - 1]
+    return spans
+
+
+def _landmark_spans(cells: Cells) -> np.ndarray:
+    total = len(cells.keys)
+    count = max(_FEWEST_LANDMARKS, total // _CELLS_A_LANDMARK)
+    shuffled = np.random.default_rng(0).permutation(total)
+    chosen = shuffled[:count]
+    columns, rows = cells_of_keys(cells.keys[chosen]).T
+    landmarks = cells.landmarks[chosen]
+    return np.column_stack([rows, columns, columns, landmarks])
 
 
 def shared_ground(tile: Tile, footprints: np.ndarray) -> tuple[np.ndarray, int]:
@@ -128,28 +143,42 @@ def shared_ground(tile: Tile, footprints: np.ndarray) -> tuple[np.ndarray, int]:
     cells = Cells(*np.load(tile.folder / _CELLS_FILE))
     is_landmark = footprints[:, -1] != _NO_LANDMARK
     same_scans = _tiles_of_same_scan(cells, footprints[is_landmark])
-    outlines = footprints[~is_landmark]
-    outlines = outlines[np.isin(outlines[:, 0], same_scans)]
-    _, rows, first_columns, last_columns, _ = outlines.T
-    starts = cells.keys.searchsorted(key_of(first_columns, rows))
-    ends = cells.keys.searchsorted(key_of(last_columns, rows), side="right")
-    shared = np.unique(ranges(starts, ends))
-    return cells.keys[shared], int(cells.point_counts[shared].sum())
+    is_same_scan = np.isin(footprints[:, 0], same_scans)
+    outlines = footprints[is_same_scan & ~is_landmark]
+    shared = _cells_within(cells, outlines)
+    point_count = cells.point_counts[shared].sum()
+    return cells.keys[shared], int(point_count)
+
+
+def _cells_within(cells: Cells, spans: np.ndarray) -> np.ndarray:
+    """The indices of the cells that lie in any of the spans."""
+    _, rows, first_columns, last_columns, _ = spans.T
+    first_keys = key_of(first_columns, rows)
+    last_keys = key_of(last_columns, rows)
+    starts = cells.keys.searchsorted(first_keys)
+    ends = cells.keys.searchsorted(last_keys, side="right")
+    return np.unique(ranges(starts, ends))
 
 
 def _tiles_of_same_scan(cells: Cells, landmark_spans: np.ndarray) -> np.ndarray:
     """The hashes of the tiles whose landmarks these cells have too."""
     tile_hashes, rows, columns, _, landmarks = landmark_spans.T
     keys = key_of(columns, rows)
-    indices = cells.keys.searchsorted(keys).clip(max=len(cells.keys) - 1)
+    last = len(cells.keys) - 1
+    indices = cells.keys.searchsorted(keys).clip(max=last)
     overlaps = cells.keys[indices] == keys
-    is_match = cells.landmarks[indices[overlaps]] == landmarks[overlaps]
+    is_match = cells.landmarks[indices] == landmarks
     candidates, numbers = np.unique(tile_hashes[overlaps], return_inverse=True)
-    matches = np.bincount(numbers, is_match)
-
-    # On a regular grid of flat ground, any two cells may have the same landmark.
-    repeats = np.count_nonzero(cells.landmarks[1:] == cells.landmarks[:-1])
-    chance = repeats / len(cells.keys)
-    fraction = min(_LEAST_MATCHED + 2 * chance, _MOST_DEMANDED)
-    demanded = np.maximum(fraction * np.bincount(numbers), _FEWEST_MATCHES)
+    compared = np.bincount(numbers)
+    matches = np.bincount(numbers, is_match[overlaps])
+    fraction = _fraction_to_match(cells)
+    demanded = np.maximum(fraction * compared, _FEWEST_MATCHES)
     return candidates[matches >= demanded]
+
+
+def _fraction_to_match(cells: Cells) -> float:
+    """On a regular grid of flat ground, any two cells may have the same landmark."""
+    landmarks = cells.landmarks
+    repeats = np.count_nonzero(landmarks[1:] == landmarks[:-1])
+    chance = repeats / len(landmarks)
+    return min(_LEAST_MATCHED + 2 * chance, _MOST_DEMANDED)

@@ -5,10 +5,10 @@ import math
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -40,6 +40,14 @@ _MODES: dict[str, Mode] = {
     "standardised": "max",
     "step": "max",
 }
+
+
+@runtime_checkable
+class _EmbedsOnSaving(Protocol):
+    """A task whose checkpoints hold embeddings of its training clouds."""
+
+    def postponing_embeddings(self) -> AbstractContextManager[None]: ...
+    def add_embeddings(self, checkpoint: dict[str, Any]) -> None: ...
 
 
 class Saver(Checkpoint, EvaluationListener):
@@ -133,9 +141,13 @@ class Saver(Checkpoint, EvaluationListener):
             self._keep_best(validation, self._holder)
             return
         self.best = validation
-        self._waiting_best = _copy_to_cpu(checkpoint_of(trainer))
+        task = trainer.lightning_module
+        with ExitStack() as stack:
+            if isinstance(task, _EmbedsOnSaving):  # a better epoch may come before it is written
+                stack.enter_context(task.postponing_embeddings())
+            self._waiting_best = _copy_to_cpu(checkpoint_of(trainer))
         if is_saved:  # so no further save need come
-            self._write_waiting_best()
+            self._write_waiting_best(trainer)
 
     def _has_saved_buffers(self, trainer: Trainer) -> bool:
         """A validation may have changed a buffer since the save, such as a scene head's shift."""
@@ -145,9 +157,9 @@ class Saver(Checkpoint, EvaluationListener):
     def on_train_end(self, trainer: Trainer, task: LightningModule) -> None:
         self.save(trainer)
 
-    def on_exception(self, *_: Any) -> None:
-        with suppress(UserError):  # the first error is the one to report
-            self._write_waiting_best()
+    def on_exception(self, trainer: Trainer, *_: Any) -> None:
+        with suppress(UserError, RuntimeError):  # the first error is the one to report
+            self._write_waiting_best(trainer)
 
     def save(self, trainer: Trainer) -> None:
         """Every rank must call this equally often."""
@@ -156,7 +168,7 @@ class Saver(Checkpoint, EvaluationListener):
         if trainer.is_global_zero:
             is_best = self.best.get("step") == trainer.global_step
             if not is_best:
-                self._write_waiting_best()
+                self._write_waiting_best(trainer)
             write_checkpoint(checkpoint_of(trainer), self.last)
             self._saved_buffers = [buffer.clone() for buffer in trainer.lightning_module.buffers()]
             if is_best:
@@ -166,8 +178,14 @@ class Saver(Checkpoint, EvaluationListener):
         self._holder = self.last
         self._saved_at = time.monotonic()
 
-    def _write_waiting_best(self) -> None:
-        if self._waiting_best is not None:
+    def _write_waiting_best(self, trainer: Trainer) -> None:
+        if self._waiting_best is None:
+            return
+        task = trainer.lightning_module
+        try:
+            if isinstance(task, _EmbedsOnSaving):
+                task.add_embeddings(self._waiting_best)
+        finally:  # the weights are worth saving even if the device has failed
             write_checkpoint(self._waiting_best, self._best_file)
             self._keep_best(self.best, self._best_file)
 

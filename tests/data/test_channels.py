@@ -112,8 +112,8 @@ def test_the_fast_pointnet_takes_channels():
 
 def test_the_cache_marks_files_without_the_channel(workdir):
     write_painted(workdir / "data/train")
-    for name in ("blue/0", "blue/3", "red/5"):
-        np.savetxt(f"data/train/{name}.csv", folders.cloud(1, 0, 500))
+    for seed, name in enumerate(["blue/0", "blue/3", "red/5"]):
+        np.savetxt(f"data/train/{name}.csv", folders.cloud(1, seed, 500))
     write_painted(workdir / "data/test", 1)
     with pytest.warns(Point2VecWarning, match="0.csv: has no color or heat"):
         corpus = corpus_of(DataConfig("data", channels=("colour", "Heat")))

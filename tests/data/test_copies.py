@@ -130,6 +130,18 @@ def test_copies_under_two_labels_are_named_and_stay_together():
     assert {tuple(names) for names in by_stem.values()} == {("train", "train"), ("test", "test")}
 
 
+def test_the_same_points_in_other_colours_count_twice():
+    for name, red in {"a": 0, "b": 0, "c": 255}.items():
+        for split, seed in {"train": 0, "test": 1}.items():
+            rows = np.c_[shape(seed), np.tile([red, 90, 200], (96, 1))]
+            path = Path(f"data/{split}/{name}.csv")
+            folders.write_cloud(
+                path, rows, delimiter=",", header="x,y,z,red,green,blue", comments=""
+            )
+    assert sides(folders.corpus_of(DataConfig("data", channels=("color",)))).keys() == {"a", "c"}
+    assert sides(folders.corpus_of(DataConfig("data"))).keys() == {"a"}
+
+
 def test_a_programs_copies_stay_on_one_side_of_val_fraction():
     clouds = [shape(seed) for seed in range(20)]
     items = [(points, 0) for points in clouds] + [(points + 1, 0) for points in clouds]

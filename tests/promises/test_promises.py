@@ -7,6 +7,7 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import laspy
 import numpy as np
 import onnxruntime
 import pytest
@@ -19,7 +20,7 @@ from point2vec.model.loading import shipped_models
 from point2vec.objectives import OBJECTIVES
 from point2vec.train.config_files import shipped_configs
 from tests.support import folders, scenes
-from tests.support.runs import Run, cli
+from tests.support.runs import Run, cli, refused
 from tests.support.scripts import loader, ragged, stock_trainer
 from tests.support.settings import parsed
 
@@ -236,6 +237,35 @@ def test_a_stored_probe_of_chosen_layers_gives_its_outputs():
     np.testing.assert_allclose(model.embed(clouds), expected["embeddings"], atol=1e-5)
     np.testing.assert_allclose(model.logits(clouds), expected["logits"], atol=1e-3)
     assert model.predict(clouds) == expected["classes"].tolist()
+
+
+def test_a_stored_model_knows_copies_poses_and_strangers(workdir, capsys):
+    path = HERE / "format_5/numbers.safetensors"
+    expected = np.load(HERE / "format_5/numbers.npz")
+    model = point2vec.load(path)
+    clouds = expected["clouds"]  # it was trained on the first four
+    np.testing.assert_allclose(model.predict(clouds), expected["numbers"], rtol=1e-3)
+    assert np.isnan(model.predict(1000 * clouds)).all()
+    with pytest.raises(point2vec.UserError, match="with z up"):
+        model.predict(clouds[..., [0, 2, 1]] * [1, -1, 1])
+    rows = ["file,height"]
+    for index, cloud in enumerate(clouds):
+        folders.write_cloud(Path(f"moved/{index}.xyz"), cloud[::-1] + 7, fmt="%.3f")
+        rows.append(f"{index}.xyz,{np.ptp(cloud[:, 1])}")
+    Path("t.csv").write_text("\n".join(rows))
+    cli("test", "--ckpt_path", path, "--data.data_dir", "moved", "--data.labels", "t.csv")
+    assert "On 4 test clouds" in capsys.readouterr().out
+
+
+def test_a_stored_model_of_scenes_knows_its_ground(workdir, capsys):
+    stored = HERE / "format_5"
+    scan = laspy.read(stored / "ground.laz")  # the training tile
+    Path("cut").mkdir()
+    scan[np.arange(0, len(scan), 2)].write("cut/thinned.laz")
+    scan.x = scan.x + 100
+    scan.write("cut/moved.laz")
+    flags = "--ckpt_path", stored / "ground.safetensors", "--data.data_dir", "cut"
+    assert "was trained on all 2" in refused(capsys, "test", *flags)
 
 
 def test_a_stored_restoration_and_its_start_give_their_outputs_and_go_on(workdir):

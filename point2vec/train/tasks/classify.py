@@ -1,7 +1,5 @@
 """Classification of whole clouds."""
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +10,11 @@ from torch import Tensor
 
 from point2vec.data.batches import Batch
 from point2vec.evaluation import metrics
-from point2vec.model.seen import AT_ONCE, MOST_EMBEDDINGS, TrainingRecord, of_every_class
 from point2vec.nn.heads import Classifier, ClassifierConfig
 from point2vec.ops import take
-from point2vec.train.datamodule import DataModule
-from point2vec.train.step_callbacks import evaluating
 from point2vec.train.tasks.blueprint import Blueprint, Labels
-from point2vec.train.tasks.fine_tune import FineTune, source_of
+from point2vec.train.tasks.fine_tune import source_of
+from point2vec.train.tasks.whole_clouds import WholeCloudTask
 from point2vec.utils.display import Rows
 from point2vec.utils.errors import require
 from point2vec.utils.files import replacing, write_csv
@@ -34,7 +30,7 @@ class Prediction(NamedTuple):
     is_unknown: bool = False
 
 
-class Classify(FineTune[Prediction]):
+class Classify(WholeCloudTask[Prediction]):
     name = "classify"
     best_by = "val_acc"
     head: Classifier
@@ -65,8 +61,6 @@ class Classify(FineTune[Prediction]):
         self.config.votes = votes
         self.config.classes = classes
         self.compares_clouds = head.kind == "mlp"
-        self._samples: dict[int, Tensor] = {}  # of training clouds, as evaluation would see them
-        self._unknown: Callable[[Tensor], Tensor] | None = None
         self.take_labels(classes)
         self.build()
 
@@ -103,90 +97,32 @@ class Classify(FineTune[Prediction]):
         super().check_labels(batch)
         self.require_classes(batch)
 
-    # A sample of the training clouds, by which a cloud is later judged to be unknown
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, DataModule):
-            return
-        self._samples = {}
-        train = data.splits.train
-        rows = of_every_class(train.labels).tolist()
-        batches = train.batches(self.config.num_points)
-        for start in range(0, len(rows), AT_ONCE):
-            self._remember(batches[rows[start : start + AT_ONCE]])
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Batch:
-        batch = super().on_before_batch_transfer(batch)
-        if self.trainer.training and batch.indices is None:  # from a loader of the user's
-            self._remember(batch)
-        return batch
-
-    def _remember(self, batch: Batch) -> None:
-        if len(self._samples) < MOST_EMBEDDINGS:
-            for sample in self.sample(batch).cpu():
-                self._samples[hash(sample.numpy().tobytes())] = sample  # so each counts once
-
-    def seen_so_far(self) -> TrainingRecord:
-        """With the training clouds as the present weights see them."""
-        if not self._samples:
-            return self.seen
-        preprocessing = self.preprocessing
-        samples = torch.stack(list(self._samples.values())[:MOST_EMBEDDINGS])
-        sized = samples.numpy() if preprocessing.shows_size else None
-        embed = partial(self._embed, True)
-        with evaluating(self), torch.no_grad():
-            pieces = [preprocessing.over_poses(embed, piece) for piece in samples.split(AT_ONCE)]
-            embeddings = torch.cat(pieces).cpu().numpy()
-            return self.seen.with_embeddings(embeddings, sized, embed, preprocessing, is_early=True)
-
-    def _embed(self, early: bool, points: Tensor) -> Tensor:
-        _, embeddings = self.head.pool_twice(self.encoder, points.to(self.device), early)
-        return embeddings.float()
-
     # Evaluation
-
-    def on_test_start(self) -> None:
-        self.seen = self.seen_so_far()
-        unknown = self.seen.unknown(self.head.shape_width)
-        self._unknown = None if unknown is None else unknown.to(self.device).forward
-
-    def on_test_end(self) -> None:
-        self._unknown = None
 
     def evaluate(self, batch: Batch, seed: int) -> list[Prediction]:
         votes = self.config.votes if self.trainer.testing else 1
-        predictions = self.predictions(batch, votes)
-        if self._unknown is None:
-            return predictions
-        embed = partial(self._embed, bool(self.seen.is_early))
-        embeddings = self.preprocessing.over_poses(embed, self.sample(batch))
-        are_unknown = self._unknown(embeddings).tolist()
-        return [
-            prediction._replace(is_unknown=is_unknown)
-            for prediction, is_unknown in zip(predictions, are_unknown, strict=True)
-        ]
+        return self.predictions(batch, votes)
 
     def predictions(self, batch: Batch, votes: int) -> list[Prediction]:
-        log_probabilities = []
-        for vote in range(votes):
-            logits = self.preprocessing.over_poses(self, self.sample(batch, vote))
+        points = self.sample(batch)
+        logits, are_unknown = self.judge(points, self)
+        log_probabilities = [logits.log_softmax(1)]
+        for vote in range(1, votes):
+            points = self.sample(batch, vote)
+            logits = self.preprocessing.over_poses(self, points)
             log_probabilities.append(logits.log_softmax(1))
         logits = torch.stack(log_probabilities).logsumexp(0)  # the log of the summed probabilities
         ranked = logits.argsort(dim=1, descending=True, stable=True)[:, :3]
         losses = self._cross_entropy(logits, batch.labels)
-        rows = zip(batch.labels.tolist(), ranked.tolist(), losses.tolist(), strict=True)
-        return [Prediction(*row) for row in rows]
+        columns = batch.labels.tolist(), ranked.tolist(), losses.tolist(), are_unknown
+        return [Prediction(*row) for row in zip(*columns, strict=True)]
 
     def summarise(self, results: list[Prediction]) -> dict[str, float]:
         truth = np.array([result.label for result in results])
         ranked = np.array([result.ranked for result in results])
         scores = metrics.accuracies(truth, ranked)
         scores["loss"] = float(np.mean([result.loss for result in results]))
-        if self._unknown is not None:
-            scores["unknown"] = float(np.mean([result.is_unknown for result in results]))
-        return scores
+        return scores | self.unknown_fraction(results)
 
     def class_table(self) -> Rows:
         table = self._class_scores()

@@ -17,7 +17,8 @@ from point2vec.nn.heads import ClassifierConfig, Regressor
 from point2vec.ops import take
 from point2vec.train.datamodule import DataModule
 from point2vec.train.tasks.blueprint import Blueprint, Labels
-from point2vec.train.tasks.fine_tune import FineTune, source_of
+from point2vec.train.tasks.fine_tune import source_of
+from point2vec.train.tasks.whole_clouds import WholeCloudTask
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import replacing, write_csv
 
@@ -25,9 +26,10 @@ from point2vec.utils.files import replacing, write_csv
 class Estimate(NamedTuple):
     true: float
     predicted: float
+    is_unknown: bool = False
 
 
-class Regress(FineTune[Estimate]):
+class Regress(WholeCloudTask[Estimate]):
     name = "regress"
     best_by = "val_mean_error"
     head: Regressor
@@ -57,7 +59,7 @@ class Regress(FineTune[Estimate]):
         return self.head.on_its_scale(self.encoder, points)
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        """The numbers (B,), as `Model.predict` gives them."""
+        """The numbers (B,), as `Model.predict` gives them, but for unknown clouds too."""
         estimate = partial(self.head, self.encoder)
         return self.preprocessing.over_poses(estimate, self.sample(batch))[:, 0]
 
@@ -85,20 +87,21 @@ class Regress(FineTune[Estimate]):
         self.head.start_at(*line, spread=residuals.std() or 1.0)
 
     def evaluate(self, batch: Batch, seed: int) -> list[Estimate]:
-        predicted = Regress.predict_step(self, batch, 0)
-        pairs = zip(batch.labels.tolist(), predicted.tolist(), strict=True)
-        return [Estimate(*pair) for pair in pairs]
+        estimate = partial(self.head, self.encoder)
+        predicted, are_unknown = self.judge(self.sample(batch), estimate)
+        rows = zip(batch.labels.tolist(), predicted[:, 0].tolist(), are_unknown, strict=True)
+        return [Estimate(*row) for row in rows]
 
     def summarise(self, results: list[Estimate]) -> dict[str, float]:
-        truth, predicted = np.transpose(results)
-        return metrics.regression_scores(truth, predicted)
+        truth, predicted, _ = np.transpose(results)
+        return metrics.regression_scores(truth, predicted) | self.unknown_fraction(results)
 
     def write_details(self, folder: Path, evaluated: Any) -> None:
-        rows: list[tuple[object, ...]] = [("file", *Estimate._fields)]
+        rows: list[tuple[object, ...]] = [("file", "true", "predicted")]
         for index, estimate in enumerate(self.results):
             file, _ = source_of(evaluated, index)
-            rows.append((file, *estimate))
+            rows.append((file, estimate.true, estimate.predicted))
         write_csv(folder / "predictions.csv", rows)
-        truth, predicted = np.transpose(self.results)
+        truth, predicted, _ = np.transpose(self.results)
         with replacing(folder / "predicted_against_true.png") as temp_path:
             save_scatter(truth, predicted, self.manifest.class_names[0], temp_path)
