@@ -24,7 +24,6 @@ _MOST_PAIRED_CLASSES = 200  # with more, there are more planes than support vect
 # Beyond these, calling scikit-learn for each pair of classes costs more than it saves.
 _FEWEST_ROWS_TO_SPLIT = 2000
 _MOST_SPLIT_CLASSES = 100
-_MOST_GRAM_ROWS = 3000  # 72 MB in each thread
 _NUMBERS_AT_ONCE = 2**29 / 24  # half a gigabyte, as liblinear takes 24 bytes for each
 _QUERIES_AT_ONCE = 256
 
@@ -102,7 +101,7 @@ def _planes_in_parallel(train: Embedded, classes: np.ndarray) -> list[np.ndarray
     """The planes of `SVC`, which fits one pair of classes after the other, on all cores."""
     members = [train.embeddings[train.labels == label] for label in classes]
     jobs = [delayed(_exact_plane)(*pair) for pair in combinations(members, 2)]
-    # libsvm and BLAS release the GIL. The checks that scikit-learn is told to skip would hold it.
+    # libsvm releases the GIL. The checks that scikit-learn is told to skip would hold it.
     unchecked = config_context(assume_finite=True, skip_parameter_validation=True)
     with unchecked, threadpool_limits(1, "blas"):
         planes = Parallel(usable_cpus(), backend="threading")(jobs)
@@ -112,12 +111,8 @@ def _planes_in_parallel(train: Embedded, classes: np.ndarray) -> list[np.ndarray
 def _exact_plane(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     rows = np.concatenate([positives, negatives], dtype=np.float64)
     is_negative = np.arange(len(rows)) >= len(positives)
-    if len(rows) <= _MOST_GRAM_ROWS:  # one matrix product is far faster than libsvm's dot products
-        machine = SVC(kernel="precomputed", C=SVM_C).fit(rows @ rows.T, is_negative)
-    else:
-        machine = SVC(kernel="linear", C=SVM_C).fit(rows, is_negative)
-    weights = machine.dual_coef_ @ rows[machine.support_]
-    return -np.append(weights, machine.intercept_)
+    machine = SVC(kernel="linear", C=SVM_C).fit(rows, is_negative)
+    return -np.append(machine.coef_, machine.intercept_)
 
 
 def _approximate_planes(train: Embedded, classes: np.ndarray) -> Iterator[np.ndarray]:

@@ -58,10 +58,7 @@ def test_neighbours_vote_with_the_weights_of_dino(k):
 
 
 @pytest.mark.parametrize("classes", [2, 9])
-@pytest.mark.parametrize("gram_rows", [0, 3000])
-def test_pairs_of_classes_are_fitted_side_by_side_to_the_same_predictions(
-    monkeypatch, classes, gram_rows
-):
+def test_pairs_of_classes_are_fitted_side_by_side_to_the_same_predictions(monkeypatch, classes):
     train, test = overlapping(classes, count=2000)
     expected = PLAIN["svm"].fit(*train).predict(test.embeddings)
     fit_plane = classifiers._exact_plane
@@ -76,7 +73,6 @@ def test_pairs_of_classes_are_fitted_side_by_side_to_the_same_predictions(
 
     monkeypatch.setattr(classifiers, "_exact_plane", watched)
     monkeypatch.setattr(classifiers, "usable_cpus", lambda: 2)
-    monkeypatch.setattr(classifiers, "_MOST_GRAM_ROWS", gram_rows)
     assert (classifiers.svm(train, test.embeddings) == expected).all()
     assert len(threads) == two_at_work.parties
 
