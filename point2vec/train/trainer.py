@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import pytorch_lightning as pl
@@ -146,13 +146,15 @@ def _best_precision(on_cuda: bool) -> str:
 @contextmanager
 def in_float32(device: torch.device) -> Iterator[None]:
     """Without autocast and TF32, as a loaded model computes."""
-    earlier = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(earlier)
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        # torch refuses to answer if the user has chosen for each backend. That choice then holds.
+        with suppress(RuntimeError):
+            precision = torch.get_float32_matmul_precision()
+            if precision != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        yield
 
 
 def _require_whole_weights(trainer: pl.Trainer) -> None:

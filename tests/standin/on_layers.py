@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from point2vec.nn import transformer
 from point2vec.nn.fast.launches import draw_drop_scales
 from point2vec.nn.fast.pointnet import neighbour_maximum
+from point2vec.train.trainer import in_float32
+from tests.standin.device import GPU
 from tests.standin.running import launched_on
 
 
@@ -65,3 +67,15 @@ def test_the_deterministic_maximum_over_neighbours_is_the_plain_one():
             (gradient,) = torch.autograd.grad(maxima.square().sum(), values)
         results.append((maxima.detach().cpu(), gradient.cpu()))
     assert_close(*results)
+
+
+def test_validation_pauses_tf32_unless_the_user_chose_it_for_one_backend(monkeypatch):
+    products = torch.backends.cuda.matmul
+    with launched_on(1):
+        torch.set_float32_matmul_precision("high")
+        with in_float32(GPU):
+            assert products.fp32_precision == "ieee"
+        assert products.fp32_precision == "tf32"
+    monkeypatch.setattr(products, "fp32_precision", "tf32")
+    with in_float32(GPU):
+        assert products.fp32_precision == "tf32"
