@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from measuring import busy_machine, dearest_kernels, full_step, inference, kernels, scenes
+from measuring import busy_machine, dearest_kernels, full_step, inference, kernels, probes, scenes
 from measuring.figures import Figure, describe_hardware, table
+from measuring.modes import describe_winner, speeds_of_modes
 from measuring.workload import Workload
 
 PARTS = {
@@ -20,9 +21,10 @@ PARTS = {
     "kernels": kernels.measure,
     "scenes": scenes.measure,
     "profile": dearest_kernels.measure,
-    "compiled": full_step.measure_compiled,
+    "modes": full_step.measure_modes,
+    "probes": probes.measure,
 }
-ON_REQUEST = ("scenes", "profile", "compiled")
+ON_REQUEST = ("scenes", "profile", "modes", "probes")
 
 
 def parse_options() -> argparse.Namespace:
@@ -64,6 +66,9 @@ def main() -> None:
 
     hardware = describe_hardware(device)
     print(table(hardware, figures))
+    speeds = speeds_of_modes(figures)
+    if speeds:
+        print(describe_winner(speeds))
     if options.json:
         report = {"hardware": hardware, "figures": [figure._asdict() for figure in figures]}
         options.json.write_text(json.dumps(report, indent=1) + "\n")

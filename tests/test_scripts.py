@@ -10,6 +10,8 @@ import pytest
 import torch
 from gpu_check.machine import Machine
 from gpu_check.running import NotApplicableError, Session
+from measuring.figures import Figure
+from measuring.modes import describe_winner, speeds_of_modes
 from measuring.timing import in_turns, speed_up
 from plain_step import make_plain_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -33,6 +35,21 @@ def test_timers_take_turns_and_the_first_round_is_left_out():
     seconds = in_turns({"ours": clock.__next__, "theirs": clock.__next__}, 3)
     assert seconds == {"ours": [1, 1, 2], "theirs": [2, 9, 6]}
     assert speed_up(seconds["ours"], over=seconds["theirs"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("compiled", "graphs", "advice"),
+    [
+        (9, 8, "eager. It needs no flags."),
+        (12, 11, "compiled. Give `fit` --model.compile true"),
+        (12, 13, "CUDA graphs. Give `fit` --model.compile true --model.cuda_graphs true"),
+    ],
+)
+def test_the_flags_of_the_fastest_step_are_named(compiled, graphs, advice):
+    speeds = {"plain": 99, "eager": 10, "compiled": compiled, "CUDA graphs": graphs}
+    figures = [Figure(f"{mode}: clouds a second", speed) for mode, speed in speeds.items()]
+    figures.append(Figure("eager: hours for the paper's 800 epochs", 50))
+    assert describe_winner(speeds_of_modes(figures)) == f"The fastest step: {advice}"
 
 
 def test_the_gpu_check_carries_on_after_a_stage_that_fails_or_hangs(tmp_path):

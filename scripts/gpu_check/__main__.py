@@ -74,6 +74,18 @@ def table(machine: Machine, outcomes: list[Outcome]) -> str:
     return f"\n{title}{machine.hardware}\n{aligned(rows)}"
 
 
+def winner(outcomes: list[Outcome]) -> str | None:
+    """The flags of the fastest step, of those that have run."""
+    from measuring.figures import Figure
+    from measuring.modes import describe_winner, speeds_of_modes
+
+    figures = []
+    for outcome in outcomes:
+        figures += [Figure(**figure) for figure in outcome.figures]
+    speeds = speeds_of_modes(figures)
+    return describe_winner(speeds) if speeds else None
+
+
 def main() -> None:
     began, options = time.monotonic(), parse_options()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -95,12 +107,15 @@ def main() -> None:
         "hardware": machine.hardware,
         "rehearsal": options.cpu,
         "passed": passed,
+        "fastest": winner(outcomes),
         "seconds": time.monotonic() - began,
         "stages": [asdict(outcome) for outcome in outcomes],
     }
     file = options.output / "report.json"
     file.write_text(json.dumps(report, indent=1) + "\n")
     print(table(machine, outcomes))
+    if report["fastest"]:
+        print(f"\n{report['fastest']}")
     print(f"\n{'Passed' if passed else 'FAILED'} in {report['seconds']:.0f} s. See {file}")
     sys.exit(0 if passed else 1)
 

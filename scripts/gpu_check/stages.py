@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from measuring.figures import Figure
+from measuring.modes import MODES, speeds_of_modes
 from write_scenes import generate
 
 from gpu_check.running import CHECKOUT, NotApplicableError, Stage, StageFailedError
@@ -163,8 +165,18 @@ def benchmark(parts: tuple[str, ...], stage: Stage) -> str:
     environment = {} if machine.has_gpu else {"TORCHDYNAMO_DISABLE": "1"}
     stage.python(CHECKOUT / "scripts/benchmark.py", *flags, code=0, **environment)
     stage.figures += json.loads(report.read_text())["figures"]
-    uncompiled = "compiled" in parts and not machine.has_gpu
-    return f"{machine.batch_size} clouds a step" + "; with the compiler off" * uncompiled
+    return f"{machine.batch_size} clouds a step"
+
+
+def speed(stage: Stage) -> str:
+    """The step eagerly, compiled and as CUDA graphs, beside the plain step."""
+    detail = benchmark(("modes",), stage)
+    speeds = speeds_of_modes(Figure(**figure) for figure in stage.figures)
+    expected = list(MODES) if stage.machine.has_gpu else ["eager", "compiled"]
+    failed = [mode for mode in expected if mode not in speeds]
+    if failed:
+        raise StageFailedError(f"the step did not run in the mode(s) {', '.join(failed)}")
+    return detail if stage.machine.has_gpu else f"{detail}; with the compiler off"
 
 
 def _trainer(stage: Stage) -> list[str]:
@@ -279,7 +291,6 @@ CHECKS: list[Lane] = [
     {"cuda_graphs": cuda_graphs},
 ]
 MEASUREMENTS: Lane = {
-    "speed": partial(benchmark, ("step",)),
+    "speed": speed,
     "profile": partial(benchmark, ("kernels", "profile")),
-    "compiled_speed": partial(benchmark, ("compiled",)),
 }

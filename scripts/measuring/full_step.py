@@ -1,6 +1,9 @@
 """The full-size pretraining step inside a real `fit`, against the plain step."""
 
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
@@ -8,10 +11,13 @@ import torch
 from plain_step import make_plain_step
 
 from measuring.figures import Figure
+from measuring.modes import CLOUDS_A_SECOND, MODES
 from measuring.paced_fit import PacedFit
 from measuring.timing import gflops, in_turns, seconds_of, speed_up
 from measuring.workload import Workload
 from point2vec.nn.fast.layers import USES_ONEDNN
+
+_PAPERS_CLOUDS = 64_800 * 512  # its steps, and its batch
 
 
 def measure(workload: Workload) -> Iterator[Figure]:
@@ -30,14 +36,46 @@ def measure(workload: Workload) -> Iterator[Figure]:
     yield Figure("matrix product, GFLOP/s", product)
 
 
-def measure_compiled(workload: Workload) -> Iterator[Figure]:
-    graphs = not workload.on_cpu
-    with _fit(workload, {"model.compile": "true", "model.cuda_graphs": str(graphs).lower()}) as fit:
-        seconds = in_turns({"fit": fit, "plain": _plain(workload)}, workload.rounds)
-    name = "compiled, as CUDA graphs" if graphs else "compiled"
-    ratio = speed_up(seconds["fit"], over=seconds["plain"])
-    yield Figure(f"{name}: times the plain step's speed", ratio)
-    yield Figure(f"{name}: clouds a second", workload.batch_size / median(seconds["fit"]))
+def measure_modes(workload: Workload) -> Iterator[Figure]:
+    """The step eagerly, compiled and as CUDA graphs. A mode that fails leaves the others."""
+    fits = {}
+    for mode, settings in MODES.items():
+        if not (workload.on_cpu and "model.cuda_graphs" in settings):
+            fits[mode] = _fit(workload, settings)
+    with ExitStack() as stack:
+        for fit in fits.values():
+            stack.push(fit)
+        with ThreadPoolExecutor() as pool:  # they compile side by side, which takes minutes
+            have_started = list(pool.map(_warms_up, fits.values()))
+        timers: dict[str, Callable[[], float]] = {"plain": _plain(workload)}
+        for mode, has_started in zip(fits, have_started, strict=True):
+            if has_started:
+                timers[mode] = fits[mode]
+        seconds = in_turns(timers, workload.rounds)
+
+    plain_seconds = seconds.pop("plain")
+    yield Figure(f"plain: {CLOUDS_A_SECOND}", workload.batch_size / median(plain_seconds))
+    for mode, step_seconds in seconds.items():
+        step = median(step_seconds)
+        turns = fits[mode].turns[-workload.rounds :]
+        waiting = median(turn["waiting"] for turn in turns)
+        hours = _PAPERS_CLOUDS / workload.batch_size * step / 3600
+        yield Figure(f"{mode}: {CLOUDS_A_SECOND}", workload.batch_size / step)
+        yield Figure(f"{mode}: times the plain step's speed", speed_up(step_seconds, plain_seconds))
+        yield Figure(f"{mode}: hours for the paper's 800 epochs", hours)
+        yield Figure(f"{mode}: peak memory, GB", turns[-1]["peak_bytes"] / 1e9)
+        yield Figure(f"{mode}: waiting for data, %", 100 * waiting / step)
+
+
+def _warms_up(fit: PacedFit) -> bool:
+    """The first turn compiles, and records the CUDA graphs."""
+    try:
+        fit.wait_until_ready()
+        fit()
+    except (SystemExit, BrokenPipeError) as failure:
+        print(failure, file=sys.stderr)
+        return False
+    return True
 
 
 def measure_scaling(workload: Workload) -> Iterator[Figure]:
@@ -76,7 +114,12 @@ def _fit(
 def _plain(workload: Workload) -> Callable[[], float]:
     step, clouds = make_plain_step(workload.device), workload.clouds.to(workload.device)
     steps = _steps_a_turn(workload)
-    return lambda: sum(seconds_of(partial(step, clouds)) for _ in range(steps)) / steps
+
+    def turn() -> None:  # like `fit`, it may launch a step while the GPU still runs the last one
+        for _ in range(steps):
+            step(clouds)
+
+    return lambda: seconds_of(turn) / steps
 
 
 def _steps_a_turn(workload: Workload) -> int:

@@ -56,8 +56,12 @@ class PacedFit:
         )
 
     def __enter__(self) -> Self:
-        self._next_report()  # it has started up, and no longer takes processor time
+        self.wait_until_ready()
         return self
+
+    def wait_until_ready(self) -> None:
+        """Then it has started up, and no longer takes processor time."""
+        self._next_report()
 
     def __exit__(self, *_: object) -> None:
         self._process.communicate()

@@ -3,6 +3,7 @@
 import json
 import resource
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,13 @@ class StepClock(Callback):
         self._report({})
 
     def on_train_batch_start(self, *_: Any) -> None:
-        self.waiting += now() - self.ended
+        self.waiting += time.perf_counter() - self.ended
 
     def on_train_batch_end(self, trainer: Trainer, task: LightningModule, *_: Any) -> None:
-        self.ended, self.done = now(), self.done + 1
+        self.done += 1
+        # Within a turn the host may run ahead of the GPU, as it does in training.
+        is_within_turn = self.settled and self.done < self.steps
+        self.ended = time.perf_counter() if is_within_turn else now()
         if not self.settled:
             if self.ended - self.began >= SETTLING_SECONDS:
                 self.settled, self.began, self.done, self.waiting = True, self.ended, 0, 0.0
