@@ -69,13 +69,14 @@ def test_the_deterministic_maximum_over_neighbours_is_the_plain_one():
     assert_close(*results)
 
 
-def test_validation_pauses_tf32_unless_the_user_chose_it_for_one_backend(monkeypatch):
+def test_validation_pauses_tf32_unless_the_user_chose_it_for_one_backend():
     products = torch.backends.cuda.matmul
     with launched_on(1):
         torch.set_float32_matmul_precision("high")
         with in_float32(GPU):
             assert products.fp32_precision == "ieee"
         assert products.fp32_precision == "tf32"
-    monkeypatch.setattr(products, "fp32_precision", "tf32")
-    with in_float32(GPU):
-        assert products.fp32_precision == "tf32"
+    with launched_on(1):
+        products.fp32_precision = "tf32"
+        with in_float32(GPU):
+            assert products.fp32_precision == "tf32"

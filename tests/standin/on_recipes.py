@@ -12,6 +12,9 @@ from tests.support.tasks import RECIPES, with_data
 pytestmark = pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")  # missing channels
 _RECIPES = {name: recipe for name, recipe in RECIPES.items() if name != "wandb.yaml"}  # a logger
 _SHIPPED = [name for name in _RECIPES if name.endswith(".yaml")]
+# These objectives are validated nowhere else. on_commands.py validates the other kinds of model.
+_OWN_VALIDATION = {"byol.yaml", "data2vec.yaml", "dino.yaml", "point_mae.yaml"}
+_OWN_VALIDATION |= {"pretrain_cpu.yaml", "pretrain_robust.yaml"}
 _ONLY_STEPS = "--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false"
 
 
@@ -36,7 +39,11 @@ def test_as_one_of_four_ranks(name, own_files, tmp_path):
     recipe = with_data(_RECIPES[name], own_files)
     if name == "segment.yaml":
         recipe += ("--data.global_batch_size=4",)  # or its epoch would end within these steps
-    step = ordinary_step(4, tmp_path, *recipe, "--trainer.enable_checkpointing=false")
+    if name in _OWN_VALIDATION:
+        recipe += ("--trainer.enable_checkpointing=false",)
+    else:
+        recipe += _ONLY_STEPS
+    step = ordinary_step(4, tmp_path, *recipe)
     assert step.launches["nccl.all_reduce"]
     assert not step.waits
 
