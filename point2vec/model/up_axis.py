@@ -29,9 +29,10 @@ _LEAST_NEARER = 0.7  # fraction of the clouds that are nearer to the training cl
 _LEAST_CHANGED = 0.2  # fraction that also get another answer
 _LEAST_TO_WARN = 0.25
 _CLEAR = 0.2  # the least evidence on which a cloud is turned
-# The least evidence on which one of a few clouds is warned of, if its answer would change or not.
-_DOUBTFUL_IF_CHANGED = -0.25
+# The least evidence on which one of a few clouds is warned of.
 _DOUBTFUL = 0.01
+_DOUBTFUL_IF_CHANGED = -0.25  # if turning it would change its answer
+_DOUBTFUL_IF_UNSURE = -0.75  # if no class is likelier than all others together
 _NEVER_TURNED = 0.98  # the fraction of the training clouds whose evidence must not be clear
 _MOST_MISTAKEN = 0.35  # if more training clouds look better on their side, the pose tells nothing
 _OTHER_NUMBER = 0.05  # the relative change that makes another answer
@@ -217,11 +218,22 @@ class UpAxisCheck:
         is_known = not are_unknown[1]  # an object of another kind is no better on its side
         is_clear = is_known and evidence > self.poses.clear_evidence
         is_changed = is_clear or (is_known and is_nearer and differs)
-        least_evidence = _DOUBTFUL_IF_CHANGED if differs else _DOUBTFUL
-        is_doubtful = evidence > least_evidence and not are_unknown.all()
+        has_two_poses = not torch.equal(as_read, turned)  # a LAS file is read as z up anyway
+        may_be_turned = has_two_poses and not are_unknown.all()
+        is_doubtful = may_be_turned and evidence > _least_doubtful(outputs[0], differs)
         return _Finding(answers[1], is_nearer, is_clear, is_changed, is_doubtful)
 
     def _differ(self, first: np.ndarray, second: np.ndarray) -> bool:
         if self.gives_numbers:
             return not math.isclose(first.item(), second.item(), rel_tol=_OTHER_NUMBER)
         return bool(first.argmax() != second.argmax())
+
+
+def _least_doubtful(outputs: Tensor, differs: bool) -> float:
+    """The evidence on which a cloud with these logits, or this number, is warned of."""
+    probabilities = outputs.softmax(0)
+    if probabilities.max() < 0.5:
+        return _DOUBTFUL_IF_UNSURE
+    if differs:
+        return _DOUBTFUL_IF_CHANGED
+    return _DOUBTFUL

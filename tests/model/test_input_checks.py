@@ -3,6 +3,7 @@
 import csv
 import json
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,18 @@ def test_a_single_cloud_gets_the_answer_of_its_upright_pose(models, name):
             np.testing.assert_array_equal(model.answers(shape(seed)), upright)
         with pytest.warns(Point2VecWarning, match="the answer is for z up"):
             np.testing.assert_allclose(model.answers(z_up(shape(seed))), upright, atol=1e-2)
+
+
+def test_an_unsure_answer_is_warned_of_only_if_the_file_has_two_poses(models):
+    model = point2vec.load(models / "classes.safetensors")
+    torch.nn.init.zeros_(model.head.layers[0].weight)
+    torch.nn.init.zeros_(model.head.layers[0].bias)
+    model.seen = replace(model.seen, turned=model.seen.embeddings + np.float16(1e-3))
+    model.seen.poses._training_evidence = -torch.ones(2)  # as if the poses could be told
+    with pytest.warns(Point2VecWarning, match="The answer may be wrong"):
+        model.predict(shape(100))
+    with warnings.catch_warnings(action="error"):
+        model.predict(point2vec.Cloud(z_up(shape(100)), name="a.las"))
 
 
 def test_an_axis_that_the_user_has_named_is_obeyed(models):
