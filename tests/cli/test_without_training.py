@@ -172,7 +172,8 @@ def test_a_model_loads_from_the_hub(workdir, monkeypatch, capsys):
 
 
 def test_fit_on_all_takes_every_split(shapes, capsys):
-    shutil.copytree(shapes / "test", shapes / "val")
+    for label, name in enumerate(folders.CLASSES):
+        folders.write_cloud(shapes / "val" / name / "9.npy", folders.cloud(label, 9, 600))
     cli("probe", SMALL, shapes, "--fit_on_all", "-o", "c.safetensors")
     assert f"fitted on {len(list(shapes.rglob('*.npy')))} clouds" in capsys.readouterr().out
 
