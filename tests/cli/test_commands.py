@@ -32,7 +32,7 @@ def test_help_needs_no_torch():
         ("fit -c broken.yaml", "broken.yaml: is not readable YAML"),
         ("fit -c demo --model.encoder.dim wide", "model.encoder.dim"),
         ("fit -c demo --model.encoder.heads 5", "multiple of"),
-        ("fit -c demo --model.objective.name dino", "must be one of point2vec"),
+        ("fit -c demo --model.objective.name dinosaur", "must be one of point2vec"),
         ("fit -c pretrain", "point2vec fit -c demo"),
         ("fit -c demo --model typo.yaml", "model is a group"),
         ("fewshot model.ckpt data --seed_everything 3", "does not apply"),
