@@ -151,10 +151,10 @@ class Block(nn.Module):
 
 
 class Layers(NamedTuple):
-    """What an encoder's mixing step returns.
+    """What `Encoder.transform` returns: the final features, and those of every block.
 
-    A step that merges patches also says where its features lie, in the last two fields. A step that
-    leaves each token in its place need not, since `with_centres` fills them in.
+    An encoder that merges patches also says where its features lie, in the last two fields. One
+    that leaves each token in its place need not, since `with_centres` fills them in.
     """
 
     final: Tensor  # (B, T, dim): the last block's output under the final norm
@@ -221,6 +221,8 @@ class Transformer(nn.Module):
                 if index == 0 or self.position_every_block:
                     x = x + positions
                 if index == last and wanted is not None:
+                    # Nothing reads the other tokens' outputs. So in this last block only the wanted
+                    # tokens are queries, while all tokens are still keys and values.
                     context = x
                     x = take(x, wanted)
                 scales = drop_scales.get(index, ())

@@ -44,11 +44,14 @@ class Mask(NamedTuple):
     hidden: Tensor  # (B, P - V)
 
     def merge(self, *parts: Tensor) -> Tensor:
-        """Put the visible patches' rows, followed by the hidden ones', back in patch order."""
-        indices = torch.cat([self.visible, self.hidden], dim=1)
+        """Undo the split into visible and hidden patches, so that row i (of P) is patch i again.
+
+        Pass the visible rows (B, V, C) and the hidden rows (B, H, C), or both in one tensor.
+        """
         rows = torch.cat(parts, dim=1)
-        patch_order = indices.argsort(1)
-        return take(rows, patch_order)
+        patch_of_row = torch.cat([self.visible, self.hidden], dim=1)
+        row_of_patch = patch_of_row.argsort(1)  # the inverse permutation
+        return take(rows, row_of_patch)
 
 
 def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
@@ -56,7 +59,8 @@ def draw_mask(centres: Tensor, config: MaskConfig) -> Mask:
     batch_size, num_patches, _ = centres.shape
     config.check(num_patches)
 
-    # Sort the patches so that the visible ones come first.
+    # Sort the patches so that the visible ones come first. Sorting noise shuffles them, and the
+    # block masks take the first patches of that shuffle as the seeds of their blocks.
     noise = torch.rand(batch_size, num_patches, device=centres.device)
     order = noise.argsort(1)
     if config.kind == "block":
@@ -98,7 +102,8 @@ class DecoderConfig:
 class Decoder(nn.Module):
     """Predicts the hidden patches' features from those of the visible ones.
 
-    It embeds positions that are not as wide as its features, such as plain centres.
+    It normally uses the encoder's position embeddings as they are. If those have another width
+    than its features, as plain centres do, an MLP of its own maps them to that width.
     """
 
     def __init__(

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from point2vec.data.augmentation import AugmentConfig
 from point2vec.nn.encoder import Encoder, Patches, decoder_sizes, final_at_patches, pool
 from point2vec.nn.fast.layers import Linear
+from point2vec.nn.transformer import Layers
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.contrastive import Bootstrap
 from point2vec.objectives.damaged_view import DamagedViewConfig, damaged_view_loss
@@ -38,7 +39,7 @@ class Point2VecConfig(ObjectiveConfig):
     global_weight: float = 0.0
     """Weight of BYOL's loss between the pooled visible patches and the teacher's pooled whole."""
     global_temperature: float | None = None
-    """Makes that loss contrastive: a cloud must be told from the batch's others."""
+    """If set, each cloud must also be told apart from the others in its batch."""
     crop: DamagedViewConfig = field(default_factory=DamagedViewConfig)
 
     def __post_init__(self) -> None:
@@ -74,7 +75,7 @@ class Point2Vec(Objective):
         self.regressor = Linear(dim, self.targets.width)
         self.teacher = Teacher(encoder.transformer)
 
-        # Two optional losses on whole clouds, which the paper does not have.
+        # The paper has no losses on whole clouds. `Bootstrap` holds the heads of the global loss.
         self.bootstrap = None
         if config.global_weight:
             self.bootstrap = Bootstrap(dim, config.global_temperature)
@@ -92,6 +93,7 @@ class Point2Vec(Objective):
     def forward_loss(
         self, encoder: Encoder, patches: Patches, mask: Mask, damaged_points: Tensor | None = None
     ) -> Outcome:
+        """One step of the method, for these patches and this mask."""
         tokens = self._tokenize(encoder, patches, mask)
         positions = encoder.positions(patches.centres)
         inputs = Inputs(tokens, positions, patches.centres)
@@ -100,18 +102,11 @@ class Point2Vec(Objective):
         predictions, student_features = self.forward_student(encoder, inputs, mask)
         loss = self.targets.loss(predictions, targets)
 
+        # The paper's loss ends here. These two terms are off by default.
         if self.bootstrap is not None:
-            student_embeddings = pool(student_features)
-            teacher_embeddings = pool(teacher_features)
-            global_loss = self.bootstrap(student_embeddings, teacher_embeddings)
-            loss = loss + self.config.global_weight * global_loss
+            loss = loss + self._global_loss(self.bootstrap, student_features, teacher_features)
         if damaged_points is not None:
-            crop = self.config.crop
-            with torch.no_grad():  # from the student, since the teacher's embeddings lag behind
-                whole_features = encoder.transform(tokens, positions).final
-                embeddings = pool(whole_features)
-            crop_loss = damaged_view_loss(encoder, damaged_points, embeddings, crop)
-            loss = loss + crop.weight * crop_loss
+            loss = loss + self._crop_loss(encoder, inputs, damaged_points)
         return Outcome(loss, predictions, targets)
 
     def forward_teacher(self, inputs: Inputs, mask: Mask) -> tuple[Tensor, Tensor]:
@@ -131,11 +126,7 @@ class Point2Vec(Objective):
         visible_positions = take(positions, mask.visible)
         layers = encoder.transform(visible_tokens, visible_positions)
 
-        features = layers.final  # (M * B, V, dim)
-        if layers.centres is not None:  # the encoder has merged patches
-            centres = self._repeat_for_masks(inputs.centres)
-            visible_centres = take(centres, mask.visible)
-            features = final_at_patches(layers, visible_centres)
+        features = self._visible_features(layers, inputs, mask)
         decoded = self.decoder(features, positions, mask)
         predictions = self.regressor(decoded)
         return predictions, layers.final
@@ -153,14 +144,48 @@ class Point2Vec(Objective):
         return [augment]
 
     def _tokenize(self, encoder: Encoder, patches: Patches, mask: Mask) -> Tensor:
-        """A token for every patch. Those that only the teacher reads get no gradient."""
+        """A token (B, P, dim) for every patch.
+
+        With one mask, only the teacher reads the hidden patches, so their gradient is skipped to
+        save time. With several masks, any patch may be visible in one, so all keep their gradient.
+        """
         if self.config.masks_per_cloud > 1:
             return encoder.tokenize(patches)
         tokens = encoder.tokens_at(patches, mask.visible, detached=mask.hidden)
         return mask.merge(tokens)
 
+    def _visible_features(self, layers: Layers, inputs: Inputs, mask: Mask) -> Tensor:
+        """The student's feature (M * B, V, dim) for each visible patch.
+
+        If the encoder has merged patches, its fewer features are interpolated back to them.
+        """
+        has_merged_patches = layers.centres is not None
+        if not has_merged_patches:
+            return layers.final
+        centres = self._repeat_for_masks(inputs.centres)
+        visible_centres = take(centres, mask.visible)
+        return final_at_patches(layers, visible_centres)
+
+    def _global_loss(
+        self, bootstrap: Bootstrap, student_features: Tensor, teacher_features: Tensor
+    ) -> Tensor:
+        """The weighted loss between the student's and the teacher's embeddings of each cloud."""
+        student_embeddings = pool(student_features)
+        teacher_embeddings = pool(teacher_features)
+        loss = bootstrap(student_embeddings, teacher_embeddings)
+        return self.config.global_weight * loss
+
+    def _crop_loss(self, encoder: Encoder, inputs: Inputs, damaged_points: Tensor) -> Tensor:
+        """The weighted loss of matching each damaged copy to its original."""
+        crop = self.config.crop
+        with torch.no_grad():  # from the student, since the teacher's embeddings lag behind
+            whole_features = encoder.transform(inputs.tokens, inputs.positions).final
+            embeddings = pool(whole_features)
+        loss = damaged_view_loss(encoder, damaged_points, embeddings, crop)
+        return crop.weight * loss
+
     def _repeat_for_masks(self, x: Tensor) -> Tensor:
-        """(B, P, C) -> (M * B, P, C)."""
+        """One copy of the batch for each mask: (B, P, C) -> (M * B, P, C)."""
         num_masks = self.config.masks_per_cloud
         if num_masks == 1:
             return x

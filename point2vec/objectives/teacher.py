@@ -40,7 +40,7 @@ class Teacher(nn.Module):
         super().__init__()
         self.average = copy.deepcopy(student)
         self.average.requires_grad_(False)
-        self.train()
+        self.train()  # turns dropout off, as `train` below explains
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -101,10 +101,10 @@ class Targets(nn.Module):
         )
         widths = [all_widths[layer] for layer in self.layers]
         self.width = joined_width(widths)
-        self.averages_layers = self.width == widths[0]
+        self.averages_layers = self.width == widths[0]  # false if the layers differ in width
 
     def forward(self, teacher: Layers, patch_centres: Tensor) -> Tensor:
-        """A target (B, P, width) for every patch."""
+        """A target (B, P, width) for every patch: normalise each layer, average, and normalise."""
         teacher = teacher.with_centres(patch_centres)
         outputs = teacher.blocks
         if self.config.part == "mlp":
@@ -114,14 +114,15 @@ class Targets(nn.Module):
         for layer in self.layers:
             output = outputs[layer].float()
             centres = teacher.block_centres[layer]
-            output = interpolate(centres, output, patch_centres)  # if patches were merged
+            # This changes nothing, unless the encoder has merged patches into fewer features.
+            output = interpolate(centres, output, patch_centres)
             output = normalise(output.float(), self.config.layer_norm)
             normed.append(output)
 
         if self.averages_layers:
             first, *others = normed
             targets = sum(others, first) / len(normed)
-        else:
+        else:  # layers of different widths cannot be averaged
             targets = torch.cat(normed, dim=-1)
         return normalise(targets, self.config.norm)
 
