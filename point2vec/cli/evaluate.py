@@ -90,9 +90,14 @@ def evaluate(cli: CLI, corruptions: Corruptions | None = None) -> None:
         cli.save_config(trainer, folder)
         getattr(trainer, command)(task, datamodule=data, verbose=False)
         metrics = evaluation_metrics(trainer.callback_metrics)
+        for name, value in trainer.callback_metrics.items():  # of a user's own step
+            metrics.setdefault(name, value.item())
+        if not metrics:
+            ranks.say(f"`{command}` has logged no metric.")
         if not trainer.is_global_zero or not metrics:
             return
-        task.write_details(folder, clouds)
+        if task.results:
+            task.write_details(folder, clouds)
         results = _report(task, data, split, metrics)
         results["checkpoint"] = str(checkpoint.path.absolute())
         if corruptions:
@@ -149,8 +154,9 @@ def _report(
         digest = data.splits.digest
         has_intervals = not data.splits.is_benchmark
     scores = describe(metrics, count if has_intervals else 0)
-    print(f"On {count:,} {split} {task.evaluates}: {scores}")
-    classes = task.class_table()
+    scored = f"{count:,} {split} {task.evaluates}" if count else split
+    print(f"On {scored}: {scores}")
+    classes = task.class_table() if count else []
     if classes:
         print(aligned(as_percentages(classes)))
     return {"split": split, **metrics, "data": digest}

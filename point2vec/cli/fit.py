@@ -10,15 +10,16 @@ from point2vec.cli.run_record import RunRecord
 from point2vec.model.loading import ModelFile
 from point2vec.train import ranks
 from point2vec.train.callbacks import Validations
+from point2vec.train.config_keys import STOCK_CLASSES
 from point2vec.train.datamodule import DataModule
 from point2vec.train.loggers import CsvLog
 from point2vec.train.logging import describe
 from point2vec.train.saver import Saver
 from point2vec.train.settings import Settings
 from point2vec.train.tasks import Task
-from point2vec.utils.errors import require
+from point2vec.utils.errors import require, warn
 from point2vec.utils.files import write_json
-from point2vec.utils.settings import Flat
+from point2vec.utils.settings import Flat, is_under
 
 
 def run_fit(arguments: list[str]) -> None:
@@ -53,7 +54,7 @@ def fit(cli: CLI) -> None:
         if cli.config.trainer.enable_checkpointing is not False:
             callbacks.append(saver)
         trainer = cli.instantiate_trainer(folder, callbacks, seed)
-        if isinstance(data, DataModule):
+        if isinstance(data, DataModule) and data.makes_loader("train"):
             record.plan_ahead(trainer, task, data)
 
         has_finished_training = record.has_finished_training()
@@ -109,10 +110,18 @@ class Announce(Callback):
         if frozen != "all" and frozen * plan.steps_per_epoch >= plan.total_steps:
             ranks.say(f"The transformer stays frozen: the run ends within {frozen} epochs.")
         stock_classes = self._settings.stock_classes()
-        if stock_classes["optimizer"] is not None:
+        if not task.uses_optimizer_settings:
+            self._refuse_optimizer_flags(task)
+        elif stock_classes["optimizer"] is not None:
             ranks.say("--optimizer takes the place of model.optimizer's rate, decay and schedule.")
         elif stock_classes["lr_scheduler"] is not None:
             ranks.say("--lr_scheduler takes the place of model.optimizer's warm-up and cosine.")
+
+        rate = self._settings.model_config.optimizer.lr
+        if task.uses_optimizer_settings and task.config.optimizer.lr != rate:
+            warn(
+                f"model.optimizer.lr {rate:g} has no effect: the task sets `self.lr` to {task.lr}."
+            )
 
         batch_size = self._record.fact("global_batch_size")
         if batch_size is None and self._settings.checkpoint is not None:
@@ -124,6 +133,15 @@ class Announce(Callback):
         hardware = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
         ranks.say(f"{length}, on {hardware} in {trainer.precision}. Writing to {self._folder}")
 
+    def _refuse_optimizer_flags(self, task: Task[Any]) -> None:
+        groups = ("model.optimizer", *STOCK_CLASSES)
+        flags = [key for key in self._settings.layers.flag_keys if is_under(key, groups)]
+        require(
+            not flags,
+            f"{', '.join(flags)} would have no effect: {type(task).__name__} has its own "
+            "configure_optimizers.",
+        )
+
 
 def _report(
     task: Task[Any], data: LightningDataModule, last: Flat, best: Flat, folder: Path
@@ -131,7 +149,7 @@ def _report(
     split = "val"
     digest = evaluated = None
     clouds = len(task.results)  # for the intervals, which a benchmark goes without
-    if isinstance(data, DataModule):
+    if isinstance(data, DataModule) and data.makes_loader("val"):
         splits = data.splits
         split = "test" if splits.val is None else "val"
         digest = splits.digest
@@ -142,7 +160,7 @@ def _report(
     if best:
         results[f"best_on_{split}"] = best
     write_json(folder / "results.json", results)
-    if not task.results:  # only the probes were scored
+    if not task.results:  # only the probes were scored, or the task validates in its own way
         print(f"At the end: {describe(last)}")
         return
     task.write_details(folder, evaluated)

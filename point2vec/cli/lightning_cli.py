@@ -84,6 +84,8 @@ class CLI(LightningCLI):
         """Read and check our DataModule's files now, before any other rank starts."""
         if not isinstance(data, DataModule):
             return
+        if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+            data.prepare_data()  # in which a subclass may fetch the files
         checkpoint = self.settings.checkpoint
         classes = checkpoint.manifest.scene_classes if checkpoint else None
         data.open(self.settings.preprocessing, classes, is_new=checkpoint is None)

@@ -141,11 +141,12 @@ class Classes:
 
 def data_parameters(data: type) -> set[str]:
     """The settings that a DataModule's constructor takes."""
-    names = set(constructor_parameters(data))
-    reaches_ours = issubclass(data, DataModule) and names.issuperset(NOT_SETTINGS_OF_DATA)
-    if reaches_ours:
-        return names.difference(NOT_SETTINGS_OF_DATA) | _DATA_SETTINGS
-    return names
+    parameters = constructor_parameters(data)
+    ours = constructor_parameters(DataModule)
+    inherited = {name for name in ours if parameters.get(name) == ours[name]}
+    if issubclass(data, DataModule) and inherited:  # so it passes **kwargs on to ours
+        return parameters.keys() - inherited | _DATA_SETTINGS
+    return set(parameters)
 
 
 def names_under(settings: Flat, group: str) -> set[str]:

@@ -43,6 +43,13 @@ def read_named_config(name: str) -> Flat:
         raise UserError(f"{path}: {error}") from error
 
 
+def is_shipped(name: str) -> bool:
+    """Of a config that has been read."""
+    path = Path(name).expanduser()
+    shipped = [file.resolve() for file in shipped_configs().values()]
+    return not path.is_file() or path.resolve() in shipped
+
+
 def _shipped_config(name: str) -> Path:
     shipped = shipped_configs()
     as_in_a_clone = re.fullmatch(r"configs/(.*)\.yaml", name)

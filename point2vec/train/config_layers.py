@@ -15,8 +15,14 @@ from typing import Any
 
 from point2vec.model.loading import ModelFile, read_model_file, shipped_models
 from point2vec.nn.encoder import DROPOUTS, ENCODERS
-from point2vec.train.config_classes import Classes, data_parameters
-from point2vec.train.config_files import parse_config, read_named_config
+from point2vec.train.config_classes import (
+    SETTINGS_FOR_ANY_DATA,
+    Classes,
+    data_parameters,
+    names_under,
+    without_settings,
+)
+from point2vec.train.config_files import is_shipped, parse_config, read_named_config
 from point2vec.train.config_keys import (
     CLASS_KEYS,
     DATA_CLASS,
@@ -27,6 +33,7 @@ from point2vec.train.config_keys import (
     short_key,
 )
 from point2vec.train.config_recall import recall
+from point2vec.train.datamodule import DataModule
 from point2vec.train.ranks import is_main_process, job_tag, requeued_checkpoint
 from point2vec.train.trainer import DEFAULTS
 from point2vec.utils.errors import UserError, require, warn
@@ -57,8 +64,8 @@ def gather_layers(command: str, arguments: list[str], classes: Classes) -> Layer
     """`command` is one of ours, or "script" for the settings that a program gives."""
     arguments = [_with_short_key(argument) for argument in arguments]
     config_names, early_flags, flags = _early_flags(arguments)
-    files = _read_files(command, config_names, classes)
     classes.admit(early_flags)
+    files = _read_files(command, config_names, early_flags, classes)
 
     requeued = _requeued_run(command, arguments, files | early_flags)
     early_flags |= _resolved_paths(command, files | early_flags, requeued)
@@ -133,18 +140,25 @@ def _early_flags(arguments: list[str]) -> tuple[list[str], Flat, list[str]]:
     return config_names, early_flags, other_flags
 
 
-def _read_files(command: str, config_names: list[str], classes: Classes) -> Flat:
+def _read_files(command: str, config_names: list[str], early_flags: Flat, classes: Classes) -> Flat:
     """The config files in order, above the environment as in any LightningCLI."""
     variables = _environment(command, os.environ)
-    layers = [read_named_config(name) for name in config_names]
+    layers = [(variables, False)]  # each with whether it ships with point2vec
+    layers += [(read_named_config(name), is_shipped(name)) for name in config_names]
     if "config" in variables:
-        layers = [read_named_config(variables.pop("config")), variables, *layers]
-    else:
-        layers = [variables, *layers]
+        name = variables.pop("config")
+        layers.insert(0, (read_named_config(name), is_shipped(name)))
+    chosen: Flat = {}
+    for layer, _ in layers:
+        classes.admit(layer)
+        chosen |= layer
+    has_our_data = issubclass(classes.data_of(chosen | early_flags), DataModule)
 
     files: Flat = {}
-    for layer in layers:
-        classes.admit(layer)
+    for layer, ships in layers:
+        if ships and not has_our_data:  # our `data_dir` must not replace the class's own default
+            ours_alone = names_under(layer, "data") - set(SETTINGS_FOR_ANY_DATA)
+            layer = without_settings(layer, "data", ours_alone)
         files = classes.overlay(files, layer)
     for key, value in variables.items():
         if files.get(key) != value:

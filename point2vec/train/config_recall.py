@@ -1,6 +1,7 @@
 """The settings that a checkpoint remembers. They are data, and never cause an import."""
 
 import inspect
+import re
 import shlex
 import sys
 from collections.abc import Collection
@@ -13,6 +14,8 @@ from point2vec.utils.errors import UserError, require
 from point2vec.utils.settings import CLASSES, Flat, constructor_parameters, is_plain_type, is_under
 
 _NEVER_IMPORTS = "a file never makes point2vec import anything"
+_CLASS_WORDS = {"class_path", "init_args", "dict_kwargs"}  # in a key, they choose a class
+_MAY_HOLD_A_MAPPING = re.compile(r"[{\[]|[:?](\s|$)")  # when text is read as YAML
 
 
 def recall(
@@ -37,6 +40,8 @@ def recall(
         settings = _with_users_class(checkpoint, settings, group, chosen, named_again, classes)
     for key, value in settings.items():
         is_plain = _are_class_codes(value) if key == CLASSES else _is_plain(value)
+        if key not in CLASS_KEYS.values() and not _CLASS_WORDS.isdisjoint(key.split(".")):
+            is_plain = False  # the parser would put such keys together again
         require(
             is_plain or key in STOCK_CLASSES,
             f"{checkpoint.path}: is damaged: its setting {key} is not a plain value.",
@@ -94,7 +99,7 @@ def _could_import(parameter: inspect.Parameter, value: Any) -> bool:
         return isinstance(value, dict)
     if parameter.annotation is parameter.empty:
         is_text = isinstance(parameter.default, str) or parameter.default in (None, parameter.empty)
-        return not is_text or any(mark in value for mark in "{[:")
+        return not is_text or bool(_MAY_HOLD_A_MAPPING.search(value))
     return not is_plain_type(parameter.annotation)
 
 

@@ -195,6 +195,11 @@ class DataModule(LightningDataModule):
         assert stage is not None
         self.serve(as_task(self.trainer.lightning_module), stage.value)
 
+    def makes_loader(self, stage: str) -> bool:
+        """False where a subclass has written that loader itself."""
+        method = f"{stage}_dataloader"
+        return getattr(type(self), method) is getattr(DataModule, method)
+
     def batch_size(self, trainer: Trainer) -> int:
         """Clouds a training batch on each device."""
         if self.config.batch_size is not None:
@@ -320,7 +325,7 @@ def evaluation_loader(
 
 def has_validation_data(trainer: Trainer) -> bool:
     data = getattr(trainer, "datamodule", None)
-    if isinstance(data, DataModule):
+    if isinstance(data, DataModule) and data.makes_loader("val"):
         return data.splits.held_out("val") is not None
     return has_validation_loader(trainer)
 

@@ -15,7 +15,7 @@ from point2vec.evaluation.metrics import interval
 from point2vec.train import ranks
 from point2vec.utils.errors import require
 
-EVALUATION_PREFIXES = ("val_", "test_", "probe_")
+EVALUATION_PREFIXES = ("val_", "test_", "probe_", "val/", "test/")
 _SHOWN_IN_THE_BAR = ("val_loss", "val_acc", "val_instance_miou", "val_miou")
 T = TypeVar("T")
 

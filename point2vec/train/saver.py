@@ -129,25 +129,32 @@ class Saver(Checkpoint, EvaluationListener):
             self.consider(trainer, row)
 
     def consider(self, trainer: Trainer, validation: dict[str, float]) -> None:
-        """Keep the present state as the best one, if it is."""
-        if self.monitor is None or not trainer.is_global_zero:
+        """Keep the present state as the best one, if it is. Every rank must call this."""
+        if self.monitor is None:
             return
-        require(self.monitor in validation, f"Saver: validation logs no {self.monitor}.")
+        require(
+            self.monitor in validation,
+            f"Saver: validation logs no {self.monitor}. A task that validates in its own way must "
+            "call super() there, or set its `best_by` to a metric that it logs, or to None.",
+        )
         score = score_of(validation, self.monitor, self.mode)
-        if not score > score_of(self.best, self.monitor, self.mode):
-            return
+        is_best = trainer.is_global_zero and score > score_of(self.best, self.monitor, self.mode)
         is_saved = validation["step"] == self._last_step
-        if is_saved and self._holder and self._has_saved_buffers(trainer):
+        if is_best and is_saved and self._holder and self._has_saved_buffers(trainer):
             self._keep_best(validation, self._holder)
+            is_best = False
+        if not ranks.largest(is_best):
             return
-        self.best = validation
         task = trainer.lightning_module
         with ExitStack() as stack:
             if isinstance(task, _EmbedsOnSaving):  # a better epoch may come before it is written
                 stack.enter_context(task.postponing_embeddings())
-            self._waiting_best = _copy_to_cpu(checkpoint_of(trainer))
-        if is_saved:  # so no further save need come
-            self._write_waiting_best(trainer)
+            checkpoint = checkpoint_of(trainer)
+        if trainer.is_global_zero:
+            self.best = validation
+            self._waiting_best = _copy_to_cpu(checkpoint)
+            if is_saved:  # so no further save need come
+                self._write_waiting_best(trainer)
 
     def _has_saved_buffers(self, trainer: Trainer) -> bool:
         """A validation may have changed a buffer since the save, such as a scene head's shift."""
@@ -165,11 +172,12 @@ class Saver(Checkpoint, EvaluationListener):
         """Every rank must call this equally often."""
         if trainer.global_step == self._last_step:
             return
+        checkpoint = checkpoint_of(trainer)  # on all ranks, which may have to gather its state
         if trainer.is_global_zero:
             is_best = self.best.get("step") == trainer.global_step
             if not is_best:
                 self._write_waiting_best(trainer)
-            write_checkpoint(checkpoint_of(trainer), self.last)
+            write_checkpoint(checkpoint, self.last)
             self._saved_buffers = [buffer.clone() for buffer in trainer.lightning_module.buffers()]
             if is_best:
                 self._keep_best(self.best, self.last)

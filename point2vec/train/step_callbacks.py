@@ -31,7 +31,8 @@ _CPU = torch.device("cpu")
 class UpdateTeachers(Callback):
     """The exponential moving average: each teacher follows its student after every optimizer step.
 
-    The count of updates stays on the task, so that a loaded task goes on where it was.
+    The update is a hook of the optimizer. The count of updates stays on the task, so that a loaded
+    task goes on where it was.
     """
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:

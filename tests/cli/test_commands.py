@@ -34,7 +34,7 @@ def test_help_needs_no_torch():
         ("fit -c demo --model.encoder.heads 5", "multiple of"),
         ("fit -c demo --model.objective.name dinosaur", "must be one of point2vec"),
         ("fit -c pretrain", "point2vec fit -c demo"),
-        ("fit -c demo --model typo.yaml", "model is a group"),
+        ("fit -c demo --model typo.yaml", "typo.yaml cannot be imported"),
         ("fewshot model.ckpt data --seed_everything 3", "does not apply"),
         ("test -c finetune", "needs --ckpt_path"),
         ("probe model.ckpt data --jsno out", "Did you mean --json?"),

@@ -1,6 +1,7 @@
 """A user's own tasks and DataModules, beside those in examples/."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 import point2vec
-from tests.support.scripts import loader, ragged
+from tests.support import folders
+from tests.support.scripts import labelled, loader, ragged
 
 
 class Stream(IterableDataset):
@@ -70,3 +72,57 @@ class WithoutKwargs(point2vec.Pretrain):
 class WithoutOurCallbacks(point2vec.Pretrain):
     def configure_callbacks(self):
         return []
+
+
+class WithoutOurSaving(point2vec.Pretrain):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = 1
+
+
+class WithSgd(point2vec.Pretrain):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Gathering(point2vec.Classify):
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["ranks"] = self.all_gather(torch.tensor(self.global_rank)).tolist()
+
+
+class OwnValidation(point2vec.Classify):
+    best_by = None
+
+    def validation_step(self, batch, batch_idx):
+        self.log("mine", float(len(batch.points)), batch_size=1)
+
+
+class Ordinary(pl.LightningDataModule):
+    """As people write them: untyped, with saved hyperparameters, a `setup` and a hook."""
+
+    def __init__(self, data_dir="s3://mine", cache: Path = Path("cache")):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def setup(self, stage):
+        self.class_names = ["a", "b", "c"]
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch
+
+    def train_dataloader(self):
+        return loader(labelled(8))
+
+    val_dataloader = train_dataloader
+
+
+class Fetching(point2vec.DataModule):
+    def __init__(self, seed: int = 1, **settings):
+        super().__init__(**settings)
+
+    def prepare_data(self):
+        if not self.config.exists:
+            folders.own_folder(self.config.root)
+
+    def train_dataloader(self):
+        return loader(ragged(12))

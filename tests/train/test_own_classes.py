@@ -152,6 +152,8 @@ def test_a_flag_may_be_written_as_lightning_does(flags):
         (["--model", f"{OURS}.WithoutKwargs"], "must take **kwargs"),
         (["--model", "Classify", "--task", "classify"], "model.objective.name is not an option"),
         (["--model", f"{OURS}.WithoutOurCallbacks"], "super().configure_callbacks()"),
+        (["--model", f"{OURS}.WithoutOurSaving"], "must call super().on_save_checkpoint"),
+        (["--model", f"{OURS}.WithSgd", "--model.optimizer.lr", 1], "own configure_optimizers"),
         (["--data", "torch.nn.Linear"], "not a subclass of LightningDataModule"),
         (["--data", "my/folder"], "A folder goes in data.data_dir"),
         (["--data", "nowhere.Data"], "cannot be imported"),
@@ -183,6 +185,8 @@ def test_their_arguments_are_flags_with_help(capsys):
         ("model.activation", "stranger.Thing"),
         ("model.activation", {"class_path": "stranger.Thing"}),
         ("model.activation.class_path", "stranger.Thing"),
+        ("model.note.class_path", "stranger.Thing"),
+        ("model.note", "class_path: stranger.Thing"),
         ("model.reduce", "stranger.Thing"),
         ("model.note", '{"class_path": "stranger.Thing"}'),
         ("model.init_args.reduce", "stranger.Thing"),
@@ -227,3 +231,33 @@ def test_a_stock_trainers_checkpoint_keeps_saved_hyperparameters(workdir):
     trainer.save_checkpoint("a.ckpt")
     assert "hyper_parameters" not in torch.load("a.ckpt", weights_only=True)
     assert own_classes.WithObjects.load_from_checkpoint("a.ckpt").hparams.note == "kept"
+
+
+@pytest.mark.slow
+def test_an_ordinary_datamodule_keeps_its_defaults_and_its_run_can_be_opened(workdir, capsys):
+    flags = "--model", f"{OURS}.OwnValidation", "--data", f"{OURS}.Ordinary"
+    assert parsed("fit", ["-c", "demo", *flags[2:]]).data_arguments()["data_dir"] == "s3://mine"
+    fit("runs", "finetune", *flags)
+    assert point2vec.load("runs").class_names == ["a", "b", "c"]
+    cli("validate", "--ckpt_path", "last", *flags)
+    assert "On val: mine 4.0000" in capsys.readouterr().out
+
+
+def test_a_subclass_may_fetch_its_files_and_write_its_own_loader(workdir):
+    flags = "--data", f"{OURS}.Fetching", "--data.data_dir", "fetched", "--data.seed", 3
+    run = json.loads(fit("runs", "pretrain", *flags).checkpoint["point2vec_run"])
+    assert (run["total_steps"], run["settings"]["data.seed"]) == (6, 3)
+
+
+def test_an_encoder_that_was_frozen_before_the_classes_were_known_stays_so():
+    encoder = parsed("fit", ["-c", TINY]).model_config.encoder
+    task = point2vec.Classify(num_points=64, encoder=encoder)
+    before = task.encoder.requires_grad_(False).position.fc1.weight.clone()
+    stock_trainer(max_epochs=1).fit(task, datamodule=own_classes.Ordinary())
+    assert task.encoder.position.fc1.weight.equal(before)
+
+
+@pytest.mark.slow
+def test_a_save_may_gather_from_all_ranks(tmp_path):
+    run = fit_on(2, tmp_path / "runs", "finetune", "--model", f"{OURS}.Gathering")
+    assert run.checkpoint["ranks"] == [0, 1]

@@ -35,6 +35,7 @@ from point2vec.utils.display import Rows
 from point2vec.utils.errors import require
 
 Result = TypeVar("Result")
+_ONE_LOADER = "A task evaluates on one loader. Join your data sets into one."
 
 # For a user's own LightningCLI: these settings take a `class_path`, but never from a checkpoint.
 set_parsing_settings(
@@ -51,6 +52,7 @@ class Task(BuildableTask, Generic[Result]):
     evaluates = "clouds"
     compares_clouds = False  # True where BatchNorm runs over whole clouds, and so needs two
     teacher_key = ""  # the setting that holds the teachers' decay
+    uses_optimizer_settings = False  # until our `configure_optimizers` has run
     plan: Plan
 
     def __init__(self, **settings: Any) -> None:
@@ -98,6 +100,11 @@ class Task(BuildableTask, Generic[Result]):
         if is_from_a_loader and not self.trainer.predicting:
             self.check_labels(batch)
         return batch
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        if isinstance(batch, list):  # a DataModule's own hook has taken the place of ours
+            batch = self.on_before_batch_transfer(batch)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def as_batch(self, batch: Any) -> Batch:
         if self.device.type == "cpu":
@@ -154,6 +161,7 @@ class Task(BuildableTask, Generic[Result]):
         return [CheckBatches(), UpdateTeachers(), LogMeans()]
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        self.uses_optimizer_settings = True
         apart = set(self.encoder.parameters())
         for module in self.modules():
             if isinstance(module, Teacher):
@@ -234,7 +242,8 @@ class Task(BuildableTask, Generic[Result]):
     def on_validation_start(self) -> None:
         self.share_buffers()
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        require(dataloader_idx == 0, _ONE_LOADER)
         if batch.indices == []:  # it only keeps this rank in step with the others
             return
         seed = batch.indices[0] if batch.indices else batch_idx
@@ -244,7 +253,8 @@ class Task(BuildableTask, Generic[Result]):
             results = self.evaluate(batch, seed)
         self._cloud_results.add(self.trainer, batch.indices, results)
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        require(dataloader_idx == 0, _ONE_LOADER)
         self.validation_step(batch, batch_idx)
 
     def on_validation_epoch_end(self) -> None:
@@ -255,6 +265,8 @@ class Task(BuildableTask, Generic[Result]):
 
     def _log_evaluation(self, stage: str) -> None:
         self.results = self._cloud_results.gather(self.trainer)
+        if not self.results:  # a user's own step has logged what it wants
+            return
         metrics = self.summarise(self.results)
         log_agreed(self, {f"{stage}_{name}": value for name, value in metrics.items()})
 

@@ -1,5 +1,6 @@
 """How a task is built from its arguments, from configs or from a checkpoint, and what it stores."""
 
+import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -11,9 +12,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 from lightning_fabric.utilities.data import AttributeDict
-from pytorch_lightning import LightningModule
+from pytorch_lightning import LightningDataModule, LightningModule
 from torch import nn
 
+from point2vec.cloud import count_columns
 from point2vec.data.augmentation import AUGMENTATIONS, Augmentation, AugmentConfig
 from point2vec.data.config import with_rest
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
@@ -87,7 +89,8 @@ class BuildableTask(LightningModule):
         super().__init__()
         log_hyperparameters(self)
         encoder = ENCODERS.named(encoder)
-        self.awaits_data = _blueprint is None
+        _require_our_hooks(type(self))
+        self.awaits_data = _blueprint is None or _blueprint.awaits_labels
         if _blueprint is None:
             pretrained = _read_pretrained(pretrained_ckpt_path, encoder)
             if pretrained is not None:
@@ -156,53 +159,66 @@ class BuildableTask(LightningModule):
         return False
 
     def build(self) -> None:
-        blueprint = self.blueprint
-        if self.lacks_labels:
-            self.manifest = Manifest("pretrain", self.config.encoder, blueprint.preprocessing)
-            self.encoder, self.head = self.manifest.build()
-            if blueprint.pretrained is not None:
-                self._load_encoder(blueprint.pretrained)
-        else:
-            class_names, parts = self.labels_to_learn(blueprint)
-            head = getattr(self.config, "head", None)
-            self.manifest = Manifest(
-                self.name,
-                self.config.encoder,
-                blueprint.preprocessing,
-                head,
-                class_names,
-                parts,
-                blueprint.layers,
-            )
-            self.encoder, self.head = self.manifest.build()
+        pretrained = self.blueprint.pretrained
+        self.manifest = self._manifest()
+        self.encoder, self.head = self.manifest.build()
+        if not self.lacks_labels:
             self.build_extras()
-            if blueprint.pretrained is not None:
-                self.start_from(blueprint.pretrained)
-                self.copy_students()
+        if pretrained is not None:
+            self._load_encoder(pretrained)
+        self._finish_building()
+
+    def _manifest(self) -> Manifest:
+        blueprint = self.blueprint
+        encoder = self.config.encoder
+        if self.lacks_labels:
+            return Manifest("pretrain", encoder, blueprint.preprocessing)
+        class_names, parts = self.labels_to_learn(blueprint)
+        head = getattr(self.config, "head", None)
+        return Manifest(
+            self.name, encoder, blueprint.preprocessing, head, class_names, parts, blueprint.layers
+        )
+
+    def _finish_building(self) -> None:
+        pretrained = self.blueprint.pretrained
+        if pretrained is not None and not self.lacks_labels:
+            self.start_from(pretrained)
+            self.copy_students()
         if not self.awaits_data:
-            self.blueprint = replace(blueprint, pretrained=None)  # or it would stay in memory
+            self.blueprint = replace(self.blueprint, pretrained=None)  # or it would stay in memory
         self.hparams.update(self._config_as_dict())
 
     def adapt_to_data(self, preprocessing: Preprocessing, labels: Labels) -> None:
-        """For a task that was constructed before its data was known. Its encoder's weights stay."""
-        class_names, parts = labels
-        must_rebuild = self.lacks_labels or preprocessing.channels != self.preprocessing.channels
-        must_rebuild |= preprocessing.voxel_size != self.preprocessing.voxel_size
+        """For a task that was constructed before its data was known. It keeps its encoder."""
+        earlier = self.preprocessing
+        lacked_labels = self.lacks_labels
         self.awaits_data = False
-        if not must_rebuild:
-            self.manifest = replace(self.manifest, preprocessing=preprocessing)
-            self.blueprint = replace(self.blueprint, preprocessing=preprocessing, pretrained=None)
-            return
-        earlier = self._as_file()
-        self.blueprint = replace(
-            self.blueprint, preprocessing=preprocessing, class_names=class_names, parts=parts
-        )
-        self.build()
-        self._load_encoder(earlier)
-        self.copy_students()
+        self.blueprint = replace(self.blueprint, preprocessing=preprocessing)
+        if lacked_labels:
+            class_names, parts = labels
+            self.blueprint = replace(self.blueprint, class_names=class_names, parts=parts)
+        self.manifest = self._manifest()
+
+        columns = count_columns(preprocessing.channels)
+        new_columns = columns - count_columns(earlier.channels)
+        if new_columns:
+            self._widen_encoder(new_columns)
+        if lacked_labels or new_columns:
+            _, self.head = self.manifest.build()
+            self.build_extras()
+        else:  # all weights stay as they are
+            self.blueprint = replace(self.blueprint, pretrained=None)
+        self._finish_building()
+
+    def _widen_encoder(self, new_columns: int) -> None:
+        weights = dict(self.encoder.named_parameters())
+        self.encoder.add_channels(new_columns)
+        self.encoder.channel_columns += new_columns
+        for name, weight in self.encoder.named_parameters():
+            weight.requires_grad_(weights.get(name, weight).requires_grad)
 
     def start_from(self, pretrained: ModelFile) -> None:
-        self._load_encoder(pretrained)
+        """Take over what the file has beside its encoder."""
         self.seen = TrainingRecord(pretrained.taught)
 
     def _load_encoder(self, file: ModelFile) -> None:
@@ -362,8 +378,11 @@ class BuildableTask(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning would import the classes that these name, so the settings are stored as text.
-        checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, None)
-        checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_NAME, None)
+        # A DataModule's may also hold objects, which would make the whole file unsafe to open.
+        for owner in (LightningModule, LightningDataModule):
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_KEY, None)
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_NAME, None)
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
         seen = self.seen_so_far()
         checkpoint[MANIFEST_KEY] = self.manifest.to_json(seen.needs_format_5)
         checkpoint[SETTINGS_KEY] = json.dumps(self.stored_settings())
@@ -404,6 +423,8 @@ def build_task(
     stock_classes = settings.stock_classes()
     blueprint = Blueprint(preprocessing, class_names, parts, settings.pretrained, stock_classes)
     checkpoint = settings.checkpoint
+    if settings.layers.data_class is not DataModule and labels == ((), None):
+        blueprint = replace(blueprint, awaits_labels=checkpoint is None)
     if checkpoint is not None and checkpoint.manifest.head is not None:
         blueprint = replace(blueprint, layers=checkpoint.manifest.layers)
     arguments = settings.model_arguments() | arguments
@@ -412,6 +433,16 @@ def build_task(
         checkpoint.require_same_head(task.manifest)
         task.load_weights(checkpoint, strict)
     return task
+
+
+def _require_our_hooks(task: type) -> None:
+    """Lightning's own hooks do nothing, so it is an easy mistake not to call the base class's."""
+    for cls in task.__mro__[: task.__mro__.index(BuildableTask)]:
+        for hook in ("setup", "on_save_checkpoint", "on_load_checkpoint"):
+            is_users = hook in vars(cls) and not cls.__module__.startswith("point2vec.")
+            if is_users:
+                names_used = inspect.unwrap(vars(cls)[hook]).__code__.co_names
+                require(hook in names_used, f"{cls.__name__}.{hook} must call super().{hook}.")
 
 
 def _read_pretrained(path: str | None, encoder: EncoderConfig) -> ModelFile | None:

@@ -7,7 +7,7 @@ from pytorch_lightning import Callback
 from torch import nn
 
 from point2vec.data.batches import Batch
-from point2vec.nn.lora import LoraConfig, add_adapters
+from point2vec.nn.lora import ADAPTER_KEYS, LoraConfig, add_adapters
 from point2vec.train.step_callbacks import FreezeTransformer
 from point2vec.train.tasks.base import Result, Task
 from point2vec.train.tasks.blueprint import given_labels
@@ -56,7 +56,8 @@ class FineTune(Task[Result]):
         return self.awaits_data and not blueprint.class_names and blueprint.parts is None
 
     def build_extras(self) -> None:
-        if self.config.lora.rank:
+        has_adapters = any(key.endswith(ADAPTER_KEYS) for key in self.encoder.state_dict())
+        if self.config.lora.rank and not has_adapters:
             self.encoder.requires_grad_(False)
             add_adapters(self.encoder.transformer, self.config.lora)
             self.train()

@@ -49,7 +49,8 @@ class Pretrain(Task[dict[str, float]]):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         views = [self.draw_view(batch, augmentation) for augmentation in self.augmentations]
         outcome = self.training_forward(self, views)  # `forward`, which may be compiled
-        self.log_means(train_loss=outcome.loss, **_terms(outcome, "train_"), **_spreads(outcome))
+        terms = _terms(outcome, prefix="train_")
+        self.log_means(train_loss=outcome.loss, **terms, **_spreads(outcome))
         return outcome.loss
 
     def draw_view(self, batch: Batch, augmentation: Augmentation) -> View:
