@@ -89,7 +89,7 @@ def _run_once(encoder: "Encoder") -> _Trial:
     config = encoder.config
     num_points = max(_TRIAL_POINTS, config.num_patches, config.patch_size)
     num_columns = 3 + encoder.channel_columns
-    first_weight = next(encoder.parameters())
+    first_weight = next(encoder.parameters(), torch.empty(0))
     encoder.eval()
     with torch.random.fork_rng(devices=[]):  # the run's own random draws must not change
         points = torch.rand(2, num_points, num_columns, device="cpu")

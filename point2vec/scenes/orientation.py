@@ -180,16 +180,23 @@ def _is_upside_down(points: np.ndarray, returns: np.ndarray | None) -> bool:
         return False
 
     as_given = _floor(lows, highs, cell_size)
-    if returns is not None and as_given.ground < _NO_GROUND:  # as in a closed forest
+    if returns is not None:
         is_lowest = heights == lows[cells]
         is_highest = heights == highs[cells]
-        if _pulses_end_on_top(returns, is_lowest & ~is_highest, is_highest & ~is_lowest):
+        bottoms = is_lowest & ~is_highest
+        tops = is_highest & ~is_lowest
+        if _pulses_end_on_top(returns, tops, bottoms):  # they end at the bottom, so it is upright
+            return False
+        is_closed_forest = as_given.ground < _NO_GROUND
+        if is_closed_forest and _pulses_end_on_top(returns, bottoms, tops):
             return True
 
     turned = _floor(-highs, -lows, cell_size)
     if turned.ground < _LEAST_GROUND or as_given.covered > _SURE_FLOOR:
         return False
-    trees_hang = turned.covered > max(_LEAST_OBJECTS, _CLEARLY_MORE * as_given.covered)
+    # In a small tile, a roof may pass for the ground. Turned over, much then lies under it.
+    against = max(_CLEARLY_MORE * as_given.covered, turned.sunken)
+    trees_hang = turned.covered > max(_LEAST_OBJECTS, against)
     standing = as_given.covered + as_given.raised + turned.sunken
     houses_hang = turned.raised > max(_LEAST_OBJECTS, _CLEARLY_MORE * standing)
     return trees_hang or (houses_hang and turned.ground > _OPEN_GROUND)

@@ -88,12 +88,16 @@ def test_clutter_takes_the_last_rows_and_includes_floors():
     [
         ("segment_shapenetpart", "augment.clutter=0.2", "no part"),
         ("pretrain byol", "augment.clutter=0.2", "cannot pair"),
-        ("segment_scenes", "augment.tilt=5", "whole and upright"),
         ("pretrain", "objective.name=restore", "pretrained_ckpt_path"),
     ],
 )
 def test_damage_that_a_task_cannot_learn_from_is_refused(tmp_path, capsys, configs, flag, cause):
     assert cause in refused(capsys, *tiny(tmp_path, configs, f"--model.{flag}"))
+
+
+def test_crops_of_scenes_are_never_tilted():
+    with pytest.raises(point2vec.UserError, match="whole and upright"):
+        point2vec.SegmentScenes.from_config("segment_scenes", overrides={"model.augment.tilt": 5})
 
 
 def test_a_model_for_any_pose_ignores_the_pose(tmp_path, classifier):

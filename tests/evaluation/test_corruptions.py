@@ -86,7 +86,9 @@ def test_the_published_files_are_read(workdir, classifier, capsys):
     points, labels = np.random.default_rng(0).normal(size=(40, 80, 3)), np.arange(40)
     for label in labels:
         for shift, split in enumerate(("train", "test")):
-            folders.write_cloud(workdir / f"data/{split}/{label:02}/0.npy", points[label] + shift)
+            folders.write_cloud(
+                workdir / f"data/{split}/{label:02}/0.npy", points[label] ** (1 + 2 * shift)
+            )
     cli("probe", classifier, "data", "-o", "c.safetensors")
     predicted = point2vec.load("c.safetensors").logits(points).argmax(1)
     Path("c").mkdir()

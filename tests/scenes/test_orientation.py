@@ -7,7 +7,9 @@ import pytest
 
 import point2vec
 from point2vec import UserError
+from point2vec.scenes import orientation
 from point2vec.scenes.orientation import require_not_on_its_side, require_not_upside_down
+from point2vec.scenes.simulator import simulate
 from tests.support import scenes
 from tests.support.runs import refused
 
@@ -103,3 +105,9 @@ def test_returns_show_which_way_is_up_in_a_closed_forest():
     require_not_upside_down(-points, "z", "scan")
     with pytest.raises(UserError, match="upside down"):
         require_not_upside_down(-points, "z", "scan", returns)
+
+
+@pytest.mark.parametrize("seed", [4, 11])
+def test_a_small_tile_whose_roofs_are_more_even_than_its_ground_is_upright(seed):
+    points = simulate(seed, 30, 12, "suburb").points
+    assert not orientation._is_upside_down(points, None)

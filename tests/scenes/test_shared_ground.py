@@ -8,6 +8,7 @@ import laspy
 import numpy as np
 import pytest
 
+import point2vec
 from point2vec import Cloud, Point2VecWarning
 from point2vec.data.config import DataConfig
 from point2vec.scenes.footprints import read_fingerprints, shared_ground, write_fingerprints
@@ -110,3 +111,11 @@ def test_the_index_beside_a_tile_is_not_classified_again(scene_model):
         cli("predict", scene_model, "tiles", "-o", "out")
     assert sorted(path.name for path in Path("out").glob("*.la?")) == ["a.las", "b.las", "b.laz"]
     np.testing.assert_array_equal(laspy.read("out/a.las").x, laspy.read("tiles/a.las").x)
+
+
+def test_an_export_does_not_show_where_the_tiles_lie(scene_model, tmp_path):
+    model = point2vec.load(scene_model)
+    model.save(tmp_path / "shared.safetensors")
+    exported = point2vec.load(tmp_path / "shared.safetensors").seen
+    assert len(model.seen.trained.footprints)
+    assert len(exported.trained.footprints) == len(exported.validated.footprints) == 0

@@ -39,7 +39,7 @@ def tiny_task(kind, overrides=None, **arguments):
 
 
 def loader(items, batch_size=4, **options):
-    return DataLoader(items, batch_size, collate_fn=point2vec.collate, **options)
+    return DataLoader(items, batch_size=batch_size, collate_fn=point2vec.collate, **options)
 
 
 def stock_trainer(**options):

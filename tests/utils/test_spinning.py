@@ -73,7 +73,7 @@ def test_training_and_inference_follow_the_load(machine, monkeypatch):
     batch = task.collate([cloud])
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     machine.usage = cpu.Usage(1.0, 1.0)
-    task.on_before_batch_transfer(batch)
+    task.as_batch(batch)
     assert machine.teams == 1
     machine.usage = cpu.Usage(2.0, 1.0)
     model.embed(cloud)
