@@ -54,6 +54,8 @@ class Workload:
         train = self.folder / f"data-{batches}" / "train"
         if not train.exists():
             train.mkdir(parents=True)
+            random = np.random.default_rng(0)
             for index, cloud in enumerate(islice(cycle(self.clouds), batches * self.batch_size)):
-                np.save(train / f"{index}.npy", cloud.numpy())
+                stretch = random.uniform(0.5, 1.5, 3).astype(np.float32)  # copies would count once
+                np.save(train / f"{index}.npy", cloud.numpy() * stretch)
         return train.parent
