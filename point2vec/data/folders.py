@@ -7,6 +7,7 @@ from pathlib import Path
 
 from point2vec.cloud import SIZE, UNLABELLED, Cloud
 from point2vec.data import label_table, shards
+from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_entries
 from point2vec.data.config import DataConfig
 from point2vec.data.listing import LABEL_TABLE, Listing, list_folder
@@ -45,7 +46,9 @@ def find_own_files(root: Path, config: DataConfig) -> Catalog | None:
     if config.labels is not None:
         table = label_table.locate(config.labels, root)
     listing = list_folder(root, table)
-    _refuse_benchmark_below(root, listing)
+    inner = _benchmark_below(root, listing)
+    if inner is not None:
+        return find_benchmark(inner, config) or find_own_files(inner, config)
     files, top = _data_files(root, listing.files, config)
     if not files:
         return None
@@ -78,22 +81,29 @@ def _warn_of_clouds_beside_shards(root: Path) -> None:
         )
 
 
-def _refuse_benchmark_below(root: Path, listing: Listing) -> None:
-    """Its files would be taken for a user's own, and be split anew."""
+def _benchmark_below(root: Path, listing: Listing) -> Path | None:
+    """A subfolder with a benchmark or shards, whose files must not be split anew as a user's."""
+    marked = []
     hdf5_folders = []
     for folder, names in listing.names.items():
         if folder == root:
             continue
         if any(mark in names for mark in _BENCHMARK_MARKS):
-            raise UserError(f"{root} holds a benchmark. Point --data.data_dir at {folder}.")
-        if any(name.endswith(shards.SUFFIXES) for name in names):
+            marked.append(folder)
+        elif any(name.endswith(shards.SUFFIXES) for name in names):
             hdf5_folders.append(folder)
-    for folder in hdf5_folders[:_FOLDERS_TRIED]:
-        if shards.find_shards(folder):
-            raise UserError(
-                f"{root} holds a benchmark, or shards of many clouds. Point --data.data_dir at "
-                f"{folder}, or list the shards in train_files.txt and test_files.txt."
-            )
+    marked += filter(shards.find_shards, hdf5_folders[:_FOLDERS_TRIED])
+    if not marked:
+        return None
+    folder = marked[0]
+    is_all = len(marked) == 1 and all(path.is_relative_to(folder) for path in listing.files)
+    if not is_all:
+        raise UserError(
+            f"{root} holds a benchmark, or shards of many clouds, beside other data. Point "
+            f"--data.data_dir at {folder}, or list the shards in train_files.txt and "
+            "test_files.txt."
+        )
+    return folder
 
 
 def _with_label_files(

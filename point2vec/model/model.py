@@ -170,9 +170,8 @@ class Model(nn.Module):
         weights = {}
         for name, weight in self.state_dict().items():
             weights[name] = weight.cpu().contiguous()
-        seen = self.seen.without_places()  # an export is for handing on
-        weights |= seen.to_tensors()
-        metadata = {MANIFEST_KEY: self.manifest.to_json(seen.needs_format_5)}
+        weights |= self.seen.to_tensors()
+        metadata = {MANIFEST_KEY: self.manifest.to_json(self.seen.needs_format_5)}
         with replacing(target) as temp_path:
             temp_path.write_bytes(save(weights, metadata))
 

@@ -65,12 +65,6 @@ class TrainingRecord:
     is_early: np.ndarray = field(default_factory=lambda: np.array(False))
     turned: np.ndarray = field(default_factory=_no_embeddings)  # of the same clouds on their side
 
-    def without_places(self) -> Self:
-        """Without the footprints, which show where on the map the training tiles lie."""
-        trained = replace(self.trained, footprints=self.trained.footprints[:0])
-        validated = replace(self.validated, footprints=self.validated.footprints[:0])
-        return replace(self, trained=trained, validated=validated)
-
     def after(self, trained: Fingerprints, validated: Fingerprints) -> Self:
         """The record after also training and validating on clouds with these fingerprints."""
         all_trained = self.trained.union(trained)

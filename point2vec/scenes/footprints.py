@@ -1,8 +1,10 @@
 """Finds the ground that a tile shares with the tiles that a model was trained on.
 
-Coordinates alone cannot tell, since unrelated scans may all begin at the origin. So a footprint has
-landmarks beside its outline: hashes of the highest points of some cells. Where a tile has enough
-of the same landmarks, it is the same scan, however it was cut, merged, thinned or rounded.
+Coordinates cannot tell, since unrelated scans may all begin at the origin, and a model that is
+handed on must not show where a client's sites lie. So a footprint counts its cells from its own
+corner, and has landmarks beside its outline: hashes of the highest points of some cells. If one
+shift lays enough landmarks on those of a tile, it is the same scan, however it was cut, merged,
+thinned or rounded.
 
 A footprint's rows are spans of cells: (tile's hash, row, first column, last column, landmark). A
 landmark is a span of one cell. Models store footprints, so their grid and hash never change.
@@ -22,7 +24,9 @@ _LANDMARK_STEP = 0.0625  # metres
 _NO_LANDMARK = -1
 _FEWEST_LANDMARKS = 1024  # of a tile that has as many cells
 _CELLS_A_LANDMARK = 64  # in a larger tile
-_FEWEST_MATCHES = 3
+_MOST_VOTES = 50_000  # of one footprint, since flat ground has the same few landmarks everywhere
+_CLEAR_LEAD = 3  # how many times the votes of any other shift the true one has
+_FEWEST_MATCHES = 5
 _LEAST_MATCHED = 0.03  # of the landmarks in the overlap, beyond those that match by chance
 _MOST_DEMANDED = 0.9
 _CELLS_FILE = "footprint_cells.npy"
@@ -112,7 +116,14 @@ def _footprint(cells: Cells, tile_hash: int) -> np.ndarray:
     outline = _outline(cells)
     landmarks = _landmark_spans(cells)
     spans = np.concatenate([outline, landmarks])
-    return np.insert(spans, 0, tile_hash, axis=1)
+    footprint = np.insert(spans, 0, tile_hash, axis=1)
+    corner = cells_of_keys(cells.keys).min(0)
+    return _shifted(footprint, -corner)
+
+
+def _shifted(footprint: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    columns, rows = shift
+    return footprint + np.array([0, rows, columns, columns, 0])
 
 
 def _outline(cells: Cells) -> np.ndarray:
@@ -141,13 +152,23 @@ def shared_ground(tile: Tile, footprints: np.ndarray) -> tuple[np.ndarray, int]:
     if not len(footprints) or _is_simulated(tile):
         return np.empty(0, np.int64), 0
     cells = Cells(*np.load(tile.folder / _CELLS_FILE))
-    is_landmark = footprints[:, -1] != _NO_LANDMARK
-    same_scans = _tiles_of_same_scan(cells, footprints[is_landmark])
-    is_same_scan = np.isin(footprints[:, 0], same_scans)
-    outlines = footprints[is_same_scan & ~is_landmark]
+    finder = _Finder(cells)
+    outlines = footprints[:0]
+    for footprint in _each_footprint(footprints):
+        is_landmark = footprint[:, -1] != _NO_LANDMARK
+        shift = finder.shift_of(footprint[is_landmark])
+        if shift is not None:
+            outline = _shifted(footprint[~is_landmark], shift)
+            outlines = np.concatenate([outlines, outline])
     shared = _cells_within(cells, outlines)
     point_count = cells.point_counts[shared].sum()
     return cells.keys[shared], int(point_count)
+
+
+def _each_footprint(footprints: np.ndarray) -> list[np.ndarray]:
+    by_tile = footprints[footprints[:, 0].argsort(kind="stable")]
+    starts, _ = _runs(by_tile[:, 0])
+    return np.split(by_tile, starts[1:])
 
 
 def _cells_within(cells: Cells, spans: np.ndarray) -> np.ndarray:
@@ -160,20 +181,59 @@ def _cells_within(cells: Cells, spans: np.ndarray) -> np.ndarray:
     return np.unique(ranges(starts, ends))
 
 
-def _tiles_of_same_scan(cells: Cells, landmark_spans: np.ndarray) -> np.ndarray:
-    """The hashes of the tiles whose landmarks these cells have too."""
-    tile_hashes, rows, columns, _, landmarks = landmark_spans.T
-    keys = key_of(columns, rows)
-    last = len(cells.keys) - 1
-    indices = cells.keys.searchsorted(keys).clip(max=last)
-    overlaps = cells.keys[indices] == keys
-    is_match = cells.landmarks[indices] == landmarks
-    candidates, numbers = np.unique(tile_hashes[overlaps], return_inverse=True)
-    compared = np.bincount(numbers)
-    matches = np.bincount(numbers, is_match[overlaps])
-    fraction = _fraction_to_match(cells)
-    demanded = np.maximum(fraction * compared, _FEWEST_MATCHES)
-    return candidates[matches >= demanded]
+class _Finder:
+    """Looks for the landmarks of footprints among a tile's cells."""
+
+    def __init__(self, cells: Cells) -> None:
+        self._cells = cells
+        order = cells.landmarks.argsort()
+        self._sorted_landmarks = cells.landmarks[order]
+        self._positions = cells_of_keys(cells.keys[order])
+        self._least_fraction = _fraction_to_match(cells)
+
+    def shift_of(self, landmark_spans: np.ndarray) -> np.ndarray | None:
+        """The columns and rows by which they must move to lie on this tile, if it is their scan."""
+        shift = self._vote(landmark_spans)
+        if shift is None or not self._agrees(_shifted(landmark_spans, shift)):
+            return None
+        return shift
+
+    def _vote(self, landmark_spans: np.ndarray) -> np.ndarray | None:
+        """Each landmark shares one vote among the shifts that lay it on a cell like it."""
+        _, rows, columns, _, landmarks = landmark_spans.T
+        starts = self._sorted_landmarks.searchsorted(landmarks)
+        ends = self._sorted_landmarks.searchsorted(landmarks, side="right")
+        counts = ends - starts
+        rarest_first = counts.argsort(kind="stable")
+        is_affordable = counts[rarest_first].cumsum() <= _MOST_VOTES
+        voters = rarest_first[is_affordable]
+        alike = ranges(starts[voters], ends[voters])
+        if not len(alike):
+            return None
+
+        voter_of_vote = voters.repeat(counts[voters])
+        origins = np.column_stack([columns, rows])
+        shifts = self._positions[alike] - origins[voter_of_vote]
+        shift_keys = key_of(*shifts.T)
+        _, firsts, candidates = np.unique(shift_keys, return_index=True, return_inverse=True)
+        votes = np.bincount(candidates, weights=1 / counts[voter_of_vote])
+        winner = votes.argmax()
+        runner_up = np.delete(votes, winner).max(initial=0)
+        if votes[winner] < _CLEAR_LEAD * runner_up:
+            return None
+        return shifts[firsts[winner]]
+
+    def _agrees(self, landmark_spans: np.ndarray) -> bool:
+        """Whether enough of the landmarks that lie on this tile are those of its cells."""
+        cells = self._cells
+        _, rows, columns, _, landmarks = landmark_spans.T
+        keys = key_of(columns, rows)
+        last = len(cells.keys) - 1
+        indices = cells.keys.searchsorted(keys).clip(max=last)
+        overlaps = cells.keys[indices] == keys
+        is_match = overlaps & (cells.landmarks[indices] == landmarks)
+        demanded = max(self._least_fraction * overlaps.sum(), _FEWEST_MATCHES)
+        return bool(is_match.sum() >= demanded)
 
 
 def _fraction_to_match(cells: Cells) -> float:

@@ -3,6 +3,7 @@
 The scan itself must differ from its source in the classes alone, so it cannot carry a mark. A
 receipt lets a later run, on any machine, know finished work, and keeps predictions from being taken
 for labels. It holds for the very bytes that were written: a scan that was corrected is the user's.
+The cache holds a copy under the scan's checksum, by which `score` knows a scan that was moved.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from point2vec.utils.errors import warn
-from point2vec.utils.files import replacing
+from point2vec.utils.files import cache_note, replacing
 from point2vec.utils.leftovers import remove_leftovers, temporary_name
 
 FOLDER = ".point2vec"
@@ -36,17 +37,33 @@ def receipt_of(scan: Path) -> dict[str, Any] | None:
 
 def last_receipt(scan: Path) -> dict[str, Any] | None:
     """The receipt of what `predict` last wrote under this name, whatever is there now."""
+    return _read(_receipt_path(scan.resolve()))
+
+
+def _read(path: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        text = _receipt_path(scan.resolve()).read_text(encoding="utf-8")
-        receipt = json.loads(text)
+        receipt = json.loads(path.read_text(encoding="utf-8"))
         if receipt["output"]:
             return receipt
     return None
 
 
+def _cached_receipt(scan: Path) -> dict[str, Any] | None:
+    with suppress(RuntimeError):  # a user without a home folder has no cache
+        return _read(cache_note(["receipt", digest_of(scan)]))
+    return None
+
+
+def _cache(receipt: dict[str, Any]) -> None:
+    with suppress(OSError, RuntimeError):  # the receipt beside the scan does all else
+        path = cache_note(["receipt", receipt["output"]])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(receipt), encoding="utf-8")
+
+
 def copied_and_written_codes(scan: Path) -> tuple[set[int], set[int]]:
     """The codes that `predict` copied into this scan from its source, and those that it chose."""
-    receipt = receipt_of(scan)
+    receipt = receipt_of(scan) or _cached_receipt(scan)
     if receipt is None:
         return set(), set()
     record = receipt["record"]
@@ -77,6 +94,7 @@ def writing(scan: Path, receipt: dict[str, Any]) -> Iterator[Path]:
             receipt = receipt | {"output": digest_of(new_scan)}
             new_receipt.write_text(json.dumps(receipt), encoding="utf-8")
             scan.unlink(missing_ok=True)  # beside the new receipt, it would seem to be corrected
+    _cache(receipt)
 
 
 def tidy_beside(scan: Path) -> None:

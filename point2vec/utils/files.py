@@ -111,7 +111,11 @@ def _leave_mark(path: Path, mark: str) -> None:
 
 def _mark_entry(path: Path, mark: str) -> Path:
     status = path.stat()
-    facts: list[object] = [mark, str(path.resolve()), status.st_size, status.st_mtime_ns]
+    return cache_note([mark, str(path.resolve()), status.st_size, status.st_mtime_ns])
+
+
+def cache_note(facts: list[object]) -> Path:
+    """Where the cache keeps a small file about whatever these facts name."""
     entry = cache_root() / _MARKS / _digest(facts)
     keep(entry)
     return entry

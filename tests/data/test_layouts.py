@@ -130,6 +130,8 @@ def test_missing_data_gives_its_download_line_and_the_demo(tmp_path):
 
 def test_a_benchmarks_parent_is_not_taken_for_a_class_folder(tmp_path):
     folders.shapenet55(tmp_path / "ShapeNet55")
+    assert opened(tmp_path).digest == opened(tmp_path / "ShapeNet55").digest
+    folders.write_cloud(tmp_path / "mine/a.npy", folders.clouds(1)[0][0])
     with pytest.raises(UserError, match="holds a benchmark"):
         opened(tmp_path)
 

@@ -122,6 +122,8 @@ def test_codes_that_predict_copied_are_left_out(scene_model, truth, workdir, cap
     assert found["miou"] == pytest.approx(jaccard_score(*both, average="macro"))
     assert found["left_out"]["copied"]["17"] == 10
     assert "6, 9, 17, 65, which `predict` copied" in capsys.readouterr().out
+    Path("out/a.laz").rename("moved.laz")
+    assert scores("moved.laz", "true/a.laz") == found
 
 
 def test_noise_is_scored_only_in_a_class_that_lists_it(truth, workdir):

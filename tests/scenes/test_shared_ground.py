@@ -113,9 +113,24 @@ def test_the_index_beside_a_tile_is_not_classified_again(scene_model):
     np.testing.assert_array_equal(laspy.read("out/a.las").x, laspy.read("tiles/a.las").x)
 
 
-def test_an_export_does_not_show_where_the_tiles_lie(scene_model, tmp_path):
-    model = point2vec.load(scene_model)
-    model.save(tmp_path / "shared.safetensors")
-    exported = point2vec.load(tmp_path / "shared.safetensors").seen
-    assert len(model.seen.trained.footprints)
-    assert len(exported.trained.footprints) == len(exported.validated.footprints) == 0
+def test_a_footprint_does_not_show_where_its_tile_lies():
+    on_a_map = replace(moved(TRAINED, [650_000, 6_860_000, 0]), unit="metre")
+    tile = scenes.tile_of(on_a_map, Path("tile"))
+    write_fingerprints(tile)
+    cells = read_fingerprints(tile).footprints[:, 1:4]
+    assert cells.min() == 0
+    assert cells.max() < 20
+
+
+def test_an_export_knows_the_ground_that_it_was_trained_on(scene_model, capsys):
+    point2vec.load(scene_model).save("shared.safetensors")
+    scenes.write(Path("new/a.laz"), TRAINED.take(slice(-1)))
+    message = refused(capsys, "test", "--ckpt_path", "shared.safetensors", "--data.data_dir", "new")
+    assert "was trained on all 1" in message
+
+
+def test_level_ground_is_known_again_and_not_mistaken():
+    random = np.random.default_rng(0)
+    first, second = (Cloud(random.random((60_000, 3)) * [200, 200, 0.01]) for _ in range(2))
+    assert shared_fraction(first.take(first.points[:, 0] < 20), first) == 1
+    assert shared_fraction(second, first) == 0
