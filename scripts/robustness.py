@@ -16,7 +16,7 @@ from point2vec.data.corpus import open_objects
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import probes
 from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, unchanged, with_points
-from point2vec.evaluation.probes import untrained_encoders
+from point2vec.model.features import layers_to_probe
 from point2vec.utils.display import aligned, as_percentages
 
 
@@ -73,32 +73,35 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("data_dir")
     parser.add_argument("--val_fraction", type=float, default=0.0, help="spares the test split")
-    parser.add_argument("--controls", action="store_true", help="also score the untrained encoders")
+    parser.add_argument("--controls", action="store_true", help="also score the controls")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
     model = point2vec.load(options.checkpoint)
-    how, seed = model.manifest.preprocessing, options.seed
-    corpus = open_objects(DataConfig(options.data_dir, val_fraction=options.val_fraction), how)
-    train, test = probes.probe_splits(
-        corpus, options.data_dir, "val" if options.val_fraction else "test"
-    )
-    encoders = {"trained": model.encoder}
+    preprocessing = model.manifest.preprocessing
+    layers = model.manifest.layers or layers_to_probe(model.encoder)
+    seed = options.seed
+    config = DataConfig(options.data_dir, val_fraction=options.val_fraction)
+    splits = open_objects(config, preprocessing)
+    scored_split = "val" if options.val_fraction else "test"
+    train, test = probes.probe_splits(splits, options.data_dir, scored_split)
+    encoders: dict[str, probes.Embedder] = {"trained": model.encoder}
     if options.controls:
-        encoders |= untrained_encoders(
-            model.manifest.encoder, how, train, seed, torch.device("cpu")
-        )
+        cpu = torch.device("cpu")
+        encoders |= probes.controls(model.manifest.encoder, preprocessing, train, seed, cpu)
 
     def scores(
-        for_fitting: Change, changes: list[Change], how: Preprocessing
+        for_fitting: Change, changes: list[Change], preprocessing: Preprocessing
     ) -> list[tuple[float, ...]]:
-        fitted = probes.embed_with(encoders, changed(train, for_fitting, how, [seed, 0]), how, 32)
-        sets = (changed(test, change, how, [seed, n]) for n, change in enumerate(changes, 1))
-        accuracies = probes.score_on_each(encoders, fitted, sets, how, 32)
+        clouds = changed(train, for_fitting, preprocessing, [seed, 0])
+        fitted = probes.embed_with(encoders, clouds, preprocessing, 32, layers)
+        numbered = enumerate(changes, 1)
+        sets = (changed(test, change, preprocessing, [seed, n]) for n, change in numbered)
+        accuracies = probes.score_on_each(encoders, fitted, sets, preprocessing, 32, layers)
         return list(zip(*accuracies.values(), strict=True))
 
-    rows = scores(unchanged, [*DAMAGE.values()], how)
-    rows += scores(any_pose, [any_pose], replace(how, up_axis="any"))
+    rows = scores(unchanged, [*DAMAGE.values()], preprocessing)
+    rows += scores(any_pose, [any_pose], replace(preprocessing, up_axis="any"))
     named = [(name, *row) for name, row in zip([*DAMAGE, "Any pose"], rows, strict=True)]
     print(aligned([(f"{len(test):,} shapes", *encoders), *as_percentages(named)]))
 

@@ -188,7 +188,8 @@ _SHARED: dict[str, dict[str, Any]] = {
     "--layers": {
         "metavar": "last|all|0,2",
         "help": "the layers to take features from and join, where 0 is the patch embedding and n "
-        "the n-th block (default: last, or those that the model was written with)",
+        "the n-th block (default: those that the model was written with, or else all in "
+        "`probe` and last elsewhere)",
     },
     "--teacher": {
         "action": "store_true",

@@ -1,4 +1,4 @@
-"""Score a frozen encoder on classes or numbers, beside the same architecture untrained.
+"""Score a frozen encoder on classes or numbers, beside controls that have learnt nothing.
 
 With -o, it also writes a model for `predict`, `export` and `load`.
 """
@@ -13,6 +13,7 @@ import torch
 from point2vec.cli import FEATURES, MODEL, READING, Parser, fraction, positive, whole
 from point2vec.cli.files import Outputs, chosen_layers, feature_flags, load_model, require_suffix
 from point2vec.cli.probe_tables import Results, Tables, Trials, accuracy_text
+from point2vec.cloud import SIZE, SIZE_WIDTH
 from point2vec.data.config import DataConfig
 from point2vec.data.copies import groups_of
 from point2vec.data.corpus import Splits, open_objects
@@ -23,10 +24,9 @@ from point2vec.evaluation import probes
 from point2vec.evaluation.classifiers import Embedded
 from point2vec.evaluation.corruptions import Corruptions
 from point2vec.evaluation.linear_head import with_linear_head
-from point2vec.model.features import layers_text
+from point2vec.model.features import layers_text, layers_to_probe
 from point2vec.model.model import Model
 from point2vec.model.seen import TrainingRecord
-from point2vec.nn.encoder import Encoder
 from point2vec.utils.errors import require
 from point2vec.utils.files import write_json
 
@@ -129,11 +129,14 @@ def _claim_outputs(options: argparse.Namespace) -> None:
 
 
 class _Probe:
-    """A labelled data set, embedded by a model's encoder and by its two controls."""
+    """A labelled data set, embedded by a model's encoder and by its controls."""
 
     def __init__(self, model: Model, options: argparse.Namespace) -> None:
         self.options = options
         self.layers = chosen_layers(model, options)
+        self.has_default_layers = options.layers is None
+        if self.has_default_layers and self.layers is None:
+            self.layers = layers_to_probe(model.encoder)
         self.knn = options.knn or 1
         # Noted first, since the encoder ignores a size channel that is only added here.
         self.sees_size = model.manifest.preprocessing.shows_size
@@ -205,7 +208,7 @@ class _Probe:
         if options.target:
             results |= tables.numbers(trials, options.target, options.plot)
         else:
-            results |= tables.classes(trials, self.knn)
+            results |= tables.classes(trials, self._for_the_paper(trials), self.knn)
         if options.label_fractions is not None:
             fractions = options.label_fractions or _DEFAULT_FRACTIONS
             results["label_fractions"] = tables.label_fractions(trials, fractions, options.seed)
@@ -222,14 +225,27 @@ class _Probe:
             results["corruptions"] = tables.corruptions(corruptions, accuracies)
         return results
 
-    def _embed(self) -> dict[str, Encoder]:
+    def _for_the_paper(self, trials: Trials) -> Trials:
+        """The paper's SVM reads the last layer alone, unless the user has chosen the layers."""
+        encoder = self.model.encoder
+        layers = self.layers
+        if not self.has_default_layers or layers is None or layers[-1] != len(encoder.blocks):
+            return trials
+        sizes = SIZE_WIDTH if SIZE in self.preprocessing.channel_names else 0
+        columns = 2 * encoder.width + sizes
+        narrowed = dict(trials)
+        for name in trials.keys() - {"descriptor"}:
+            narrowed[name] = [trial.with_last_columns(columns) for trial in trials[name]]
+        return narrowed
+
+    def _embed(self) -> dict[str, probes.Embedder]:
         """Fill `embedded`, and return the encoders: the trained one and its controls."""
         model = self.model
         device = next(model.parameters()).device
-        controls = probes.untrained_encoders(
+        controls = probes.controls(
             model.manifest.encoder, self.preprocessing, self.sets[0], self.options.seed, device
         )
-        encoders = {"trained": model.encoder} | controls
+        encoders = {"trained": model.encoder, **controls}
         batch_size = self.options.batch_size
         for clouds in self.sets:
             embedded = probes.embed_with(

@@ -12,7 +12,7 @@ from point2vec.evaluation.regression import fit_line, save_scatter
 from point2vec.utils.display import aligned
 from point2vec.utils.files import replacing
 
-_COLUMNS = "trained", "untrained", "stricter control"
+_COLUMNS = "trained", "untrained", "stricter control", "descriptor"
 _STANDARDISED = "SVM, standardised"
 Results = dict[str, Any]
 Trials = dict[str, list[probes.Trial]]  # those of each encoder
@@ -26,14 +26,15 @@ class Tables:
     scored: str  # such as "test clouds"
     has_intervals: bool
 
-    def classes(self, trials: Trials, k: int) -> Results:
+    def classes(self, trials: Trials, papers_trials: Trials, k: int) -> Results:
         titles = {"svm": "SVM as in the paper", "svm_standardised": _STANDARDISED, "knn": f"{k}-NN"}
         results: Results = {}
         rows: dict[str, list[float]] = {}
-        for name, encoder_trials in trials.items():
+        for name in trials:
             results[name] = {}
             for probe, title in titles.items():
-                accuracy = probes.score_trials(probe, encoder_trials, k)
+                chosen = papers_trials if probe == "svm" else trials
+                accuracy = probes.score_trials(probe, chosen[name], k)
                 results[name][probe] = accuracy
                 rows.setdefault(title, []).append(accuracy)
         heading = f"Accuracy on {self.count:,} {self.scored}"

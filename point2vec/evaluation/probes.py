@@ -21,6 +21,7 @@ from point2vec.data.loaders import evaluation_batches
 from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation.classifiers import Embedded, standardised_svm, svm, weighted_knn
+from point2vec.evaluation.descriptor import describe
 from point2vec.model.features import LayerNumbers, embed_clouds
 from point2vec.model.inference import run_in_batches, sample_batch
 from point2vec.model.manifest import Manifest
@@ -40,6 +41,7 @@ PROBES: dict[str, Callable[[Embedded, np.ndarray], np.ndarray]] = {
     "svm_standardised": standardised_svm,
     "knn": weighted_knn,
 }
+Embedder = Encoder | Callable[[Tensor], Tensor]  # the second has no layers to choose from
 
 
 class Trial(NamedTuple):
@@ -52,6 +54,10 @@ class Trial(NamedTuple):
         """With only this fraction of the labels to fit on."""
         kept = stratified_share(self.fitted.labels, fraction, seed)
         return Trial(self.fitted.take(kept), self.scored)
+
+    def with_last_columns(self, count: int) -> "Trial":
+        fitted, scored = (Embedded(rows[:, -count:], labels) for rows, labels in self)
+        return Trial(fitted, scored)
 
 
 def joined(parts: list[Embedded]) -> Embedded:
@@ -104,30 +110,38 @@ def probe_splits(splits: Splits[CloudSet], name: str, prefer: str) -> tuple[Clou
 
 
 def embed_with(
-    encoders: Mapping[str, Encoder],
+    encoders: Mapping[str, Embedder],
     clouds: CloudSet,
     preprocessing: Preprocessing,
     batch_size: int,
     layers: LayerNumbers = None,
 ) -> dict[str, Embedded]:
-    """The embeddings by several encoders of one architecture, which share the work of sampling."""
+    """The embeddings by several encoders, which share the work of sampling."""
+    widths = {}
 
     def embed(points: Tensor) -> Tensor:
         sizes = sizes_in(points, preprocessing.channels)
-        by_encoder = []
-        for encoder in encoders.values():
-            in_one_pose = partial(embed_clouds, encoder, layers)
+        columns = []
+        for name, encoder in encoders.items():
+            in_one_pose = encoder
+            if isinstance(encoder, Encoder):
+                in_one_pose = partial(embed_clouds, encoder, layers)
             shapes = preprocessing.over_poses(in_one_pose, points)
-            by_encoder.append(torch.cat([shapes, sizes], dim=1))
-        return torch.stack(by_encoder, dim=1)
+            widths[name] = shapes.shape[1] + sizes.shape[1]
+            columns += [shapes, sizes]
+        return torch.cat(columns, dim=1)
 
     first_encoder, *_ = encoders.values()
+    assert isinstance(first_encoder, Encoder)
     device = next(first_encoder.parameters()).device
     batches = _batches(clouds, preprocessing.num_points, batch_size)
     rows = run_in_batches(embed, batches, len(clouds), preprocessing, device)
     embedded = {}
-    for index, name in enumerate(encoders):
-        embedded[name] = Embedded(rows[:, index], clouds.labels)
+    start = 0
+    for name in encoders:
+        end = start + widths.get(name, 0)  # there is no width without clouds
+        embedded[name] = Embedded(rows[..., start:end], clouds.labels)
+        start = end
     return embedded
 
 
@@ -140,6 +154,18 @@ def _batches(clouds: CloudSet, num_points: int, batch_size: int) -> Iterator[Bat
         yield subset.batches(num_points)[all_rows]
 
 
+def controls(
+    config: EncoderConfig,
+    preprocessing: Preprocessing,
+    train: CloudSet,
+    seed: int,
+    device: torch.device,
+) -> dict[str, Embedder]:
+    """What a trained encoder is compared with: itself untrained, and no network at all."""
+    untrained = untrained_encoders(config, preprocessing, train, seed, device)
+    return {**untrained, "descriptor": describe}
+
+
 def untrained_encoders(
     config: EncoderConfig,
     preprocessing: Preprocessing,
@@ -147,7 +173,7 @@ def untrained_encoders(
     seed: int,
     device: torch.device,
 ) -> dict[str, Encoder]:
-    """The controls, which show how much of a probe's score was learnt.
+    """Two encoders with random weights, which show how much of a probe's score was learnt.
 
     The stricter one has the same random weights, and BatchNorm's statistics from `train`. Any
     training run gives an encoder those statistics, even one that learns nothing.
@@ -198,7 +224,7 @@ def score_trials(probe: str, trials: list[Trial], k: int = 1) -> float:
 
 
 def score_on_each(
-    encoders: Mapping[str, Encoder],
+    encoders: Mapping[str, Embedder],
     fitted: Mapping[str, Embedded],
     sets: Iterable[CloudSet],
     preprocessing: Preprocessing,

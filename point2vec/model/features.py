@@ -20,6 +20,7 @@ from point2vec.utils.errors import UserError, require
 
 LayerChoice = str | int | Iterable[int]  # "last", "all", "0,2", or the numbers themselves
 LayerNumbers = tuple[int, ...] | None  # None is the last layer alone
+_MOST_PROBED_VALUES = 4096  # of a cloud, beyond which a probe's time and memory are ill spent
 
 
 class Located(NamedTuple):
@@ -48,6 +49,21 @@ def choose_layers(choice: LayerChoice, encoder: Encoder) -> LayerNumbers:
     if numbers == (depth,):
         return None
     return numbers
+
+
+def layers_to_probe(encoder: Encoder) -> LayerNumbers:
+    """All layers, since they score best together. Of a large encoder, every n-th from the last."""
+    kind = type(encoder)
+    has_own_embedding = kind.embed is not Encoder.embed or kind.forward is not Encoder.forward
+    if has_own_embedding:  # which the layers may not hold
+        return None
+    depth = len(encoder.blocks)
+    for step in range(1, depth + 1):
+        numbers = tuple(range(depth % step, depth + 1, step))
+        values = 2 * total_width(encoder, numbers)
+        if values <= _MOST_PROBED_VALUES:
+            return numbers
+    return None
 
 
 def _numbers_in(choice: LayerChoice, depth: int) -> tuple[int, ...]:

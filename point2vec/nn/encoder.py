@@ -84,7 +84,7 @@ class Encoder(nn.Module):
         """
         if num_patches is None:
             num_patches = self.config.num_patches
-        return _group(points, num_patches, self.config.patch_size)
+        return group_points(points, num_patches, self.config.patch_size)
 
     def add_channels(self, count: int) -> None:
         """Take `count` more values a point, after those taken so far, with the same outputs."""
@@ -148,7 +148,7 @@ class Encoder(nn.Module):
         return take(features, index)
 
 
-def _group(
+def group_points(
     points: Tensor, num_patches: int, patch_size: int, radius: float | None = None
 ) -> Patches:
     """Patches around farthest points: their nearest neighbours, or a ball scaled to radius 1."""
@@ -313,7 +313,7 @@ class TransformerEncoder(Encoder):
             num_patches = config.num_patches
             if self.training:
                 num_patches -= int(config.patch_dropout * num_patches)
-        return _group(points, num_patches, config.patch_size, config.radius)
+        return group_points(points, num_patches, config.patch_size, config.radius)
 
     def add_channels(self, count: int) -> None:
         layer = self.pointnet.linear1

@@ -27,8 +27,7 @@ _CELLS_A_LANDMARK = 64  # in a larger tile
 _MOST_VOTES = 50_000  # of one footprint, since flat ground has the same few landmarks everywhere
 _CLEAR_LEAD = 3  # how many times the votes of any other shift the true one has
 _FEWEST_MATCHES = 5
-_LEAST_MATCHED = 0.03  # of the landmarks in the overlap, beyond those that match by chance
-_MOST_DEMANDED = 0.9
+_LEAST_MATCHED = 0.03  # of the landmarks in the overlap
 _CELLS_FILE = "footprint_cells.npy"
 _FINGERPRINTS_FILE = "fingerprints.npz"
 
@@ -189,7 +188,6 @@ class _Finder:
         order = cells.landmarks.argsort()
         self._sorted_landmarks = cells.landmarks[order]
         self._positions = cells_of_keys(cells.keys[order])
-        self._least_fraction = _fraction_to_match(cells)
 
     def shift_of(self, landmark_spans: np.ndarray) -> np.ndarray | None:
         """The columns and rows by which they must move to lie on this tile, if it is their scan."""
@@ -232,13 +230,5 @@ class _Finder:
         indices = cells.keys.searchsorted(keys).clip(max=last)
         overlaps = cells.keys[indices] == keys
         is_match = overlaps & (cells.landmarks[indices] == landmarks)
-        demanded = max(self._least_fraction * overlaps.sum(), _FEWEST_MATCHES)
+        demanded = max(_LEAST_MATCHED * overlaps.sum(), _FEWEST_MATCHES)
         return bool(is_match.sum() >= demanded)
-
-
-def _fraction_to_match(cells: Cells) -> float:
-    """On a regular grid of flat ground, any two cells may have the same landmark."""
-    landmarks = cells.landmarks
-    repeats = np.count_nonzero(landmarks[1:] == landmarks[:-1])
-    chance = repeats / len(landmarks)
-    return min(_LEAST_MATCHED + 2 * chance, _MOST_DEMANDED)

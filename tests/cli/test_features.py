@@ -6,10 +6,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import point2vec
 from point2vec.evaluation import classifiers, probes
+from point2vec.model.features import layers_to_probe
+from point2vec.nn.encoder import TransformerEncoder, TransformerEncoderConfig
 from tests.support import folders
 from tests.support.runs import Run, cli, refused
 from tests.support.scripts import tiny_task
@@ -88,7 +91,8 @@ def test_a_probe_and_its_controls_use_the_layers_and_the_k(pretrained, files, fi
     results = probe(pretrained, "data", "--layers", "all", "--teacher", "--knn", 5)
     assert "\n5-NN" in capsys.readouterr().out
     neighbours = [(train, k) for name, train, k in fitted_sets if name == "knn"]
-    assert [(train.embeddings.shape, k) for train, k in neighbours] == [((18, 8 * WIDTH), 5)] * 3
+    shapes = [(train.embeddings.shape, k) for train, k in neighbours]
+    assert shapes[:3] == [((18, 8 * WIDTH), 5)] * 3
 
     teacher = point2vec.load(pretrained, teacher=True)
     train, _ = neighbours[0]
@@ -100,11 +104,27 @@ def test_a_probe_and_its_controls_use_the_layers_and_the_k(pretrained, files, fi
     assert (results["layers"], results["weights"], results["knn"]) == ("all", "teacher", 5)
 
 
+def test_a_probe_takes_all_layers_but_the_papers_svm_takes_the_last(pretrained, files, fitted_sets):
+    probe(pretrained, "data", "-o", "probed.safetensors")
+    model = point2vec.load(pretrained)
+    train_files = [path for path in files if path.parent.name == "train"]
+    (_, papers, _), (_, standardised, _) = fitted_sets[:2]
+    assert_allclose(papers.embeddings, model.embed(train_files), atol=1e-6)
+    assert_allclose(standardised.embeddings, model.embed(train_files, layers="all"), atol=1e-6)
+    assert point2vec.load("probed.safetensors").manifest.layers == (0, 1, 2, 3)
+
+
+def test_a_probe_takes_evenly_spread_layers_of_a_large_encoder():
+    with torch.device("meta"):
+        encoder = TransformerEncoder(TransformerEncoderConfig())
+    assert layers_to_probe(encoder) == (0, 3, 6, 9, 12)
+
+
 def test_the_results_say_what_was_scored(pretrained, workdir):
     results = probe(pretrained.parents[1], "data")
     assert results["checkpoint"] == str(pretrained)
     assert Path(results["data_dir"]).samefile(workdir / "data")
-    assert (results["layers"], results["weights"], results["knn"]) == ("last", "student", 1)
+    assert (results["layers"], results["weights"], results["knn"]) == ("all", "student", 1)
     other = probe(pretrained, "generated:3", "--layers", "2,0")
     assert (other["data_dir"], other["layers"]) == ("generated:3", "2,0")
     assert other["data"] != results["data"]
@@ -127,7 +147,7 @@ def test_a_probes_classifier_reads_the_chosen_layers(request, files, source, lay
     expected = embeddings @ linear.weight.detach().numpy().T + linear.bias.detach().numpy()
     assert_allclose(probed.logits(files), expected, atol=1e-3)
 
-    cli("probe", checkpoint, "data", "-o", "plain.safetensors")
+    cli("probe", checkpoint, "data", "--layers", "last", "-o", "plain.safetensors")
     plain = point2vec.load("plain.safetensors", up_axis="y")
     assert_allclose(probed.seen.embeddings, plain.seen.embeddings, atol=1e-2)  # in float16
     assert_array_equal(probed.answers(files)[:, -1], plain.answers(files)[:, -1])  # the unknowns

@@ -13,6 +13,7 @@ import point2vec
 from point2vec.data.batches import Batches
 from point2vec.data.catalog import stratified_share
 from point2vec.data.config import DataConfig
+from point2vec.evaluation.descriptor import describe
 from point2vec.evaluation.probes import untrained_encoders
 from tests.support import folders
 from tests.support.folders import corpus_of
@@ -36,7 +37,7 @@ def test_a_probe_reports_three_shares_beside_the_controls(workdir, pretrained):
     cli("probe", pretrained, "generated:3", "--label_fractions", "--json", "r.json")
     results = json.loads(Path("r.json").read_text())
     assert [share["clouds"] for share in results["label_fractions"].values()] == [12, 12, 36]
-    for name in ("trained", "untrained", "stricter_control"):
+    for name in ("trained", "untrained", "stricter_control", "descriptor"):
         assert results["label_fractions"]["1"][name] == results[name]["svm_standardised"]
 
 
@@ -49,6 +50,19 @@ def test_the_stricter_control_differs_in_its_statistics_alone(pretrained):
     patches = plain.group(how.sample(Batches(train, how.num_points)[list(range(36))].points)[0])
     variance = plain.pointnet.linear1(patches.offsets).flatten(0, 2).var(0)
     torch.testing.assert_close(stricter.pointnet.norm1.running_var, variance, rtol=0.05, atol=0)
+
+
+def test_the_descriptor_tells_shapes_apart_whatever_the_model(workdir, pretrained, classifier):
+    scores = []
+    for model in (pretrained, classifier):
+        cli("probe", model, "generated:10", "--json", "r.json", "--seed", len(scores))
+        scores.append(json.loads(Path("r.json").read_text())["descriptor"]["svm_standardised"])
+    assert min(scores) > 0.5  # where chance is 1 in 12
+
+
+@pytest.mark.parametrize("spread", [[1, 1, 0], [1, 0, 0]])
+def test_the_descriptor_of_a_flat_cloud_is_finite(spread):
+    assert describe(torch.randn(2, 20, 3) * torch.tensor(spread)).isfinite().all()
 
 
 def test_each_class_has_its_scores_and_each_mistake_its_file(workdir):
