@@ -17,7 +17,7 @@ import numpy as np
 from point2vec.cli import Parser, column
 from point2vec.cli.files import CloudFiles
 from point2vec.cloud import STANDARD, Cloud, is_blank
-from point2vec.data.catalog import Catalog, split_in
+from point2vec.data.catalog import Catalog
 from point2vec.data.config import DataConfig
 from point2vec.data.copies import counted_once, warn_of_repeats
 from point2vec.data.corpus import describe_problems, recognise
@@ -28,6 +28,7 @@ from point2vec.data.listing import cloud_files
 from point2vec.data.packing import CloudSet, pack
 from point2vec.data.preprocessing import MOST_POINTS, Preprocessing
 from point2vec.data.sketches import matching_pairs, sketch
+from point2vec.data.split_folders import splits_of
 from point2vec.data.strays import find_strays
 from point2vec.evaluation.corruptions import Corruptions, holds_published_corruptions
 from point2vec.formats import ReadOptions, read_cloud, read_scan, read_with, with_label_file
@@ -284,9 +285,10 @@ def _repeated_tiles(tiles: dict[Path, _TileSummary]) -> dict[Path, Path]:
     originals = first_connected(pairs, len(sketches))
     firsts: dict[tuple[object, ...], Path] = {}
     repeats = {}
-    for path, original in zip(sketches, originals, strict=True):
+    splits = splits_of(list(sketches))
+    for path, original, split in zip(sketches, originals, splits, strict=True):
         code_counts = tiles[path].facts[-1]
-        first = firsts.setdefault((original, code_counts, split_in(path)), path)
+        first = firsts.setdefault((original, code_counts, split), path)
         if first != path:
             repeats[path] = first
     return repeats

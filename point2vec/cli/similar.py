@@ -15,7 +15,7 @@ from point2vec.cli import MODEL, READING, Parser, positive
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, load_model
 from point2vec.cli.pictures import CLOUD_SUFFIXES, picture_check, save_clouds
 from point2vec.cli.pictures.panels import feature_panels
-from point2vec.data.catalog import split_in
+from point2vec.data.split_folders import splits_of
 from point2vec.evaluation.similarity import ShapeIndex, close_pairs
 from point2vec.formats import cloud_state
 from point2vec.model.model import Model
@@ -129,7 +129,7 @@ def _survey(index: ShapeIndex, paths: list[Path], options: argparse.Namespace) -
     """The near-duplicates and the oddest shapes of the collection."""
     distances, neighbours = index.nearest_others()
     within = WITHIN if options.within is None else options.within
-    splits = [split_in(path.relative_to(options.folder)) for path in paths]
+    splits = splits_of([path.relative_to(options.folder) for path in paths])
     duplicates = []
     for distance, first, second in close_pairs(distances, neighbours, within):
         pair_splits = {splits[first], splits[second]} - {None}

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,9 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
+UNCLEAR_SPLITS = ("dev", "eval", "evaluation", "holdout", "heldout")  # either val or test
+SPLIT_ENDINGS = "set|data|list|files|ids|split"  # as in testset and trainlist
+_JOINED_WORDS = re.compile(rf"({'|'.join(SPLIT_NAMES)}|trainval)({SPLIT_ENDINGS})")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 
@@ -48,25 +51,25 @@ class Catalog:
     download: str | None = None  # the name by which a benchmark is fetched
 
 
+def words_of(name: str) -> list[str]:
+    """TrainFiles_v2 -> train, files, v. Likewise testset -> test, set."""
+    words: list[str] = []
+    for word in _WORD.findall(name):
+        word = word.lower()
+        joined = _JOINED_WORDS.fullmatch(word)
+        words += joined.groups() if joined else [word]
+    return words
+
+
 def splits_named_in(name: str) -> set[str]:
     """The splits that the words of a file's name stand for, as in shuffled_val_file_list.json."""
     splits: set[str] = set()
-    for word in _WORD.findall(name):
-        word = word.lower()
+    for word in words_of(name):
         if word == "trainval":
             splits.update(("train", "val"))
         elif word in SPLIT_NAMES:
             splits.add(SPLIT_NAMES[word])
     return splits
-
-
-def split_in(path: PurePath) -> str | None:
-    """The split that one of a relative path's folders names."""
-    for folder in path.parts[:-1]:
-        split = SPLIT_NAMES.get(folder.lower())
-        if split is not None:
-            return split
-    return None
 
 
 class Place(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from point2vec.cloud import SIZE, UNLABELLED, Cloud
@@ -11,6 +12,7 @@ from point2vec.data.benchmarks import find_benchmark
 from point2vec.data.catalog import SPLIT_NAMES, Catalog, Entry, Place, split_entries
 from point2vec.data.config import DataConfig
 from point2vec.data.listing import LABEL_TABLE, Listing, list_folder
+from point2vec.data.split_folders import Folders, has_train_and_held_out, with_plain_splits
 from point2vec.data.split_lists import with_listed_splits
 from point2vec.formats import ReadOptions, read_cloud, read_with
 from point2vec.formats.beside import is_chosen
@@ -23,8 +25,6 @@ LAYOUTS = (
 _BENCHMARK_MARKS = ("shapenet_pc", "synsetoffset2category.txt", "modelnet40_train.txt")
 _FOLDERS_TRIED = 10  # for shards, since opening HDF5 files is slow
 _ALL_PURPOSE_SUFFIXES = (".txt", ".csv", ".tsv", ".asc", ".bin", ".pt", ".pth")
-
-Folders = tuple[str, ...]  # those between the data folder and a file
 
 
 def class_folder(path: Path) -> str:
@@ -247,11 +247,26 @@ def _places_by_folder(listing: Listing, files: list[Path]) -> dict[Path, Place]:
             f"{root} mixes layouts, as in {examples}. Either every file or none must be in a class "
             "folder, and likewise in a train, val or test folder."
         )
-    if {"train", "test"} <= class_names:
+    if has_train_and_held_out(class_names):
         raise UserError(
-            f"{root}: has other folders with clouds beside train and test. Move them away."
+            f"{root}: has other folders with clouds beside train and test. Move them away. A "
+            "folder such as eval or holdout must be renamed to val or test."
         )
+    _require_one_spelling(root, set(places.values()))
     return places
+
+
+def _require_one_spelling(root: Path, places: set[Place]) -> None:
+    """No cloud of test/Chair could be classified rightly by a model of train/chair."""
+    trained = {place.class_name or "" for place in places if place.split == "train"}
+    spellings = {name.casefold(): name for name in trained}
+    for place in places:
+        name = place.class_name or ""
+        if name not in trained and name.casefold() in spellings:
+            raise UserError(
+                f"{root}: the class {spellings[name.casefold()]!r} of train is spelt {name!r} in "
+                f"{place.split}. Rename one of the folders."
+            )
 
 
 def _with_split_folders(listing: Listing, places: dict[Path, Place]) -> dict[Path, Place]:
@@ -271,13 +286,14 @@ def _with_split_folders(listing: Listing, places: dict[Path, Place]) -> dict[Pat
 
 def _refuse_test_folder(root: Path, files: list[Path]) -> None:
     """If the folders' splits are ignored, the files in a test folder would be trained on."""
-    for path in files:
-        for name in _folder_names(root, path):
-            if SPLIT_NAMES.get(name.lower()) == "test":
-                raise UserError(
-                    f"{root}: only some of the files lie in train, val or test folders. Move the "
-                    "others there, or give the table of labels a column `split`."
-                )
+    folders = with_plain_splits(_folder_names(root, path) for path in files)
+    names = set(chain.from_iterable(folders.values()))
+    has_test = any(SPLIT_NAMES.get(name.lower()) == "test" for name in names)
+    if has_test or has_train_and_held_out(names):
+        raise UserError(
+            f"{root}: only some of the files lie in train, val or test folders. Move the "
+            "others there, or give the table of labels a column `split`."
+        )
 
 
 def _folder_names(root: Path, path: Path) -> Folders:
@@ -287,8 +303,9 @@ def _folder_names(root: Path, path: Path) -> Folders:
 def _read_folder_names(listing: Listing, files: list[Path]) -> list[Place]:
     """The split and the class that each file's folders name."""
     folders = [_folder_names(listing.root, listing.named(path)) for path in files]
-    distinct = list(dict.fromkeys(folders))
-    places = dict(zip(distinct, _places_of(distinct), strict=True))
+    plain_folders = with_plain_splits(folders)
+    distinct_places = _places_of(list(plain_folders.values()))
+    places = dict(zip(plain_folders, distinct_places, strict=True))
     return [places[names] for names in folders]
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from point2vec.data import not_data, split_lists
-from point2vec.data.catalog import SPLIT_NAMES
+from point2vec.data.catalog import SPLIT_ENDINGS, SPLIT_NAMES
 from point2vec.data.split_lists import SplitList, read_split_lists
 from point2vec.formats import SUFFIXES, beside, is_companion
 from point2vec.utils.errors import UserError, warn
@@ -21,7 +21,7 @@ _HIDDEN = (".", "~$", "__MACOSX")  # Excel keeps ~$NAME beside a table that is o
 _OCTREE_NODE = re.compile(r"\d+-\d+-\d+-\d+(\.(?:laz|las|bin|zst))")
 _OCTREE_ROOT = "0-0-0-0"
 _SPLIT = "|".join([*SPLIT_NAMES, "splits?"])
-_MENTIONS_SPLIT = re.compile(rf"(?i:{_SPLIT})(?![a-z])")
+_MENTIONS_SPLIT = re.compile(rf"(?i:({_SPLIT})({SPLIT_ENDINGS})?)(?![a-z])")
 _ENDS_IN_SPLIT = re.compile(rf"({_SPLIT}|list|files|ids|set)\.\w+$", re.IGNORECASE)
 _IS_SPLIT = re.compile(rf"^({_SPLIT}|trainval)(\D?(list|files|ids|set))?\.\w+$", re.IGNORECASE)
 _MOST_LISTS = 30  # the files of one folder that are opened to see whether they are lists
@@ -35,6 +35,7 @@ class Listing:
     split_lists: list[SplitList] = field(default_factory=list)
     lists_without_files: list[SplitList] = field(default_factory=list)  # perhaps no lists at all
     whole_folders: set[Path] = field(default_factory=set)  # files such as coord.npy, with fields
+    repeats: dict[Path, Path] = field(default_factory=dict)  # the other way to each of these paths
     names: dict[Path, list[str]] = field(default_factory=dict)  # all that each folder holds
 
     def named(self, path: Path) -> Path:
@@ -66,6 +67,7 @@ def _list_each(roots: Sequence[Path], table: Path | None) -> list[Listing]:
     _warn_of("Files that can be reached twice count once", walk.repeats)
     _warn_of("A drive's poses and calibrations are no point clouds", walk.drive_files)
     _warn_of("Files are passed over, since their formats cannot be read", walk.unreadable)
+    _warn_of("Links are passed over, since they lead nowhere", walk.broken_links)
     for root, listing in walk.listings.items():
         if not listing.files:  # the command then says what is wrong with them
             listing.files = walk.outputs[root]
@@ -97,6 +99,7 @@ class _Walk:
         self.label_files: list[Path] = []
         self.drive_files: list[Path] = []
         self.unreadable: list[Path] = []
+        self.broken_links: list[Path] = []
         self.repeats: list[str] = []
         self._table = table
         self._seen: dict[str, Path] = {}  # by real path
@@ -108,6 +111,7 @@ class _Walk:
             real_path = os.path.realpath(path)
             if real_path in self._seen:
                 self.repeats.append(f"{path} is {self._seen[real_path]}")
+                self.listings[root].repeats[path] = self._seen[real_path]
             elif not path.is_dir():
                 self._add_file(root, path, real_path)
             elif path == root or not _links_to_ancestor(path, real_path):
@@ -128,6 +132,8 @@ class _Walk:
             if entry.is_symlink():
                 if path.is_dir() or self._is_cloud(path):
                     self._queue.append((root, path))
+                elif not path.exists():
+                    self.broken_links.append(path)
             elif entry.is_dir():
                 self._queue.appendleft((root, path))
             elif self._is_cloud(path):
@@ -146,7 +152,7 @@ class _Walk:
         fields = self._field_files(root, folder, names)
         tables = self._tables(folder, names)
         for path in _possible_lists(folder, names):
-            if path not in tables:
+            if path not in tables and path not in outputs:
                 self.lists[root].append(path)
         return {path.name for path in drive_files + outputs + fields + tables}
 

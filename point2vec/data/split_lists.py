@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from point2vec.data.catalog import SPLIT_NAMES, Entry, Place, splits_named_in
 from point2vec.data.file_names import FileNames
+from point2vec.data.split_folders import splits_of
+from point2vec.formats import SUFFIXES as CLOUD_SUFFIXES
 from point2vec.formats import read_text
 from point2vec.utils.errors import UserError, require, warn
 
@@ -68,19 +71,63 @@ def read_split_lists(
 
 
 def _lines_by_split(path: Path) -> dict[str, list[str]]:
-    """A JSON file may also hold all splits, as in {"train": [...], "test": [...]}."""
+    """A list's name gives its split, unless the list holds several."""
     try:
         is_json = path.suffix.lower() == ".json"
         contents = json.loads(read_text(path)) if is_json else read_lines(path)
     except (ValueError, RecursionError):
         contents = []  # it names no file, then
-    if not isinstance(contents, dict):
-        contents = {path.stem: contents}
-    lines_by_split = {}
-    for title, lines in contents.items():
-        split = _split_of(title)
-        if split is not None and isinstance(lines, list):
-            lines_by_split[split] = [str(line) for line in lines]
+    if isinstance(contents, dict):
+        return _names_in_json(contents, SPLIT_NAMES.get(path.stem.lower()))
+    if not isinstance(contents, list):
+        return {}
+    lines = [str(line) for line in contents]
+    split = _split_of(path.stem)
+    lines_by_split = _by_split_column(lines)
+    if split is None or len(lines_by_split) > 1:
+        return lines_by_split
+    return {split: lines}
+
+
+def _names_in_json(contents: dict[str, Any], outer_split: str | None) -> dict[str, list[str]]:
+    """As in {"train": [...], "test": [...]} at any depth, or {"a.ply": "train", ...}.
+
+    A report of scores mentions splits too, but it mixes numbers, words and lists.
+    """
+    is_by_file = all(isinstance(value, str) for value in contents.values())
+    if not all(map(_is_list_of_names, contents.values())):
+        outer_split = None
+    names: dict[str, list[str]] = defaultdict(list)
+    for key, value in contents.items():
+        split = _split_of(key) or outer_split
+        if isinstance(value, dict):
+            for inner_split, inner_names in _names_in_json(value, split).items():
+                names[inner_split] += inner_names
+        elif is_by_file and value.lower() in SPLIT_NAMES:
+            names[SPLIT_NAMES[value.lower()]].append(key)
+        elif isinstance(value, list) and split is not None:
+            names[split] += [str(name) for name in value]
+    return names
+
+
+def _is_list_of_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _by_split_column(lines: list[str]) -> dict[str, list[str]]:
+    """The rows without their split, if a column mostly names splits, as in `a.ply,test`."""
+    rows = [_cells(line) for line in lines]
+    counts: Counter[int] = Counter()
+    for cells in rows:
+        counts.update(column for column, cell in enumerate(cells) if cell.lower() in SPLIT_NAMES)
+    if 2 * max(counts.values(), default=0) < max(len(rows) - 1, 1):  # one row may be a header
+        return {}
+    column = max(counts, key=counts.__getitem__)
+    lines_by_split = defaultdict(list)
+    for cells in rows:
+        word = cells.pop(column).lower() if column < len(cells) else ""
+        if word in SPLIT_NAMES:
+            lines_by_split[SPLIT_NAMES[word]].append(",".join(cells))
     return lines_by_split
 
 
@@ -106,7 +153,7 @@ def _match(
             continue
         matches = find(line.strip('"'))
         if not matches:
-            matches = find(_first_cell(line))
+            matches = find(_cell_of_file(line))
             has_more_columns |= bool(matches)
         clouds = {match.with_suffix("") for match in matches}  # one may be there in two formats
         if len(clouds) == 1:
@@ -118,11 +165,20 @@ def _match(
     return SplitList(path, split, files, unmatched, ambiguous, has_more_columns)
 
 
-def _first_cell(line: str) -> str:
-    cell, *others = _CELL_END.split(line)
-    if not others:
-        cell = line.rsplit(maxsplit=1)[0] if line.strip() else line
-    return cell.strip(' "')
+def _cells(line: str) -> list[str]:
+    cells = _CELL_END.split(line)
+    if len(cells) == 1 and line.strip():
+        cells = line.rsplit(maxsplit=1)
+    return [cell.strip(' "') for cell in cells]
+
+
+def _cell_of_file(line: str) -> str:
+    """The first, unless another has a cloud's suffix. Row numbers may name files by accident."""
+    cells = _cells(line)
+    for cell in cells:
+        if cell.lower().endswith(tuple(CLOUD_SUFFIXES)):
+            return cell
+    return cells[0]
 
 
 def with_listed_splits(
@@ -135,6 +191,7 @@ def with_listed_splits(
     _refuse_lists_without_files(listing, places)
     lists = listing.split_lists
     if not lists:
+        _refuse_splits_of_links(listing, places)
         return places, []
     problems = []
     for split_list in lists:
@@ -177,6 +234,20 @@ def _refuse_lists_without_files(listing: Listing, places: dict[Path, Place]) -> 
             )
 
 
+def _refuse_splits_of_links(listing: Listing, places: dict[Path, Place]) -> None:
+    """A linked file counts where it really lies, so its link's split would be lost."""
+    if not listing.repeats or any(place.split for place in places.values()):
+        return
+    links = list(listing.repeats)
+    paths = [link.relative_to(listing.root) / "file" for link in links]  # a link may be a folder
+    for link, split in zip(links, splits_of(paths), strict=True):
+        if split in ("val", "test"):
+            raise UserError(
+                f"{link}: is for {split}, but leads to {listing.repeats[link]}, which is in no "
+                f"split. Move the files that the links lead to out of {listing.root}."
+            )
+
+
 def _check(split_list: SplitList, places: dict[Path, Place]) -> None:
     if split_list.ambiguous:
         raise UserError(
@@ -186,7 +257,7 @@ def _check(split_list: SplitList, places: dict[Path, Place]) -> None:
     is_unlabelled = all(place[1:] == (None, None) for place in places.values())
     if split_list.has_more_columns and is_unlabelled:
         warn(
-            f"{split_list.path}: only its first column is read. Classes come from folders, or "
+            f"{split_list.path}: only its files and splits are read. Classes come from folders, or "
             "from one table that is named with --labels, or data.labels in `fit`."
         )
 

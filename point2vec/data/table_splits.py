@@ -8,16 +8,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from point2vec.data.catalog import SPLIT_NAMES
+from point2vec.data.catalog import SPLIT_NAMES, UNCLEAR_SPLITS
 from point2vec.data.table_layout import Row, Table
 from point2vec.formats.attributes import letters_of
 from point2vec.utils.errors import UserError, require
 
 _TITLES = ("split", "set", "subset", "partition")
-_SUFFIX = re.compile(r"(set|split|data)$")  # as in "training set"
+_SUFFIX = re.compile(r"(set|split|data|flag)$")  # as in "training set"
 _FLAG_PREFIX = re.compile(r"^(is|in|for|usefor|usedfor)")
 _FLAG_SPLITS = SPLIT_NAMES | {"holdout": "test", "heldout": "test"}
-_UNCLEAR_SPLITS = ("dev", "eval", "evaluation", "holdout", "heldout")  # either val or test
 _YES = ("1", "1.0", "true", "t", "yes", "y", "x", "wahr", "ja", "vrai", "oui")
 _NO = ("0", "0.0", "false", "f", "no", "n", "falsch", "nein", "faux", "non")
 _FEW = 10  # different cells; a column with more holds free text
@@ -127,7 +126,7 @@ def _holds_splits(table: Table, column: int) -> bool:
     names = counts.keys() & SPLIT_NAMES.keys()
     if names <= {"valid"}:  # which is as likely the opposite of "invalid"
         return False
-    names.update(counts.keys() & _UNCLEAR_SPLITS)
+    names.update(counts.keys() & UNCLEAR_SPLITS)
     named_rows = sum(counts[name] for name in names)
     if 2 * named_rows >= counts.total():
         return True

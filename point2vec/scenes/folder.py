@@ -9,13 +9,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from point2vec.data.catalog import Place, choose_held_out, split_in
+from point2vec.data.catalog import Place, choose_held_out
 from point2vec.data.config import DataConfig, with_rest
 from point2vec.data.copies import warn_of_repeats
 from point2vec.data.corpus import Splits
 from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.listing import list_folder
 from point2vec.data.preprocessing import Preprocessing
+from point2vec.data.split_folders import splits_of
 from point2vec.data.split_lists import with_listed_splits
 from point2vec.formats import ReadOptions, cloud_state, with_label_file
 from point2vec.formats.copc import is_copc
@@ -82,9 +83,10 @@ def _find_tiles(root: Path, skip_bad_files: bool) -> dict[str, list[Path]]:
     advice = "Point --data.data_dir at a folder of tiles."
     require(root.is_dir(), f"{root} is not a folder. {advice}")
     listing = list_folder(root)
+    scans = without_predictions(listing.files)
+    folder_splits = splits_of([path.relative_to(root) for path in scans])
     places = {}
-    for path in without_predictions(listing.files):
-        split = split_in(path.relative_to(root))
+    for path, split in zip(scans, folder_splits, strict=True):
         places[path] = Place(split, None)
     places, problems = with_listed_splits(listing, places)
     files.require_no_bad_files(problems, skip_bad_files, root)

@@ -14,6 +14,7 @@ from point2vec.data.benchmarks import SHAPENET_PARTS
 from point2vec.data.config import DataConfig
 from point2vec.data.corpus import recognise
 from point2vec.data.listing import cloud_files
+from point2vec.scenes.folder import _find_tiles
 from tests.support import folders
 from tests.support.folders import CLASSES, corpus_of, own_folder
 from tests.support.runs import cli, refused
@@ -78,6 +79,82 @@ def test_lists_give_the_split(tmp_path, list_name, entry):
     assert stems(tmp_path, "test") == set(names(3, 4))
     assert stems(tmp_path, "val") == set(names(2))
     assert len(cloud_files(tmp_path)) == 15
+
+
+def two_splits(root, pattern, train, test):
+    for split, indices in {train: (0, 1), test: (2, 3)}.items():
+        for name in names(*indices, pattern=pattern.replace("SPLIT", split)):
+            write(root / name, "1 2 3")
+    write(root / ".labels.csv", *names(0, 1, 2, 3, pattern="{name}{index},{name}"))
+    return root
+
+
+@pytest.mark.parametrize("pattern", ["SPLIT/{name}", "{name}/SPLIT"])
+@pytest.mark.parametrize(
+    ("train", "test"), [("TrainData", "TestData"), ("trainset", "testset"), ("train", "new_test")]
+)
+def test_split_folders_may_have_longer_names(tmp_path, pattern, train, test):
+    two_splits(tmp_path, pattern + "/{name}{index}.xyz", train, test)
+    for labels in (None, ".labels.csv"):
+        catalog = recognise(DataConfig(str(tmp_path), labels=labels))
+        assert catalog.class_names == tuple(CLASSES)
+        assert {entry.path.stem for entry in catalog.splits["test"]} == set(names(2, 3))
+    tiles = _find_tiles(tmp_path, skip_bad_files=False)
+    assert {path.stem for path in tiles["test"]} == set(names(2, 3))
+
+
+def test_classes_may_be_named_after_splits(tmp_path):
+    classes = ("bus", "test_tube", "train")
+    for name in classes:
+        write(tmp_path / name / "a.xyz", "1 2 3")
+    assert recognise(DataConfig(str(tmp_path))).class_names == classes
+
+
+@pytest.mark.parametrize("labels", [None, ".labels.csv"])
+def test_a_held_out_folder_of_no_clear_split_is_refused(tmp_path, labels):
+    two_splits(tmp_path, "SPLIT/{name}/{name}{index}.xyz", "train_set", "eval_set")
+    with pytest.raises(UserError, match="val or test"):
+        recognise(DataConfig(str(tmp_path), labels=labels))
+
+
+def test_a_class_is_spelt_alike_in_all_splits(tmp_path):
+    two_splits(tmp_path, "SPLIT/{name}/{name}{index}.xyz", "train", "test")
+    (tmp_path / "test/mug").rename(tmp_path / "test/Mug")
+    with pytest.raises(UserError, match="'mug' of train is spelt 'Mug' in test"):
+        stems(tmp_path, "test")
+
+
+def test_a_split_of_links_is_never_lost_in_silence(tmp_path):
+    own_folder(tmp_path, "all/{name}/{name}{index}.xyz", count=2)
+    link = tmp_path / "test"
+    link.symlink_to(tmp_path / "all/mug")
+    with pytest.warns(Point2VecWarning), pytest.raises(UserError, match="is for test, but leads"):
+        stems(tmp_path, "test")
+    link.unlink()
+    link.symlink_to(tmp_path / "unmounted")
+    with pytest.warns(Point2VecWarning, match="lead nowhere: .*test"):
+        cloud_files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("list_name", "text"),
+    [
+        ("testlist01.txt", "2\n3"),
+        ("test.csv", ",file\n0,2.xyz\n1,3.xyz"),
+        ("split.csv", "id,split\n0,train\n1,train\n2,Test\n3,test"),
+        ("train_test.txt", "train 0\ntrain 1\ntest 2\ntest 3"),
+        ("splits.json", '{"0": "train", "1": "train", "2": "test", "3": "test"}'),
+        ("splits.json", '{"a": {"train": [0], "test": [2]}, "b": {"train": [1], "test": [3]}}'),
+        ("test.json", '{"files": ["2.xyz", "3.xyz"]}'),
+    ],
+)
+def test_lists_in_other_forms_give_the_split(tmp_path, list_name, text):
+    for index in range(4):
+        write(tmp_path / f"mug/{index}.xyz", "1 2 3")
+    write(tmp_path / list_name, text)
+    write(tmp_path / "test_predictions.csv", "path,class,probability,nearest", "0.xyz,mug,1,mug")
+    write(tmp_path / "val.json", '{"split": "val", "classes": ["0", "1"], "accuracy": 0.5}')
+    assert stems(tmp_path, "test") == {"2", "3"}
 
 
 def test_lists_that_do_not_fit_the_folder_are_errors(tmp_path):
