@@ -198,7 +198,8 @@ class _Finder:
 
     def _vote(self, landmark_spans: np.ndarray) -> np.ndarray | None:
         """Each landmark shares one vote among the shifts that lay it on a cell like it."""
-        _, rows, columns, _, landmarks = landmark_spans.T
+        _, rows, columns, _, _ = landmark_spans.T
+        landmarks = landmark_spans[:, -1]
         starts = self._sorted_landmarks.searchsorted(landmarks)
         ends = self._sorted_landmarks.searchsorted(landmarks, side="right")
         counts = ends - starts
