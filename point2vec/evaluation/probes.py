@@ -123,7 +123,7 @@ def embed_with(
         sizes = sizes_in(points, preprocessing.channels)
         columns = []
         for name, encoder in encoders.items():
-            in_one_pose = encoder
+            in_one_pose: Callable[[Tensor], Tensor] = encoder
             if isinstance(encoder, Encoder):
                 in_one_pose = partial(embed_clouds, encoder, layers)
             shapes = preprocessing.over_poses(in_one_pose, points)

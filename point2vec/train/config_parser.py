@@ -3,12 +3,14 @@
 import argparse
 import re
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from itertools import pairwise
 from typing import Any, NoReturn, get_type_hints
 
-from jsonargparse import Namespace
+from jsonargparse import Namespace, set_parsing_settings
 from pytorch_lightning.cli import LightningArgumentParser, LRSchedulerTypeTuple
 from torch.optim import Optimizer
 
@@ -33,6 +35,7 @@ _BATCH_COUNTS = (
     "val_check_interval",
     "overfit_batches",
 )
+_ASKS_FOR_HELP = re.compile(r"-h$|--(\S+\.)?help|--print_config=.*comments")
 _PARSER_INSIDES = re.compile(
     r"Does not validate against any of the Union subtypes Subtypes: .*? Errors: - "
     r"| - Expected a <class 'NoneType'>| Given value type: .*?>(?= Given value)|Parser key "
@@ -202,11 +205,26 @@ def parser_for(command: str, description: str, layers: Layers) -> RunParser:
         f" These are the options of task {task.name}; give -c CONFIG before --help to see "
         "another's."
     )
-    return _parser(f"point2vec {command}", description, task, layers.data_class, **plugins)
+    explains = any(_ASKS_FOR_HELP.match(flag) for flag in layers.flags)
+    return _parser(
+        f"point2vec {command}", description, task, layers.data_class, explains, **plugins
+    )
 
 
-@cache  # one takes a third of a second to make
-def _parser(program: str, description: str, task: type, data: type, **plugins: type) -> RunParser:
+@contextmanager
+def _reading_help(explains: bool) -> Iterator[None]:
+    """Finding the settings' help in their source would take half a second of every run."""
+    set_parsing_settings(docstring_parse_attribute_docstrings=explains)
+    try:
+        yield
+    finally:
+        set_parsing_settings(docstring_parse_attribute_docstrings=True)  # for a user's own CLI
+
+
+@cache
+def _parser(
+    program: str, description: str, task: type, data: type, explains: bool, **plugins: type
+) -> RunParser:
     parser = RunParser(
         prog=program,
         description=description,
@@ -214,9 +232,10 @@ def _parser(program: str, description: str, task: type, data: type, **plugins: t
         usage="%(prog)s -c CONFIG [-c OVERLAY] [--trainer.* --model.* --data.*]",
     )
     parser.add_run_arguments()
-    parser.add_task_arguments(task, plugins)
-    parser.add_data_arguments(data)
-    parser.add_trainer_arguments()
+    with _reading_help(explains):
+        parser.add_task_arguments(task, plugins)
+        parser.add_data_arguments(data)
+        parser.add_trainer_arguments()
     for action in parser._actions:
         if action.help == "Path to a configuration file.":  # the groups' own flags
             action.help = argparse.SUPPRESS
