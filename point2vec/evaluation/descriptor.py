@@ -7,8 +7,8 @@ It pools plain statistics of small patches over slabs and shells of the cloud, m
 import torch
 from torch import Tensor
 
+from point2vec.nn.any_pose import invariant_offsets
 from point2vec.nn.encoder import group_points
-from point2vec.nn.invariants import invariant_offsets
 
 _PATCHES = 128
 _PATCH_SIZE = 24

@@ -4,7 +4,6 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation.classifiers import Embedded, standardised_svm, svm, weighted_knn
 from point2vec.evaluation.descriptor import describe
-from point2vec.model.features import LayerNumbers, embed_clouds
+from point2vec.model.features import LayerNumbers, embed_in_any_pose
 from point2vec.model.inference import run_in_batches, sample_batch
 from point2vec.model.manifest import Manifest
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
@@ -123,10 +122,10 @@ def embed_with(
         sizes = sizes_in(points, preprocessing.channels)
         columns = []
         for name, encoder in encoders.items():
-            in_one_pose: Callable[[Tensor], Tensor] = encoder
             if isinstance(encoder, Encoder):
-                in_one_pose = partial(embed_clouds, encoder, layers)
-            shapes = preprocessing.over_poses(in_one_pose, points)
+                shapes = embed_in_any_pose(encoder, layers, preprocessing, points)
+            else:
+                shapes = preprocessing.over_poses(encoder, points)
             widths[name] = shapes.shape[1] + sizes.shape[1]
             columns += [shapes, sizes]
         return torch.cat(columns, dim=1)

@@ -31,7 +31,8 @@ from point2vec.model.manifest import (
 from point2vec.model.published import convert_published, first_few
 from point2vec.model.seen import TrainingRecord
 from point2vec.model.teachers import teacher_weights
-from point2vec.nn.encoder import ENCODERS, Encoder, TransformerEncoderConfig, build_encoder
+from point2vec.nn.encoder import Encoder, TransformerEncoderConfig
+from point2vec.nn.encoders import ENCODERS, build_encoder
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
 from point2vec.nn.scene_head import SceneHeadConfig

@@ -20,7 +20,8 @@ from point2vec.model.features import (
     choose_layers,
     total_width,
 )
-from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, build_encoder
+from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.encoders import ENCODERS, build_encoder
 from point2vec.nn.heads import (
     Classifier,
     ClassifierConfig,

@@ -21,6 +21,7 @@ from point2vec.model.features import (
     Located,
     choose_layers,
     embed_clouds,
+    embed_in_any_pose,
     patch_features,
 )
 from point2vec.model.inference import (
@@ -188,8 +189,8 @@ class Model(nn.Module):
         is the n-th block. Each layer is pooled by maximum and mean, and the results are joined. The
         default is the last layer, unless the model was written with `--layers`.
         """
-        in_one_pose = partial(embed_clouds, self.encoder, self._layer_numbers(layers))
-        embed = partial(self.manifest.preprocessing.over_poses, in_one_pose)
+        numbers = self._layer_numbers(layers)
+        embed = partial(embed_in_any_pose, self.encoder, numbers, self.manifest.preprocessing)
         return self._for_each(clouds, embed, batch_size)
 
     def logits(self, clouds: Clouds, batch_size: int = 32) -> np.ndarray:

@@ -15,7 +15,6 @@ from point2vec.nn.layout import Layout, measure_layout, weights_behind
 from point2vec.nn.transformer import Layers, Mlp, Transformer
 from point2vec.ops import take, with_xyz
 from point2vec.utils.errors import UserError, require
-from point2vec.utils.registry import Registry
 
 # Settings that belong to a run. All others give the weights their meaning.
 DROPOUTS = ("dropout", "attention_dropout", "drop_path", "patch_dropout")
@@ -27,7 +26,7 @@ class EncoderConfig:
     """The encoder."""
 
     name: str = "transformer"
-    """transformer, or the import path of your own encoder, which has its own further settings."""
+    """transformer, any_pose, or the import path of your own encoder, with its own settings."""
     num_patches: int = 64
     """Patches a cloud, centred on farthest point samples."""
     patch_size: int = 32
@@ -61,6 +60,7 @@ class Encoder(nn.Module):
     Config: ClassVar[type[EncoderConfig]] = EncoderConfig
     transformer: nn.Module
     channel_columns = 0  # how many values follow each point's x, y and z
+    ignores_pose = False  # True if the four poses of `data.up_axis any` give the same features
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -251,17 +251,24 @@ class TransformerEncoderConfig(EncoderConfig):
             f"model.encoder.heads ({self.heads}).",
         )
 
+    def patches_in(self, training: bool) -> int:
+        left_out = int(self.patch_dropout * self.num_patches) if training else 0
+        return self.num_patches - left_out
+
+    @property
+    def block_settings(self) -> dict[str, Any]:
+        """The arguments of a `Transformer`, beside its width and depth."""
+        return {
+            "heads": self.heads,
+            "mlp_ratio": self.mlp_ratio,
+            "dropout": self.dropout,
+            "attention_dropout": self.attention_dropout,
+            "drop_path": self.drop_path,
+            "position_every_block": self.position_every_block,
+        }
+
     def make_transformer(self, depth: int) -> Transformer:
-        return Transformer(
-            dim=self.dim,
-            depth=depth,
-            heads=self.heads,
-            mlp_ratio=self.mlp_ratio,
-            dropout=self.dropout,
-            attention_dropout=self.attention_dropout,
-            drop_path=self.drop_path,
-            position_every_block=self.position_every_block,
-        )
+        return Transformer(self.dim, depth, **self.block_settings)
 
 
 class PointNet(Folding):
@@ -276,6 +283,14 @@ class PointNet(Folding):
         self.linear3 = nn.Linear(2 * features, wide, bias=False)
         self.norm2 = nn.BatchNorm1d(wide)
         self.linear4 = nn.Linear(wide, dim)
+
+    def add_inputs(self, count: int) -> None:
+        """Take `count` more values a point, which have no effect at first."""
+        layer = self.linear1
+        weight = layer.weight.detach()
+        padded = F.pad(weight, (0, count))
+        layer.weight = nn.Parameter(padded)
+        layer.in_features += count
 
     def plain(self, offsets: Tensor) -> Tensor:
         """(B, P, K, 3 + C) -> (B, P, dim), calling every layer on every point."""
@@ -310,17 +325,11 @@ class TransformerEncoder(Encoder):
     def group(self, points: Tensor, num_patches: int | None = None) -> Patches:
         config = self.config
         if num_patches is None:
-            num_patches = config.num_patches
-            if self.training:
-                num_patches -= int(config.patch_dropout * num_patches)
+            num_patches = config.patches_in(self.training)
         return group_points(points, num_patches, config.patch_size, config.radius)
 
     def add_channels(self, count: int) -> None:
-        layer = self.pointnet.linear1
-        weight = layer.weight.detach()
-        padded = F.pad(weight, (0, count))
-        layer.weight = nn.Parameter(padded)
-        layer.in_features += count
+        self.pointnet.add_inputs(count)
 
     def tokenize(self, patches: Patches) -> Tensor:
         return self.pointnet(patches.offsets)
@@ -355,16 +364,3 @@ def decoder_sizes(encoder: Encoder) -> TransformerEncoderConfig:
         return encoder.config
     heads = math.gcd(encoder.width, 4)
     return TransformerEncoderConfig(dim=encoder.width, heads=heads)
-
-
-ENCODERS = Registry[Encoder]("model.encoder.name", Encoder, {"transformer": TransformerEncoder})
-
-
-def build_encoder(config: EncoderConfig, channel_columns: int = 0) -> Encoder:
-    """An untrained encoder of the class that `config` names."""
-    encoder = ENCODERS[config.name](config)
-    if channel_columns:
-        encoder.add_channels(channel_columns)
-        encoder.channel_columns = channel_columns
-    encoder.measure_layout()  # refuses a plug-in's mistakes
-    return encoder

@@ -120,8 +120,8 @@ def check_class_token(config: ClassifierConfig, encoder: Encoder) -> None:
     has_one_width = layout.token_width == layout.position_width == encoder.width
     require(
         has_one_width and not layout.merges,
-        f"{encoder.config.name} merges or widens its patches, so it cannot carry a class token. "
-        "Set model.head.pooling to max+mean.",
+        f"{encoder.config.name} needs each patch's centre or widens its patches, so it cannot "
+        "carry a class token. Set model.head.pooling to max+mean.",
     )
 
 

@@ -57,8 +57,13 @@ class Attention(nn.Module):
         self.qkv = Linear(dim, 3 * dim)
         self.proj = Linear(dim, dim)
 
-    def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other."""
+    def forward(
+        self, x: Tensor, context: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """Queries (B, T, dim) attend to `context` (B, S, dim), by default to each other.
+
+        `bias` (B, heads, T, S) is added to the logits.
+        """
         if context is None:
             qkv = self.qkv(x)
             q, k, v = qkv.chunk(3, dim=-1)
@@ -68,7 +73,7 @@ class Attention(nn.Module):
         k = self._split_heads(k)
         v = self._split_heads(v)
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout)
+        mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout_p=dropout)
         mixed = mixed.transpose(1, 2).flatten(2)  # (B, T, dim)
         return self.proj(mixed)
 
@@ -132,17 +137,20 @@ class Block(nn.Module):
         context: Tensor | None = None,
         attention_scale: Tensor | None = None,
         mlp_scale: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the block's output and its MLP's. The scales are those of `DropPath`."""
-        x = x + self.drop_path(self._attend, x, context, scale=attention_scale)
+        x = x + self.drop_path(self._attend, x, context, bias, scale=attention_scale)
         mlp = self.drop_path(self._mix, x, scale=mlp_scale)
         return x + mlp, mlp
 
-    def _attend(self, x: Tensor, context: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, context: Tensor | None, bias: Tensor | None) -> Tensor:
         if context is not None:
             context = self.norm1(context)
         x = self.norm1(x)
-        attended = self.attn(x, context)
+        if bias is None:  # a user's attention, in place of ours, need not know of a bias
+            return self.dropout(self.attn(x, context))
+        attended = self.attn(x, context, bias)
         return self.dropout(attended)
 
     def _mix(self, x: Tensor) -> Tensor:
@@ -203,11 +211,13 @@ class Transformer(nn.Module):
         *,
         context: Tensor | None = None,
         wanted: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Layers:
         """Run tokens (B, T, dim), with positions of the same shape, through the blocks.
 
         With `context` (B, S, dim), the tokens attend to it and not to each other. Otherwise, with
         `wanted` (B, W), the last block computes the outputs at those indices only.
+        `bias` is that of `Attention`.
         """
         # Under autocast, the blocks' gradients for the positions then add up in float32.
         dtype = torch.promote_types(x.dtype, positions.dtype)
@@ -216,6 +226,7 @@ class Transformer(nn.Module):
         mlp_outputs = []
         last = len(self.blocks) - 1
         drop_scales = self._drop_scales(x)
+        biases = {} if bias is None else {"bias": bias}
         with attention_kernels(), weights_cast_once(self, x):
             for index, block in enumerate(self.blocks):
                 if index == 0 or self.position_every_block:
@@ -226,7 +237,7 @@ class Transformer(nn.Module):
                     context = x
                     x = take(x, wanted)
                 scales = drop_scales.get(index, ())
-                x, mlp_output = block(x, context, *scales)
+                x, mlp_output = block(x, context, *scales, **biases)
                 block_outputs.append(x)
                 mlp_outputs.append(mlp_output)
         final = self.norm(x)

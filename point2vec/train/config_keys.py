@@ -10,7 +10,7 @@ from typing import Any
 
 from point2vec.data.augmentation import AUGMENTATIONS
 from point2vec.model.manifest import upgrade
-from point2vec.nn.encoder import ENCODERS
+from point2vec.nn.encoders import ENCODERS
 from point2vec.objectives import OBJECTIVES
 from point2vec.utils.errors import require
 from point2vec.utils.registry import Registry

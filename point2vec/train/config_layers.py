@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from point2vec.model.loading import ModelFile, read_model_file, shipped_models
-from point2vec.nn.encoder import DROPOUTS, ENCODERS
+from point2vec.nn.encoder import DROPOUTS
+from point2vec.nn.encoders import ENCODERS
 from point2vec.train.config_classes import (
     SETTINGS_FOR_ANY_DATA,
     Classes,
@@ -22,7 +23,12 @@ from point2vec.train.config_classes import (
     names_under,
     without_settings,
 )
-from point2vec.train.config_files import is_shipped, parse_config, read_named_config
+from point2vec.train.config_files import (
+    is_shipped,
+    parse_config,
+    read_named_config,
+    shipped_configs,
+)
 from point2vec.train.config_keys import (
     CLASS_KEYS,
     DATA_CLASS,
@@ -43,6 +49,8 @@ from point2vec.utils.settings import Flat, flatten, is_under
 
 _ROOT = "trainer.default_root_dir"
 _TARGET = "data.target"
+_UP_AXIS = "data.up_axis"
+_CPU_RECIPE = "pretrain_cpu"
 _FLAG = re.compile(r"--([\w.]+)(.*)", re.DOTALL)  # its key, and any `+` or `=value`
 
 
@@ -89,6 +97,11 @@ def gather_layers(command: str, arguments: list[str], classes: Classes) -> Layer
     elif chosen.get("task") == "segment_scenes":
         scene_model = classes.without_replaced(_default_scene_model(), early_flags)
         base_config = classes.overlay(scene_model, base_config)
+    elif _wants_any_pose(config_names, chosen, flags):
+        position = _shipped_stems(config_names).index(_CPU_RECIPE) + 1
+        config_names.insert(position, str(shipped_configs()["any_pose"]))
+        with_overlay = _read_files(command, config_names, early_flags, classes)
+        base_config = classes.without_replaced(with_overlay, early_flags)
     base_config = classes.overlay(base_config, early_flags)
 
     return Layers(
@@ -313,6 +326,20 @@ def _architecture(file: ModelFile, with_head: bool, chosen: Flat, classes: Class
     if chosen.get(DATA_CLASS):  # its arguments may have other meanings; see `Settings`
         del config["data"]
     return flatten(config)
+
+
+def _wants_any_pose(config_names: list[str], chosen: Flat, flags: list[str]) -> bool:
+    """Whether the recipe for any folder is to train a new encoder on objects in any pose."""
+    if _CPU_RECIPE not in _shipped_stems(config_names) or ENCODERS.key in chosen:
+        return False
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(f"--{_UP_AXIS}", nargs="?", default=chosen.get(_UP_AXIS))
+    parsed, _ = parser.parse_known_args(flags)
+    return vars(parsed)[_UP_AXIS] == "any"
+
+
+def _shipped_stems(config_names: list[str]) -> list[str | None]:
+    return [Path(name).stem if is_shipped(name) else None for name in config_names]
 
 
 def _default_scene_model() -> Flat:

@@ -12,7 +12,7 @@ import point2vec
 from gpu_check.running import CHECKOUT
 from point2vec.model import published
 from point2vec.model.loading import read_model_file
-from point2vec.nn.encoder import build_encoder
+from point2vec.nn.encoders import build_encoder
 from point2vec.objectives.masking import Mask
 from point2vec.objectives.point2vec import Point2Vec, Point2VecConfig
 

@@ -30,7 +30,8 @@ from point2vec.model.manifest import (
 )
 from point2vec.model.model import Model, build
 from point2vec.model.seen import TrainingRecord
-from point2vec.nn.encoder import ENCODERS, Encoder, EncoderConfig, TransformerEncoderConfig
+from point2vec.nn.encoder import Encoder, EncoderConfig, TransformerEncoderConfig
+from point2vec.nn.encoders import ENCODERS
 from point2vec.objectives.base import Objective
 from point2vec.objectives.teacher import Teacher
 from point2vec.train.compiling import compiled
@@ -256,7 +257,10 @@ class BuildableTask(LightningModule):
             augmentation: Your own augmentation, likewise.
         """
         plugins = {"objective": objective, "encoder": encoder, "augment": augmentation}
-        settings = settings_for_script(cls, configs, overrides or {}, plugins)
+        overrides = flatten(overrides or {})
+        if data is not None and data.config.up_axis == "any":  # which may choose the encoder
+            overrides.setdefault("data.up_axis", "any")
+        settings = settings_for_script(cls, configs, overrides, plugins)
         preprocessing = settings.preprocessing
         codes = settings.data_config.class_codes
         is_for_scenes = preprocessing.voxel_size is not None
