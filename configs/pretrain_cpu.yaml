@@ -1,4 +1,4 @@
-# A small model that is worth having within 30 minutes on 2 cores, for any --data.data_dir.
+# The paper's objective on a small encoder, within 30 minutes on 2 cores, for any --data.data_dir.
 # The length is in steps, so the time hardly depends on the data set's size.
 task: pretrain
 model:
@@ -15,19 +15,17 @@ model:
     mlp_ratio: 2.0
   objective:
     name: point2vec
-    global_weight: 1.0
-    global_temperature: 0.15
-    crop: {weight: 2.0, tilt: 20, clutter: 0.15}
-    mask: {ratio: 0.75, kind: inverse_block}
-    decoder: {depth: 1, cross_attention: true}
-    target: {layer_norm: batch}
-    teacher: {decay_start: 0.999, decay_end: 0.9995, ramp_epochs: null}
-  augment: {scale: [0.7, 1.3], jitter: 0.03}
-  optimizer: {name: muon_in_encoder, lr: 5.0e-3}
+    mask: {ratio: 0.65, kind: random}
+    decoder: {depth: 1}
+    # data2vec's targets for speech and images. A block's whole output mostly repeats its position.
+    target: {part: mlp, layer_norm: instance}
+    teacher: {decay_start: 0.997, decay_end: 0.999, ramp_epochs: null}
+  augment: {scale: [0.7, 1.3]}
+  optimizer: {name: muon_in_encoder, lr: 3.0e-3}
 data:
   drop_strays: true
-  global_batch_size: 32
+  global_batch_size: 64
 trainer:
-  max_steps: 5000
+  max_steps: 8000
   check_val_every_n_epoch: 1000  # and at the end
   log_every_n_steps: 50

@@ -1,8 +1,6 @@
 """The wide view, the shipped model, and adapting and fine-tuning it."""
 
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import laspy
@@ -19,7 +17,7 @@ from point2vec.scenes.ground import ground_of
 from point2vec.scenes.simulator import simulate
 from tests.scenes.test_tiles import flat
 from tests.support import scenes
-from tests.support.runs import Run, cli, refused, spy
+from tests.support.runs import Run, cli, cli_on, refused, spy
 
 SMALL = "--model.num_points", 512, "--data.global_batch_size", 2, "--trainer.accelerator", "cpu"
 
@@ -142,11 +140,10 @@ def test_adapting_resumes_exactly(village, workdir, capsys):
 @pytest.mark.slow
 def test_adapting_on_two_devices(village, workdir):
     scenes.write(workdir / "tiles/a.laz", village)
-    flags = "--data.data_dir", "tiles", "--trainer.max_steps", 2, "--trainer.devices", 2
-    command = [sys.executable, "-m", "point2vec", "fit", "-c", "adapt_scenes", *SMALL, *flags]
-    done = subprocess.run(map(str, command), capture_output=True, text=True, check=True)
-    assert done.stdout.count("changed class") == 1
-    assert "on 2 x cpu" in done.stdout
+    flags = "--data.data_dir", "tiles", "--trainer.max_steps", 2
+    printed = cli_on(2, workdir, "fit", "-c", "adapt_scenes", *SMALL, *flags)
+    assert printed.count("changed class") == 1
+    assert "on 2 x cpu" in printed
 
 
 def test_fine_tuning_starts_from_the_head(airborne, village):

@@ -74,8 +74,10 @@ def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch
 
 
 @pytest.mark.slow
-def test_compiling_changes_neither_the_keys_nor_the_training(tmp_path):
+def test_compiling_changes_neither_the_keys_nor_the_training(tmp_path, monkeypatch):
     torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)  # vector headers compile slowly
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     flags = ["--trainer.max_steps", 3, "--model.encoder.depth", 1, "--model.head.kind", "linear"]
     flags += ["--model.optimizer.lr", 1e-5]
     plain = fit(tmp_path / "plain", "finetune", *flags)
