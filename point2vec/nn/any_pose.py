@@ -33,7 +33,7 @@ class AnyPoseEncoderConfig(TransformerEncoderConfig):
     """transformer, any_pose, or the import path of your own encoder."""
     patch_size: int = 48
     """Points a patch. Half are the nearest of all points, and half the nearest of coarse_points."""
-    coarse_points: int = 96
+    coarse_points: int = 160
     """Evenly spread points of the cloud, from which a patch gets its wider half."""
 
     def __post_init__(self) -> None:

@@ -29,6 +29,7 @@ TASKS = {
     "segment": ("segment_shapenetpart", "--model.head.layers", "[0, 1]"),
 }
 _BASES = {  # of the overlays that are not for pretrain.yaml
+    "any_pose": "pretrain_cpu",
     "few_labels": "segment_scenes",
     "from_scratch": "finetune_modelnet40",
     "indoors": "segment_scenes",
