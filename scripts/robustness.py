@@ -16,7 +16,7 @@ from point2vec.data.corpus import open_objects
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import probes
 from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, unchanged, with_points
-from point2vec.model.features import layers_to_probe
+from point2vec.model.features import choose_layers, layers_to_probe
 from point2vec.utils.display import aligned, as_percentages
 
 
@@ -74,12 +74,15 @@ def main() -> None:
     parser.add_argument("data_dir")
     parser.add_argument("--val_fraction", type=float, default=0.0, help="spares the test split")
     parser.add_argument("--controls", action="store_true", help="also score the controls")
+    parser.add_argument("--layers", help="as in `point2vec probe`")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
     model = point2vec.load(options.checkpoint)
     preprocessing = model.manifest.preprocessing
     layers = model.manifest.layers or layers_to_probe(model.encoder)
+    if options.layers:
+        layers = choose_layers(options.layers, model.encoder)
     seed = options.seed
     config = DataConfig(options.data_dir, val_fraction=options.val_fraction)
     splits = open_objects(config, preprocessing)

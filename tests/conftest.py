@@ -1,10 +1,12 @@
 import gc
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from docstring_parser.attrdoc import AttributeDocstrings
 
 from tests.support import folders, scenes
 from tests.support.published import write_published
@@ -21,6 +23,16 @@ def _private_environment(tmp_path_factory):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         os.environ[name] = str(tmp_path_factory.mktemp("wandb"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _help_is_read_once():
+    """Each stock LightningCLI would parse the source of every class anew, which takes seconds."""
+    read = AttributeDocstrings.get_attr_docs
+    cached = cache(lambda component: read(AttributeDocstrings(), component))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AttributeDocstrings, "get_attr_docs", lambda _, component: cached(component))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -109,5 +121,5 @@ def small_scans(monkeypatch):
     monkeypatch.setattr(
         "point2vec.scenes.simulated.simulate", lambda seed, _: simulate(seed, 24, 3)
     )
-    monkeypatch.setattr("point2vec.scenes.callbacks._CROPS", 4)
-    monkeypatch.setattr("point2vec.scenes.callbacks._POINTS_A_CROP", 12_500)
+    for name, value in scenes.FEW_CROPS.items():
+        monkeypatch.setattr(f"point2vec.scenes.callbacks.{name}", value)

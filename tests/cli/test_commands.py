@@ -95,6 +95,7 @@ def test_bad_files_are_listed_together_or_skipped(files, pretrained, capsys):
     assert len(np.load("out.npz")["paths"]) == 4
 
 
+@pytest.mark.slow
 def test_predict_classes(files, workdir, classifier, pretrained, capsys):
     cli("predict", classifier, "data", "--json", "out.json")
     model, results = point2vec.load(classifier), json.loads((workdir / "out.json").read_text())
@@ -106,6 +107,7 @@ def test_predict_classes(files, workdir, classifier, pretrained, capsys):
 
 
 @pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")
+@pytest.mark.slow
 def test_a_label_column_trains_a_segmenter_that_labels_every_row(workdir):
     for index in range(20):
         points = folders.cloud(index, index)
@@ -146,9 +148,10 @@ def test_inspect(files, classifier, capsys):
     assert "airplane/0.xyz" in refused(capsys, "inspect", "data")
 
 
+@pytest.mark.slow
 def test_probe_sets_the_encoder_beside_an_untrained_one(workdir, capsys):
     run = fit(workdir / "runs", "pretrain", "--data.probes", "[generated:6]")
-    cli("probe", run.last, "generated:6", "--json", "out.json")
+    cli("probe", run.last, "generated:6", "--layers", "last", "--json", "out.json")
     results = json.loads((workdir / "out.json").read_text())
     assert (
         results["trained"]["svm_standardised"] == run.column("probe_generated_svm_standardised")[0]
@@ -162,6 +165,7 @@ def test_doctor(capsys):
     assert "numba (default)" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_fewshot_sweep_continues_and_refuses_other_settings(workdir, pretrained, capsys):
     sweep = ["fewshot", pretrained, folders.fewshot(workdir / "episodes"), "--way", 3, "--shot", 4]
     sweep += ["--trainer.max_epochs", 3, "--data.batch_size", 6, "--trainer.accelerator", "cpu"]

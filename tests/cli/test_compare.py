@@ -68,6 +68,7 @@ def test_an_unfinished_run_is_marked_and_kept_out_of_the_mean(run):
     assert (unfinished["run"], unfinished["note"]) == ("b", "unfinished, at step 8")
 
 
+@pytest.mark.slow
 def test_runs_on_a_folder_that_has_changed_are_not_seeds_of_each_other(workdir):
     data = folders.own_folder(Path("data"))
     flags = "--data.data_dir", data, "--trainer.max_steps", 1

@@ -30,6 +30,7 @@ FINE_TUNING = {
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")  # the tile has no colours
+@pytest.mark.usefixtures("small_scans")
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_takes_a_step_with_its_own_settings(workdir, own_files, name):
     configs, *flags = with_data(SHIPPED[name], own_files)

@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import folders
 
 FORMAT_1 = Path(__file__).parents[1] / "promises" / "format_1"
@@ -23,6 +25,7 @@ print(*sys.modules)
 SLOW = "pytorch_lightning sklearn matplotlib torch._dynamo wandb h5py trimesh jsonargparse"
 
 
+@pytest.mark.slow
 def test_inference_imports_nothing_that_only_training_or_drawing_needs(workdir):
     folders.write_cloud(workdir / "a.xyz", folders.cloud(0, 0))
     folders.own_folder(workdir / "data", count=2)

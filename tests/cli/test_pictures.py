@@ -249,6 +249,7 @@ def test_confusion_rows_are_the_truth(tmp_path):
     assert column > width / 2
 
 
+@pytest.mark.slow
 def test_importing_loads_no_heavy_library():
     script = "import sys, point2vec.cli.pictures; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

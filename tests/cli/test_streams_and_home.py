@@ -29,6 +29,7 @@ def test_results_that_are_lost_to_a_full_disk_are_an_error(capsys, monkeypatch):
         assert "No space left" in refused(capsys, "--help")
 
 
+@pytest.mark.slow
 def test_a_tilde_means_the_home_folder(workdir, monkeypatch):
     home = workdir / "home"
     for name in ("HOME", "USERPROFILE"):

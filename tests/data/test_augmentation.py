@@ -100,6 +100,7 @@ def test_crops_of_scenes_are_never_tilted():
         point2vec.SegmentScenes.from_config("segment_scenes", overrides={"model.augment.tilt": 5})
 
 
+@pytest.mark.slow
 def test_a_model_for_any_pose_ignores_the_pose(tmp_path, classifier):
     cloud = folders.cloud(1, 0, 300).astype(float)
     turned = Rotation.from_rotvec([0.4, 1.9, -1.1]).apply(cloud)

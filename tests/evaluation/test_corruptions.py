@@ -65,6 +65,7 @@ def test_mce_is_one_for_dgcnn_and_only_given_for_the_published_files():
     assert "mCE" not in Corruptions(None, 0).scores(accuracies)
 
 
+@pytest.mark.slow
 def test_drawn_corruptions_repeat_and_say_that_they_are_drawn(workdir, classifier, capsys):
     folders.own_folder(workdir / "data")
     cli("probe", classifier, "data", "-o", "c.safetensors")
@@ -110,12 +111,13 @@ def test_the_published_files_are_read(workdir, classifier, capsys):
     assert scores["mCE"] == pytest.approx(0.2 / (1 - 0.684) / 7)
     cli("probe", classifier, "data", "--corruptions", "c", "--json", "r.json")
     errors = [own["mCE"] for own in json.loads(Path("r.json").read_text())["corruptions"].values()]
-    assert capsys.readouterr().out.split()[-4:] == ["mCE", *(f"{one:.3f}" for one in errors)]
+    assert capsys.readouterr().out.split()[-5:] == ["mCE", *(f"{one:.3f}" for one in errors)]
     assert "40 classes" in refused(capsys, "test", "--ckpt_path", classifier, "--corruptions", "c")
     Path("c/rotate_2.h5").unlink()
     assert "rotate_2.h5: this file of ModelNet-C is missing" in refused(capsys, *command)
 
 
+@pytest.mark.slow
 def test_an_encoder_is_sent_to_the_probe_which_adds_the_controls(workdir, pretrained, capsys):
     assert "point2vec probe" in refused(capsys, "test", "--ckpt_path", pretrained, "--corruptions")
     cli(

@@ -41,6 +41,7 @@ def heights(clouds):
     return [np.ptp(cloud[:, 1]) for cloud in clouds]
 
 
+@pytest.mark.slow
 def test_probe_makes_a_model_of_a_number(measured, capsys):
     flags = "--target", "height", "--folds", 5, "-o", "h.safetensors", "--json", "h.json"
     cli("probe", "point2vec-small", "data", *TABLE, *flags)
@@ -206,6 +207,7 @@ def test_a_targets_brackets_must_match(tmp_path, target, fits, others):
             read(tmp_path, header, [7], target)
 
 
+@pytest.mark.slow
 def test_folds_score_every_cloud_once_with_an_interval(measured, capsys):
     cli("probe", "point2vec-small", "data", *TABLE, "--folds", 4, "--json", "a.json", "--with_size")
     results = json.loads(Path("a.json").read_text())

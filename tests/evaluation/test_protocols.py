@@ -52,6 +52,7 @@ def test_the_stricter_control_differs_in_its_statistics_alone(pretrained):
     torch.testing.assert_close(stricter.pointnet.norm1.running_var, variance, rtol=0.05, atol=0)
 
 
+@pytest.mark.slow
 def test_the_descriptor_tells_shapes_apart_whatever_the_model(workdir, pretrained, classifier):
     scores = []
     for model in (pretrained, classifier):

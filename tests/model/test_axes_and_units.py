@@ -30,6 +30,7 @@ def write(name, seeds, turn=np.asarray):
     return name
 
 
+@pytest.mark.slow
 def test_files_with_another_up_axis_than_the_training_files_are_refused(capsys):
     cli("probe", "point2vec-small", write("data", range(12)), "-o", "y.safetensors")
     upright, turned = write("upright", range(20, 24)), write("turned", range(20, 24), z_up)

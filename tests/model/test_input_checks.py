@@ -51,6 +51,7 @@ def models(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_a_model_of_numbers_refuses_a_folder_on_its_side(models, capsys):
     model = models / "height.safetensors"
     turned = write("turned", range(100, 112), z_up)
@@ -147,6 +148,7 @@ def passes(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [[], ["--data.labels", "data.csv", "--data.target", "height"]])
+@pytest.mark.slow
 def test_only_a_written_checkpoint_embeds_the_sample_and_test_embeds_once(passes, flags):
     data = "--data.data_dir", write("data", range(30))
     run = fit("runs", "finetune", *data, *flags, "--trainer.max_epochs", 4)

@@ -32,6 +32,7 @@ def test_point_features_and_parts_follow_the_input_order(segmenter):
     assert_allclose(features[rows], patch_features, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_up_axis_and_scale_are_stored_inherited_and_applied(tmp_path):
     data = "--data.data_dir", folders.own_folder(tmp_path / "data")
     first = fit(tmp_path / "a", "pretrain", *data, "--data.up_axis", "z", "--data.scale", 2).last

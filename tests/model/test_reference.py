@@ -30,6 +30,7 @@ def solved(path, name, mask_key):
 
 
 @pytest.mark.parametrize("name", ["point2vec", "data2vec", "point_mae"])
+@pytest.mark.slow
 def test_embeddings(published, name):
     model = point2vec.load(published(f"{name}_pretrain"))
     assert_matches(model.embed(POINTS), f"{name}_pretrain.embedding")
@@ -45,6 +46,7 @@ def test_tokens_and_patch_features(published):
 @pytest.mark.parametrize(
     ("name", "table"), [("point2vec", conversion.POINT2VEC), ("data2vec", conversion.DATA2VEC)]
 )
+@pytest.mark.slow
 def test_targets_predictions_loss_and_gradients(published, name, table):
     layout = f"{name}_pretrain"
     model, outcome = solved(published(layout), name, "mask")
@@ -66,12 +68,14 @@ def test_point_mae_loss(published):
 @pytest.mark.parametrize(
     ("name", "points", "second"), [("modelnet40", 1024, "bathtub"), ("scanobjectnn", 2048, "bin")]
 )
+@pytest.mark.slow
 def test_classifiers(published, name, points, second):
     model = point2vec.load(published(f"point2vec_{name}"))
     assert_matches(model.logits(EXPECTED[f"points_{points}"]), f"point2vec_{name}.logits")
     assert model.class_names[1] == second
 
 
+@pytest.mark.slow
 def test_segmenter(published):
     model = point2vec.load(published("point2vec_shapenetpart"))
     points, categories = EXPECTED["points_2048"], EXPECTED["point2vec_shapenetpart.categories"]

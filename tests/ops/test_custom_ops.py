@@ -20,6 +20,7 @@ def test_meta_device():
 
 
 @pytest.mark.parametrize(("dynamic", "stance"), [(False, "default"), (True, "fail_on_recompile")])
+@pytest.mark.slow
 def test_compiles_without_graph_breaks(dynamic, stance):
     torch.compiler.reset()
     compiled = torch.compile(group, fullgraph=True, dynamic=dynamic, backend="aot_eager")

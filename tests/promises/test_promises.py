@@ -18,11 +18,13 @@ from point2vec.cli import COMMANDS
 from point2vec.cli.tasks import TASKS
 from point2vec.model.loading import shipped_models
 from point2vec.objectives import OBJECTIVES
+from point2vec.train.config_classes import Classes
 from point2vec.train.config_files import shipped_configs
+from point2vec.train.config_layers import gather_layers
+from point2vec.train.config_parser import parser_for
 from tests.support import folders, scenes
 from tests.support.runs import Run, cli, refused
 from tests.support.scripts import loader, ragged, stock_trainer
-from tests.support.settings import parsed
 
 HERE = Path(__file__).parent
 OF_A_TASK = "from_config", "load_from_checkpoint", "to_model", "compute_losses", "collate"
@@ -42,15 +44,20 @@ def stored(request):
     return HERE / request.param
 
 
+def fit_parser(*flags):
+    return parser_for("fit", "", gather_layers("fit", [*flags, "--help"], Classes(TASKS)))
+
+
 def parsers():
     for name, (module, _) in COMMANDS.items():
         if make := getattr(import_module(f"point2vec.cli.{module}"), f"{name}_parser", None):
             yield name, make()
     for name in OBJECTIVES.built_in:
         flags = ["--model.objective.name", name, "--model.pretrained_ckpt_path", "point2vec-small"]
-        yield f"fit {name}", parsed("fit", flags).parser
+        yield f"fit {name}", fit_parser(*flags)
     for name in TASKS.keys() - {"pretrain"}:
-        yield f"fit {name}", parsed("fit", ["--task", name]).parser
+        yield f"fit {name}", fit_parser("--task", name)
+    yield "fit any_pose", fit_parser("--model.encoder.name", "any_pose")
 
 
 def offered():

@@ -17,7 +17,8 @@ from point2vec.scenes.ground import ground_of
 from point2vec.scenes.simulator import simulate
 from tests.scenes.test_tiles import flat
 from tests.support import scenes
-from tests.support.runs import Run, cli, cli_on, refused, spy
+from tests.support.runs import Run, cli, on_ranks, refused, spy
+from tests.support.scenes import with_few_crops
 
 SMALL = "--model.num_points", 512, "--data.global_batch_size", 2, "--trainer.accelerator", "cpu"
 
@@ -84,6 +85,7 @@ def test_it_finds_noise_under_the_ground(airborne, village):
     assert (found[:count] == airborne.segment(village)).mean() > 0.99
 
 
+@pytest.mark.slow
 def test_it_classifies_a_real_tile(airborne, eval_data):
     path = eval_data / "data/lidar_world/australia_fusa.laz"
     truth, found = np.array(laspy.read(path).classification), airborne.segment(path)
@@ -92,6 +94,7 @@ def test_it_classifies_a_real_tile(airborne, eval_data):
 
 
 @pytest.mark.usefixtures("small_scans")
+@pytest.mark.slow
 def test_training_on_simulated_scans_repeats(workdir, capsys):
     runs = [fit(name, "pretrain_airborne", "--trainer.max_steps", 3) for name in "ab"]
     assert runs[0].column("val_miou") == runs[1].column("val_miou")
@@ -101,6 +104,7 @@ def test_training_on_simulated_scans_repeats(workdir, capsys):
 
 
 @pytest.mark.usefixtures("small_scans")
+@pytest.mark.slow
 def test_adapting_reads_no_labels_and_shows_what_changed(airborne, village, workdir, capsys):
     models = []
     for name, codes in (("true", village.parts), ("blank", 0 * village.parts)):
@@ -123,6 +127,7 @@ def test_adapting_reads_no_labels_and_shows_what_changed(airborne, village, work
 
 
 @pytest.mark.usefixtures("small_scans")
+@pytest.mark.slow
 def test_adapting_resumes_exactly(village, workdir, capsys):
     scenes.write(workdir / "tiles/a.laz", village)
     flags = "--data.data_dir", "tiles", "--trainer.max_steps", 4
@@ -141,7 +146,8 @@ def test_adapting_resumes_exactly(village, workdir, capsys):
 def test_adapting_on_two_devices(village, workdir):
     scenes.write(workdir / "tiles/a.laz", village)
     flags = "--data.data_dir", "tiles", "--trainer.max_steps", 2
-    printed = cli_on(2, workdir, "fit", "-c", "adapt_scenes", *SMALL, *flags)
+    command = "fit", "-c", "adapt_scenes", *SMALL, *flags, "--trainer.devices", 2
+    printed = on_ranks(2, workdir / "log", with_few_crops, *command)
     assert printed.count("changed class") == 1
     assert "on 2 x cpu" in printed
 

@@ -174,6 +174,7 @@ def test_the_report_lists_failed_and_pending_tiles(scene_model, delivery, capsys
 
 
 @pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.slow
 def test_shards_give_the_files_of_one_run(scene_model, delivery, first):
     cli("predict", scene_model, "tiles", "-o", "whole")
     for shard in range(first, first + 7):  # some have no tile
@@ -260,6 +261,7 @@ def test_the_manual_names_one_run_however_many_there_are():
             assert "runs/*-" not in line, f"{page.name}: {line}"
 
 
+@pytest.mark.slow
 def test_a_prediction_is_no_label_unless_named(scene_model, tiles, workdir, capsys):
     def scored(folder):
         cli("test", "--ckpt_path", scene_model, "--data.data_dir", folder)

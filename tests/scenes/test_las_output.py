@@ -105,6 +105,7 @@ def test_the_index_of_copc_is_left_out(tmp_path):
     assert records_of(laspy.read(tmp_path / "b.laz"))[-1] == records_of(scan)[-1]
 
 
+@pytest.mark.slow
 def test_real_files(tmp_path, eval_data):
     sources = [*eval_data.glob("formats/laspy/*.la?"), *eval_data.glob("data/lidar_hd/*/siteB*")]
     assert any("copc" in source.name for source in sources)

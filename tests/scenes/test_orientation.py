@@ -69,6 +69,7 @@ def test_houses_alone_show_which_way_is_up():
         check(village * [1, -1, -1])
 
 
+@pytest.mark.slow
 def test_a_model_checks_unless_its_own_axis_is_stated(scene_model):
     upright = scenes.scene(side=40).points
     y_up = upright[:, [1, 2, 0]]

@@ -75,6 +75,7 @@ def test_waveforms_of_several_channels_are_written_as_las_only(
 
 @needs_pdal
 @pytest.mark.parametrize("point_format", [0, 1, 2, 3, 6, 7, 8])  # PDAL reads no waveforms
+@pytest.mark.slow
 def test_pdal_opens_a_copy(scene_model, workdir, point_format):
     scan = scenes.as_las(scenes.scene(side=12), point_format)
     scan.header.add_crs(CRS("EPSG:2154"))

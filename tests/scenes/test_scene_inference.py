@@ -84,6 +84,7 @@ def test_predict_writes_the_users_codes(scene_model, model, tile):
 
 
 @pytest.mark.filterwarnings("ignore::point2vec.Point2VecWarning")
+@pytest.mark.slow
 def test_predict_a_folder(scene_model, workdir, tile, cloud, capsys):
     laspy.create(point_format=1).write("tiles/empty.laz")
     scenes.write(workdir / "tiles/east/one_point.las", cloud.take([0]), point_format=1)

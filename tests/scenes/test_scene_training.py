@@ -92,6 +92,7 @@ def test_the_true_shares_follow_from_the_predictions():
     assert (shift.exp() / 2).tolist() == pytest.approx([0.9, 0.1], abs=0.01)
 
 
+@pytest.mark.slow
 def test_shares_are_estimated_where_labels_are_sparse(workdir, tiles, scene_model):
     assert not point2vec.load(scene_model).head.shift.any()
     flags = "--data.labels_per_class", 20, "--trainer.max_steps", 40, "--model.optimizer.lr", 0.02
@@ -112,6 +113,7 @@ def test_a_tile_is_packed_once(tiles, tmp_path, capsys):
     assert capsys.readouterr().err.count("Packing") == 1
 
 
+@pytest.mark.slow
 def test_test_scores_every_point_as_predict_labels_it(workdir, tiles, scene_model, capsys):
     cli("test", "--ckpt_path", scene_model)
     assert "precision" in capsys.readouterr().out
@@ -156,6 +158,7 @@ def test_awkward_tiles(workdir, scene_encoder):
     assert "water,0," in (run.folder / "per_class.csv").read_text()
 
 
+@pytest.mark.slow
 def test_fine_tuning_takes_the_pretrained_settings(workdir, tiles):
     flags = "--trainer.limit_val_batches", 0, "--trainer.max_steps", 1
     start = scenes.fit(workdir / "a", "pretrain_scenes scenes_gpu indoors", tiles, *flags).last
@@ -197,6 +200,7 @@ def test_objects_and_scenes_do_not_share_checkpoints(
     assert "is a model of scenes, and this run is for single objects" in message
 
 
+@pytest.mark.slow
 def test_a_stock_trainer(workdir, tiles):
     data = point2vec.DataModule(tiles, classes={"ground": [2], "rest": [1, 5, 6]}, batch_size=2)
     overrides = {key: value for key, value in scenes.TINY.items() if key.startswith("model.")}

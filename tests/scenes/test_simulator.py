@@ -60,6 +60,7 @@ def test_the_density_is_the_one_asked_for(density):
     assert 7_000 < np.median(found) < 16_000
 
 
+@pytest.mark.slow
 def test_every_kind_of_land_and_every_code_occurs_and_buildings_stand_above_the_ground():
     scans = [simulate(seed, 90, 1, kind) for seed, kind in enumerate([*KINDS] * 6)]
     assert set(np.concatenate([scan.parts for scan in scans])) >= {1, 2, 5, 6, 7, 9, 14, 17}

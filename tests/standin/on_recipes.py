@@ -14,7 +14,7 @@ _RECIPES = {name: recipe for name, recipe in RECIPES.items() if name != "wandb.y
 _SHIPPED = [name for name in _RECIPES if name.endswith(".yaml")]
 # These objectives are validated nowhere else. on_commands.py validates the other kinds of model.
 _OWN_VALIDATION = {"byol.yaml", "data2vec.yaml", "dino.yaml", "point_mae.yaml"}
-_OWN_VALIDATION |= {"pretrain_cpu.yaml", "pretrain_robust.yaml"}
+_OWN_VALIDATION |= {"pretrain_small.yaml", "pretrain_robust.yaml"}
 _ONLY_STEPS = "--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false"
 
 

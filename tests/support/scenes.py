@@ -8,7 +8,9 @@ from write_scenes import as_las
 from point2vec.data.config import DataConfig
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.formats import ReadOptions
+from point2vec.scenes import callbacks
 from point2vec.scenes.sorting import build_tile
+from tests.support import runs
 from tests.support.runs import Run, cli
 from tests.support.toy_scans import generate
 
@@ -72,3 +74,12 @@ def with_noise(cloud, count=40):
     raised = noise.points + np.linspace([0, 0, 40], [0, 0, 1000], count)
     both = cloud.take(np.r_[: len(cloud.points), :count])
     return dataclasses.replace(both, points=np.r_[cloud.points, raised])
+
+
+FEW_CROPS = {"_CROPS": 4, "_POINTS_A_CROP": 12_500}  # the sample's size stays the same
+
+
+def with_few_crops(*arguments):
+    """Runs a command in a process of its own, where sampling at full size would take long."""
+    vars(callbacks).update(FEW_CROPS)
+    runs.cli(*arguments)

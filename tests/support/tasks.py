@@ -12,9 +12,10 @@ _AS_SHIPPED = [
     f"--model.encoder.{setting}"
     for setting in ("pointnet_widths=[32,64,128]", "position_width=64", "dim=192", "heads=4")
 ]
+_DAMAGED = "--model.objective.crop.tilt=20", "--model.objective.crop.clutter=0.15"
 OBJECTIVES = {
     "point2vec": ("pretrain",),
-    "point2vec_cpu": ("pretrain_cpu",),
+    "point2vec_cpu": ("pretrain_small", *_DAMAGED),
     "data2vec": ("pretrain data2vec",),
     "point_mae": ("pretrain point_mae",),
     "byol": ("pretrain byol",),
@@ -49,8 +50,9 @@ SHIPPED["pretrain_robust"] = OBJECTIVES["restore"]
 RECIPES = {
     **{f"{name}.yaml": recipe for name, recipe in SHIPPED.items()},
     **{name: recipe for name, recipe in TASKS.items() if recipe not in SHIPPED.values()},
-    "channels": ("pretrain_cpu", *_CHANNELS),
+    "channels": ("pretrain_small", *_CHANNELS),
     "any_pose": ("pretrain", "--data.up_axis", "any"),
+    "any_pose_encoder_with_channels": ("pretrain_cpu any_pose", *_CHANNELS),
     "any_pose_with_channels": ("segment_shapenetpart", "--data.up_axis", "any", *_CHANNELS),
     "lora": ("finetune", "--model.lora.rank", "2"),
     "every_augmentation": (

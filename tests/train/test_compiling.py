@@ -12,7 +12,7 @@ from tests.support.tasks import task_and_batch
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["pretrain", "pretrain_cpu"])
+@pytest.mark.parametrize("config", ["pretrain", "pretrain_small"])
 @pytest.mark.filterwarnings("ignore:aten..broadcast_tensors")  # a gap of the meta device
 def test_torchs_own_rules_allow_both_passes_to_be_captured(config):
     """Capture fails on a wait for the device, a shape that depends on data, or a CPU tensor."""

@@ -45,6 +45,7 @@ def test_parts_come_from_the_arrays():
     assert set(task.to_model().segment(ragged(1)[0])) <= {3, 7}
 
 
+@pytest.mark.slow
 def test_a_stopped_script_resumes_exactly(workdir):
     def train(folder, *callbacks, ckpt_path=None):
         pl.seed_everything(0)

@@ -37,6 +37,7 @@ def scored(capsys, command, model, *flags):
     return line
 
 
+@pytest.mark.slow
 def test_a_file_keeps_its_side_when_files_are_added_renamed_or_reordered(capsys):
     run = trained("--data.val_fraction", 0.25)
     cli("export", run.last, "-o", "model.safetensors")
@@ -69,6 +70,7 @@ def test_a_classifier_that_was_fitted_on_everything_has_no_score_there(capsys, p
     assert "was trained on all" in refused(capsys, "probe", "all.safetensors", data)
 
 
+@pytest.mark.slow
 def test_all_of_a_new_folder_is_scored(capsys):
     run = trained("--data.val_fraction", 0.25)
     flat, only_test = (
@@ -88,6 +90,7 @@ def test_all_of_a_new_folder_is_scored(capsys):
     assert [result.label for result in task.results] == [2] * 5
 
 
+@pytest.mark.slow
 def test_all_new_tiles_are_scored_and_no_trained_one(capsys):
     for seed in range(3):
         scenes.write(Path(f"tiles/{seed}.laz"), scenes.scene(seed, 36))

@@ -215,6 +215,7 @@ def test_a_fine_tune_from_the_newest_run_remembers_the_very_file(workdir):
     assert (contents["global_step"], settings["model.pretrained_ckpt_path"]) == (2, str(start))
 
 
+@pytest.mark.slow
 def test_the_tuner_finds_and_sets_a_rate(workdir):
     task, trainer = tiny_task("Pretrain"), stock_trainer(max_epochs=4)
     finder = Tuner(trainer).lr_find(task, loader(ragged(32)), num_training=16)

@@ -64,6 +64,7 @@ def test_lightning_still_calls_what_we_replace():
     assert "self._parse_ckpt_path()" in inspect.getsource(LightningCLI.__init__)
 
 
+@pytest.mark.slow
 def test_other_models_still_get_their_stored_hyperparameters(workdir, monkeypatch):
     class Other(LightningModule):
         def __init__(self, width: int = 1):

@@ -53,6 +53,7 @@ def test_the_log_catches_up_once_the_spreadsheet_is_closed(tmp_path, locked, ord
     assert list(tmp_path.iterdir()) == [log.path]
 
 
+@pytest.mark.slow
 def test_a_run_ends_well_with_its_log_open_and_a_resumed_one_has_every_row(workdir, locked):
     locked.add("metrics.csv")
     with pytest.warns(Point2VecWarning, match="metrics.csv.new in its place"):

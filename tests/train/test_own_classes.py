@@ -168,6 +168,7 @@ def test_mistakes_get_one_line(workdir, capsys, flags, cause):
     assert message.splitlines()[-1].startswith("error: ")
 
 
+@pytest.mark.slow
 def test_their_arguments_are_flags_with_help(capsys):
     with pytest.raises(SystemExit):
         cli("fit", "-c", "demo", *OVERLAY, "--help")

@@ -16,6 +16,7 @@ DGCNN = "--model.encoder.name", "examples.dgcnn.Dgcnn"
 JITTER = "--model.augment.name", "tests.support.plugins.Jitter"
 
 
+@pytest.mark.slow
 def test_their_settings_are_flags_with_help(capsys):
     with pytest.raises(SystemExit):
         cli("fit", "-c", "demo", *JEPA, *DGCNN, *JITTER, "--help")
@@ -40,6 +41,7 @@ def test_all_three_resume_exactly_with_the_printed_command(workdir, capsys):
     assert_same_weights(Run.resumed("stopped").weights, whole.weights)
 
 
+@pytest.mark.slow
 def test_an_augmentation_follows_the_standard_one(tmp_path, pretrained):
     expected = Run(pretrained.parents[1]).column("train_loss")
     assert fit(tmp_path / "a", "pretrain", *JITTER).column("train_loss") == expected
@@ -55,6 +57,7 @@ def test_an_encoder_learns_under_every_objective(objective):
 
 
 @pytest.mark.parametrize("config", ["finetune", "segment_shapenetpart"])
+@pytest.mark.slow
 def test_an_encoder_fine_tunes_and_exports(workdir, config):
     start = fit("a", "pretrain", *DGCNN, "--trainer.max_steps", 1).last
     flags = "--model.pretrained_ckpt_path", start, "--model.lora.rank", 2
@@ -133,6 +136,7 @@ def test_a_stock_optimizer_and_scheduler_run_and_resume(workdir):
     assert_same_weights(Run.resumed("stopped").weights, whole.weights)
 
 
+@pytest.mark.slow
 def test_the_bare_flags_of_the_manual_work(workdir):
     run = fit("runs", "pretrain", "--optimizer", "SGD", "--lr_scheduler", "OneCycleLR")
     assert max(run.column("lr")) == pytest.approx(1e-3, rel=0.1)

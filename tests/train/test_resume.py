@@ -65,6 +65,7 @@ def test_workers_end_with_their_run(tmp_path):
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.slow
 def test_a_fine_tune_resumes_after_its_pretrained_file_has_moved(tmp_path, pretrained):
     flags = "--model.pretrained_ckpt_path", shutil.copy(pretrained, tmp_path)
     whole = fit(tmp_path / "whole", "finetune", *flags)
@@ -74,6 +75,7 @@ def test_a_fine_tune_resumes_after_its_pretrained_file_has_moved(tmp_path, pretr
     assert_same_weights(resumed.weights, whole.weights)
 
 
+@pytest.mark.slow
 def test_flags_and_changed_configs_are_obeyed_and_the_rest_is_remembered(tmp_path, capsys):
     last = stopped(tmp_path / "stopped", "pretrain", "--model.optimizer.min_lr", 0.5, step=3)
     (tmp_path / "longer.yaml").write_text("trainer: {max_epochs: 3}")
@@ -111,6 +113,7 @@ def test_a_finished_run_says_so_and_can_be_extended(workdir, capsys, pretrained)
     )
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_final_validation_loses_no_results(tmp_path):
     whole = fit(tmp_path / "whole", "finetune")
     last = stopped(tmp_path / "stopped", "finetune", step=8, validating=True)

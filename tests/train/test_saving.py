@@ -88,6 +88,7 @@ def test_it_saves_when_time_is_up_and_no_step_twice(tmp_path, written):
     assert written == [("last", step) for step in range(1, 9)]
 
 
+@pytest.mark.slow
 def test_it_saves_before_each_long_validation(tmp_path, written, monkeypatch):
     monkeypatch.setattr(saver, "LONG_VALIDATION_SECONDS", 0)
     fit(tmp_path, "pretrain", "--trainer.check_val_every_n_epoch", 1, "--trainer.max_epochs", 3)
@@ -147,6 +148,7 @@ def test_the_best_error_is_the_lowest_without_checkpoints_too(workdir):
     assert run.results["best_on_val"]["val_mean_error"] == min(errors) < max(errors)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_has_what_its_validation_estimated(workdir):
     tiles = scenes.write_tiles(workdir / "tiles")
     flags = "--save_every_minutes", 0, "--data.labels_per_class", 20, "--model.optimizer.lr", 0
@@ -159,6 +161,7 @@ def test_the_best_checkpoint_has_what_its_validation_estimated(workdir):
     assert Run.only("again").results["val_miou"] == pytest.approx(promised["val_miou"])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_stays_beside_its_first_part(workdir):
     cli("fit", "--ckpt_path", fit("scratch/mine", "pretrain").last, "--trainer.max_epochs", 3)
     assert len(list(workdir.glob("scratch/mine/*/checkpoints/last.ckpt"))) == 2

@@ -36,6 +36,7 @@ def test_the_steps_never_depend_on_how_a_global_batch_is_divided():
 
 
 @pytest.mark.parametrize(("flags", "steps"), GRID)
+@pytest.mark.slow
 def test_the_plan_is_what_lightning_runs(tmp_path, flags, steps):
     fit(tmp_path, "pretrain", *flags, *spy("Witness", folder=tmp_path))
     seen = torch.load(tmp_path / "0.pt")

@@ -17,6 +17,7 @@ def evaluate(root, checkpoint, *flags):
     return Run.only(root).results
 
 
+@pytest.mark.slow
 def test_the_last_epoch_is_reported_first_and_the_best_as_best_on_test(tmp_path, capsys):
     run = fit(tmp_path, "finetune", "--trainer.max_epochs", 4)
     printed, accuracies = capsys.readouterr().out, run.column("val_acc")
@@ -47,6 +48,7 @@ def test_evaluation_repeats_at_any_batch_size(tmp_path, request, model):
     assert evaluate(tmp_path / "c", path, "--data.eval_batch_size", 1) == pytest.approx(first)
 
 
+@pytest.mark.slow
 def test_voting_changes_the_result_and_repeats(tmp_path, classifier):
     once = evaluate(tmp_path / "a", classifier)
     voted = [evaluate(tmp_path / name, classifier, "--model.votes", 3) for name in "bc"]

@@ -17,6 +17,7 @@ def test_the_log_has_the_loss_rate_decay_throughput_and_health(tmp_path):
     assert len(run.column("val_loss")) == len(run.column("probe_generated_svm_standardised")) == 1
 
 
+@pytest.mark.slow
 def test_the_first_step_copies_the_student_and_the_second_averages(tmp_path):
     flags = [f"--model.objective.teacher.decay_{end}=0.75" for end in ("start", "end")]
     flags += ["--model.optimizer.min_lr", 1e-3]  # a constant rate, whatever the run's length
