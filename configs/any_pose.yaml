@@ -10,7 +10,7 @@ model:
     coarse_points: 160
     pointnet_widths: [16, 32, 64]
     position_every_block: false
-  # Without a pose to go by, the losses on whole clouds add much to the paper's.
+  # The losses on whole clouds keep in the later layers what tells one cloud from another.
   objective:
     name: point2vec
     global_weight: 1.0

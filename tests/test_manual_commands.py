@@ -212,7 +212,7 @@ def test_models(workdir):
 def test_results(objects, classifier, monkeypatch):
     Path("examples").symlink_to(REPOSITORY / "examples")
     monkeypatch.syspath_prepend(REPOSITORY / "scripts")
-    names = {"MODELNET": objects, "CHECKPOINT": classifier, "SEED": 1, "FLAGS": ""}
+    names = {"MODELNET": objects, "VESSELS": objects, "CHECKPOINT": classifier, "FLAGS": ""}
     results = run_commands("docs/results.md", check, **names)
     tasks = {settings.task for settings in results if isinstance(settings, Settings)}
     assert tasks == {"pretrain", "classify", "segment", "segment_scenes"}
