@@ -92,12 +92,14 @@ def _benchmark_below(root: Path, listing: Listing) -> Path | None:
             marked.append(folder)
         elif any(name.endswith(shards.SUFFIXES) for name in names):
             hdf5_folders.append(folder)
-    marked += filter(shards.find_shards, hdf5_folders[:_FOLDERS_TRIED])
+    for folder in hdf5_folders[:_FOLDERS_TRIED]:
+        if shards.find_shards(folder):
+            marked.append(folder)
     if not marked:
         return None
     folder = marked[0]
-    is_all = len(marked) == 1 and all(path.is_relative_to(folder) for path in listing.files)
-    if not is_all:
+    holds_all_data = len(marked) == 1 and all(path.is_relative_to(folder) for path in listing.files)
+    if not holds_all_data:
         raise UserError(
             f"{root} holds a benchmark, or shards of many clouds, beside other data. Point "
             f"--data.data_dir at {folder}, or list the shards in train_files.txt and "

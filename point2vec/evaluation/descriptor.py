@@ -31,12 +31,17 @@ def _patch_statistics(centres: Tensor, offsets: Tensor) -> Tensor:
     """(B, P, S): where each patch lies, how far it reaches, and how it is turned and bent."""
     xyz = offsets[..., :3]
     means = offsets.mean(2)  # of the channels too
-    centred = xyz - means[:, :, None, :3]
-    spreads = centred.square().mean(2).sqrt()
-    covariances = (centred * centred.roll(1, dims=-1)).mean(2)
-    bends = invariant_offsets(xyz).abs().mean(2)
-    extents = [xyz.amin(2), xyz.amax(2)]
-    statistics = [centres, centres.abs(), means, spreads, covariances, bends, *extents]
+    centred = xyz - xyz.mean(2, keepdim=True)
+    variances = centred.square().mean(2)
+    spreads = variances.sqrt()
+    other_axes = centred.roll(1, dims=-1)  # z, x, y
+    covariances = (centred * other_axes).mean(2)
+    measures = invariant_offsets(xyz)
+    bends = measures.abs().mean(2)
+    lowest = xyz.amin(2)
+    highest = xyz.amax(2)
+    mirrored_centres = centres.abs()
+    statistics = [centres, mirrored_centres, means, spreads, covariances, bends, lowest, highest]
     return torch.cat(statistics, dim=-1)
 
 

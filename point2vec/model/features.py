@@ -22,7 +22,7 @@ from point2vec.utils.errors import UserError, require
 
 LayerChoice = str | int | Iterable[int]  # "last", "all", "0,2", or the numbers themselves
 LayerNumbers = tuple[int, ...] | None  # None is the last layer alone
-_MOST_PROBED_VALUES = 4096  # of a cloud, beyond which a probe's time and memory are ill spent
+_MOST_PROBED_VALUES = 4096  # in one embedding, which bounds a probe's time and memory
 
 
 class Located(NamedTuple):
@@ -57,7 +57,7 @@ def layers_to_probe(encoder: Encoder) -> LayerNumbers:
     """All layers, since they score best together. Of a large encoder, every n-th from the last."""
     kind = type(encoder)
     has_own_embedding = kind.embed is not Encoder.embed or kind.forward is not Encoder.forward
-    if has_own_embedding:  # which the layers may not hold
+    if has_own_embedding:  # a user's own pooling would be bypassed
         return None
     depth = len(encoder.blocks)
     for step in range(1, depth + 1):
