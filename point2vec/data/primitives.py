@@ -19,7 +19,17 @@ def lathe(radii: ArrayLike, heights: ArrayLike) -> Surface:
     """A profile spun about the y axis. A radius of 0 closes an end."""
     radius = np.asarray(radii)[:, None]
     height = np.asarray(heights)[:, None]
-    return _triangulate(radius * _COS, height, radius * _SIN)
+    return triangulate(radius * _COS, height, radius * _SIN)
+
+
+def loft(
+    half_widths: ArrayLike, half_depths: ArrayLike, heights: ArrayLike, squareness: float
+) -> Surface:
+    """Like `lathe`, with cross-sections between an ellipse (0) and a rectangle (1)."""
+    reach = np.maximum(np.abs(_COS), np.abs(_SIN)) ** -squareness
+    x = np.outer(half_widths, reach * _COS)
+    z = np.outer(half_depths, reach * _SIN)
+    return triangulate(x, np.asarray(heights)[:, None], z)
 
 
 def disc(radius: float, bottom: float, top: float) -> Surface:
@@ -44,7 +54,7 @@ def rod(start: ArrayLike, end: ArrayLike, radius: float, taper: float = 1.0) -> 
     end_ring = taper * start_ring + along
     rings = np.stack([start_ring, end_ring]) + np.asarray(start)
     x, y, z = rings.transpose(2, 0, 1)
-    return _triangulate(x, y, z)
+    return triangulate(x, y, z)
 
 
 def _unit_ring(direction: np.ndarray) -> np.ndarray:
@@ -61,7 +71,17 @@ def arc(radius: float, thickness: float, start: float, stop: float) -> Surface:
     x = from_axis * np.cos(angle)
     y = from_axis * np.sin(angle)
     z = thickness * _TUBE_SIN
-    return _triangulate(x, y, z)
+    return triangulate(x, y, z)
+
+
+def outline(random: np.random.Generator, count: int) -> np.ndarray:
+    """`count` widths between 0 and 1, interpolated between a few random knots."""
+    knot_count = random.integers(2, 6)
+    inner_positions = np.sort(random.random(knot_count - 2))
+    knot_positions = [0, *inner_positions, 1]
+    knot_widths = random.uniform(0.1, 1, knot_count)
+    positions = np.linspace(0, 1, count)
+    return np.interp(positions, knot_positions, knot_widths)
 
 
 def shifted(surface: Surface, x: float = 0, y: float = 0, z: float = 0) -> Surface:
@@ -99,7 +119,7 @@ def radial(piece: Surface, count: int) -> list[Surface]:
     return copies
 
 
-def _triangulate(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Surface:
+def triangulate(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> Surface:
     """Two triangles for each cell of a grid. The coordinates broadcast to the shape of `x`."""
     grid = np.empty((*x.shape, 3))
     grid[..., 0] = x
@@ -121,7 +141,7 @@ def _unit_cube() -> Surface:
     x = np.outer(half_widths, [1, -1, -1, 1, 1])
     y = np.array([-0.5, -0.5, 0.5, 0.5])
     z = np.outer(half_widths, [1, 1, -1, -1, 1])
-    return _triangulate(x, y[:, None], z)
+    return triangulate(x, y[:, None], z)
 
 
 _CUBE = _unit_cube()

@@ -10,10 +10,29 @@ from typing import NamedTuple
 from point2vec.data.shapes.templates import templates
 
 _X, _Y, _Z = range(3)
-_KINDS = "box", "open_box", "lathe", "prism", "cylinder", "ellipsoid", "sheet", "arc"
-_BODY_WEIGHTS = 32, 12, 18, 14, 10, 8, 4, 2  # how often each kind is the body, in percent
-_PART_WEIGHTS = 36, 4, 10, 14, 12, 12, 5, 7
+_PERCENTAGES = {  # how often each kind is the body, and how often a part
+    "box": (19, 29),
+    "open_box": (3, 2),
+    "cabinet": (13, 4),
+    "cushion": (7, 10),
+    "basin": (7, 2),
+    "lattice": (1, 5),
+    "steps": (2, 1),
+    "prism": (8, 10),
+    "sheet": (3, 3),
+    "lathe": (14, 7),
+    "cylinder": (4, 8),
+    "ellipsoid": (2, 5),
+    "hull": (9, 4),
+    "arc": (1, 5),
+    "limbs": (4, 2),
+    "foliage": (3, 3),
+}
+_KINDS = tuple(_PERCENTAGES)
+_BODY_WEIGHTS, _PART_WEIGHTS = zip(*_PERCENTAGES.values(), strict=True)
 _ROUND_KINDS = "lathe", "cylinder", "ellipsoid"
+_GROWN_KINDS = "limbs", "foliage"  # which little else is attached to
+_CHANCES_OF_FLATNESS = {"box": 0.55, "cushion": 0.45, "prism": 0.55, "sheet": 0.8, "lattice": 0.8}
 _ATTACHMENT_COUNTS = 0, 1, 1, 2, 2, 3, 3, 4, 5, 7
 _MAX_PARTS = 40
 
@@ -33,11 +52,17 @@ class Part(NamedTuple):
 
 
 def compose(random: Random) -> list[Part]:
-    body, is_round = _draw_body(random)
+    kind = _draw_kind(random, _BODY_WEIGHTS)
+    body, is_round = _draw_body(random, kind)
     body_size = max(body.half_sizes)
     parts = [body]
     hosts = [body]
-    for _ in range(random.choice(_ATTACHMENT_COUNTS)):
+    attachment_count = random.choice(_ATTACHMENT_COUNTS)
+    if kind in _GROWN_KINDS:
+        attachment_count //= 4
+    if random.random() < (0.5 if kind == "foliage" else 0.04):
+        parts.append(_draw_stand(random, body))
+    for _ in range(attachment_count):
         host = body if random.random() < 0.6 else random.choice(hosts)
         part, face_axis = _attach(random, host, body_size)
         hosts.append(part)
@@ -45,9 +70,8 @@ def compose(random: Random) -> list[Part]:
     return parts[:_MAX_PARTS]
 
 
-def _draw_body(random: Random) -> tuple[Part, bool]:
+def _draw_body(random: Random, kind: str) -> tuple[Part, bool]:
     """The body, and whether it is round about the up axis."""
-    kind = _draw_kind(random, _BODY_WEIGHTS)
     is_round = kind in _ROUND_KINDS
     half_sizes = [_log_uniform(random, 0.3, 1) for _ in range(3)]
     axis = _Y
@@ -57,12 +81,28 @@ def _draw_body(random: Random) -> tuple[Part, bool]:
         radius = _log_uniform(random, 0.1, 1)
         half_sizes[axis - 1] = radius
         half_sizes[axis - 2] = radius
-    elif random.random() < 0.45:
+    elif kind == "hull":  # long, and lying or standing
+        axis = random.choice([_Y, _Z, _Z])
+        half_sizes = [_log_uniform(random, 0.08, 0.6) for _ in range(3)]
+        half_sizes[axis] = 1.0
+    elif kind == "limbs":
+        half_sizes[_Y] = 1.0
+        half_sizes[_Z] *= 0.5
+    elif random.random() < _CHANCES_OF_FLATNESS.get(kind, 0.1):
         flat_axis = random.choice([_X, _Y, _Y, _Z])
         half_sizes[flat_axis] *= _log_uniform(random, 0.04, 0.4)
     template = _draw_template(random, kind)
     body = Part(template, half_sizes, [0, 0, 0], axis)
     return body, is_round and axis == _Y
+
+
+def _draw_stand(random: Random, body: Part) -> Part:
+    """A pot or a foot, on which the body stands."""
+    width, height, _ = body.half_sizes
+    radius = width * random.uniform(0.25, 0.9)
+    half_height = radius * _log_uniform(random, 0.4, 2)
+    template = _draw_template(random, random.choice(["lathe", "lathe", "basin"]))
+    return Part(template, [radius, half_height, radius], [0, -height - 0.6 * half_height, 0])
 
 
 def _attach(random: Random, host: Part, body_size: float) -> tuple[Part, int]:
@@ -89,7 +129,7 @@ def _attach(random: Random, host: Part, body_size: float) -> tuple[Part, int]:
         half_sizes = _draw_sizes_like_host(random, host, body_size)
         length *= 0.6
     half_sizes[face_axis] = length
-    if kind not in _ROUND_KINDS and kind != "rod":
+    if kind not in (*_ROUND_KINDS, "rod", "hull"):
         axis = _Y
 
     centre = _draw_centre(random, host, half_sizes, face_axis, in_plane_axes)

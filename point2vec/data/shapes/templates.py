@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from point2vec.data.primitives import Surface, arc, box, ellipsoid, lathe, rod, turned
+from point2vec.data.primitives import Surface, arc, box, ellipsoid, lathe, outline, rod, turned
+from point2vec.data.shapes import built, grown
 
 _VARIANTS = 150  # of each kind that has a random outline
-_ARCS = 30
+_FEW_VARIANTS = 30
 
 
 class Templates(NamedTuple):
@@ -40,10 +41,18 @@ def _surfaces_by_kind() -> dict[str, list[Surface]]:
         "ellipsoid": [ellipsoid(0, 1)],
         "cylinder": [_cylinder(taper) for taper in (1, 1, 1, 0.7, 0.4, 0)],
         "rod": [_rod(taper) for taper in (1, 1, 0.6, 1.6)],
-        "arc": [_arc(random) for _ in range(_ARCS)],
+        "arc": [_arc(random) for _ in range(_FEW_VARIANTS)],
         "lathe": [_lathe(random) for _ in range(_VARIANTS)],
         "prism": [_prism(random) for _ in range(_VARIANTS)],
         "sheet": [_sheet(random) for _ in range(_VARIANTS)],
+        "cushion": [built.cushion(random) for _ in range(_FEW_VARIANTS)],
+        "basin": [built.basin(random) for _ in range(_VARIANTS)],
+        "cabinet": [built.cabinet(random) for _ in range(_VARIANTS)],
+        "lattice": [built.lattice(random) for _ in range(_FEW_VARIANTS)],
+        "steps": [built.steps(random) for _ in range(_FEW_VARIANTS)],
+        "hull": [grown.hull(random) for _ in range(_VARIANTS)],
+        "limbs": [grown.limbs(random) for _ in range(_VARIANTS)],
+        "foliage": [grown.foliage(random) for _ in range(2 * _FEW_VARIANTS)],
     }
 
 
@@ -75,19 +84,9 @@ def _arc(random: Generator) -> Surface:
     return arc(1, thickness, 0, angle)
 
 
-def _outline(random: Generator, count: int) -> np.ndarray:
-    """`count` widths between 0 and 1, interpolated between a few random knots."""
-    knot_count = random.integers(2, 6)
-    inner_positions = np.sort(random.random(knot_count - 2))
-    knot_positions = [0, *inner_positions, 1]
-    knot_widths = random.uniform(0.1, 1, knot_count)
-    positions = np.linspace(0, 1, count)
-    return np.interp(positions, knot_positions, knot_widths)
-
-
 def _lathe(random: Generator) -> Surface:
     """A surface of revolution that is closed, or open at the top like a vessel."""
-    radii = [0, *_outline(random, 7)]
+    radii = [0, *outline(random, 7)]
     heights = [0, *np.linspace(0, 1, 7)]
     is_closed = random.random() < 0.5
     if is_closed:
@@ -99,10 +98,10 @@ def _lathe(random: Generator) -> Surface:
 def _prism(random: Generator) -> Surface:
     """A flat outline with a thickness, like a wing, a side panel or a vehicle's body."""
     x = np.linspace(-1, 1, 8)
-    top = _outline(random, 8)
+    top = outline(random, 8)
     mirrored_bottom = -top
     flat_bottom = np.zeros(8)
-    free_bottom = top - _outline(random, 8)
+    free_bottom = top - outline(random, 8)
     bottom = random.choice([mirrored_bottom, flat_bottom, free_bottom])
 
     faces = []
@@ -126,7 +125,7 @@ def _sheet(random: Generator) -> Surface:
     phase = random.uniform(0, 7)
     z = np.sin(x * frequency + phase)
     if random.random() < 0.3:
-        z = _outline(random, len(x))
+        z = outline(random, len(x))
     bottom_edge = _line(x, -1, z)
     top_edge = _line(x, 1, z)
     return _strip(bottom_edge, top_edge)
