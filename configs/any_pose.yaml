@@ -2,6 +2,7 @@
 # pretrain_cpu adds it by itself for --data.up_axis any, unless it starts from a pretrained model.
 model:
   num_points: 1024
+  layers: all
   encoder:
     name: any_pose
     num_patches: 192

@@ -16,7 +16,7 @@ from point2vec.data.corpus import open_objects
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation import probes
 from point2vec.evaluation.corruptions import Change, changed, jitter, mapped, unchanged, with_points
-from point2vec.model.features import choose_layers, layers_to_probe
+from point2vec.nn.features import choose_layers, layers_to_probe
 from point2vec.utils.display import aligned, as_percentages
 
 

@@ -21,8 +21,8 @@ from point2vec.cli.files import (
     require_suffix,
 )
 from point2vec.cloud import by_file_row
-from point2vec.model.features import LayerChoice
 from point2vec.model.model import Model
+from point2vec.nn.features import LayerChoice
 from point2vec.scenes.model import SceneModel
 from point2vec.utils.errors import warn
 from point2vec.utils.files import replacing, write_csv

@@ -16,9 +16,9 @@ from point2vec.data.copies import warn_of_repeats
 from point2vec.data.listing import cloud_files, cloud_files_of_each, refuse_octree_node
 from point2vec.formats import ReadOptions, read_cloud
 from point2vec.formats.copc import indexed_copies
-from point2vec.model.features import LayerNumbers, choose_layers
 from point2vec.model.loading import is_a_models_file, locate
 from point2vec.model.model import Model, load
+from point2vec.nn.features import LayerNumbers, choose_layers
 from point2vec.scenes.receipts import without_predictions
 from point2vec.utils.errors import UserError, require, warn
 from point2vec.utils.files import (

@@ -34,9 +34,9 @@ from point2vec.evaluation.corruptions import Corruptions, holds_published_corrup
 from point2vec.formats import ReadOptions, read_cloud, read_scan, read_with, with_label_file
 from point2vec.formats.base import UNSTATED
 from point2vec.model import loading
-from point2vec.model.features import layers_text
 from point2vec.model.loading import is_a_models_name
 from point2vec.model.model import build
+from point2vec.nn.features import layers_text
 from point2vec.scenes.codes import count_codes
 from point2vec.scenes.extent import Sample, density_of, why_not_metres
 from point2vec.utils.display import aligned, progress

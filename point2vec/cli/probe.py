@@ -24,9 +24,9 @@ from point2vec.evaluation import probes
 from point2vec.evaluation.classifiers import Embedded
 from point2vec.evaluation.corruptions import Corruptions
 from point2vec.evaluation.linear_head import with_linear_head
-from point2vec.model.features import layers_text, layers_to_probe
 from point2vec.model.model import Model
 from point2vec.model.seen import TrainingRecord
+from point2vec.nn.features import layers_text, layers_to_probe
 from point2vec.utils.errors import require
 from point2vec.utils.files import write_json
 

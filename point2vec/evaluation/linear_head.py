@@ -16,12 +16,12 @@ from point2vec.data.corpus import Splits
 from point2vec.data.packing import CloudSet
 from point2vec.evaluation.classifiers import Embedded
 from point2vec.evaluation.regression import fit_line
-from point2vec.model.features import LayerNumbers
 from point2vec.model.inference import sample_batch
 from point2vec.model.loading import ModelFile
 from point2vec.model.manifest import Manifest
 from point2vec.model.model import Model, build
 from point2vec.model.seen import TrainingRecord, of_every_class
+from point2vec.nn.features import LayerNumbers
 from point2vec.nn.heads import ClassifierConfig
 
 _REGRESSION_C = 0.1

@@ -21,10 +21,10 @@ from point2vec.data.packing import CloudSet
 from point2vec.data.preprocessing import Preprocessing
 from point2vec.evaluation.classifiers import Embedded, standardised_svm, svm, weighted_knn
 from point2vec.evaluation.descriptor import describe
-from point2vec.model.features import LayerNumbers, embed_in_any_pose
-from point2vec.model.inference import run_in_batches, sample_batch
+from point2vec.model.inference import embed_in_any_pose, run_in_batches, sample_batch
 from point2vec.model.manifest import Manifest
 from point2vec.nn.encoder import Encoder, EncoderConfig, Patches
+from point2vec.nn.features import LayerNumbers
 from point2vec.utils.display import progress
 from point2vec.utils.errors import require
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 
 import numpy as np
@@ -12,8 +13,9 @@ from point2vec.cloud import Cloud
 from point2vec.data.batches import Batch, make_batch
 from point2vec.data.items import CloudLike, as_cloud
 from point2vec.data.preprocessing import Preprocessing
-from point2vec.nn.encoder import interpolate
+from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
+from point2vec.nn.features import LayerNumbers, embed_clouds
 from point2vec.utils.cpu import adapt_spinning
 from point2vec.utils.errors import require
 
@@ -104,3 +106,13 @@ def interpolate_all(centres: Tensor, features: Tensor, queries: Tensor) -> np.nd
 
 def to_array(values: Tensor) -> np.ndarray:
     return values.float().cpu().numpy()
+
+
+def embed_in_any_pose(
+    encoder: Encoder, numbers: LayerNumbers, preprocessing: Preprocessing, points: Tensor
+) -> Tensor:
+    """`embed_clouds`, averaged over the poses of `up_axis any` if they differ to this encoder."""
+    in_one_pose = partial(embed_clouds, encoder, numbers)
+    if encoder.ignores_pose and "normal" not in preprocessing.channel_names:
+        return in_one_pose(points)
+    return preprocessing.over_poses(in_one_pose, points)

@@ -13,15 +13,15 @@ from typing import Any, Self
 
 from point2vec.cloud import Channel, Parts, count_columns
 from point2vec.data.preprocessing import SCENE_SCALE, Preprocessing
-from point2vec.model.features import (
+from point2vec.nn.encoder import Encoder, EncoderConfig
+from point2vec.nn.encoders import ENCODERS, build_encoder
+from point2vec.nn.features import (
     LayeredClassifier,
     LayeredRegressor,
     LayerNumbers,
     choose_layers,
     total_width,
 )
-from point2vec.nn.encoder import Encoder, EncoderConfig
-from point2vec.nn.encoders import ENCODERS, build_encoder
 from point2vec.nn.heads import (
     Classifier,
     ClassifierConfig,

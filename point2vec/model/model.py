@@ -15,18 +15,10 @@ from torch import Tensor, nn
 from point2vec.cloud import Channel, count_columns
 from point2vec.data.items import CloudLike
 from point2vec.data.preprocessing import Axis
-from point2vec.model.features import (
-    LayerChoice,
-    LayerNumbers,
-    Located,
-    choose_layers,
-    embed_clouds,
-    embed_in_any_pose,
-    patch_features,
-)
 from point2vec.model.inference import (
     Clouds,
     as_list,
+    embed_in_any_pose,
     interpolate_all,
     prepared_batches,
     run_in_batches,
@@ -40,6 +32,14 @@ from point2vec.model.unknown import Unknown
 from point2vec.model.up_axis import UpAxisCheck, spread_out
 from point2vec.nn.encoder import Encoder
 from point2vec.nn.fast.layers import QUERIES_AT_ONCE
+from point2vec.nn.features import (
+    LayerChoice,
+    LayerNumbers,
+    Located,
+    choose_layers,
+    embed_clouds,
+    patch_features,
+)
 from point2vec.nn.heads import Segmenter
 from point2vec.utils.errors import UserError, require
 from point2vec.utils.files import replacing

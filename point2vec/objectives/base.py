@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from point2vec.data.augmentation import AugmentConfig
 from point2vec.nn.encoder import Encoder
+from point2vec.nn.features import LayerNumbers
 from point2vec.objectives.teacher import Teacher
 
 
@@ -57,6 +58,9 @@ class Objective(nn.Module):
     def view_settings(self, augment: AugmentConfig) -> list[AugmentConfig]:
         """How each view is augmented, given the run's `model.augment`. Internal."""
         return [augment] * self.views
+
+    def embed_layers(self, encoder: Encoder, numbers: LayerNumbers) -> None:
+        """Told before training which layers the model's embedding pools. Internal."""
 
     def teachers(self, encoder: Encoder) -> list[tuple[Teacher, nn.Module]]:
         """Each teacher, with the student that it follows after every optimizer step."""

@@ -5,11 +5,13 @@ The teacher has to know something already, so this continues from a pretrained m
 
 from dataclasses import dataclass, field
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
 from point2vec.data.augmentation import AugmentConfig
-from point2vec.nn.encoder import Encoder, pool
+from point2vec.nn.encoder import Encoder
+from point2vec.nn.features import LayerNumbers, embed_clouds, total_width
 from point2vec.objectives.base import Objective, ObjectiveConfig, Outcome, View
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 
@@ -28,8 +30,12 @@ class Restore(Objective):
     def __init__(self, config: RestoreConfig, encoder: Encoder) -> None:
         super().__init__(config, encoder)
         self.teacher = Teacher(encoder)
+        self.embed_layers(encoder, None)
+
+    def embed_layers(self, encoder: Encoder, numbers: LayerNumbers) -> None:
+        self.layers = numbers
         # So that each feature counts alike, as it does for a probe.
-        embedding_width = 2 * encoder.width
+        embedding_width = 2 * total_width(encoder, numbers)
         self.statistics = nn.BatchNorm1d(embedding_width, momentum=0.02, affine=False)
 
     def view_settings(self, augment: AugmentConfig) -> list[AugmentConfig]:
@@ -38,15 +44,14 @@ class Restore(Objective):
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         whole, damaged = views
-        patches = encoder.group(whole.points)
-        teacher_features = self.teacher(patches).final
-        targets = pool(teacher_features).float()
+        with torch.no_grad():
+            targets = embed_clouds(self.teacher.average, self.layers, whole.points).float()
 
         self.statistics(targets)  # updates the running variance
         variance = self.statistics.get_buffer("running_var")
         std = (variance + 1e-6).sqrt()
 
-        embeddings = encoder.embed(damaged.points).float()
+        embeddings = embed_clouds(encoder, self.layers, damaged.points).float()
         predictions = embeddings / std
         targets = targets / std
         loss = F.smooth_l1_loss(predictions, targets)

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import point2vec
 from point2vec.evaluation import classifiers, probes
-from point2vec.model.features import layers_to_probe
 from point2vec.nn.encoder import TransformerEncoder, TransformerEncoderConfig
+from point2vec.nn.features import layers_to_probe
 from tests.support import folders
-from tests.support.runs import Run, cli, refused
+from tests.support.runs import Run, cli, fit, refused, tiny
 from tests.support.scripts import tiny_task
 
 M2AE = "examples.point_m2ae.PointM2ae"
@@ -62,6 +62,18 @@ def test_embed_takes_the_teachers_layers(pretrained, files):
         cli("embed", pretrained, files[0], "--teacher", "--layers=0,2", "--per", per, "-o", "a.npy")
         assert_array_equal(np.load("a.npy"), features)
     assert (point2vec.load(pretrained).embed(files[0], layers=[0, 2]) != expected["cloud"]).any()
+
+
+def test_pretraining_can_choose_the_layers_and_later_runs_keep_them(files, capsys):
+    one_step = "--trainer.max_steps", 1
+    first = fit("first", "pretrain", "--model.layers", "2,3", *one_step)
+    start = "--model.pretrained_ckpt_path", first.last
+    second = fit("second", "pretrain", "--model.objective.name", "restore", *start, *one_step)
+    assert second.weights["objective.statistics.running_var"].shape == (2 * 2 * WIDTH,)
+    cli("fit", "--ckpt_path", second.last, "--trainer.max_steps", 2)
+    model = point2vec.load(Run.resumed("second").last)
+    assert_array_equal(model.embed(files), model.embed(files, layers=[2, 3]))
+    assert "no layer 7" in refused(capsys, *tiny("third", "pretrain", "--model.layers", 7))
 
 
 def test_an_export_keeps_its_layers_and_weights(pretrained, files, capsys):

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 
-from point2vec.data.primitives import Surface, box, loft, mirrored, outline, turned
+from point2vec.data.primitives import Surface, box, loft, mirrored, outline, shifted, turned
 
 
 def cushion(random: Generator) -> Surface:
@@ -87,6 +87,7 @@ def steps(random: Generator) -> Surface:
             treads.append(box((0, index, index), (1, height, 1)))
     if not is_spiral and random.random() < 0.4:
         rail = box((0.5, 0, 0), (0.04, 0.3, 1.4 * count))
-        rail = turned(rail, "x", -np.pi / 4) + [0, count / 2 + 2, count / 2]
+        rail = turned(rail, "x", -np.pi / 4)
+        rail = shifted(rail, y=count / 2 + 2, z=count / 2)
         treads += mirrored([rail], "x")
     return np.concatenate(treads)

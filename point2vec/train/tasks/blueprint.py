@@ -27,7 +27,7 @@ class Blueprint:
     pretrained: ModelFile | None = None
     stock_classes: dict[str, Any] = field(default_factory=dict)  # --optimizer and --lr_scheduler
     awaits_labels: bool = False  # a user's DataModule may learn its classes in `setup`
-    layers: tuple[int, ...] | None = None  # that the head reads, in a model from `probe --layers`
+    layers: tuple[int, ...] | None = None  # as in the manifest
 
 
 def default_blueprint(pretrained: ModelFile | None) -> Blueprint:

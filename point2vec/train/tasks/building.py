@@ -429,7 +429,7 @@ def build_task(
     checkpoint = settings.checkpoint
     if settings.layers.data_class is not DataModule and labels == ((), None):
         blueprint = replace(blueprint, awaits_labels=checkpoint is None)
-    if checkpoint is not None and checkpoint.manifest.head is not None:
+    if checkpoint is not None:
         blueprint = replace(blueprint, layers=checkpoint.manifest.layers)
     arguments = settings.model_arguments() | arguments
     task = settings.layers.task_class(**arguments, _blueprint=blueprint)

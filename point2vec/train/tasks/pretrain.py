@@ -1,5 +1,6 @@
 """Self-supervised pretraining, with any objective. docs/method.md explains a step."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 
 from point2vec.data.augmentation import Augmentation
 from point2vec.data.batches import Batch
+from point2vec.model.inference import embed_in_any_pose
 from point2vec.model.loading import ModelFile
+from point2vec.nn.features import choose_layers
 from point2vec.objectives import OBJECTIVES
 from point2vec.objectives.base import ObjectiveConfig, Outcome, View
 from point2vec.objectives.point2vec import Point2VecConfig
@@ -27,14 +30,23 @@ class Pretrain(Task[dict[str, float]]):
     name = "pretrain"
     teacher_key = "model.objective.teacher"
 
-    def __init__(self, *, objective: ObjectiveConfig = Point2VecConfig(), **settings: Any) -> None:
+    def __init__(
+        self,
+        *,
+        objective: ObjectiveConfig = Point2VecConfig(),
+        layers: str | int | list[int] | None = None,
+        **settings: Any,
+    ) -> None:
         """Learns an encoder without labels.
 
         Args:
             objective: What the encoder learns to do.
+            layers: The layers that the model's embedding joins: last, all, or numbers such as
+                2,3. By default the pretrained file's, or the last.
         """
         super().__init__(**settings)
         self.config.objective = objective = OBJECTIVES.named(objective)
+        self.config.layers = layers
         require(
             self.config.pretrained_ckpt_path or objective.name != "restore",
             "The objective restore needs a teacher that knows something already: give "
@@ -71,7 +83,8 @@ class Pretrain(Task[dict[str, float]]):
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """The embeddings (B, D), as `Model.embed` gives them."""
-        return self.preprocessing.over_poses(self.encoder.embed, self.sample(batch))
+        points = self.sample(batch)
+        return embed_in_any_pose(self.encoder, self.manifest.layers, self.preprocessing, points)
 
     # The objective
 
@@ -86,6 +99,7 @@ class Pretrain(Task[dict[str, float]]):
         config = self.config
         self.evaluates = "crops" if self.manifest.is_for_scenes else "clouds"
         self.objective = OBJECTIVES[config.objective.name](config.objective, self.encoder)
+        self._choose_layers()
         self.compares_clouds = self.objective.compares_clouds
         self.augmentations: list[Augmentation] = []  # one for each view
         for settings in self.objective.view_settings(config.augment):
@@ -94,6 +108,18 @@ class Pretrain(Task[dict[str, float]]):
             else:
                 self.augmentations.append(type(self.augmentation)(settings))
         self._check_objective()
+
+    def _choose_layers(self) -> None:
+        """They can be checked only once the encoder is built."""
+        layers = self.blueprint.layers
+        pretrained = self.blueprint.pretrained
+        if self.config.layers is not None:
+            layers = choose_layers(self.config.layers, self.encoder)
+        elif pretrained is not None and not self.manifest.is_for_scenes:
+            layers = pretrained.manifest.layers
+        self.blueprint = replace(self.blueprint, layers=layers)
+        self.manifest = replace(self.manifest, layers=layers)
+        self.objective.embed_layers(self.encoder, layers)
 
     def _check_objective(self) -> None:
         """Mistakes in a plug-in that would train without an error, and learn nothing."""

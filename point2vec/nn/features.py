@@ -5,7 +5,6 @@ encoder's final output. The others get a layer norm without weights, which puts 
 """
 
 from collections.abc import Iterable
-from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from point2vec.cloud import sizes_in
-from point2vec.data.preprocessing import Preprocessing
 from point2vec.nn.encoder import Encoder, interpolate, pool
 from point2vec.nn.heads import Classifier, Regressor, early_features
 from point2vec.nn.transformer import Layers
@@ -105,16 +103,6 @@ def embed_clouds(encoder: Encoder, numbers: LayerNumbers, points: Tensor) -> Ten
         return encoder.embed(points)
     chosen, _ = _run(encoder, numbers, points)
     return _pool_each(chosen)
-
-
-def embed_in_any_pose(
-    encoder: Encoder, numbers: LayerNumbers, preprocessing: Preprocessing, points: Tensor
-) -> Tensor:
-    """`embed_clouds`, averaged over the poses of `up_axis any` if they differ to this encoder."""
-    in_one_pose = partial(embed_clouds, encoder, numbers)
-    if encoder.ignores_pose and "normal" not in preprocessing.channel_names:
-        return in_one_pose(points)
-    return preprocessing.over_poses(in_one_pose, points)
 
 
 def patch_features(encoder: Encoder, numbers: LayerNumbers, points: Tensor) -> Located:
