@@ -27,8 +27,8 @@ def loft(
 ) -> Surface:
     """Like `lathe`, with cross-sections between an ellipse (0) and a rectangle (1)."""
     reach = np.maximum(np.abs(_COS), np.abs(_SIN)) ** -squareness
-    x = np.outer(half_widths, reach * _COS)
-    z = np.outer(half_depths, reach * _SIN)
+    x = np.asarray(half_widths)[:, None] * reach * _COS
+    z = np.asarray(half_depths)[:, None] * reach * _SIN
     return triangulate(x, np.asarray(heights)[:, None], z)
 
 

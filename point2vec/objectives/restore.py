@@ -4,6 +4,7 @@ The teacher has to know something already, so this continues from a pretrained m
 """
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -44,8 +45,9 @@ class Restore(Objective):
 
     def forward(self, encoder: Encoder, views: list[View]) -> Outcome:
         whole, damaged = views
+        teacher = cast(Encoder, self.teacher.average)
         with torch.no_grad():
-            targets = embed_clouds(self.teacher.average, self.layers, whole.points).float()
+            targets = embed_clouds(teacher, self.layers, whole.points).float()
 
         self.statistics(targets)  # updates the running variance
         variance = self.statistics.get_buffer("running_var")

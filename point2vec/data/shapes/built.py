@@ -37,7 +37,7 @@ def basin(random: Generator) -> Surface:
 
 def cabinet(random: Generator) -> Surface:
     """A case whose compartments are open to the front, have doors, or hold drawers."""
-    row_count = random.integers(1, 7)
+    row_count = int(random.integers(1, 7))
     column_count = random.choice([1, 1, 2, 3])
     thickness = random.uniform(0.01, 0.06)
     pieces = []
@@ -49,7 +49,8 @@ def cabinet(random: Generator) -> Surface:
         back = box((0.5, 0.5, 0), (1, 1, thickness))
         pieces.append(back)
 
-    closed_row_count = random.choice([0, row_count, row_count, random.integers(row_count + 1)])
+    some_rows = int(random.integers(row_count + 1))
+    closed_row_count = random.choice([0, row_count, row_count, some_rows])
     filling_depth = random.choice([thickness, 0.9])  # of a door, or of a drawer
     size = 0.9 / column_count, 0.85 / row_count, filling_depth
     for row in range(closed_row_count):
@@ -65,9 +66,11 @@ def lattice(random: Generator) -> Surface:
     """Crossing bars, which stand or lie."""
     thickness = random.uniform(0.03, 0.12)
     bars = []
-    for x in np.linspace(0, 1, random.choice([2, 2, 3, 5, 8])):
+    post_count = random.choice([2, 2, 3, 5, 8])
+    rail_count = random.choice([1, 2, 3, 5, 8])
+    for x in np.linspace(0, 1, post_count):
         bars.append(box((x, 0.5, 0), (thickness, 1, 1)))
-    for y in np.linspace(1, 0, random.choice([1, 2, 3, 5, 8])):
+    for y in np.linspace(1, 0, rail_count):
         bars.append(box((0.5, y, 0), (1, thickness, 1)))
     axis = random.choice(["x", "y", "z"])
     return turned(np.concatenate(bars), axis, np.pi / 2)

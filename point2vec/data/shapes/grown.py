@@ -79,8 +79,11 @@ def _leaf(random: Generator, direction: np.ndarray, width: float) -> Surface:
     """A pointed blade of length 1, which leaves the origin in a direction and droops."""
     along = np.linspace(0, 1, 4)[:, None]
     droop = random.uniform(0, 0.7)
-    midrib = along * direction - droop * along**2 * _UP
-    across = _unit(np.cross(direction, _UP)) * width * np.sin(np.pi * along)
+    sag = droop * along**2
+    midrib = along * direction - sag * _UP
+    sideways = _unit(np.cross(direction, _UP))
+    half_widths = width * np.sin(np.pi * along)
+    across = sideways * half_widths
     edges = np.stack([midrib - across, midrib + across])
     x, y, z = edges.transpose(2, 0, 1)
     return triangulate(x, y, z)
