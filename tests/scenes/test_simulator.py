@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial import KDTree
 
 from point2vec.scenes.simulator import CODES, rays, simulate
-from point2vec.scenes.simulator.land import KINDS
+from point2vec.scenes.simulator.kinds import KINDS
 from point2vec.scenes.simulator.plants import Plants
 from point2vec.scenes.simulator.solid import Solid
 
@@ -63,13 +63,27 @@ def test_the_density_is_the_one_asked_for(density):
 @pytest.mark.slow
 def test_every_kind_of_land_and_every_code_occurs_and_buildings_stand_above_the_ground():
     scans = [simulate(seed, 90, 1, kind) for seed, kind in enumerate([*KINDS] * 6)]
-    assert set(np.concatenate([scan.parts for scan in scans])) >= {1, 2, 5, 6, 7, 9, 14, 17}
+    assert set(np.concatenate([scan.parts for scan in scans])) == set(CODES)
     heights = []
     for scan in scans:
         ground, roofs = (scan.points[scan.parts == code] for code in (2, 6))
         if len(ground):
             heights += [*roofs[:, 2] - ground[KDTree(ground[:, :2]).query(roofs[:, :2])[1], 2]]
     assert np.percentile(heights, 10) > 1.5
+
+
+def test_water_is_level_and_a_camera_sees_nothing_below_the_crowns():
+    lakes = simulate(1, 80, 2, "lakeland")
+    assert lakes.points[lakes.parts == 9, 2].std() < 0.15 < lakes.points[lakes.parts == 2, 2].std()
+    scanned, photographed = (simulate(0, 40, 4, "forest", is_photo) for is_photo in (False, True))
+
+    def depth_of_crowns(scan):
+        plants = scan.points[scan.parts == 5]
+        _, nearest = KDTree(scan.points[:, :2]).query(plants[:, :2], 4)
+        return np.ptp(scan.points[nearest, 2], axis=1).mean()
+
+    assert depth_of_crowns(photographed) < depth_of_crowns(scanned) / 3
+    assert (photographed.attributes["returns"] == 1).all()
 
 
 def test_the_codes_are_among_those_that_it_lists():

@@ -1,4 +1,4 @@
-"""Simulated airborne LiDAR: a random landscape, and the echoes of a random scanner from it.
+"""Simulated airborne scans: a random landscape, as a random scanner or camera sees it.
 
 Each scan follows from its seed. The ranges are wider than any one country's, so that real scans lie
 within them.
@@ -9,16 +9,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from point2vec.cloud import Cloud
-from point2vec.scenes.simulator.land import KINDS, Land
+from point2vec.scenes.simulator import flaws
+from point2vec.scenes.simulator.camera import photograph
+from point2vec.scenes.simulator.kinds import KINDS
+from point2vec.scenes.simulator.land import Land
 from point2vec.scenes.simulator.plants import grow
+from point2vec.scenes.simulator.roads import add_roads
 from point2vec.scenes.simulator.scanner import scan
 from point2vec.scenes.simulator.structures import build
+from point2vec.scenes.simulator.waters import add_waters
 
-CODES = 1, 2, 5, 6, 7, 9, 14, 17  # all that a scan may have
-_PULSES = 110_000  # a scan's side is chosen to give about this many
-_LONGEST_SIDE = 220  # metres
+CODES = 1, 2, 5, 6, 7, 9, 14, 15, 17, 18  # all that a scan may have
+_PULSES = 130_000  # a scan's side is chosen to give about this many
+_MOST_PULSES = 260_000  # where the landscape needs a longer side
+_LONGEST_SIDE = 300  # metres
+_PHOTOGRAPHED = 0.08  # the fraction of the scans
 # The distribution of the pulses a square metre, by its quantiles
-_QUANTILES = 0, 0.27, 0.42, 0.68, 0.9, 1
+_QUANTILES = 0, 0.26, 0.43, 0.68, 0.93, 1
 _DENSITIES = 0.15, 1.5, 4, 12, 30, 60
 
 
@@ -27,21 +34,36 @@ def simulate(
     side: float | None = None,
     density: float | None = None,
     kind: str | None = None,
+    is_photographed: bool | None = None,
 ) -> Cloud:
     """A square of `side` metres with `density` pulses a square metre. `parts` has its codes."""
     random = np.random.default_rng(seed)
+    landscape = KINDS[kind or _draw_kind(random)]
+    if is_photographed is None:
+        is_photographed = not density and random.random() < _PHOTOGRAPHED
+    if is_photographed:  # or few crowns would be seen side by side
+        landscape = landscape._replace(woods=(0.15, max(landscape.woods[1], 0.7)))
     if not density:
-        density = _draw_density(random)
-    if not kind:
-        kind = _draw_kind(random)
-    landscape = KINDS[kind]
+        density = max(_draw_density(random), is_photographed)
+        density = min(density, _MOST_PULSES / landscape.least_side**2)
     if not side:
         side = (_PULSES / density) ** 0.5
         side = float(np.clip(side, landscape.least_side, _LONGEST_SIDE))
+
     land = Land(random, side, landscape)
-    solids = build(land)
+    add_waters(land)
+    solids = add_roads(land)
+    land.roughen()
+    solids += build(land)
     plants = grow(land)
-    return scan(land, solids, plants, density)
+    if is_photographed:
+        echoes = flaws.as_matched(land, photograph(land, solids, plants, density))
+    else:
+        echoes = flaws.as_delivered(land, scan(land, solids, plants, density))
+
+    codes = echoes[:, 3].astype(np.int64)
+    returns = echoes[:, 4:].astype(np.uint8)
+    return Cloud(echoes[:, :3], parts=codes, attributes={"returns": returns}, unit="metres")
 
 
 def _draw_density(random: np.random.Generator) -> float:

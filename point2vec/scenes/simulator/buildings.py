@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from point2vec.scenes.simulator.land import BUILT, KINDS, OPEN, ROAD, Land
+from point2vec.scenes.simulator.kinds import KINDS
+from point2vec.scenes.simulator.land import BUILT, OPEN, ROAD, Land
 from point2vec.scenes.simulator.solid import BUILDING, UPRIGHT, Solid
 
 _LOWEST_WALL = 2.2  # metres
@@ -22,15 +23,14 @@ def buildings(land: Land) -> list[Solid]:
 
 
 def _is_city(land: Land) -> bool:
-    return land.kind is KINDS["city"]
+    return land.kind.roads == KINDS["city"].roads
 
 
 def _building(
     land: Land, x: float, y: float, block_height: float, flat_roof_chance: float
 ) -> list[Solid]:
     """One building, if there is room for it."""
-    hall_chance = 0.55 if land.kind is KINDS["industry"] else 0.025
-    if land.chance(hall_chance):
+    if land.chance(land.kind.halls):
         length, width, height = _hall_size(land)
         flat_roof_chance = 0.6
     else:
@@ -51,14 +51,17 @@ def _building(
         solids += _wings(land, plan, floor, height, is_flat)
     if land.chance(0.4):
         solids += _balconies(plan, floor)
+    if land.chance(0.5):
+        solids += _facade_fittings(land, plan, floor)
     return solids
 
 
 def _hall_size(land: Land) -> tuple[float, float, float]:
     """The half length, the half width and the height of the walls."""
-    length = land.log_uniform(9, 55)
-    width = land.log_uniform(6, 40)
-    height = land.log_uniform(3, 14)
+    longest = land.kind.longest_hall / 2
+    length = land.log_uniform(longest / 5, longest)
+    width = land.log_uniform(longest / 7, longest / 1.3)
+    height = land.log_uniform(3 + length / 50, 16)
     return length, min(length, width), height
 
 
@@ -117,15 +120,39 @@ def _slots(count: int) -> np.ndarray:
 def _terrace(land: Land, plan: Solid, floor: float, height: float, is_flat: bool) -> list[Solid]:
     """The main body, which in a city may be a row of houses with different heights."""
     count = 1
-    if _is_city(land) and land.chance(0.5):
-        house_length = land.uniform(3, 8)
+    has_gables_in_front = False
+    if plan.width < 12 and land.chance(0.65 if _is_city(land) else 0.15):
+        has_gables_in_front = land.chance(0.55)
+        house_length = land.uniform(2, 4.5 if has_gables_in_front else 8)
         count += int(plan.length / house_length)
     solids = []
     for along in _slots(count) * plan.length / count:
-        wall_height = height * land.uniform(0.8, 1.1)
+        wall_height = height * land.uniform(0.7 if count > 1 else 0.8, 1.1)
         top = floor + max(_LOWEST_WALL, wall_height)
         house = plan.moved(along, 0, length=plan.length / count, top=top)
-        solids += _roofed(land, house, is_flat)
+        if has_gables_in_front:
+            solids += _gabled_house(land, house, floor)
+        else:
+            solids += _roofed(land, house, is_flat)
+    return solids
+
+
+def _gabled_house(land: Land, plot: Solid, floor: float) -> list[Solid]:
+    """A narrow house of an old town: a steep roof at the street, and lower parts behind it."""
+    depths = land.random.dirichlet([4, 2, 1]) * plot.width * land.uniform(1, 1.6)
+    front = -plot.width
+    top = plot.top
+    solids = []
+    for depth in depths:
+        part = plot.moved(0, front + depth, angle=plot.angle + np.pi / 2, top=top)
+        part = part._replace(length=depth, width=plot.length)
+        if land.chance(0.3):
+            solids += _roofed(land, part, is_flat=True)
+        else:
+            roof = _pitched(land, part, land.uniform(0.7, 1.8), part.width)
+            solids += [roof, *_roof_fittings(land, part, roof)]
+        front += 2 * depth
+        top = floor + max(_LOWEST_WALL, (top - floor) * land.uniform(0.4, 1))
     return solids
 
 
@@ -153,6 +180,23 @@ def _balconies(plan: Solid, floor: float) -> list[Solid]:
     slab = plan._replace(length=plan.length * 0.8, width=plan.width + 1.2)
     levels = np.arange(floor + _STOREY, plan.top - 2, _STOREY)
     return [slab._replace(bottom=level - 0.2, top=level) for level in levels]
+
+
+def _facade_fittings(land: Land, plan: Solid, floor: float) -> list[Solid]:
+    """Bays, awnings, ledges and railings, which make a wall as rough as a hedge."""
+    wall_area = 4 * plan.length * (plan.top - floor)
+    count = land.random.poisson(min(wall_area * land.log_uniform(0.01, 0.12), 40))
+    solids = []
+    for _ in range(count):
+        top = land.uniform(floor + 1.8, max(plan.top, floor + 2))
+        bottom = top - land.log_uniform(0.1, 2.5)
+        along = land.uniform(-plan.length, plan.length)
+        fitting = plan.moved(along, land.sign() * plan.width, bottom=bottom, top=top)
+        length = land.log_uniform(0.3, 2.5)
+        width = land.log_uniform(0.15, 1.6)
+        opacity = land.log_uniform(0.3, 3)
+        solids.append(fitting._replace(length=length, width=width, opacity=opacity))
+    return solids
 
 
 def _greenhouses(land: Land, plan: Solid, floor: float) -> list[Solid]:
@@ -183,7 +227,8 @@ def _roofed(land: Land, walls: Solid, is_flat: bool) -> list[Solid]:
 
     solids = []
     if is_flat:
-        roof = roof._replace(lean=land.random.normal(0, 0.02))
+        steepest = min(0.02, 0.5 / walls.width)
+        roof = roof._replace(lean=land.random.normal(0, steepest) * land.chance(0.7))
         solids += _parapets(land, roof)
     else:
         roof = _pitched(land, roof, pitch, walls.width)
@@ -192,8 +237,17 @@ def _roofed(land: Land, walls: Solid, is_flat: bool) -> list[Solid]:
     solids.append(roof)
     if land.chance(0.9):  # or else the roof stands on posts
         dip = abs(roof.lean) * walls.width
-        solids.append(walls._replace(top=ceiling - dip))
+        solids += _walls(land, walls._replace(top=ceiling - dip))
     return solids + _roof_fittings(land, walls, roof)
+
+
+def _walls(land: Land, walls: Solid) -> list[Solid]:
+    """Pulses may pass through the windows, and end in the rooms."""
+    room = land.uniform(0.4, 2.5)
+    if min(walls.length, walls.width) < room + 0.5 or land.chance(0.6):
+        return [walls]
+    core = walls._replace(length=walls.length - room, width=walls.width - room)
+    return [walls._replace(opacity=land.uniform(0.2, 0.7)), core]
 
 
 def _parapets(land: Land, roof: Solid) -> list[Solid]:
@@ -223,9 +277,9 @@ def _pitched(land: Land, roof: Solid, pitch: float, wall_width: float) -> Solid:
 
 def _roof_fittings(land: Land, walls: Solid, roof: Solid) -> list[Solid]:
     """Chimneys, dormers, skylights and machinery."""
-    density = land.log_uniform(0.005, 0.2)
-    count = land.random.poisson(walls.length * walls.width * density)
-    largest = 1 + walls.width / 4
+    density = land.log_uniform(0.008, 0.4)
+    count = land.random.poisson(walls.length * walls.width * density) * land.chance(0.8)
+    largest = min(1 + walls.width / 4, 8)
     solids = []
     for _ in range(min(count, 60)):
         along = land.uniform(-0.8, 0.8) * walls.length
@@ -235,5 +289,5 @@ def _roof_fittings(land: Land, walls: Solid, roof: Solid) -> list[Solid]:
         height = land.log_uniform(0.1, 2.2)
         top = roof.roof_at(along, across) + height
         fitting = walls.moved(along, across, length=length, width=width, bottom=walls.top, top=top)
-        solids.append(fitting)
+        solids.append(fitting._replace(opacity=land.log_uniform(0.3, 6)))
     return solids

@@ -1,37 +1,14 @@
-"""The terrain, from plains to cliffs, with its roads and water."""
+"""The terrain, from plains to cliffs, with what people have dug and filled."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from point2vec.scenes.simulator.kinds import Kind
+
 STEP = 0.5  # metres between the samples of the terrain
 OPEN, ROAD, WATER, BUILT = range(4)  # the uses of the land
 Values = np.ndarray | float
-
-
-class Kind(NamedTuple):
-    """A kind of landscape. Each scan draws its own value from each range."""
-
-    probability: float
-    least_side: float  # metres
-    relief: tuple[float, float]  # metres
-    roads: int  # at most
-    buildings: tuple[float, float]  # tried on each hectare
-    woods: tuple[float, float]  # the fraction of the land
-    cliffs: float = 0.12  # in a scan, on average
-
-
-KINDS = {
-    "city": Kind(0.13, 70, (0.05, 3), 4, (15, 60), (0, 0.15)),
-    "suburb": Kind(0.19, 64, (0.05, 5), 3, (10, 60), (0, 0.45)),
-    "hill town": Kind(0.1, 70, (3, 13), 3, (6, 45), (0, 0.6), cliffs=0.4),
-    "industry": Kind(0.09, 120, (0.03, 1), 2, (3, 14), (0, 0.2)),
-    "farmland": Kind(0.11, 70, (0.1, 9), 2, (1, 10), (0, 0.4)),
-    "village in woods": Kind(0.13, 64, (0.5, 14), 2, (4, 25), (0.5, 1)),
-    "forest": Kind(0.12, 60, (0.2, 18), 1, (0, 0), (0.7, 1.2)),
-    "mountains": Kind(0.06, 64, (6, 22), 1, (0, 1), (0, 1.1), cliffs=0.7),
-    "quarry": Kind(0.07, 80, (0.5, 10), 1, (0, 2), (0, 0.3), cliffs=2),
-}
 
 
 class Road(NamedTuple):
@@ -41,10 +18,6 @@ class Road(NamedTuple):
     y: float
     angle: float
     half_width: float
-
-    def crosses(self, other: "Road") -> bool:
-        """Whether the two meet at more than 30 degrees."""
-        return abs(np.sin(self.angle - other.angle)) > 0.5
 
 
 class Patch(NamedTuple):
@@ -82,9 +55,8 @@ class Land:
         self.heights = self._hills()
         self.use = np.full(self.heights.shape, OPEN, np.int8)
         self.roads: list[Road] = []
-        self.valleys: list[Road] = []
+        self.is_sunk = np.zeros(self.heights.shape, bool)  # where a road needs a bridge
         self._add_works()
-        self._roughen()
 
     # Random draws
 
@@ -162,11 +134,17 @@ class Land:
         steepness = self.log_uniform(0.4, 8)
         leeway = outside.clip(0) * steepness
         heights = self.heights[patch.where]
-        self.heights[patch.where] = heights.clip(height - leeway, height + leeway)
+        use = self.use[patch.where]
+        levelled = heights.clip(height - leeway, height + leeway)
+        use[(use == WATER) & (levelled > heights + 0.05)] = OPEN
+        np.copyto(heights, levelled, where=use != WATER)
 
     def _hills(self) -> np.ndarray:
         relief = self.log_uniform(*self.kind.relief)
         heights = relief * self._unit_hills()
+        if self.chance(0.25):  # knolls and gullies, or crags
+            knolls = abs(self.noise(self.log_uniform(12, 45)))
+            heights += self.sign() * knolls * min(relief * self.uniform(0.1, 0.4), 5)
         if self.chance(0.2 + self.kind.cliffs / 4):
             self._add_terraces(heights, relief)
         cliff_count = self.random.poisson(self.kind.cliffs)
@@ -228,21 +206,17 @@ class Land:
         mean_levels = 0.1 * most_roads + 0.6 * self.kind.cliffs
         for _ in range(random.poisson(mean_levels)):
             self._add_upper_level()
-        if self.chance(0.2):
-            self._add_valley()
-        road_count = random.integers(most_roads // 2, most_roads + 1)
-        for _ in range(road_count):
-            self._add_road()
 
-    def _roughen(self) -> None:
+    def roughen(self) -> None:
         roughness = self.log_uniform(0.005, 0.1)
         variation = self.noise(25).clip(0.1, 1.5)
         bumps = self.noise(1) + self.noise(2.5)
         bumps *= roughness * variation
         is_open = self.use == OPEN
-        self.heights += bumps * is_open
+        swell = self.noise(self.log_uniform(10, 40)) * self.log_uniform(0.01, 0.08)
+        self.heights += bumps * is_open + swell * (self.use != WATER)
 
-    def _line(self, half_width: float, spread: float) -> tuple[Road, Patch]:
+    def line(self, half_width: float, spread: float) -> tuple[Road, Patch]:
         """A band across the land, whose direction is within about `spread` of a street's."""
         angle = self.street_angle() + self.random.normal(0, spread)
         x, y = self.random.uniform(0.05, 0.95, 2) * self.side
@@ -252,7 +226,7 @@ class Land:
     def _add_earthwork(self) -> None:
         """A ditch, a dyke or a mound."""
         half_width = self.log_uniform(0.3, 5)
-        _, patch = self._line(half_width, 0.5)
+        _, patch = self.line(half_width, 0.5)
         half_length = self.log_uniform(2, 200)
         past_end = (abs(patch.along) - half_length).clip(0)
         outside = np.hypot(past_end, patch.across) - half_width
@@ -278,7 +252,7 @@ class Land:
 
     def _add_upper_level(self) -> None:
         """All the land behind a retaining wall, or two that meet. From below it is like a hall."""
-        _, patch = self._line(0, 0.05)
+        _, patch = self.line(0, 0.05)
         inside = self.sign() * patch.across
         inside += self.noise(25) * self.log_uniform(0.1, 6)
         if self.chance(0.5):
@@ -288,43 +262,3 @@ class Land:
         wall_width = self.log_uniform(0.3, 4)
         wall = (inside / wall_width).clip(0, 1)
         self.heights += height * wall
-
-    def _add_valley(self) -> None:
-        """A river, a canal or a sunken road, which roads cross on bridges."""
-        half_width = self.log_uniform(2, 18)
-        valley, patch = self._line(half_width, 0.2)
-        waviness = self.noise(25) * self.uniform(0, 2)
-        outside = abs(patch.across) + waviness - half_width
-        is_inside = outside < 0
-        if not is_inside.any():
-            return
-        low_ground = np.percentile(self.heights[is_inside], 20)
-        bed = low_ground - self.uniform(0.5, 7)
-        steepness = self.log_uniform(0.5, 8)
-        banks = bed + outside.clip(0) * steepness
-        self.heights = np.minimum(self.heights, banks)
-        self.heights[is_inside] = bed
-        self.use[is_inside] = WATER if self.chance(0.7) else ROAD
-        self.valleys.append(valley)
-
-    def _add_road(self) -> None:
-        half_width = self.log_uniform(1.5, 8)
-        road, patch = self._line(half_width, 0.1)
-        outside = abs(patch.across) - half_width
-        # A road over a valley leaves the land as it is, so that the valley stays open below it.
-        if not any(road.crosses(valley) for valley in self.valleys):
-            self._grade_road(road, patch, outside)
-            self.use[outside < 0] = ROAD
-        self.roads.append(road)
-
-    def _grade_road(self, road: Road, patch: Patch, outside: np.ndarray) -> None:
-        """Level the road from station to station, at times on an embankment or in a cutting."""
-        stations = np.linspace(-1, 1, 13) * self.side
-        x, y = step_along(road.x, road.y, road.angle, stations)
-        profile = np.interp(patch.along, stations, self.height_at(x, y))
-        if self.chance(0.3):
-            profile += self.uniform(-3, 6)
-        pavement_width = self.uniform(0, 3)
-        is_carriageway = outside < -pavement_width
-        profile[is_carriageway] -= 0.12  # the height of the kerb
-        self.level(patch, outside, profile)

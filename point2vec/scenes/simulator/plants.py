@@ -53,18 +53,22 @@ class _Trees(NamedTuple):
 
 def grow(land: Land) -> Plants:
     wooded_fraction = land.uniform(*land.kind.woods)
-    wooded_fraction = min(wooded_fraction, 1)
+    wooded_fraction = float(np.clip(wooded_fraction, 0, 1))
     field = land.noise(land.log_uniform(15, 70))
     is_wooded = field <= np.quantile(field, wooded_fraction)
     woods = _Woods(field, is_wooded)
 
     lushness = land.log_uniform(0.35, 7)  # from bare twigs to rainforest
-    clumps = _forest(land, woods, lushness)
-    clumps += _scattered_trees(land, woods, lushness)
+    if land.kind.is_closed_forest:
+        clumps = _closed_forest(land, woods)
+    else:
+        clumps = _forest(land, woods, lushness)
+    if wooded_fraction or land.chance(0.3):  # or else the land is barren
+        clumps += _scattered_trees(land, woods, lushness)
     clumps += _gardens(land, woods)
 
     layers = [_herbs(land)]
-    if land.chance(0.15 + 0.45 * wooded_fraction):
+    if wooded_fraction and land.chance(0.15 + 0.45 * wooded_fraction):
         thicket_fraction = min(wooded_fraction + 0.05, 1)
         border = np.quantile(field, thicket_fraction)
         inside = (border - field) * 4
@@ -89,6 +93,19 @@ def _forest(land: Land, woods: _Woods, lushness: float) -> list[np.ndarray]:
         height = land.log_uniform(0.5, 2)
         shrubs = _Stand(area, height, _ALL_ROUND, lushness, in_woods=True)
         clumps.append(_plant(land, woods, shrubs))
+    return clumps
+
+
+def _closed_forest(land: Land, woods: _Woods) -> list[np.ndarray]:
+    """Storeys of evergreen crowns, through which hardly a pulse reaches the ground."""
+    lushness = land.log_uniform(1, 6)
+    canopy_height = land.log_uniform(9, 35)
+    shapes = land.random.dirichlet([2, 0.1, 0.7])
+    canopy = _Stand(land.uniform(1.5, 4), canopy_height, shapes, lushness, in_woods=True)
+    clumps = [_plant(land, woods, canopy)]
+    for height in (canopy_height * land.uniform(0.3, 0.6), land.log_uniform(1.2, 5)):
+        storey = _Stand(land.log_uniform(0.5, 2.5), height, _ALL_ROUND, lushness, in_woods=True)
+        clumps.append(_plant(land, woods, storey))
     return clumps
 
 

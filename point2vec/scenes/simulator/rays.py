@@ -4,6 +4,7 @@ A pulse at `start` passes through `start + lean * z` at each height z, so every 
 patch of starts. Each object visits the pulses in its patch, as in a renderer's depth buffer.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from point2vec.ops.numba_jit import kernel, subroutine
 from point2vec.scenes.simulator.land import STEP
 from point2vec.scenes.simulator.plants import Plants
+from point2vec.scenes.simulator.solid import Solid
 
 GROUND = 2
 VEGETATION = 5
@@ -31,7 +33,7 @@ def cast(
     pulses: np.ndarray,
     lean: np.ndarray,
     terrain: np.ndarray,
-    solids: np.ndarray,
+    solids: Sequence[Solid],
     plants: Plants,
     scanner: Scanner,
     random: np.random.Generator,
@@ -51,7 +53,8 @@ def cast(
         heights = layer.heights.astype(float)
         cover = layer.cover.astype(float)
         _meet_layer(feet, heights, cover, layer.depth, leafiness, hits, ground, random)
-    _meet_solids(starts, lean, grid, solids, scanner.footprint, hits, random)
+    table = np.array(solids, np.float64).reshape(-1, len(Solid._fields))
+    _meet_solids(starts, lean, grid, table, scanner.footprint, hits, random)
     _meet_foliage(starts, lean, grid, plants.clumps, leafiness, hits, ground, random)
     return _returns(starts, lean, hits, ground, scanner)
 

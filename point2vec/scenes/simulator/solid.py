@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from point2vec.scenes.simulator.land import Land, step_along
+
 # Class codes of the LAS specification
 OTHER = 1
 BUILDING = 6
 WIRE = 14
+TOWER = 15
 BRIDGE = 17
 
 UPRIGHT = 1000.0  # the pitch of a gable
@@ -44,3 +47,17 @@ class Solid(NamedTuple):
         from_end = self.length - abs(along)
         rise = min(self.pitch * from_side, self.hip * from_end, self.rise)
         return self.top + rise + self.lean * across
+
+
+def standing(
+    land: Land, x: float, y: float, angle: float, length: float, width: float, height: float
+) -> Solid:
+    """A box of this half length, half width and height, which follows the slope along it."""
+    stations = np.array([-length, 0, length])
+    xs, ys = step_along(x, y, angle, stations)
+    rear, ground, front = land.height_at(xs, ys)
+    grade = (front - rear) / (2 * length)
+    grade = np.clip(grade, -0.4, 0.4)
+    bottom = ground - 1
+    top = ground + height
+    return Solid(x, y, angle, length, width, bottom, top, OTHER, grade=grade)
