@@ -4,6 +4,7 @@ It imports only the command that is asked for, so that help is instant.
 """
 
 import argparse
+import gc
 import importlib
 import io
 import signal
@@ -54,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with unfailing("stderr"):
         try:
             with unfailing("stdout"):
-                _run(name, rest)
+                _run(name, rest, owns_process=arguments is None)
         except UserError as error:
             print(f"error: {error}", file=sys.stderr)
             sys.exit(2)
@@ -62,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.exit(130)
 
 
-def _run(name: str, arguments: list[str]) -> None:
+def _run(name: str, arguments: list[str], owns_process: bool) -> None:
     if name in ("-h", "--help", "--version"):
         print(f"point2vec {__version__}" if name == "--version" else HELP)
         return
@@ -74,10 +75,22 @@ def _run(name: str, arguments: list[str]) -> None:
     module_name, _ = COMMANDS[name]
     has_trainer = module_name in ("fit", "evaluate", "fewshot")  # which handles signals itself
     with nullcontext() if has_trainer else _tidying_up_on_signals():
-        module = importlib.import_module(f"point2vec.cli.{module_name}")
+        with _never_collected() if owns_process else nullcontext():
+            module = importlib.import_module(f"point2vec.cli.{module_name}")
         run_command = getattr(module, f"run_{name}")
         warnings.formatwarning = _format_warning  # after the imports, which set Lightning's
         run_command(arguments)
+
+
+@contextmanager
+def _never_collected() -> Iterator[None]:
+    """Walking torch's modules would cost the garbage collector a second, mostly at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Literal, NamedTuple, Self, get_args
 
 import numpy as np
@@ -348,7 +349,7 @@ def with_channels(
             continue
         values = attributes[channel.name].to(points.device)
         require_width(channel.name, values.shape[-1], channel.width, "The data")
-        is_present = values.isfinite().all(-1, keepdim=True)
+        is_present = reduce(torch.logical_and, values.isfinite().split(1, -1))  # `all` is slow
         centre = _constant_like(values, channel.centre)
         spread = _constant_like(values, channel.spread)
         scaled = (values - centre) / spread

@@ -13,6 +13,7 @@ import timeit
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from itertools import repeat
 from types import ModuleType
 
 import numpy as np
@@ -29,6 +30,10 @@ OPTIONAL = ("pytorch3d",)  # whose absence is normal, and gets no warning
 CHECKED_ON_FIRST_USE = ("triton", "pytorch3d")
 ENVIRONMENT_VARIABLE = "POINT2VEC_BACKEND"
 CLOUD_SIZES = (1000, 8200)  # checked: kernels take another path for clouds that outgrow registers
+# A short job is over before numba has loaded its kernels, let alone compiled them. So the first few
+# small calls on a CPU take the plain version, whose results are the same.
+_FEW_DISTANCES = 2_000_000
+_plain_calls_left = repeat(True, 12)
 
 # `point2vec doctor` times the grouping of one batch of this size.
 CLOUDS = 32
@@ -43,7 +48,7 @@ TIMED_RUNS = 4  # the fastest run counts, since the first may compile
 
 
 def _sample(points: Tensor, count: int, start: Tensor | None, backend: str | None) -> Tensor:
-    kernels = _choose_backend(backend, points.device)
+    kernels = _choose_backend(backend, points, count)
     if len(points) == 0:
         return _empty_sample(points, count)
     if points.dtype == torch.float64:
@@ -54,7 +59,7 @@ def _sample(points: Tensor, count: int, start: Tensor | None, backend: str | Non
 
 
 def _knn(queries: Tensor, points: Tensor, k: int, backend: str | None) -> Tensor:
-    kernels = _choose_backend(backend, points.device)
+    kernels = _choose_backend(backend, points, queries.shape[1])
     if queries.numel() == 0:
         return _empty_groups(queries, points, k)
     queries, points = _as_search_inputs(queries, points)
@@ -64,7 +69,7 @@ def _knn(queries: Tensor, points: Tensor, k: int, backend: str | None) -> Tensor
 def _ball_query(
     queries: Tensor, points: Tensor, k: int, radius: float, backend: str | None
 ) -> Tensor:
-    kernels = _choose_backend(backend, points.device)
+    kernels = _choose_backend(backend, points, queries.shape[1])
     if queries.numel() == 0:
         return _empty_groups(queries, points, k)
     queries, points = _as_search_inputs(queries, points)
@@ -154,8 +159,12 @@ def _central_point(points: Tensor) -> Tensor:
 # Choosing a back end.
 
 
-def _choose_backend(name: str | None, device: torch.device) -> ModuleType:
-    return load_backend(choose_backend_name(name, device))
+def _choose_backend(name: str | None, points: Tensor, queries_a_cloud: int) -> ModuleType:
+    is_default = name is None and not os.environ.get(ENVIRONMENT_VARIABLE)
+    is_small = points.is_cpu and queries_a_cloud * points.numel() // 3 <= _FEW_DISTANCES
+    if is_default and is_small and next(_plain_calls_left, False):
+        return load_backend("torch")
+    return load_backend(choose_backend_name(name, points.device))
 
 
 def choose_backend_name(name: str | None, device: torch.device) -> str:

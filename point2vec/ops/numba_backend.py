@@ -123,18 +123,20 @@ def _minimum(keys: np.ndarray) -> int:
 def _morton_ranks(points: np.ndarray) -> np.ndarray:
     """Each point's position along a Z-shaped curve through a grid with about a cell a point."""
     size = len(points)
-    ideal_bits = np.log2(size) / 3
+    ideal_bits = np.log2(size) / 3 + 0.5
     bits_per_axis = min(int(ideal_bits + 0.5), MAX_MORTON_BITS)
     side = 1 << bits_per_axis
     spread_bits = _spread_bits(side)
 
-    codes = np.zeros(size, np.int32)  # the bits of a point's three cell numbers, interleaved
+    extent = 0.0  # the same along each axis, or the buckets of a flat cloud would be wide
     for axis in range(3):
         low, high = _span(points, axis)
-        cells_per_unit = 0.0
-        if high > low:
-            extent = np.float64(high) - low
-            cells_per_unit = side / extent
+        extent = max(extent, np.float64(high) - low)
+    cells_per_unit = side / extent if extent else 0.0
+
+    codes = np.zeros(size, np.int32)  # the bits of a point's three cell numbers, interleaved
+    for axis in range(3):
+        low, _ = _span(points, axis)
         for i in range(size):
             coordinate = np.float64(points[i, axis])
             offset = coordinate - low

@@ -1,5 +1,6 @@
 """Compiling a CPU kernel with numba, and dividing its work between threads."""
 
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,13 @@ from typing import Any
 
 import numba
 import torch
+from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
 from point2vec.utils.errors import warn
 
 # No fast-math: fused or reordered arithmetic would break near-ties unlike the plain version.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # A millisecond or two. Less is not worth a second thread, as torch's threads may still be spinning.
 DISTANCES_WORTH_A_PART = 2**21
 PARTS_PER_THREAD = 4  # so that the other threads make up for one that starts late
@@ -27,6 +29,26 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=global_compiler_lock.release,
         after_in_child=global_compiler_lock.release,
     )
+
+
+class _Notice(event.Listener):
+    """Explains the wait. numba sends no event for a kernel that it finds in its cache."""
+
+    is_given = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        module = compiling.data["dispatcher"].py_func.__module__
+        if not self.is_given and module.startswith("point2vec."):
+            self.is_given = True
+            logging.getLogger(__name__).warning(
+                "Compiling CPU kernels. This takes a few seconds, once after installing."
+            )
+
+    def on_end(self, compiling: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -46,7 +68,8 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Keep a subroutine in its kernel's file, because numba's cache sees no change to any other file.
     """
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    options = _OPTIONS | {"no_cpython_wrapper": True}  # wrappers take a quarter of the compile time
+    return numba.njit(forceinline=True, **options)(function)
 
 
 def run_in_parts(

@@ -194,12 +194,13 @@ def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     The function must treat each row on its own. The first rows are repeated as padding.
     """
     count = len(tensors[0])
-    device = tensors[0].device
-    padding = -count % _ROW_MULTIPLE
-    padded_rows = torch.arange(count + padding, device=device) % count
     outputs = []
-    for rows in padded_rows.split(QUERIES_AT_ONCE):
-        piece = (tensor[rows] for tensor in tensors)  # lazy, so that it is freed after the call
+    for start in range(0, count, QUERIES_AT_ONCE):
+        piece = [tensor[start : start + QUERIES_AT_ONCE] for tensor in tensors]
+        size = len(piece[0])
+        if size % _ROW_MULTIPLE:
+            rows = torch.arange(size + -size % _ROW_MULTIPLE, device=piece[0].device) % size
+            piece = [tensor.index_select(0, rows) for tensor in piece]
         outputs.append(function(*piece))
     padded_output = torch.cat(outputs)
     return padded_output[:count]
