@@ -13,6 +13,11 @@ from tests.support.published import write_published
 from tests.support.runs import fit
 
 
+def pytest_collection_modifyitems(items):
+    """If a long test came last, one worker would wait for the other."""
+    items.sort(key=lambda item: item.get_closest_marker("first") is None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that has been imported
 

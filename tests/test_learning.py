@@ -28,6 +28,7 @@ def probe(*flags):
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_the_papers_objective_teaches_both_the_student_and_the_teacher(workdir):
     Path("smaller.yaml").write_text(SMALLER)
     cli("fit", "-c", "pretrain_cpu", "-c", "smaller.yaml")

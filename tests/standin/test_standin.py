@@ -11,6 +11,7 @@ from tests.ops.processes import run_python
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_everything_on_the_stand_in(tmp_path):
     is_possible = sys.platform == "linux" and shutil.which("c++") and torch.version.cuda is None
     if not is_possible and not os.environ.get("POINT2VEC_REQUIRE_STANDIN"):

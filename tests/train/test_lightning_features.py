@@ -44,6 +44,7 @@ def stock_cli(monkeypatch, task, *arguments, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_a_script_of_three_lines_trains_validates_and_resumes(workdir, monkeypatch, capsys):
     data = "--data.data_dir=generated:3", "--data.batch_size=8", "--data.probes=[generated:3]"
     own_script(monkeypatch, "fit", *SHRUNK, *data, *QUIET, "--trainer.max_epochs=1")

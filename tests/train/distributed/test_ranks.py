@@ -104,6 +104,7 @@ def test_the_ranks_keep_meeting_while_a_probe_is_fitted(tmp_path):
     assert len(run.column("probe_generated_svm_standardised")) == 1  # which rank 1 has fitted
 
 
+@pytest.mark.first
 def test_two_nodes_share_one_cache_and_one_run_folder(tmp_path):
     port = free_port()
     flags = ["--trainer.num_nodes", 2, "--trainer.devices", 1, *spy("Witness", folder=tmp_path)]

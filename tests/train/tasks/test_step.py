@@ -74,6 +74,7 @@ def test_the_step_compiles_to_one_graph_with_static_shapes(settings, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_compiling_changes_neither_the_keys_nor_the_training(tmp_path, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)  # vector headers compile slowly
