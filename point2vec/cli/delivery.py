@@ -18,6 +18,7 @@ from safetensors.torch import save
 
 from point2vec.cli import Parser, resuming, whole
 from point2vec.cli.files import CloudFiles, Outputs, earlier_outputs, mirrored
+from point2vec.data.config import Classes
 from point2vec.formats.base import UNSTATED
 from point2vec.formats.scan_writing import (
     OUTPUT_SUFFIXES,
@@ -29,7 +30,8 @@ from point2vec.formats.scan_writing import (
 from point2vec.scenes import receipts
 from point2vec.scenes.codes import Keeping
 from point2vec.scenes.model import SceneModel
-from point2vec.scenes.predict import Classified, SceneRunner
+from point2vec.scenes.neighbours import Survey
+from point2vec.scenes.predict import Classified
 from point2vec.utils.cpu import keep_freed_memory
 from point2vec.utils.display import aligned, as_percentages, progress
 from point2vec.utils.errors import require
@@ -52,6 +54,12 @@ def add_delivery_arguments(parser: Parser) -> None:
     group.add_argument(
         "--reclassify", action="store_true", help="keep no code, not even one of no class"
     )
+    group.add_argument(
+        "--vegetation_heights",
+        type=_heights,
+        metavar="LOW,HIGH",
+        help="the metres between the codes 3, 4 and 5, or none (default: the model's)",
+    )
     group.add_argument("--resume", action="store_true", help="skip finished and corrected tiles")
     group.add_argument(
         "--shard", type=_shard, metavar="I/N", help="take the Ith of N shares of the tiles"
@@ -61,6 +69,15 @@ def add_delivery_arguments(parser: Parser) -> None:
 def _codes(text: str) -> list[int]:
     words = re.split(r"[\s,;]+", text.strip("[] "))
     return [whole(word) for word in words]
+
+
+def _heights(text: str) -> tuple[float, ...]:
+    if text.lower() == "none":
+        return ()
+    with suppress(ValueError):
+        low, high = re.split(r"[\s,;]+", text.strip("[] "))
+        return float(low), float(high)
+    raise argparse.ArgumentTypeError(f"{text!r} is neither two heights such as 0.5,1.5 nor none")
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -104,6 +121,11 @@ class _Delivery:
         self.files = _find_tiles(options)  # of all shards
         self.targets = _targets(self.files.paths, options)
         self.settings = _digest_of_settings(model, self.keeping, options)
+        self.runner = model.runner(options.batch_size, options.vegetation_heights)
+        self.reading = replace(self.files.options, in_threads=True)
+        self.survey = Survey(
+            self.files.paths, model.manifest.preprocessing, self.reading, self.keeping.hidden
+        )
         self.records: dict[Path, Record] = {}
 
     def claim_outputs(self) -> None:
@@ -130,6 +152,8 @@ class _Delivery:
             finished = None
             if options.resume:
                 finished = resuming.finished_record(tile, target, self.settings)
+            if finished and resuming.lacks_context(target, self.survey.context_names(tile)):
+                continue  # it is redone, now that more of its neighbours are there
             if finished:
                 record |= finished
                 record["status"] = "skipped"
@@ -142,15 +166,13 @@ class _Delivery:
         keep_freed_memory()
         threads = torch.get_num_threads()
         os.environ.setdefault("RAYON_NUM_THREADS", str(threads))  # those of lazrs
-        runner = self.model.runner(self.options.batch_size)
         pending = []
         for tile, record in self.records.items():
             if record["status"] == "pending":
                 pending.append(tile)
         others = len(self.files.paths) - len(pending)
         files = replace(self.files, paths=pending, others=others)
-        classify = partial(self._classify, runner)
-        for tile, record in files.each(classify, "Classifying", problems):
+        for tile, record in files.each(self._classify, "Classifying", problems):
             self.records[tile] |= record
             self.records[tile]["status"] = "classified"
             counts = []
@@ -161,17 +183,18 @@ class _Delivery:
                 line += f". Wrote {self.targets[tile]}"
             print(line, flush=True)
 
-    def _classify(self, runner: SceneRunner, tile: Path) -> Record:
+    def _classify(self, tile: Path) -> Record:
         """Read one tile, run the model on it, and write the result."""
-        reading = replace(self.files.options, in_threads=True)
         writer = None
         if self.targets:
-            writer = ScanWriter(tile, reading, self.targets[tile])
-        result = runner.classify(tile, reading, self.keeping)
-        record = _record(result, self.model.codes)
+            writer = ScanWriter(tile, self.reading, self.targets[tile])
+        context = partial(self.survey.around, tile)
+        result = self.runner.classify(tile, self.reading, self.keeping, context)
+        record = _record(result, self.keeping.classes)
         if writer is not None:
             source = receipts.digest_of(tile)
             receipt = {"source": source, "settings": self.settings, "record": record}
+            receipt["context"] = self.survey.context_names(tile)
             confidence = result.confidence if self.options.confidence else None
             with receipts.writing(self.targets[tile], receipt) as temp_path:
                 writer.write(temp_path, result.codes, confidence, result.finite)
@@ -253,6 +276,8 @@ def _digest_of_settings(model: SceneModel, keeping: Keeping, options: argparse.N
     digest = hashlib.sha256(save(weights))
     digest.update(model.manifest.to_json().encode())
     digest.update(str(flags).encode())
+    if options.vegetation_heights is not None:
+        digest.update(str(options.vegetation_heights).encode())
     return digest.hexdigest()
 
 
@@ -288,7 +313,7 @@ def _is_a_report(path: Path | None) -> bool:
     return False
 
 
-def _record(result: Classified, codes: dict[str, int]) -> Record:
+def _record(result: Classified, classes: Classes) -> Record:
     changes = []
     totals: Counter[int] = Counter()
     for (old, new), count in sorted(result.changes.items()):
@@ -298,7 +323,7 @@ def _record(result: Classified, codes: dict[str, int]) -> Record:
     for code, count in sorted(result.kept.items()):
         kept[str(max(code, 0))] = count
     return {
-        "points": {name: totals[code] for name, code in codes.items()},
+        "points": {name: sum(totals[code] for code in codes) for name, codes in classes.items()},
         "kept": kept,
         "copied": result.copied,
         "changes": changes,

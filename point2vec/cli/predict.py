@@ -25,7 +25,7 @@ from point2vec.utils.files import each_file, has_mark, replacing, write_csv, wri
 
 LABELS_SUFFIX = ".labels.txt"
 PARTS_SUFFIX = ".parts.ply"
-_SCENE_FLAGS = "confidence", "keep", "reclassify", "resume", "shard"
+_SCENE_FLAGS = "confidence", "keep", "reclassify", "vegetation_heights", "resume", "shard"
 Records = list[dict[str, Any]]
 
 
@@ -69,7 +69,7 @@ def _check_options(model: Model, options: argparse.Namespace) -> None:
     if options.category:
         require(task == "segment", "--category is for segmenters of parts.")
     for flag in _SCENE_FLAGS:
-        if getattr(options, flag):
+        if getattr(options, flag) not in (None, False):
             require(task == "segment_scenes", f"--{flag} is for models of scenes.")
     if options.top and task != "classify":
         warn("--top has no effect: it is for classifiers.")

@@ -25,6 +25,14 @@ def finished_record(tile: Path, target: Path, settings: str) -> dict[str, Any] |
     return None
 
 
+def lacks_context(target: Path, neighbours: Iterable[str]) -> bool:
+    """Whether an output, which nobody has corrected, was made without one of these neighbours."""
+    receipt = receipts.last_receipt(target) or {}
+    if set(neighbours) <= set(receipt.get("context", ())):
+        return False
+    return receipts.receipt_of(target) is not None
+
+
 def why_unfinished(target: Path) -> str:
     if receipts.last_receipt(target) is None:
         return "has no receipt of `predict`"

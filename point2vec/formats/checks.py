@@ -120,10 +120,11 @@ def to_metres(geometry: Geometry, unit_key: str | None) -> tuple[Geometry, str |
         require(
             units.across in (base.UNSTATED, user_unit),
             f"is in {units.across.name}, as it says itself, and not in {user_unit.name}. The unit "
-            "that you give is for files that state none.",
+            "that you give is for files that state none, or another one for z.",
         )
-        if units.across == base.UNSTATED:
-            units = Units(user_unit, user_unit)
+        if units.up.name not in (base.UNSTATED.name, user_unit.name):
+            warn(f"z is taken to be in {user_unit.name}, though a header says {units.up.name}.")
+        units = Units(user_unit, user_unit)
     across = units.across.metres
     up = units.up.metres
     points = geometry.vertices

@@ -35,7 +35,7 @@ from point2vec.nn.encoder import Encoder, TransformerEncoderConfig
 from point2vec.nn.encoders import ENCODERS, build_encoder
 from point2vec.nn.heads import ClassifierConfig, SegmenterConfig
 from point2vec.nn.lora import ADAPTER_KEYS, merge_adapters
-from point2vec.nn.scene_head import SceneHeadConfig
+from point2vec.nn.scene_head import FREE_HEAD_SETTINGS, SceneHeadConfig
 from point2vec.utils.errors import UserError, did_you_mean, import_extra, require
 from point2vec.utils.runs import newest_checkpoint
 
@@ -105,7 +105,7 @@ class ModelFile:
         )
         head = asdict(manifest.head) if manifest.head else {}
         stored_head = asdict(stored.head) if stored.head else {}
-        for name in head.keys() - {"dropout"}:
+        for name in head.keys() - set(FREE_HEAD_SETTINGS):
             require(
                 head[name] == stored_head[name],
                 f"{self.path}: its model.head.{name} is {stored_head[name]}, not {head[name]}.",

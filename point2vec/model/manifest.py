@@ -49,6 +49,7 @@ _HEADS: dict[str, Any] = {
     "segment": SegmenterConfig,
     "segment_scenes": SceneHeadConfig,
 }
+_HEAD_SETTINGS_OF_FORMAT_5 = "far_view", "vegetation_heights"
 _BAD_JSON_ERRORS = ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError
 
 
@@ -159,9 +160,13 @@ class Manifest:
     def to_json(self, needs_format_5: bool = False) -> str:
         """In the oldest format that can hold its file. Receipts of `predict` keep its digest."""
         values = {"format_version": FORMAT_VERSION, **asdict(self)}
-        if self.layers is None and not needs_format_5:
+        head = values["head"] or {}
+        uses_newer_head = any(head.get(name) for name in _HEAD_SETTINGS_OF_FORMAT_5)
+        if self.layers is None and not needs_format_5 and not uses_newer_head:
             values["format_version"] = _FORMAT_WITHOUT_LAYERS
             del values["layers"]
+            for name in _HEAD_SETTINGS_OF_FORMAT_5:
+                head.pop(name, None)
         return json.dumps(values)
 
     @classmethod

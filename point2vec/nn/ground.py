@@ -1,6 +1,6 @@
 """The scene head's inputs about the ground. `scenes/ground.py` computes them from a tile."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -8,15 +8,23 @@ from torch import Tensor
 # itself, and leaves slopes as they are.
 OPENINGS = 3, 9, 21
 WIDE_OPENINGS = 3, 7, 15, 35  # for a head with a wide view
+FAR_OPENING = 55  # for a head with a far view
 MAP = 48  # cells along a side of the map
 STEPS = 1.5, 4.0  # voxels by which the ground may rise from cell to cell, in two estimates
 COLUMNS = 3, 7  # voxels across which the lowest point nearby is sought
 
 # The wide view estimates the ground by each opening, by each step, and by a blend of two of those.
 _ESTIMATES = len(WIDE_OPENINGS) + len(STEPS) + 1
-HEIGHTS = len(OPENINGS)
-WIDE_HEIGHTS = _ESTIMATES + len(COLUMNS) + 1  # the last is the height over the highest point nearby
-MAP_LAYERS = 2 + _ESTIMATES + 4  # filled or not, height range, estimates, rises to four neighbours
+_WIDE_HEIGHTS = _ESTIMATES + len(COLUMNS) + 1  # the last is over the highest point nearby
+_WIDE_LAYERS = 2 + _ESTIMATES + 4  # filled or not, height range, estimates, rises to 4 neighbours
+
+Sight = Literal["narrow", "wide", "far"]  # the far view adds to the inputs of the wide one
+HEIGHTS: dict[Sight, int] = {
+    "narrow": len(OPENINGS),
+    "wide": _WIDE_HEIGHTS,
+    "far": _WIDE_HEIGHTS + 5,  # over two more estimates, and three measures within the voxel
+}
+MAP_LAYERS: dict[Sight, int] = {"wide": _WIDE_LAYERS, "far": _WIDE_LAYERS + 6}
 
 
 class Ground(NamedTuple):
@@ -29,6 +37,6 @@ class Ground(NamedTuple):
 
 def floor_columns(ground: Ground) -> tuple[int, int]:
     """The columns of `ground.heights` over the lowest point nearby, and over the best estimate."""
-    if ground.heights.shape[-1] == WIDE_HEIGHTS:
+    if ground.heights.shape[-1] >= _WIDE_HEIGHTS:
         return _ESTIMATES, _ESTIMATES - 1
     return 0, 1

@@ -4,6 +4,7 @@ Patches are metres wide, and a kerb or a tuft of grass is far smaller. So the he
 each thinned point's nearest neighbours, and then at each of the scan's own points.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ from point2vec.cloud import Parts
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import Linear, without_autocast
 from point2vec.nn.fast.pointnet import neighbour_maximum
-from point2vec.nn.ground import HEIGHTS, WIDE_HEIGHTS, Ground
+from point2vec.nn.ground import HEIGHTS, MAP_LAYERS, Ground, Sight
 from point2vec.nn.wide_view import WideView
 from point2vec.utils.errors import require
 
 _COPIES_APART = 4  # in the encoder's unit
+FREE_HEAD_SETTINGS = "dropout", "vegetation_heights"  # all others give the weights their meaning
 MEASURES = 7  # numbers that describe the local shape, and do not change with a rotation about y
 
 
@@ -39,12 +41,29 @@ class SceneHeadConfig:
     wide_view: int = 0
     """Width of a U-Net on a map of 192 x 192 voxels around each crop, or 0 for none. With it,
     crops need not overlap, so prediction is faster."""
+    far_view: bool = False
+    """The wide view also sees the ground beyond halls of 200 voxels, and the signs of water."""
+    vegetation_heights: tuple[float, float] | None = None
+    """Metres above the ground at which code 3 turns into 4, and 4 into 5, in a class that has all
+    three. With null, such a class is written as its first code."""
 
     def __post_init__(self) -> None:
         for name in ("width", "neighbours", "depth"):
             require(getattr(self, name) > 0, f"model.head.{name} must be positive.")
         require(0 <= self.dropout < 1, "model.head.dropout must be in [0, 1).")
         require(self.wide_view >= 0, "model.head.wide_view must not be negative.")
+        require(self.wide_view or not self.far_view, "model.head.far_view needs a wide_view.")
+        low, high = self.vegetation_heights or (0, 0)
+        require(
+            0 <= low <= high < math.inf,
+            "The vegetation's heights must be two numbers of metres, the lower one first.",
+        )
+
+    @property
+    def sight(self) -> Sight:
+        if self.far_view:
+            return "far"
+        return "wide" if self.wide_view else "narrow"
 
 
 class Described(NamedTuple):
@@ -77,7 +96,7 @@ class SceneHead(nn.Module):
         self.voxel = voxel
         self.is_wide = config.wide_view > 0
         width = config.width
-        ground_heights = WIDE_HEIGHTS if self.is_wide else HEIGHTS
+        ground_heights = HEIGHTS[config.sight]
         point_inputs = columns + ground_heights + 2  # and the two heights of `local_shape`
         # A few crops of forest and town give a batch no steady statistics.
         norm = nn.LayerNorm if self.is_wide else nn.BatchNorm1d
@@ -87,7 +106,9 @@ class SceneHead(nn.Module):
         )
         self.before = nn.ModuleList(EdgeBlock(width, norm) for _ in range(config.depth))
         self.from_patches = nn.Sequential(nn.Dropout(config.dropout), Linear(dim, width))
-        self.wide_view = WideView(width, config.wide_view) if self.is_wide else None
+        self.wide_view = None
+        if self.is_wide:
+            self.wide_view = WideView(width, config.wide_view, MAP_LAYERS[config.sight])
         self.after = nn.ModuleList(EdgeBlock(width, norm) for _ in range(config.depth))
         self.finish = nn.Sequential(norm(width), Linear(width, width))
         self.register_buffer("labels_seen", torch.zeros(classes))
@@ -252,7 +273,8 @@ def _farther(neighbours: Tensor) -> Tensor:
     """The farthest neighbours of each point's farthest neighbours, which cost no search."""
     first_hop = neighbours[:, -4:]
     second_hop = neighbours[:, -3:]
-    return second_hop[first_hop].flatten(1)
+    rows = second_hop.contiguous().index_select(0, first_hop.flatten())
+    return rows.view(len(neighbours), -1)
 
 
 def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -265,7 +287,8 @@ def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, 
     """
     # The offsets from each point to its neighbours, each (K, M)
     axes = positions.T.contiguous()
-    x, y, z = (axis[neighbours.T] - axis for axis in axes)
+    rows = neighbours.T.flatten()
+    x, y, z = (axis.index_select(0, rows).view(-1, len(axis)) - axis for axis in axes)
     lowest = y.amin(0)
     highest = y.amax(0)
 
@@ -310,5 +333,5 @@ def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, 
 
 def squash(voxels: Tensor) -> Tensor:
     """A signed logarithm, on which 0.1 and 0.2 voxels are about as far apart as 10 and 20."""
-    magnitude = (10 * voxels).abs().log1p()
-    return magnitude.copysign(voxels).clamp(-8, 8) / 2
+    magnitude = (10 * voxels.abs() + 1).log().clamp_max(8)
+    return magnitude.copysign(voxels) / 2

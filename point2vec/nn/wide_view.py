@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from point2vec.nn.fast.layers import Linear
-from point2vec.nn.ground import MAP, MAP_LAYERS
+from point2vec.nn.ground import MAP
 
 
 class WideView(nn.Module):
@@ -17,12 +17,12 @@ class WideView(nn.Module):
     wide as a cell, and just as high.
     """
 
-    def __init__(self, features: int, width: int) -> None:
+    def __init__(self, features: int, width: int, map_layers: int) -> None:
         super().__init__()
         widths = [width, 3 * width // 2, 2 * width, 2 * width]
         self.to_map = Linear(features, width)
         self.to_cubes = Linear(features, width)
-        self.first = _convolution(MAP_LAYERS + width + 1, width, size=1)
+        self.first = _convolution(map_layers + width + 1, width, size=1)
         self.down = nn.ModuleList()
         for fine, coarse in pairwise(widths):
             halve = _convolution(fine, coarse, stride=2)

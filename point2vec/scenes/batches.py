@@ -8,6 +8,7 @@ from torch.utils.data import Dataset
 
 from point2vec.cloud import UNLABELLED, Cloud, Parts
 from point2vec.data.batches import Batch, Queries, make_batch
+from point2vec.nn.ground import Sight
 from point2vec.scenes.codes import to_classes
 from point2vec.scenes.crops import SQUARE, Crop, Sparser, crop_cloud, cut, reach
 from point2vec.scenes.ground import ground_of
@@ -32,7 +33,7 @@ class Scenes(Protocol):
     @property
     def is_held_out(self) -> bool: ...
     @property
-    def is_wide(self) -> bool: ...
+    def sight(self) -> Sight: ...
     @property
     def labels_per_class(self) -> int | None: ...
     def codes_in(self, tile: Tile) -> Parts: ...
@@ -51,7 +52,7 @@ class CropBatches(Dataset[Batch]):
         self.scenes = scenes
         self.num_points = num_points
         self.seed = seed
-        self.shape = SQUARE if scenes.is_wide else None
+        self.shape = None if scenes.sight == "narrow" else SQUARE
         self.voxel_ends = np.cumsum([tile.voxel_count for tile in scenes.tiles])
         self.pools: list[np.ndarray] = []  # the rows of `labelled` for each class
         self.query_count = 0
@@ -132,7 +133,7 @@ class CropBatches(Dataset[Batch]):
         if not self.query_count:
             return cloud, None
         turn = int(random.integers(8))
-        ground = ground_of(tile, crop, self.scenes.is_wide, turn)
+        ground = ground_of(tile, crop, self.scenes.sight, turn)
         queries = Queries(
             anchors=torch.from_numpy(anchors),
             labels=torch.from_numpy(labels),

@@ -2,23 +2,19 @@
 
 import mmap
 import tempfile
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import chain
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
-import torch
 
 from point2vec.scenes.covering import Spot
 from point2vec.scenes.crops import Crop, Queries
+from point2vec.scenes.threads import in_threads
 from point2vec.utils.display import progress
 from point2vec.utils.errors import UserError
 
-T = TypeVar("T")
-R = TypeVar("R")
 Predictor = Callable[[Queries], np.ndarray]  # the outputs (Q, C) for any of one crop's points
 Prediction = tuple[Queries, np.ndarray]
 POINTS_AT_ONCE = 65_536
@@ -58,7 +54,8 @@ class Averages:
         sums = self._sums()[rows]
         weighted_values = sums[:, :-1]
         weights = sums[:, -1:]
-        return weighted_values / weights
+        with np.errstate(invalid="ignore"):  # a row that no crop has reached gives NaN
+            return weighted_values / weights
 
     def runs(self) -> Iterator[tuple[slice, np.ndarray]]:
         """All the means, as runs of consecutive rows."""
@@ -94,7 +91,7 @@ def blend(
     batches = []
     for start in range(0, len(spots), crops_at_once):
         batches.append(spots[start : start + crops_at_once])
-    results = _in_threads(predict_batch, progress(batches, name), max_threads)
+    results = in_threads(predict_batch, progress(batches, name), max_threads)
     with closing(results):
         for predictions in results:
             for queries, values in predictions:
@@ -114,23 +111,3 @@ def _predictions(crop: Crop, predictor: Predictor) -> Iterable[Prediction]:
     if size > POINTS_AT_ONCE:
         return pieces()
     return list(pieces())
-
-
-def _in_threads(
-    work: Callable[[T], R], items: Iterable[T], max_threads: int | None
-) -> Generator[R, None, None]:
-    """Each core takes whole items. That is faster than all of them sharing each operation."""
-    cores = torch.get_num_threads()
-    threads = min(cores, max_threads or cores)
-    waiting: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        for item in items:
-            waiting.append(pool.submit(work, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(cores)  # which is also the number that new threads start with

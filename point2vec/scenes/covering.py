@@ -7,11 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from point2vec.scenes.crops import WIDEST_BLOCK, Crop, Shape, cut, reach, surroundings
-from point2vec.scenes.tile import Tile, cells_of_keys
+from point2vec.scenes.tile import Tile, cells_of_keys, key_of, run_starts
 
 _WELL_INSIDE = 0.9  # of a crop's radius
 _OVERLAP = 2.5  # how many round crops a point is in
 _FULLEST_BLOCK = 0.86  # the fraction of a crop's voxels that it predicts; the rest is a margin
+# Crops are laid out in squares of this many cells, which lie alike in all scans. So a point gets
+# the same crop wherever its survey was cut into tiles.
+SQUARE_CELLS = 36
 
 
 class Spot(NamedTuple):
@@ -28,7 +31,8 @@ class Spot(NamedTuple):
             return crop
         cells = tile.cells_of(crop.voxels)
         is_in_block = np.isin(cells, self.cells)
-        return crop.select(is_in_block)
+        crop = crop.select(is_in_block)
+        return crop._replace(weights=np.ones_like(crop.weights))  # no other crop has a say
 
 
 def cover(tile: Tile, count: int, in_blocks: bool = False) -> list[Spot]:
@@ -39,11 +43,33 @@ def cover(tile: Tile, count: int, in_blocks: bool = False) -> list[Spot]:
     cells = cells.astype(np.int32)
     voxel_counts = np.diff(tile.array("cell_starts"))
     voxel_counts = voxel_counts.astype(np.int32)
+    spots: list[Spot] = []
     if in_blocks:
-        numbers = np.arange(len(cells))
-        return list(_blocks(tile, cells, numbers, voxel_counts, count))
-    discs = _discs(tile, cells, voxel_counts, count)
-    return sorted(discs, key=lambda spot: spot.centre[1])  # in the order of the rows on disk
+        for numbers in _in_squares(cells):
+            spots += _blocks(tile, cells[numbers], numbers, voxel_counts[numbers], count)
+    else:
+        spots += _discs(tile, cells, voxel_counts, count)
+        spots.sort(key=lambda spot: spot.centre[1])  # in the order of the rows on disk
+    return [spot for spot in spots if _reaches_own_points(tile, spot, count)]
+
+
+def _in_squares(cells: np.ndarray) -> list[np.ndarray]:
+    """The numbers of the cells (M, 2) in each square. A scan that fits into one is not cut."""
+    if np.ptp(cells, axis=0).max() < SQUARE_CELLS:
+        return [np.arange(len(cells))]
+    columns, rows = (cells // SQUARE_CELLS).astype(np.int64).T
+    keys = key_of(columns, rows)
+    order = keys.argsort(kind="stable")
+    return np.split(order, run_starts(keys[order, None])[1:])
+
+
+def _reaches_own_points(tile: Tile, spot: Spot, count: int) -> bool:
+    if tile.own_box is None:
+        return True
+    half_sides = reach(tile, count) if spot.shape is None else spot.covering + spot.shape
+    low, high = tile.own_box
+    gaps = np.maximum(low - spot.centre, spot.centre - high)
+    return bool((gaps <= half_sides).all())
 
 
 def _discs(tile: Tile, cells: np.ndarray, voxel_counts: np.ndarray, count: int) -> Iterator[Spot]:

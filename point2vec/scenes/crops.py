@@ -36,6 +36,8 @@ class Crop(NamedTuple):
 
     centre: np.ndarray  # (2,)
     input_rows: np.ndarray  # (N,): the tile's points that the encoder sees
+    input_ends: np.ndarray  # (N,): the row after the last one of the voxel of each
+    input_counts: np.ndarray  # (N,): how many points that voxel has, after any thinning
     is_thinned: bool
     voxels: np.ndarray  # (V,)
     starts: np.ndarray  # (V,): each voxel's points are the tile's rows from its start to its end
@@ -172,18 +174,24 @@ def cut(
         starts = starts[has_points]
         ends = ends[has_points]
 
-    points = tile.array("points")[starts]  # each voxel's lowest
+    points = tile.points_at(starts)  # each voxel's lowest
     offsets = points[:, :2] - centre
     distances = distances_of(offsets, shape)
     order = distances.argsort(kind="stable")
     order = _without_noise(order, points[:, 2], cell_lows, tile.voxel_size)
     inputs = order[:count]
 
+    point_counts = ends[inputs] - starts[inputs]
+    if sparser is not None:
+        point_counts = 1 + sparser.random.binomial(point_counts - 1, sparser.fraction)
+
     rim = distances[inputs[-1]]
     is_inside = distances <= max(rim, covering)
     crop = Crop(
         centre=centre,
         input_rows=np.resize(starts[inputs], count),  # too few points are repeated
+        input_ends=np.resize(ends[inputs], count),
+        input_counts=np.resize(point_counts, count),
         is_thinned=sparser is not None,
         voxels=voxels,
         starts=starts,
@@ -240,7 +248,7 @@ def _anchors(points: np.ndarray, inputs: np.ndarray, is_inside: np.ndarray) -> n
     anchors[inputs] = np.arange(len(inputs))
     needs_anchor = is_inside & (anchors < 0)
     if needs_anchor.any():
-        tree = KDTree(points[inputs])
+        tree = KDTree(points[inputs], balanced_tree=False, compact_nodes=False)
         _, nearest = tree.query(points[needs_anchor])
         anchors[needs_anchor] = nearest
     return anchors
@@ -257,7 +265,7 @@ def _weights(distances: np.ndarray, radius: float) -> np.ndarray:
 def crop_cloud(tile: Tile, rows: np.ndarray, origin: np.ndarray) -> Cloud:
     """Points as the model takes them: from `origin`, in float32, y up and scaled."""
     unit = SCENE_SCALE * tile.voxel_size
-    points = tile.array("points")[rows]
+    points = tile.points_at(rows)
     points = (points - origin) / unit
     points = turn_y_up(points.astype(np.float32), "z")
     attributes = tile.attributes(rows)

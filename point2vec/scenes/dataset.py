@@ -14,6 +14,7 @@ from point2vec.data.config import EXAMPLE_CLASSES, REST
 from point2vec.data.corpus import Splits
 from point2vec.data.fingerprints import Fingerprints
 from point2vec.data.preprocessing import Preprocessing
+from point2vec.nn.ground import Sight
 from point2vec.scenes.batches import CropBatches, TileBatches
 from point2vec.scenes.codes import UNCLASSIFIED, to_classes
 from point2vec.scenes.footprints import read_fingerprints, shared_ground
@@ -37,7 +38,7 @@ class SceneSet(Split):
     is_held_out: bool
     labels_per_class: int | None = None
     labelling: Labelling = field(default_factory=Labelling)
-    is_wide: bool = False  # whether the head has a wide view
+    sight: Sight = "narrow"  # of the head
     is_endless = True
 
     def codes_in(self, tile: Tile) -> Parts:

@@ -1,9 +1,11 @@
-"""A sample of a scan: its density, and whether coordinates without a stated unit can be metres."""
+"""A sample of a scan: its density, and whether its coordinates can be in the unit they seem."""
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from point2vec.cloud import ODD_NUMBERS
+from point2vec.scenes.tile import CONTEXT, Tile
+from point2vec.utils.errors import UserError
 
 _SAMPLE = 100_000  # points, or up to twice as many
 HASH_BITS = 24
@@ -21,6 +23,12 @@ _HIGHEST = 9000  # metres
 _MOST_RELIEF = 2500  # metres
 _LARGEST_NORTHING = 1.05e7  # at the pole
 _LARGEST_EASTING = 6.2e7  # which may begin with the number of its zone
+_TALLEST_TREES = 75  # metres
+_MOST_ABOVE_TREES = 0.04  # the fraction of the points, which noise may make up
+
+
+class UntrueHeights(UserError):
+    """A header gives x and y in feet and z in metres, and the points show that z is in feet."""
 
 
 class Sample:
@@ -106,6 +114,23 @@ def why_not_metres(sample: np.ndarray, density: float, voxel_size: float) -> str
     if spacing > 2 * SPARSEST * voxel_size:
         return f"would have a point every {spacing:,.0f} m"
     return None
+
+
+def require_true_heights(tile: Tile) -> None:
+    """Programs that are not told the vertical unit write the metre into the header."""
+    if tile.unit != "feet, z in metres":
+        return
+    points = np.arange(0, tile.point_count, 1 + tile.point_count // _MOST_SEARCHED)
+    points = points[tile.array("rows")[points] != CONTEXT]
+    cells = tile.cells_of(tile.voxels_of(points))
+    heights = tile.array("points")[points, 2] - tile.array("cell_lows")[cells]
+    too_high = np.sum(heights > _TALLEST_TREES) / max(len(heights), 1)
+    if too_high > _MOST_ABOVE_TREES:
+        raise UntrueHeights(
+            f"{tile.name}: says that x and y are in feet and z is in metres, but then "
+            f"{too_high:.0%} of its points would be over {_TALLEST_TREES} m above the ground. If z "
+            "is in feet too, give --unit ft (in `fit`, --data.unit; in Python, unit=)."
+        )
 
 
 def is_on_a_map(sample: np.ndarray) -> bool:

@@ -9,22 +9,29 @@ import torch
 from scipy import ndimage
 
 from point2vec.data.preprocessing import SCENE_SCALE
-from point2vec.nn.ground import COLUMNS, MAP, OPENINGS, STEPS, WIDE_OPENINGS, Ground
-from point2vec.ops.numba_jit import kernel, subroutine
+from point2vec.nn.ground import (
+    COLUMNS,
+    MAP,
+    OPENINGS,
+    STEPS,
+    WIDE_OPENINGS,
+    Ground,
+    Sight,
+)
 from point2vec.scenes.crops import Crop, cells_within
+from point2vec.scenes.far_view import far_ground_of, floor_of, signs_of_water, within_voxels
+from point2vec.scenes.rasters import bilinear, eroded, lower_along_slopes, opened, plane_through
 from point2vec.scenes.tile import VOXELS_A_CELL, Tile, cell_of
 
 _MAP_MARGIN = 14  # cells beyond the map, for its openings
 _RASTER_SIZE = MAP + 2 * _MAP_MARGIN
-_SWEEPS = (1, 1), (-1, -1), (1, -1), (-1, 1)  # the four diagonal directions across a raster
-_Cell = tuple[int, int]
 
 
-def ground_of(tile: Tile, crop: Crop, is_wide: bool, turn: int = 0) -> Ground:
+def ground_of(tile: Tile, crop: Crop, sight: Sight, turn: int = 0) -> Ground:
     """`turn`, from 0 to 7, mirrors the map and rotates it by right angles."""
-    points = tile.array("points")[crop.input_rows]
-    if is_wide:
-        heights, layers, places = _wide_view(tile, crop, points, turn)
+    points = tile.points_at(crop.input_rows)
+    if sight != "narrow":
+        heights, layers, places = _wide_view(tile, crop, points, turn, sight == "far")
     else:
         heights = _narrow_view(tile, points)
         layers = np.empty(0)
@@ -44,7 +51,7 @@ def _narrow_view(tile: Tile, points: np.ndarray) -> np.ndarray:
     margin = max(OPENINGS) + 1
     corner = cells.min(0) - margin
     end = cells.max(0) + margin + 1
-    (lows,) = _rasters(tile, ["cell_lows"], corner, end)
+    lows, _, _ = _rasters(tile, corner, end)
 
     # An echo from underground makes a pit, which the third lowest cell around it fills.
     third_lowest = ndimage.rank_filter(lows, 2, size=3)
@@ -54,14 +61,16 @@ def _narrow_view(tile: Tile, points: np.ndarray) -> np.ndarray:
     positions = xy / tile.cell_size - corner - 0.5
     grounds = []
     for width in OPENINGS:
-        opened = _opened(lows, width)
-        ground = ndimage.map_coordinates(opened, positions.T, order=1)
+        opening = opened(lows, width)
+        ground = ndimage.map_coordinates(opening, positions.T, order=1)
         grounds.append(ground)
     heights = z - np.stack(grounds, axis=1)
     return heights / tile.voxel_size
 
 
-def _wide_view(tile: Tile, crop: Crop, points: np.ndarray, turn: int) -> tuple[np.ndarray, ...]:
+def _wide_view(
+    tile: Tile, crop: Crop, points: np.ndarray, turn: int, is_far: bool
+) -> tuple[np.ndarray, ...]:
     """The fields of a `Ground`. Lengths are in voxels, and heights start at the first point."""
     voxel_size = tile.voxel_size
     corner = cell_of(crop.centre, voxel_size) - _RASTER_SIZE // 2
@@ -72,27 +81,35 @@ def _wide_view(tile: Tile, crop: Crop, points: np.ndarray, turn: int) -> tuple[n
     z /= voxel_size
     rasters = _height_range(tile, corner, base)
     rasters, xy = _turned(rasters, xy, turn)
-    lows, highs = np.ascontiguousarray(rasters)
+    lows, highs, voxel_counts = np.ascontiguousarray(rasters)
     if crop.is_thinned or np.isinf(lows).all():  # the map must not know of points that are gone
         _redraw_cells(lows, highs, xy, z)
 
     # Take the hillside's slope away first, or a wide opening reaches the top of the tile.
     is_filled = np.isfinite(lows)
-    rough_ground = _opened(lows, WIDE_OPENINGS[2])
-    hillside = _plane_through(rough_ground, is_filled)
+    rough_ground = opened(lows, WIDE_OPENINGS[2])
+    hillside = plane_through(rough_ground, is_filled)
     surface, grounds = _estimate_grounds(lows - hillside, is_filled)
 
     heights = _heights_above(grounds, hillside, xy, z)
     layers = _map_layers(lows, highs, surface, grounds)
-    places = _places(crop, xy, z)
-    return heights, layers, places
+    if is_far:
+        far_ground = far_ground_of(lows - hillside, surface)
+        floor = floor_of(lows)
+        grounds = [far_ground + hillside, floor]
+        contents = within_voxels(tile, crop, points)
+        heights = np.column_stack([heights, _above(grounds, xy, z), *contents])
+        layers += [surface - far_ground, *signs_of_water(lows, floor, voxel_counts)]
+    inner = slice(_MAP_MARGIN, -_MAP_MARGIN)
+    inner_layers = np.stack([layer[inner, inner] for layer in layers])
+    return heights, inner_layers, _places(crop, xy, z)
 
 
 def _height_range(tile: Tile, corner: np.ndarray, base: float) -> np.ndarray:
-    """Each cell's lowest and highest point (2, R, R), in voxels above `base`."""
-    rasters = _rasters(tile, ["cell_lows", "cell_highs"], corner, corner + _RASTER_SIZE)
-    rasters = rasters - base
-    return rasters.astype(np.float32) / tile.voxel_size
+    """Each cell's lowest and highest point in voxels above `base`, and its voxels: (3, R, R)."""
+    rasters = _rasters(tile, corner, corner + _RASTER_SIZE)
+    rasters[:2] = (rasters[:2] - base).astype(np.float32) / tile.voxel_size
+    return rasters
 
 
 def _turned(rasters: np.ndarray, xy: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
@@ -132,11 +149,11 @@ def _estimate_grounds(
     surface = lows[*nearest_filled]
     grounds = []
     for width in WIDE_OPENINGS:
-        opened = _opened(lows, width)
-        grounds.append(opened[*nearest_filled])
+        opening = opened(lows, width)
+        grounds.append(opening[*nearest_filled])
     for step in STEPS:
         climbs = surface - grounds[-1]
-        _lower_along_slopes(climbs, surface, step)
+        lower_along_slopes(climbs, surface, step)
         grounds.append(surface - climbs)
     lowest = np.minimum(grounds[0], grounds[-1])
     best_estimate = ndimage.gaussian_filter(lowest, 0.8)
@@ -147,20 +164,22 @@ def _estimate_grounds(
 def _heights_above(
     grounds: list[np.ndarray], hillside: np.ndarray, xy: np.ndarray, z: np.ndarray
 ) -> np.ndarray:
-    """The points' heights (N, WIDE_HEIGHTS) above each estimate, and above the points nearby."""
-    rasters = np.stack(grounds, -1) + hillside[..., None]
-    positions = xy / VOXELS_A_CELL - 0.5
-    above_grounds = z[:, None] - _bilinear(rasters, positions)
+    """The points' heights (N, H) above each estimate, and above the points nearby."""
+    above_grounds = _above([ground + hillside for ground in grounds], xy, z)
     above_best = above_grounds[:, -1]
     columns = xy.astype(np.int64)
     above_columns = _above_columns(columns, above_best)
     return np.hstack([above_grounds, above_columns])
 
 
+def _above(rasters: list[np.ndarray], xy: np.ndarray, z: np.ndarray) -> np.ndarray:
+    positions = xy / VOXELS_A_CELL - 0.5
+    return z[:, None] - bilinear(np.stack(rasters, -1), positions)
+
+
 def _map_layers(
     lows: np.ndarray, highs: np.ndarray, surface: np.ndarray, grounds: list[np.ndarray]
-) -> np.ndarray:
-    """The map (MAP_LAYERS, MAP, MAP), which is the rasters without their margin."""
+) -> list[np.ndarray]:
     is_filled = np.isfinite(lows)
     tops = np.where(is_filled, highs, 0)
     bottoms = np.where(is_filled, lows, 0)
@@ -171,8 +190,7 @@ def _map_layers(
         for direction in (-1, 1):
             neighbours = np.roll(surface, direction, axis)
             layers.append(surface - neighbours)
-    inner = slice(_MAP_MARGIN, -_MAP_MARGIN)
-    return np.stack([layer[inner, inner] for layer in layers])
+    return layers
 
 
 def _places(crop: Crop, xy: np.ndarray, z: np.ndarray) -> np.ndarray:
@@ -188,96 +206,20 @@ def _places(crop: Crop, xy: np.ndarray, z: np.ndarray) -> np.ndarray:
     return np.column_stack([cells, cubes, copies])
 
 
-def _rasters(tile: Tile, names: list[str], corner: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """The tile's arrays of these names over a rectangle of cells. Empty cells are infinite."""
+def _rasters(tile: Tile, corner: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """The lowest and highest point of a rectangle's cells, and their numbers of voxels.
+
+    Empty cells are infinite.
+    """
     numbers, cells = cells_within(tile, corner, end - 1)
     rows, columns = (cells - corner).T
     row_count, column_count = end - corner
-    shape = len(names), row_count, column_count
-    rasters = np.full(shape, np.inf, np.float32)
-    for raster, name in zip(rasters, names, strict=True):
-        raster[rows, columns] = tile.array(name)[numbers]
+    rasters = np.full((3, row_count, column_count), np.inf, np.float32)
+    starts = tile.array("cell_starts")
+    lows = tile.array("cell_lows")[numbers]
+    highs = tile.array("cell_highs")[numbers]
+    rasters[:, rows, columns] = lows, highs, starts[numbers + 1] - starts[numbers]
     return rasters
-
-
-def _opened(lows: np.ndarray, width: int) -> np.ndarray:
-    eroded = ndimage.minimum_filter(lows, width)
-    eroded[np.isinf(lows)] = -np.inf  # beyond the scan, or a roof at its edge would stay
-    ground = ndimage.maximum_filter(eroded, width)
-    ground[np.isinf(ground)] = 0  # too far from any point to be read
-    return ground
-
-
-def _plane_through(raster: np.ndarray, is_filled: np.ndarray) -> np.ndarray:
-    """Fit a plane to the filled cells by ridge regression, and return it as a raster."""
-    cells = np.argwhere(is_filled)
-    heights = raster[is_filled]
-    middle = cells.mean(0)
-    offsets = cells - middle
-    ridge = 100 * np.eye(2)
-    gram = offsets.T @ offsets + ridge
-    slopes = np.linalg.solve(gram, heights @ offsets)
-
-    axis = np.arange(len(raster))
-    from_middle = axis - middle[:, None]
-    row_rises, column_rises = from_middle * slopes[:, None]
-    plane = heights.mean() + row_rises[:, None] + column_rises
-    return plane.astype(np.float32)
-
-
-@kernel
-def _lower_along_slopes(climbs: np.ndarray, lows: np.ndarray, step: float) -> None:
-    """Lower each cell's `climbs` to the least sum of cliffs and walls on any way to it.
-
-    So a hill is at 0 however high it is, and a roof stays as high as its walls however wide it is.
-    """
-    rows, columns = lows.shape
-    for down, right in _SWEEPS:
-        for row in range(1, rows):
-            i = row if down > 0 else rows - 1 - row
-            for column in range(1, columns):
-                j = column if right > 0 else columns - 1 - column
-                cell = i, j
-                in_previous_row = i - down, j
-                in_previous_column = i, j - right
-                _lower_from(climbs, lows, step, in_previous_row, cell)
-                _lower_from(climbs, lows, step, in_previous_column, cell)
-
-
-@subroutine
-def _lower_from(
-    climbs: np.ndarray, lows: np.ndarray, step: float, origin: _Cell, cell: _Cell
-) -> None:
-    """Try the way to `cell` from its neighbour. Only what exceeds a `step` counts as a wall."""
-    rise = lows[cell] - lows[origin]
-    wall_up = max(rise - step, 0.0)
-    wall_down = min(rise + step, 0.0)
-    wall = wall_up + wall_down
-    climb = max(climbs[origin] + wall, 0.0)
-    climbs[cell] = min(climbs[cell], climb)
-
-
-def _bilinear(rasters: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Interpolate rasters (R, R, L) at positions (N, 2), in cells: (N, L)."""
-    size, _, depth = rasters.shape
-    positions = positions.clip(0, size - 1.001)
-    positions = positions.astype(np.float32)
-    corners = positions.astype(np.int64)
-    fractions = positions - corners.astype(np.float32)
-    across = fractions[:, :1]
-    along = fractions[:, 1:]
-    table = rasters.reshape(-1, depth)
-
-    def along_row(cells: np.ndarray) -> np.ndarray:
-        left = table.take(cells, 0)
-        right = table.take(cells + 1, 0)
-        return left + along * (right - left)
-
-    rows, columns = corners.T
-    cells = rows * size + columns
-    near = along_row(cells)
-    far = along_row(cells + size)
-    return near + across * (far - near)
 
 
 def _above_columns(columns: np.ndarray, heights: np.ndarray) -> np.ndarray:
@@ -292,8 +234,8 @@ def _above_columns(columns: np.ndarray, heights: np.ndarray) -> np.ndarray:
         np.minimum.at(raster.ravel(), numbers, values)
         minima = []
         for width in widths:
-            eroded = ndimage.minimum_filter(raster, width)
-            minima.append(eroded.ravel()[numbers])
+            erosion = eroded(raster, width)
+            minima.append(erosion.ravel()[numbers])
         return minima
 
     levels = minima_nearby(heights, COLUMNS)

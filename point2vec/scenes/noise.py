@@ -26,9 +26,10 @@ _LAYER = 2
 
 def is_apart(heights: np.ndarray) -> np.ndarray:
     """Heights (N,) are in voxels. They fall into layers, of which the fullest is the scene."""
-    order = heights.argsort()
-    ascending = heights[order]
+    ascending = np.sort(heights)
     starts_a_layer = np.diff(ascending) > _GAP
+    if not starts_a_layer.any():
+        return np.zeros(len(heights), bool)
     layers = np.r_[0, starts_a_layer].cumsum()
     sizes = np.bincount(layers)
     scene = ascending[layers == sizes.argmax()]
@@ -38,7 +39,7 @@ def is_apart(heights: np.ndarray) -> np.ndarray:
     fewest = min(_FEWEST, len(scene))
     is_in_small_layer = sizes[layers] < fewest
     is_noise = np.empty(len(heights), bool)
-    is_noise[order] = is_far_below | is_far_above | is_in_small_layer
+    is_noise[heights.argsort()] = is_far_below | is_far_above | is_in_small_layer
     return is_noise
 
 
@@ -57,52 +58,54 @@ def raise_pits(
     An echo from underground is alone at its height, in its cell and among the lowest points of the
     cells around. The few pulses that reach the floor of a forest are alone in their cells too, but
     they lie on a common surface.
+
+    These are plain loops, since numba takes seconds to compile each of NumPy's functions.
     """
+    nearby = np.empty((2 * _AROUND + 1) ** 2, np.int64)
     for _ in range(_ROUNDS):
         has_changed = False
+        row_starts = np.zeros(2 * _AROUND + 1, np.int64)
         for cell in range(first, end):
-            neighbours = _neighbours(keys, lows, cell)
+            count = _find_neighbours(keys, lows, cell, row_starts, nearby)
+            neighbours = nearby[:count]
             cell_heights = heights[starts[cell] : starts[cell + 1]]
-            count = len(cell_heights)
-            if not _is_a_pit(lows, cell, neighbours, count, voxel):
+            if not _is_a_pit(lows, cell, neighbours, len(cell_heights), voxel):
                 continue
-            ascending = np.sort(cell_heights).astype(np.float32)
-            floor, floor_size = _find_floor(ascending, voxel)
+            floor, floor_size = _find_floor(cell_heights, voxel)
             # The denser the floor, the more neighbours may be level with the noise by chance.
             by_chance = _CHANCE * floor_size
-            lowest = np.searchsorted(ascending, lows[cell])
-            for point in range(lowest, floor):
-                steps = np.abs(lows[neighbours] - lows[cell]) / voxel
-                if _lies_on_a_surface(steps, by_chance):
+            while lows[cell] < floor:
+                if _lies_on_a_surface(lows, cell, neighbours, voxel, by_chance):
                     break
-                near = neighbours[steps <= _NEAR]
-                if _any_has_a_floor(near, lows, starts, heights, voxel):
+                if _is_near_a_floor(lows, cell, neighbours, starts, heights, voxel):
                     break
-                if point + 1 < count:
-                    lows[cell] = ascending[point + 1]
-                else:
-                    lows[cell] = np.inf
+                lows[cell] = _next_above(cell_heights, lows[cell])
                 has_changed = True
         if not has_changed:
             break
 
 
 @subroutine
-def _neighbours(keys: np.ndarray, lows: np.ndarray, cell: int) -> np.ndarray:
-    """The numbers of the cells around this one that hold more than noise."""
-    side = 2 * _AROUND + 1
-    neighbours = np.empty(side**2, np.int64)
+def _find_neighbours(
+    keys: np.ndarray, lows: np.ndarray, cell: int, row_starts: np.ndarray, neighbours: np.ndarray
+) -> int:
+    """List the cells around this one that hold more than noise, and return their number.
+
+    The cells come in order, so the search in each row goes on from `row_starts`.
+    """
     count = 0
-    for row in range(-_AROUND, _AROUND + 1):
-        middle_key = keys[cell] + (row << 32)
-        last_key = middle_key + _AROUND
-        other = np.searchsorted(keys, middle_key - _AROUND)
-        while other < len(keys) and keys[other] <= last_key:
+    for row in range(len(row_starts)):
+        middle_key = keys[cell] + ((row - _AROUND) << 32)
+        other = row_starts[row]
+        while other < len(keys) and keys[other] < middle_key - _AROUND:
+            other += 1
+        row_starts[row] = other
+        while other < len(keys) and keys[other] <= middle_key + _AROUND:
             if other != cell and lows[other] < np.inf:
                 neighbours[count] = other
                 count += 1
             other += 1
-    return neighbours[:count]
+    return count
 
 
 @subroutine
@@ -110,47 +113,69 @@ def _is_a_pit(
     lows: np.ndarray, cell: int, neighbours: np.ndarray, point_count: int, voxel: float
 ) -> bool:
     """Whether the lowest points of nearly all the cell's neighbours are well above its own."""
-    well_above = lows[cell] + _ABOVE * voxel
-    is_above = lows[neighbours] > well_above
+    above_count = 0
+    for other in neighbours:
+        above_count += lows[other] > lows[cell] + _ABOVE * voxel
     # The more points a cell has, the more of its neighbours may hold noise too.
     noisy_fraction = min(0.5, _MOST_NOISE * point_count)
     clean_neighbours = len(neighbours) * (1 - noisy_fraction)
-    return is_above.sum() >= max(_COMPANY, clean_neighbours)
+    return above_count >= _COMPANY and above_count >= clean_neighbours
 
 
 @subroutine
-def _find_floor(ascending: np.ndarray, voxel: float) -> tuple[int, int]:
-    """The index of the lowest point that has company, and the size of its layer.
-
-    If no point has company, the index lies past the end.
-    """
-    count = len(ascending)
-    layer_ends = np.searchsorted(ascending, ascending + _LAYER * voxel)
-    for point in range(count):
-        layer_size = layer_ends[point] - point
-        if layer_size > _COMPANY:
-            return point, layer_size
-    return count, 0
+def _next_above(heights: np.ndarray, level: np.float32) -> np.float32:
+    """The lowest of the heights above a level, or infinity."""
+    lowest = np.float32(np.inf)
+    for height in heights:
+        if level < np.float32(height) < lowest:
+            lowest = np.float32(height)
+    return lowest
 
 
 @subroutine
-def _lies_on_a_surface(steps: np.ndarray, by_chance: float) -> bool:
-    """`steps` are the differences in height, in voxels, to the lowest points of the neighbours."""
-    level_count = (steps <= _LEVEL).sum()
+def _find_floor(heights: np.ndarray, voxel: float) -> tuple[np.float32, int]:
+    """The height of the lowest point that has company, or infinity, and the size of its layer."""
+    level = np.float32(-np.inf)
+    while True:
+        level = _next_above(heights, level)
+        layer_size = 0
+        for height in heights:
+            layer_size += level <= np.float32(height) < level + _LAYER * voxel
+        if layer_size > _COMPANY or level == np.inf:
+            return level, layer_size
+
+
+@subroutine
+def _lies_on_a_surface(
+    lows: np.ndarray, cell: int, neighbours: np.ndarray, voxel: float, by_chance: float
+) -> bool:
+    level_count = 0
+    near_count = 0
+    for other in neighbours:
+        step = abs(lows[other] - lows[cell]) / voxel
+        level_count += step <= _LEVEL
+        near_count += step <= _NEAR
     if level_count >= _COMPANY + by_chance:
         return True
-    near_count = (steps <= _NEAR).sum()
-    return near_count >= len(steps) / 4 + 2 * by_chance
+    return near_count >= len(neighbours) / 4 + 2 * by_chance
 
 
 @subroutine
-def _any_has_a_floor(
-    cells: np.ndarray, lows: np.ndarray, starts: np.ndarray, heights: np.ndarray, voxel: float
+def _is_near_a_floor(
+    lows: np.ndarray,
+    cell: int,
+    neighbours: np.ndarray,
+    starts: np.ndarray,
+    heights: np.ndarray,
+    voxel: float,
 ) -> bool:
-    for cell in cells:
-        cell_heights = heights[starts[cell] : starts[cell + 1]]
-        distances = np.abs(cell_heights - lows[cell])
-        is_on_floor = distances < _LAYER * voxel
-        if is_on_floor.sum() > 2 * _COMPANY:
+    """Whether a neighbour at about this cell's height has many points there."""
+    for other in neighbours:
+        if abs(lows[other] - lows[cell]) / voxel > _NEAR:
+            continue
+        floor_size = 0
+        for point in range(starts[other], starts[other + 1]):
+            floor_size += abs(heights[point] - lows[other]) < _LAYER * voxel
+        if floor_size > 2 * _COMPANY:
             return True
     return False

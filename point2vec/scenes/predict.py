@@ -12,20 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from point2vec.cloud import Cloud, by_file_row
+from point2vec.cloud import UNLABELLED, Cloud, by_file_row
 from point2vec.data.preprocessing import Preprocessing, with_channels
 from point2vec.formats import ReadOptions
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
-from point2vec.nn.ground import Ground
+from point2vec.nn.ground import Ground, Sight
 from point2vec.nn.scene_head import Described, SceneHead, centred
 from point2vec.scenes.blending import Averages, Predictor, blend
 from point2vec.scenes.codes import NOISE, Keeping, count_codes, count_pairs
 from point2vec.scenes.covering import Spot, cover
 from point2vec.scenes.crops import Crop, Queries, crop_cloud
 from point2vec.scenes.ground import ground_of
-from point2vec.scenes.sorting import temporary_tile
-from point2vec.scenes.tile import Tile
+from point2vec.scenes.sorting import Context, temporary_tile
+from point2vec.scenes.tile import CONTEXT, Tile
+from point2vec.scenes.vegetation import split_vegetation
 from point2vec.utils.errors import UserError, warn
 
 _CROPS_AT_ONCE = 4
@@ -56,64 +57,116 @@ class SceneRunner:
     preprocessing: Preprocessing
     crops_at_once: int | None = None  # by default what suits the device
     checks_up_axis: bool = True
+    vegetation_heights: Sequence[float] = ()  # between the codes 3, 4 and 5
 
     def __post_init__(self) -> None:
         if self.encoder.training:
             raise UserError("The model is in training mode: call model.eval() first.")
 
-    def classify(self, scan: Path | Cloud, options: ReadOptions, keeping: Keeping) -> Classified:
+    def classify(
+        self,
+        scan: Path | Cloud,
+        options: ReadOptions,
+        keeping: Keeping,
+        context: Context | None = None,
+    ) -> Classified:
         """Read and sort, cut, run and blend, and lay the classes over the scan's own codes."""
-        first_codes = [class_codes[0] for class_codes in keeping.classes.values()]
-        code_by_label = np.array(first_codes, np.int32)
-        is_closed = keeping.closed_classes
-        with self.sorted_scan(scan, options, keeping.hidden) as tile:
+        with self.sorted_scan(scan, options, keeping.hidden, context) as tile:
             codes = tile.file_codes()
-            confidence = np.ones(len(codes), np.float32)
-            changes: Counter[tuple[int, int]] = Counter()
             kept = count_codes(codes)
             copied = keeping.copied(kept)
             _warn_of_absent_codes(keeping, kept, tile.name)
-            with self.probabilities(tile) as averages:
-                for points, probabilities in averages.runs():
-                    rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
-                    is_kept = keeping.keeps(codes[rows])
-                    rows = rows[~is_kept]
-                    probabilities = probabilities[~is_kept]
-                    probabilities[:, is_closed] = -1
-                    old_codes = codes[rows]
-                    new_codes = code_by_label[probabilities.argmax(1)]
-                    changes += count_pairs(old_codes.clip(0), new_codes)  # no code counts as 0
-                    kept -= count_codes(old_codes)
-                    codes[rows] = new_codes
-                    confidence[rows] = probabilities.max(1)
+            confidence = np.ones(len(codes), np.float32)
+            found, is_changed = self._decide(tile, keeping, codes, confidence)
+            if self.vegetation_heights:
+                split_vegetation(tile, found, is_changed, self.vegetation_heights, keeping.also)
+
+            changes: Counter[tuple[int, int]] = Counter()
+            for piece in tile.pieces():
+                rows = tile.array("rows")[piece][is_changed[piece]]
+                old_codes = codes[rows]
+                new_codes = found[piece][is_changed[piece]]
+                changes += count_pairs(old_codes.clip(0), new_codes)  # no code counts as 0
+                kept -= count_codes(old_codes)
+                codes[rows] = new_codes
             return Classified(codes, confidence, tile.finite(), changes, kept, tile.unit, copied)
 
+    def _decide(
+        self, tile: Tile, keeping: Keeping, codes: np.ndarray, confidence: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """In the tile's order: each point's code, and whether that is the model's choice.
+
+        `codes` and `confidence`, which is filled in, are in the file's order.
+        """
+        first_codes = [class_codes[0] for class_codes in keeping.classes.values()]
+        code_by_label = np.array(first_codes, np.int32)
+        found = np.empty(tile.point_count, np.int32)
+        is_changed = np.empty(tile.point_count, bool)
+        for points, choices in self._choices(tile, keeping.closed_classes):
+            rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
+            labels, probabilities = choices.T
+            new_codes = code_by_label[np.nan_to_num(labels).astype(np.int64)]
+            new_codes[np.isnan(probabilities)] = UNLABELLED  # context that is in no crop
+            is_own = rows != CONTEXT
+            is_kept = is_own & keeping.keeps(codes[rows])
+            found[points] = np.where(is_kept, codes[rows], new_codes)
+            is_changed[points] = is_new = is_own & ~is_kept
+            confidence[rows[is_new]] = probabilities[is_new]
+        return found, is_changed
+
+    def _choices(self, tile: Tile, is_closed: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Runs of points, with the likeliest open class of each and its probability: (N, 2)."""
+        assert self.head is not None
+
+        def choose(probabilities: Tensor) -> Tensor:
+            closed = torch.from_numpy(is_closed).to(probabilities.device)
+            best, labels = probabilities.masked_fill(closed, -1).max(1)
+            return torch.stack([labels.to(best.dtype), best], dim=1)
+
+        if self.head.is_wide:  # each point is in one crop, whose thread can choose at once
+            with self._blend_probabilities(tile, choose, width=2) as choices:
+                yield from choices.runs()
+            return
+        with self.probabilities(tile) as averages:
+            for points, probabilities in averages.runs():
+                yield points, choose(torch.from_numpy(probabilities)).numpy()
+
     def sorted_scan(
-        self, scan: Path | Cloud, options: ReadOptions, hidden: Sequence[int] = NOISE
+        self,
+        scan: Path | Cloud,
+        options: ReadOptions,
+        hidden: Sequence[int] = NOISE,
+        context: Context | None = None,
     ) -> AbstractContextManager[Tile]:
-        return temporary_tile(scan, self.preprocessing, options, hidden, self.checks_up_axis)
+        preprocessing = self.preprocessing
+        return temporary_tile(scan, preprocessing, options, hidden, self.checks_up_axis, context)
 
     def probabilities(self, tile: Tile) -> Averages:
         """Each class's probability, for the tile's points in the tile's order."""
+        assert self.head is not None
+        return self._blend_probabilities(tile, torch.nn.Identity(), len(self.head.shift))
+
+    def _blend_probabilities(
+        self, tile: Tile, finish: Callable[[Tensor], Tensor], width: int
+    ) -> Averages:
         assert self.head is not None
         shift = self.head.shift
 
         def softmax(classify: Compute, queries: Queries) -> Tensor:
             logits = classify(queries) + shift
-            return logits.softmax(1)
+            return finish(logits.float().T.softmax(0).T)  # a CPU is slow along short rows
 
-        def run_network(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
+        def run_network(tile: Tile, crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
             classifiers = self.logits(tile, crops)
             for crop, classify in zip(crops, classifiers, strict=True):
                 yield crop, partial(softmax, classify)
 
-        class_count = len(shift)
-        return self._blend(tile, run_network, tile.point_count, class_count, self.head.is_wide)
+        return self._blend(tile, run_network, tile.point_count, width, self.head.is_wide)
 
     def logits(self, tile: Tile, crops: list[Crop]) -> list[Compute]:
         """For each crop, a function that gives the logits of any of its points."""
         assert self.head is not None
-        ground = self._grounds(tile, crops, self.head.is_wide)
+        ground = self._grounds(tile, crops, self.head.config.sight)
         points = self._encoder_inputs(tile, crops)
         described = self.head.describe(self.encoder, points, ground)
         classifiers: list[Compute] = []
@@ -121,8 +174,8 @@ class SceneRunner:
             classifiers.append(partial(self._logits, tile, described, index, crop))
         return classifiers
 
-    def _grounds(self, tile: Tile, crops: list[Crop], is_wide: bool) -> Ground:
-        grounds = [ground_of(tile, crop, is_wide) for crop in crops]
+    def _grounds(self, tile: Tile, crops: list[Crop], sight: Sight) -> Ground:
+        grounds = [ground_of(tile, crop, sight) for crop in crops]
         stacked = []
         for field in zip(*grounds, strict=True):
             stacked.append(torch.stack(field).to(self._device))
@@ -146,7 +199,7 @@ class SceneRunner:
         def look_up(point_features: Tensor, queries: Queries) -> Tensor:
             return point_features[queries.anchors]
 
-        def run_network(crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
+        def run_network(tile: Tile, crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
             points = centred(self._encoder_inputs(tile, crops))
             layers = self.encoder(self.encoder.group(points))
             features = interpolate(layers.centres, layers.final, points[..., :3])
@@ -181,7 +234,7 @@ class SceneRunner:
     def _blend(
         self,
         tile: Tile,
-        run_network: Callable[[list[Crop]], Iterable[tuple[Crop, Compute]]],
+        run_network: Callable[[Tile, list[Crop]], Iterable[tuple[Crop, Compute]]],
         length: int,
         width: int,
         in_blocks: bool = False,
@@ -203,10 +256,11 @@ class SceneRunner:
 
         @_inference_on(device)
         def run_crops(spots: list[Spot]) -> list[tuple[Crop, Predictor]]:
-            crops = [spot.cut(tile, count) for spot in spots]
             results: list[tuple[Crop, Predictor]] = []
-            for crop, compute in run_network(crops):
-                results.append((crop, partial(predict, compute)))
+            with tile.mapped() as mapped:
+                crops = [spot.cut(mapped, count) for spot in spots]
+                for crop, compute in run_network(mapped, crops):
+                    results.append((crop, partial(predict, compute)))
             return results
 
         with ExitStack() as on_failure:

@@ -30,7 +30,7 @@ _SCANS = 32
 
 _VALIDATION_SCANS = 8
 _VALIDATION_SIDE = 64  # metres
-_CANDIDATES = 300  # points to choose a crop's centre from
+_CANDIDATES = 2000  # points to choose a crop's centre from
 _BY_CLASS = 0.5  # the fraction of crops for which a class is drawn first
 _LEAST_LEFT = 0.2  # the least fraction of a real crop's points that the student sees
 _STANDARD = Labelling(is_standard=True)
@@ -105,7 +105,7 @@ class SimulatedSet(SceneSet):
             real.classes,
             is_held_out=False,
             labelling=_STANDARD,
-            is_wide=real.is_wide,
+            sight=real.sight,
             preprocessing=preprocessing,
         )
 

@@ -2,7 +2,7 @@
 
 import json
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -10,14 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from point2vec.cloud import NOT_PROJECTED, UNLABELLED, Cloud
-from point2vec.data.preprocessing import Preprocessing, require_valid
-from point2vec.formats import ReadOptions, read_scan, with_labels
-from point2vec.formats.base import UNITS
+from point2vec.cloud import Cloud
+from point2vec.data.preprocessing import Preprocessing
+from point2vec.formats import ReadOptions
 from point2vec.scenes import extent, orientation
 from point2vec.scenes.codes import NOISE
 from point2vec.scenes.noise import raise_pits
+from point2vec.scenes.reading import Piece, name_of, pieces_of
 from point2vec.scenes.spool import Spool, append_to
+from point2vec.scenes.threads import in_threads
 from point2vec.scenes.tile import (
     DESCRIPTION,
     POINTS_AT_ONCE,
@@ -26,6 +27,7 @@ from point2vec.scenes.tile import (
     cell_keys,
     cells_of_keys,
     key_of,
+    run_starts,
     voxel_of,
 )
 from point2vec.utils.errors import UserError, require
@@ -33,6 +35,7 @@ from point2vec.utils.leftovers import temporary_folder
 
 _OBJECT_CELLS = 4  # the most that a shape in the unit sphere can touch
 _OBJECT_POINTS = 100  # the fewest that are taken for an object
+Context = Callable[[np.ndarray], Iterable[Cloud]]  # the points of other scans around a box (2, 2)
 
 
 @contextmanager
@@ -42,11 +45,14 @@ def temporary_tile(
     options: ReadOptions,
     hidden: Sequence[int] = NOISE,
     checks_up_axis: bool = False,
+    context: Context | None = None,
 ) -> Iterator[Tile]:
-    name = _name_of(scan)
+    name = name_of(scan)
     with temporary_folder() as folder:
         try:
-            tile = build_tile(scan, preprocessing, options, Path(folder), hidden, checks_up_axis)
+            tile = build_tile(
+                scan, preprocessing, options, Path(folder), hidden, checks_up_axis, context
+            )
         except OSError as error:
             raise UserError(
                 f"{name}: cannot be sorted in {folder} ({error.strerror or error}). Set TMPDIR to "
@@ -64,10 +70,6 @@ def temporary_tile(
             # The frames hold views of the files, and Windows and NFS cannot delete a mapped file.
             traceback.clear_frames(error.__traceback__)
             raise
-
-
-def _name_of(scan: Path | Cloud) -> str:
-    return "cloud" if isinstance(scan, Cloud) else str(scan)
 
 
 def _is_an_object(tile: Tile) -> bool:
@@ -88,12 +90,13 @@ def build_tile(
     folder: Path,
     hidden: Sequence[int] = NOISE,
     checks_up_axis: bool = False,
+    context: Context | None = None,
 ) -> Tile:
     """Sort a scan into an empty `folder`. Withheld points and `hidden` codes are left out."""
     assert preprocessing.voxel_size is not None
-    name = _name_of(scan)
+    name = name_of(scan)
     spool = Spool(folder / "unsorted", name, preprocessing.voxel_size, preprocessing.channel_names)
-    unit = _read_into(spool, scan, preprocessing, options, folder, hidden)
+    unit = _read_into(spool, pieces_of(scan, preprocessing, options, hidden), folder)
     if spool.count:
         sample = spool.sample.values["points"]
         if checks_up_axis:  # first, or a northing that is taken for a height would blame the unit
@@ -102,12 +105,15 @@ def build_tile(
         if checks_up_axis:
             returns = spool.sampled_channel("returns")
             orientation.require_not_upside_down(sample, preprocessing.up_axis, name, returns)
+        if context is not None:
+            for cloud in context(spool.box):
+                spool.add_context(cloud)
     voxel_count = _write_sorted(spool, folder)
 
     description = {
         "name": name,
         "voxel_size": spool.voxel_size,
-        "point_count": spool.count,
+        "point_count": spool.total,
         "row_count": spool.row_count,
         "voxel_count": voxel_count,
         "fingerprint": spool.fingerprint.item(),
@@ -119,81 +125,24 @@ def build_tile(
     tile = Tile.open(folder)
     if tile.point_count:
         _lift_lows_over_noise(tile)
+        extent.require_true_heights(tile)
+    if spool.context_count:
+        return replace(tile, own_box=spool.box)
     return tile
 
 
-# Reading
-
-
-def _read_into(
-    spool: Spool,
-    scan: Path | Cloud,
-    preprocessing: Preprocessing,
-    options: ReadOptions,
-    folder: Path,
-    hidden: Sequence[int],
-) -> str | None:
+def _read_into(spool: Spool, pieces: Iterable[Piece], folder: Path) -> str | None:
     """Spool the scan's points, and write its codes to the folder. Return the scan's unit."""
     codes_path = folder / "file_codes"
     codes_path.touch()
     unit = None
-    for block in _blocks_of(scan, options):
-        unit = block.unit
-        block = _upright(block, preprocessing, spool.name)
-        if block.finite is not None:  # only a file that is read in one block has such rows
-            append_to(folder / "finite", block.finite)
-        for start in range(0, len(block.points), POINTS_AT_ONCE):
-            piece = block.take(slice(start, start + POINTS_AT_ONCE))
-            codes = _classification(piece, options)
-            append_to(codes_path, codes)
-            is_withheld = piece.attributes.get("withheld", 0) == 1
-            is_hidden = np.isin(codes, hidden) | is_withheld
-            spool.add(piece, is_hidden)
+    for piece in pieces:
+        unit = piece.cloud.unit
+        if piece.finite is not None:
+            append_to(folder / "finite", piece.finite)
+        append_to(codes_path, piece.codes)
+        spool.add(piece.cloud, piece.is_hidden)
     return unit
-
-
-def _blocks_of(scan: Path | Cloud, options: ReadOptions) -> Iterable[Cloud]:
-    if isinstance(scan, Cloud):
-        return [_with_unit(scan, options)]
-    return read_scan(scan, options)
-
-
-def _with_unit(cloud: Cloud, options: ReadOptions) -> Cloud:
-    if options.unit is None:
-        return cloud
-    require(cloud.unit is None, f"cloud: is in {cloud.unit}, as it says itself. Leave `unit` out.")
-    name, metres = UNITS[options.unit]
-    return replace(cloud, unit=name, metres=(metres, metres))
-
-
-def _upright(cloud: Cloud, preprocessing: Preprocessing, name: str) -> Cloud:
-    """The cloud in metres, and z up."""
-    require_valid(cloud, preprocessing.channel_names, name)
-    horizontal, vertical = cloud.metres
-    require(horizontal and vertical, f"{name}: {NOT_PROJECTED}. Project it to metres first.")
-    points = cloud.points
-    if horizontal != 1 or vertical != 1:
-        scales = np.array([horizontal, horizontal, vertical])
-        points = points * scales
-
-    attributes = dict(cloud.attributes)
-    shift = 2 - "xyz".index(preprocessing.up_axis)  # cycling the axes is a rotation
-    if shift:
-        points = np.roll(points, shift, axis=1)
-        if "normal" in attributes:
-            attributes["normal"] = np.roll(attributes["normal"], shift, axis=1)
-    return replace(cloud, points=points, attributes=attributes)
-
-
-def _classification(cloud: Cloud, options: ReadOptions) -> np.ndarray:
-    """The scan's own class codes, even if another column holds the labels for training."""
-    label_column = str(options.label_column).lower()
-    if label_column != "classification":
-        unlabelled = replace(cloud, parts=None)
-        cloud = with_labels(unlabelled, None)
-    if cloud.parts is None:
-        return np.full(len(cloud.points), UNLABELLED, np.int32)
-    return cloud.parts.astype(np.int32)
 
 
 def _check_extent(spool: Spool, unit: str | None) -> None:
@@ -221,8 +170,11 @@ def _write_sorted(spool: Spool, folder: Path) -> int:
     """Write the tile's arrays, one band at a time. Return the number of voxels."""
     point_count = 0
     voxel_count = 0
-    for records in spool.in_bands():
-        records = _in_voxel_order(records, spool.voxel_size)
+
+    def in_voxel_order(records: np.ndarray) -> np.ndarray:
+        return records.take(voxel_order(records["points"], spool.voxel_size))
+
+    for records in in_threads(in_voxel_order, spool.in_bands(), max_threads=2, backlog=1):
         for name in records.dtype.names or ():
             append_to(folder / name, records[name])
         voxel_count += _index(folder, records["points"], spool.voxel_size, point_count, voxel_count)
@@ -232,9 +184,8 @@ def _write_sorted(spool: Spool, folder: Path) -> int:
     return voxel_count
 
 
-def _in_voxel_order(records: np.ndarray, voxel_size: float) -> np.ndarray:
+def voxel_order(points: np.ndarray, voxel_size: float) -> np.ndarray:
     """Sort by one key of 63 bits, which is several times faster than by each of its parts."""
-    points = records["points"]
     keys = _voxel_keys(points[:, :2], voxel_size)
     heights, height_ranks = np.unique(points[:, 2], return_inverse=True)
     keys *= len(heights)
@@ -247,7 +198,7 @@ def _in_voxel_order(records: np.ndarray, voxel_size: float) -> np.ndarray:
     hashes >>= extent.HASH_BITS - spare_bits
     keys <<= spare_bits
     keys |= hashes
-    return records.take(keys.argsort())
+    return keys.argsort()
 
 
 def _voxel_keys(xy: np.ndarray, voxel_size: float) -> np.ndarray:
@@ -264,9 +215,9 @@ def _index(
     folder: Path, points: np.ndarray, voxel_size: float, points_before: int, voxels_before: int
 ) -> int:
     """Append the index of one band's sorted points. Return the number of its voxels."""
-    voxel_starts = _run_starts(voxel_of(points, voxel_size))
+    voxel_starts = run_starts(voxel_of(points, voxel_size))
     keys = cell_keys(points[voxel_starts], voxel_size)
-    cell_starts = _run_starts(keys[:, None])
+    cell_starts = run_starts(keys[:, None])
     append_to(folder / "voxel_starts", voxel_starts + points_before)
     append_to(folder / "cell_starts", cell_starts + voxels_before)
     append_to(folder / "cell_keys", keys[cell_starts])
@@ -277,12 +228,6 @@ def _index(
     append_to(folder / "cell_lows", lows.astype(np.float32))
     append_to(folder / "cell_highs", highs.astype(np.float32))
     return len(voxel_starts)
-
-
-def _run_starts(rows: np.ndarray) -> np.ndarray:
-    """The indices at which each run of equal rows starts."""
-    differs = (rows[1:] != rows[:-1]).any(1)
-    return np.flatnonzero(np.r_[True, differs])
 
 
 def _lift_lows_over_noise(tile: Tile) -> None:

@@ -18,7 +18,14 @@ from point2vec.cloud import (
 )
 from point2vec.scenes.codes import count_codes
 from point2vec.scenes.extent import Sample
-from point2vec.scenes.tile import MOST_CELLS, POINT_ARRAYS, POINTS_AT_ONCE, Channel, cell_keys
+from point2vec.scenes.tile import (
+    CONTEXT,
+    MOST_CELLS,
+    POINT_ARRAYS,
+    POINTS_AT_ONCE,
+    Channel,
+    cell_keys,
+)
 from point2vec.utils.errors import require, warn
 
 _ENOUGH_RETURNS = 100  # points to judge a scan's returns by
@@ -34,6 +41,8 @@ class Spool:
         self.voxel_size = voxel_size
         self.count = 0
         self.row_count = 0  # with the hidden points
+        self.context_count = 0
+        self.box = np.array([[np.inf, np.inf], [-np.inf, -np.inf]])  # around its own x and y
         self.fingerprint = np.zeros(1, np.int64)
         self.code_counts: Counter[int] = Counter()
         self.sample = Sample()
@@ -43,6 +52,10 @@ class Spool:
         for index, channel in enumerate(channels):
             self.files[channel] = f"channel_{index}"
 
+    @property
+    def total(self) -> int:
+        return self.count + self.context_count
+
     def add(self, piece: Cloud, is_hidden: np.ndarray) -> None:
         self.fingerprint += fingerprint(piece.points)
         rows = self.row_count + np.flatnonzero(~is_hidden)
@@ -51,7 +64,10 @@ class Spool:
             return
         if is_hidden.any():
             piece = piece.take(~is_hidden)
-        self._require_within_grid(piece.points)
+        lows = [axis.min() for axis in piece.points.T]
+        highs = [axis.max() for axis in piece.points.T]
+        self._require_within_grid(np.array([lows, highs]))
+        self.box = np.array([np.minimum(self.box[0], lows[:2]), np.maximum(self.box[1], highs[:2])])
 
         channels = as_columns(piece.attributes, list(self.files), self.name)
         self.available.update(piece.attributes)
@@ -65,6 +81,19 @@ class Spool:
         self.count += len(records)
         self.sample.add(piece.points, records)
         append_to(self.path, records)
+
+    def add_context(self, cloud: Cloud) -> None:
+        """Points that the model sees but does not classify. No statistics include them."""
+        count = len(cloud.points)
+        dtype = self.sample.values.dtype
+        channels = {}
+        for name, file in self.files.items():
+            if file in (dtype.names or ()):
+                missing = np.full((count, *dtype[file].shape), np.nan, np.float32)
+                values = cloud.attributes.get(name, missing)
+                channels[name] = values if values.shape == missing.shape else missing
+        self.context_count += count
+        append_to(self.path, self._records(cloud, np.full(count, CONTEXT), channels))
 
     def _require_within_grid(self, points: np.ndarray) -> None:
         farthest = np.abs(points).max()
@@ -119,7 +148,7 @@ class Spool:
         if not self.count:
             return
         bands = [self.path]
-        if self.count > POINTS_AT_ONCE:
+        if self.total > POINTS_AT_ONCE:
             bands = self._split_into_bands()
         for band in bands:
             if band.stat().st_size:
@@ -144,7 +173,7 @@ class Spool:
             bands.append(self.path.with_name(f"band_{index}"))
 
         with self.path.open("rb") as file:
-            for _ in range(0, self.count, POINTS_AT_ONCE):
+            for _ in range(0, self.total, POINTS_AT_ONCE):
                 records = np.fromfile(file, sample.dtype, POINTS_AT_ONCE)
                 self._deal(records, borders, bands)
         self.path.unlink()

@@ -19,7 +19,7 @@ from point2vec.evaluation import metrics
 from point2vec.formats import ReadOptions
 from point2vec.model.loading import ModelFile
 from point2vec.nn.ground import Ground
-from point2vec.nn.scene_head import SceneHead, SceneHeadConfig, fitted_weights
+from point2vec.nn.scene_head import FREE_HEAD_SETTINGS, SceneHead, SceneHeadConfig, fitted_weights
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.scenes.adaptation import Adaptation, AdaptConfig, require_simulated
 from point2vec.scenes.batches import WholeTiles
@@ -29,6 +29,7 @@ from point2vec.scenes.footprints import keys_of
 from point2vec.scenes.predict import SceneRunner
 from point2vec.scenes.simulated import SimulatedSet
 from point2vec.scenes.tile import Tile
+from point2vec.scenes.vegetation import heights_for
 from point2vec.train.tasks.blueprint import Blueprint, Labels
 from point2vec.train.tasks.fine_tune import FineTune
 from point2vec.utils.display import Rows
@@ -150,7 +151,11 @@ class SegmentScenes(FineTune[Confusion]):
         """Each scan's codes (N,), as `Model.segment` gives them."""
         is_axis_stated = not self.preprocessing.las_is_z_up
         runner = SceneRunner(
-            self.encoder, self.head, self.preprocessing, checks_up_axis=not is_axis_stated
+            self.encoder,
+            self.head,
+            self.preprocessing,
+            checks_up_axis=not is_axis_stated,
+            vegetation_heights=heights_for(self.manifest),
         )
         keeping = Keeping(self.manifest.scene_classes or {})
         results = [runner.classify(scan, ReadOptions(), keeping) for scan in batch]
@@ -208,8 +213,9 @@ class SegmentScenes(FineTune[Confusion]):
                 f"{pretrained.path}: is only pretrained, and has no classes to adapt.",
             )
             return
+        free = {name: getattr(self.config.head, name) for name in FREE_HEAD_SETTINGS}
         require(
-            replace(stored.head, dropout=self.config.head.dropout) == self.config.head,
+            replace(stored.head, **free) == self.config.head,
             f"{pretrained.path}: has another model.head. Leave those settings out.",
         )
         stored_columns = count_columns(stored.preprocessing.channels)
@@ -220,7 +226,7 @@ class SegmentScenes(FineTune[Confusion]):
         replace(pretrained, weights=weights).load_into(self.head, "head")
 
     def training_split(self, splits: Splits[Any]) -> Split:
-        tiles = replace(splits.train, is_wide=self.head.is_wide)
+        tiles = replace(splits.train, sight=self.config.head.sight)
         if self.adaptation is None:
             return tiles
         require_simulated(self.manifest.scene_classes or {})

@@ -6,6 +6,7 @@ It is sorted by a grid of square cells on the ground, each over columns of voxel
 import json
 import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +20,7 @@ DESCRIPTION = "tile.json"
 POINT_ARRAYS: dict[str, Any] = {
     "points": np.dtype((np.float64, 3)),  # metres, z up
     "codes": np.dtype(np.int32),  # the file's classes
-    "rows": np.dtype(np.int64),  # the index among the file's points, which include hidden ones
+    "rows": np.dtype(np.int64),  # the index among the file's points, hidden ones too, or CONTEXT
 }
 _ARRAYS: dict[str, Any] = POINT_ARRAYS | {
     "voxel_starts": np.dtype(np.int64),  # each voxel's first point, and then the number of points
@@ -28,7 +29,9 @@ _ARRAYS: dict[str, Any] = POINT_ARRAYS | {
     "cell_highs": np.dtype(np.float32),
     "cell_lows": np.dtype(np.float32),  # the height of each cell's lowest point that is no noise
 }
+CONTEXT = -1  # the row of a point that is lent by a neighbouring scan
 VOXELS_A_CELL = 4  # along a side
+SAMPLES_A_VOXEL = 6  # points from which a head with a far view judges what a voxel holds
 MOST_CELLS = 2**30  # from the origin, along an axis
 POINTS_AT_ONCE = 1_000_000
 Channel = tuple[str, list[float], list[float]]  # its file, and its values' centre and spread
@@ -46,10 +49,12 @@ class Tile:
     code_counts: dict[int, int]
     channels: dict[str, Channel]
     unit: str | None
-    files: dict[str, bytes] | None = field(default=None, compare=False, repr=False)  # if in memory
+    files: dict[str, Any] | None = field(default=None, compare=False, repr=False)  # in memory
     # The ground that it shares with training tiles, as footprints.py finds it, is not scored.
     trained_cells: np.ndarray | None = field(default=None, compare=False, repr=False)
     trained_point_count: int = field(default=0, compare=False)
+    # If it has context: the least and the greatest x and y (2, 2) of its own points.
+    own_box: np.ndarray | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -68,6 +73,20 @@ class Tile:
             files[path.name] = path.read_bytes()
         return replace(self, files=files)
 
+    @contextmanager
+    def mapped(self) -> Iterator[Self]:
+        """A copy for a short job that reads many pieces. Its files stay mapped while it lives."""
+        if self.files is not None:
+            yield self
+            return
+        names = [*_ARRAYS, *(file for file, _, _ in self.channels.values())]
+        files = {name: _mapping(self.folder / name) for name in names}
+        try:
+            yield replace(self, files=files)
+        except BaseException:
+            files.clear()  # the traceback holds the copy, and Windows cannot delete a mapped file
+            raise
+
     def array(self, name: str) -> np.ndarray:
         return self._map(name, _ARRAYS[name])
 
@@ -75,9 +94,7 @@ class Tile:
         """Map the file anew, so that no open files or read pages pile up. np.memmap is slower."""
         if self.files is not None:
             return np.frombuffer(self.files[name], dtype)
-        with open(f"{self.folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapping, dtype)
+        return np.frombuffer(_mapping(self.folder / name), dtype)
 
     def finite(self) -> np.ndarray | None:
         """As for a `Cloud`: which of the file's rows became points. `rows` counts only those."""
@@ -104,14 +121,23 @@ class Tile:
             end = min(start + POINTS_AT_ONCE, self.point_count)
             yield slice(start, end)
 
+    def points_at(self, rows: np.ndarray) -> np.ndarray:
+        return self.array("points").take(rows, 0)  # several times as fast as indexing
+
     def attributes(self, rows: np.ndarray | slice) -> Attributes:
         attributes = {}
         for name, (file, centre, spread) in self.channels.items():
             values = self._map(file, np.float32)
             values = values.reshape(self.point_count, -1)
-            values = (values[rows] - centre) / spread
+            values = values[rows] if isinstance(rows, slice) else values.take(rows, 0)
+            values = (values - centre) / spread
             attributes[name] = values.astype(np.float32)
         return attributes
+
+
+def _mapping(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def cell_of(xy: np.ndarray, voxel_size: float) -> np.ndarray:
@@ -138,6 +164,24 @@ def cells_of_keys(keys: np.ndarray) -> np.ndarray:
     columns = (keys & 0xFFFFFFFF) - MOST_CELLS
     rows = keys >> 32
     return np.stack([columns, rows], axis=-1)
+
+
+def run_starts(rows: np.ndarray) -> np.ndarray:
+    """The indices at which each run of equal rows starts."""
+    differs = np.zeros(len(rows) - 1, bool)
+    for column in rows.T:  # several times as fast as `any` over short rows
+        differs |= column[1:] != column[:-1]
+    return np.flatnonzero(np.r_[True, differs])
+
+
+def voxel_samples(starts: np.ndarray, ends: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Rows (SAMPLES_A_VOXEL, V): `counts` of each voxel's points, from its lowest to its highest.
+
+    Any further rows repeat the last.
+    """
+    steps = np.minimum(counts, SAMPLES_A_VOXEL) - 1
+    taken = np.minimum(np.arange(SAMPLES_A_VOXEL)[:, None], steps)
+    return starts + taken * (ends - starts - 1) // steps.clip(1)
 
 
 def ranges(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

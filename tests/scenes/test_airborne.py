@@ -53,12 +53,29 @@ def test_the_ground_follows_a_ridge_and_not_a_hall(tmp_path, turn):
     points[(np.abs(points[:, :2] - [120, 80]) < 25).all(1), 2] = 6
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
     ridge, hall = (
-        10 * ground_of(tile, cut(tile, np.array([x, 80]), 100, shape=SQUARE), True, turn).heights
+        10 * ground_of(tile, cut(tile, np.array([x, 80]), 100, shape=SQUARE), "wide", turn).heights
         for x in (40.0, 120.0)
     )
     assert ridge[:, 3].min() > 3  # the widest opening cuts it off
     assert ridge[:, 4].abs().max() < 0.7
     assert 4.5 < hall[:, 4].min() <= hall[:, 4].max() < 7
+
+
+def test_the_far_view_finds_the_ground_beside_a_wider_hall_and_tells_a_roof_from_leaves(tmp_path):
+    points = flat(150, 0.5)
+    is_roof = (np.abs(points[:, :2] - 75) < 45).all(1)  # 180 voxels across
+    points[is_roof, 2] = 6
+    leaves = np.random.default_rng(0).uniform([10, 10, 2], [13, 13, 4], (2000, 3))
+    tile = scenes.tile_of(Cloud(np.r_[points, leaves]), tmp_path / "tile")
+    hall, bush = (
+        20 * ground_of(tile, cut(tile, np.array([x, x]), 100, shape=SQUARE), "far").heights
+        for x in (75.0, 11.5)
+    )
+    wide_estimate, far_estimate, thickness = 4, 10, 13
+    assert hall[:, wide_estimate].abs().max() < 0.1
+    assert 10 < hall[:, far_estimate].min() <= hall[:, far_estimate].max() < 12
+    assert hall[:, thickness].max() == 0
+    assert bush[:, thickness].median() > 0.3
 
 
 def test_the_shipped_model_is_small_and_is_that_of_its_recipe(airborne):
@@ -68,12 +85,19 @@ def test_the_shipped_model_is_small_and_is_that_of_its_recipe(airborne):
     assert airborne.codes == {"other": 1, "ground": 2, "vegetation": 5, "building": 6, "noise": 7}
 
 
-def test_it_classifies_a_scan_with_or_without_returns(airborne, village, workdir):
+def as_simulated(codes):
+    """The simulator has one code for all vegetation."""
+    return np.where(np.isin(codes, [3, 4]), 5, codes)
+
+
+def test_it_classifies_a_scan_with_or_without_returns(airborne, workdir):
+    village = scenes.scene(side=60, density=6)  # which stays the same when the simulator grows
     scenes.write(workdir / "a.laz", replace(village, parts=0 * village.parts))
     cli("predict", "point2vec-airborne", "a.laz", "-o", "b.laz")
-    assert (np.array(laspy.read("b.laz").classification) == village.parts).mean() > 0.9
+    codes = np.array(laspy.read("b.laz").classification)
+    assert (as_simulated(codes) == village.parts).mean() > 0.9
     with pytest.warns(Point2VecWarning, match="has no returns"):
-        assert (airborne.segment(village.points) == village.parts).mean() > 0.9
+        assert (as_simulated(airborne.segment(village.points)) == village.parts).mean() > 0.9
 
 
 def test_it_finds_noise_under_the_ground(airborne, village):
@@ -88,7 +112,7 @@ def test_it_finds_noise_under_the_ground(airborne, village):
 @pytest.mark.slow
 def test_it_classifies_a_real_tile(airborne, eval_data):
     path = eval_data / "data/lidar_world/australia_fusa.laz"
-    truth, found = np.array(laspy.read(path).classification), airborne.segment(path)
+    truth, found = np.array(laspy.read(path).classification), as_simulated(airborne.segment(path))
     for code in (2, 5, 6):
         assert (found[truth == code] == code).mean() > 0.9
 
@@ -157,7 +181,7 @@ def test_fine_tuning_starts_from_the_head(airborne, village):
     overrides = {"data.classes": classes, "data.channels": ["returns", "intensity"]}
     model = point2vec.SegmentScenes.from_config("finetune_scenes", overrides=overrides).to_model()
     lit = replace(village, attributes=village.attributes | {"intensity": village.points[:, 0]})
-    before, after = airborne.segment(village), model.segment(lit)
+    before, after = as_simulated(airborne.segment(village)), model.segment(lit)
     for old, new in ((2, {2}), (5, {3}), (6, {6}), (1, {1, 64})):
         assert {*after[before == old]} - {1} == new - {1}
 
@@ -193,14 +217,15 @@ def test_pretraining_takes_simulated_scans_too(workdir):
 
 
 @pytest.mark.usefixtures("small_scans")
-@pytest.mark.parametrize(("code", "cause"), [(40, "only the codes"), (14, "under other codes")])
+@pytest.mark.parametrize(("code", "cause"), [(40, "only the codes"), (15, "under other codes")])
 def test_adapting_erases_no_class(airborne, village, workdir, capsys, monkeypatch, code, cause):
-    """The model's buildings get a code that simulated scans lack, or one that they give wires."""
+    """The model's buildings get a code that simulated scans lack, or one that they give towers."""
     monkeypatch.setattr(
         "point2vec.scenes.simulated.simulate", lambda seed, _: simulate(seed, 40, 2, "city")
     )
     monkeypatch.setattr("point2vec.scenes.callbacks._CROPS", 16)
-    parts = tuple((code,) if 6 in codes else codes for codes in airborne.manifest.parts)
+    recoded = {(6,): (code,), (code,): (6,)}
+    parts = tuple(recoded.get(codes, codes) for codes in airborne.manifest.parts)
     model = point2vec.load("point2vec-airborne")
     model.manifest = replace(model.manifest, parts=parts)
     model.save("recoded.safetensors")

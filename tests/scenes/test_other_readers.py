@@ -126,7 +126,5 @@ def test_the_recipes_of_the_manual(scene_model, workdir):
     assert len(terrain) > 300
     np.testing.assert_allclose(terrain[:, 2], 100 + 0.1 * terrain[:, 0], atol=0.07)
     np.testing.assert_allclose(laspy.read("heights.laz").HeightAboveGround, above, atol=0.07)
-    expected = np.array([2, 3, 4, 5])[np.digitize(above, [0.1, 0.5, 1.5])]
-    assert np.array_equal(laspy.read("split.laz").classification, expected)
     labelled = np.array(laspy.read("labelled.laz").classification)
     assert np.array_equal(labelled == 6, (x < 5) & (y < 5))

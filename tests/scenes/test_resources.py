@@ -38,7 +38,7 @@ def test_a_gpu_holds_two_batches_however_many_cores_there_are(
 ):
     threads, everyone = set(), threading.Event()
 
-    def compute(crops):
+    def compute(tile, crops):
         threads.add(threading.get_ident())
         if len(threads) >= expected:
             everyone.set()

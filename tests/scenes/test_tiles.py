@@ -46,9 +46,9 @@ def test_a_tile_is_the_same_in_any_pieces_and_any_order(tmp_path, monkeypatch):
     whole = scenes.tile_of(cloud, tmp_path / "whole", "intensity")
     monkeypatch.setattr(sorting, "POINTS_AT_ONCE", 300)
     monkeypatch.setattr(spool, "POINTS_AT_ONCE", 300)
-    sizes, sort = [], sorting._in_voxel_order
+    sizes, sort = [], sorting.voxel_order
     monkeypatch.setattr(
-        sorting, "_in_voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
+        sorting, "voxel_order", lambda band, size: sizes.append(len(band)) or sort(band, size)
     )
     shuffled = cloud.take(np.random.default_rng(0).permutation(len(cloud.points)))
     pieces = scenes.tile_of(shuffled, tmp_path / "pieces", "intensity")
@@ -143,7 +143,7 @@ def test_a_roof_wider_than_the_crop_is_still_above_the_hillside(tmp_path):
     points[0, :] = 15.1, 45.1, -8  # an echo from underground
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
     roof, hill = (
-        10 * ground_of(tile, crops.cut(tile, np.array([x, 45.0]), 100), False).heights.numpy()
+        10 * ground_of(tile, crops.cut(tile, np.array([x, 45.0]), 100), "narrow").heights.numpy()
         for x in (45, 15)
     )
     assert np.abs(roof[:, 0]).max() < 0.1

@@ -47,6 +47,24 @@ def test_what_cannot_be_metres_needs_its_unit(scene_model, workdir, capsys, unit
     assert 3.5 < float(capsys.readouterr().out.splitlines()[1].split()[8]) < 5.5
 
 
+def test_heights_in_feet_under_a_header_that_says_metres(scene_model, workdir, capsys):
+    points = scenes.scene(side=30, density=4).points
+    points[::5, 2] += 30  # crowns, which would be 100 m up
+    feet = (points + PARIS) / 0.3048
+    write("true.las", feet, "EPSG:2263")
+    write("false.las", feet, "EPSG:2263+5703")
+    write("mixed.las", feet * [1, 1, 0.3048], "EPSG:2263+5703")
+    assert "give --unit ft" in refused(capsys, "predict", scene_model, "false.las")
+    model = point2vec.load(scene_model)
+    expected = model.segment("true.las")
+    with pytest.warns(point2vec.Point2VecWarning, match="z is taken to be in feet"):
+        cli("predict", scene_model, "false.las", "--unit", "ft", "-o", "a.txt")
+    assert np.array_equal(np.loadtxt("a.txt"), expected)
+    with pytest.warns(point2vec.Point2VecWarning, match="That is assumed"):
+        assert np.array_equal(model.segment("false.las"), expected)
+    assert (model.segment("mixed.las") == expected).mean() > 0.99
+
+
 def test_fit_refuses_degrees_and_takes_a_unit(workdir, capsys):
     (workdir / "tiles").mkdir()
     cloud = scenes.scene(side=40, density=4)
