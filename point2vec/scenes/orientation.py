@@ -31,10 +31,13 @@ _WIDTH_PER_DEPTH = 2
 
 # For a scan that is upside down
 _POINTS_A_CELL = 6
+_CELLS_A_CUBE = 3  # along a side
+_COMPANY = 3  # points in a cube
 _SMALLEST_CELL = 1.0  # metres
 _MOST_CELLS_ACROSS = 1000
 _EVEN = 0.15  # how far a cell may lie off the line between its neighbours, in cells
 _FEWEST_CELLS = 250
+_SMALLEST_OBJECT = 20  # square metres; anything less may be a reflection under the ground
 _TALLEST_CROP = 3.5  # metres; seen from below, the even top of a field of maize is like a ground
 # Fractions of the cells
 _NO_GROUND = 0.06
@@ -71,6 +74,9 @@ def require_not_upside_down(
     if len(sample) < _FEWEST_POINTS:
         return
     is_inlier = _is_inlier(sample)
+    is_inlier[is_inlier] = _has_company(sample[is_inlier])
+    if is_inlier.sum() < _FEWEST_POINTS:
+        return
     if returns is not None:
         returns = returns[is_inlier]
     if _is_upside_down(sample[is_inlier], returns):
@@ -87,6 +93,22 @@ def _is_inlier(points: np.ndarray) -> np.ndarray:
     margin = (high - low) / 2
     is_inside = (points >= low - margin) & (points <= high + margin)
     return is_inside.all(1)
+
+
+def _has_company(points: np.ndarray) -> np.ndarray:
+    """False echoes may fill the space below the ground, where they would pass for hanging trees."""
+    side = _CELLS_A_CUBE * _cell_size(points)
+    offsets = points - points.min(0)
+    cubes = (offsets / side).astype(np.int64)
+    keys = np.ravel_multi_index(cubes.T, cubes.max(0) + 1)
+    _, cube_of_point, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[cube_of_point] >= _COMPANY
+
+
+def _cell_size(points: np.ndarray) -> float:
+    density = density_of(points, stride=1)
+    width = np.ptp(points[:, :2], axis=0).max()
+    return max(_SMALLEST_CELL, np.sqrt(_POINTS_A_CELL / density), width / _MOST_CELLS_ACROSS)
 
 
 # On its side
@@ -170,9 +192,7 @@ def _is_upside_down(points: np.ndarray, returns: np.ndarray | None) -> bool:
     """Whether things stand on an even ground when the scan is turned over, and only then."""
     xy = points[:, :2]
     heights = points[:, 2]
-    density = density_of(points, stride=1)
-    width = np.ptp(xy, axis=0).max()
-    cell_size = max(_SMALLEST_CELL, np.sqrt(_POINTS_A_CELL / density), width / _MOST_CELLS_ACROSS)
+    cell_size = _cell_size(points)
     cells = _cells(xy, cell_size)
     lows = _lows(cells, heights)
     highs = -_lows(cells, -heights)
@@ -195,10 +215,11 @@ def _is_upside_down(points: np.ndarray, returns: np.ndarray | None) -> bool:
     if turned.ground < _LEAST_GROUND or as_given.covered > _SURE_FLOOR:
         return False
     # In a small tile, a roof may pass for the ground. Turned over, much then lies under it.
+    least_objects = max(_LEAST_OBJECTS, _SMALLEST_OBJECT / cell_size**2 / np.isfinite(lows).sum())
     against = max(_CLEARLY_MORE * as_given.covered, turned.sunken)
-    trees_hang = turned.covered > max(_LEAST_OBJECTS, against)
+    trees_hang = turned.covered > max(least_objects, against)
     standing = as_given.covered + as_given.raised + turned.sunken
-    houses_hang = turned.raised > max(_LEAST_OBJECTS, _CLEARLY_MORE * standing)
+    houses_hang = turned.raised > max(least_objects, _CLEARLY_MORE * standing)
     return trees_hang or (houses_hang and turned.ground > _OPEN_GROUND)
 
 

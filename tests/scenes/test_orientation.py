@@ -112,3 +112,15 @@ def test_returns_show_which_way_is_up_in_a_closed_forest():
 def test_a_small_tile_whose_roofs_are_more_even_than_its_ground_is_upright(seed):
     points = simulate(seed, 30, 12, "suburb").points
     assert not orientation._is_upside_down(points, None)
+
+
+def test_false_echoes_below_the_ground_are_no_hanging_trees():
+    random = np.random.default_rng(0)
+    ground = random.uniform([0, 0, 0], [60, 60, 0.03], (40_000, 3))
+    static = random.uniform([0, 0, -60], [60, 60, -1], (800, 3))
+    require_not_upside_down(np.r_[ground, static], "z", "scan")
+    reflection = random.uniform([20, 20, -9], [23, 23, -4], (200, 3))
+    require_not_upside_down(np.r_[ground[(ground < 25).all(1)], reflection], "z", "scan")
+    crowns = random.uniform([20, 20, -9], [35, 35, -4], (4000, 3))
+    with pytest.raises(UserError, match="upside down"):
+        require_not_upside_down(np.r_[ground, static, crowns], "z", "scan")
