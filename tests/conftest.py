@@ -124,7 +124,8 @@ def small_scans(monkeypatch):
     from point2vec.scenes.simulator import simulate
 
     monkeypatch.setattr(
-        "point2vec.scenes.simulated.simulate", lambda seed, _: simulate(seed, 24, 3)
+        "point2vec.scenes.simulated.simulate",
+        lambda seed, _: simulate(seed, 30, 2, "village in woods"),
     )
     for name, value in scenes.FEW_CROPS.items():
         monkeypatch.setattr(f"point2vec.scenes.callbacks.{name}", value)

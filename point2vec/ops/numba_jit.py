@@ -68,7 +68,8 @@ def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Keep a subroutine in its kernel's file, because numba's cache sees no change to any other file.
     """
-    options = _OPTIONS | {"no_cpython_wrapper": True}  # wrappers take a quarter of the compile time
+    options = _OPTIONS.copy()
+    options["no_cpython_wrapper"] = True  # wrappers take a quarter of the compile time
     return numba.njit(forceinline=True, **options)(function)
 
 

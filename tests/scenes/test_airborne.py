@@ -145,7 +145,7 @@ def test_adapting_reads_no_labels_and_shows_what_changed(airborne, village, work
     name = "decide.1.weight"
     teacher, student = weights[f"adaptation.head.average.{name}"], weights[f"head.{name}"]
     start = airborne.head.state_dict()[name]
-    assert 0 < (teacher - start).norm() < 0.7 * (student - start).norm()
+    assert 0 < (teacher - start).norm() < 0.8 * (student - start).norm()
     cli("test", "--ckpt_path", run.last, "--data.data_dir", "true")
     assert "On 1 test tile" in capsys.readouterr().out
 

@@ -9,7 +9,7 @@ from point2vec.scenes.simulator.solid import OTHER, TOWER, WIRE, Solid
 
 _SEGMENT = 12  # metres along a straight piece of a wire
 _CORNERS = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1), (1, 1)])
-_STEEPEST = 30  # the gradient of a member that stands upright
+_STEEPEST = 20  # the gradient above which a beam stands upright
 Beam = tuple[np.ndarray, np.ndarray]  # its ends: along the line, across it, and up
 
 
@@ -141,8 +141,10 @@ def _is_near_land(land: Land, point: np.ndarray) -> bool:
 def _beam(start: np.ndarray, end: np.ndarray, radius: float, code: int, opacity: float) -> Solid:
     x, y, z = (start + end) / 2
     east, north, up = (end - start) / 2
-    length = max(np.hypot(east, north), abs(up) / _STEEPEST)
+    length = np.hypot(east, north)
     angle = np.arctan2(north, east)
+    if abs(up) > _STEEPEST * length:
+        return Solid(x, y, angle, radius, radius, z - abs(up), z + abs(up), code, opacity=opacity)
     grade = up / length
     half_height = radius * np.hypot(1, grade)
     bottom = z - half_height
