@@ -120,9 +120,15 @@ def to_metres(geometry: Geometry, unit_key: str | None) -> tuple[Geometry, str |
         require(
             units.across in (base.UNSTATED, user_unit),
             f"is in {units.across.name}, as it says itself, and not in {user_unit.name}. The unit "
-            "that you give is for files that state none, or another one for z.",
+            "that you give is for files that state none, or wrongly the metre for z.",
         )
         if units.up.name not in (base.UNSTATED.name, user_unit.name):
+            # Programs write the metre when they are not told. Any other unit was chosen.
+            require(
+                units.up == base.METRES,
+                f"says that z is in {units.up.name}, and not in {user_unit.name}. Leave the unit "
+                "out for this file, or correct its header.",
+            )
             warn(f"z is taken to be in {user_unit.name}, though a header says {units.up.name}.")
         units = Units(user_unit, user_unit)
     across = units.across.metres

@@ -55,6 +55,8 @@ def test_heights_in_feet_under_a_header_that_says_metres(scene_model, workdir, c
     write("false.las", feet, "EPSG:2263+5703")
     write("mixed.las", feet * [1, 1, 0.3048], "EPSG:2263+5703")
     assert "give --unit ft" in refused(capsys, "predict", scene_model, "false.las")
+    write("z_in_feet.las", feet * [0.3048, 0.3048, 1], "EPSG:26918+6360")
+    assert "z is in feet" in refused(capsys, "predict", scene_model, "z_in_feet.las", "--unit", "m")
     model = point2vec.load(scene_model)
     expected = model.segment("true.las")
     with pytest.warns(point2vec.Point2VecWarning, match="z is taken to be in feet"):
