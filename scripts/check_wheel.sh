@@ -25,7 +25,7 @@ needs_extra() {
 
 install dist/*.whl
 point2vec fit -c demo --data.data_dir procedural --data.probes '[]' --trainer.max_steps 3
-point2vec probe point2vec-robust generated:4 -o classifier.safetensors
+point2vec probe point2vec-base generated:4 -o classifier.safetensors
 point2vec visualize runs/*/checkpoints/last.ckpt shapes -o features.png
 needs_extra html visualize point2vec-small shapes -o features.html
 needs_extra onnx export classifier.safetensors -o model.onnx

@@ -20,6 +20,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that has been imported
+    gc.set_threshold(50_000)  # parsers and the ONNX exporter make millions of small objects
 
 
 @pytest.fixture(scope="session", autouse=True)

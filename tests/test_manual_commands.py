@@ -15,6 +15,7 @@ import torch
 
 import point2vec
 from point2vec.cli import COMMANDS
+from point2vec.model.loading import shipped_models
 from point2vec.plugins import View
 from point2vec.train.settings import Settings
 from tests.support import folders, scenes
@@ -205,7 +206,7 @@ def test_extending(objects, monkeypatch):
 @pytest.mark.usefixtures("small_scans")
 def test_models(workdir):
     run_commands("docs/models.md", run)
-    for name in ("point2vec-robust", "point2vec-small", "point2vec-airborne"):
+    for name in shipped_models():
         assert point2vec.load(f"{name}.safetensors").manifest == point2vec.load(name).manifest
 
 

@@ -191,7 +191,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     "checkpoint": {
         "type": model_path,
         "help": "a checkpoint or export, a run's folder, a folder of runs for its newest, "
-        "point2vec-robust, or hf://OWNER/REPO/FILE",
+        "point2vec-base, or hf://OWNER/REPO/FILE",
     },
     "paths": {"type": Path, "nargs": "+", "help": "point cloud files, or folders"},
     "--encoder": {

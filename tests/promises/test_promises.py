@@ -194,6 +194,7 @@ def test_a_stored_probe_for_any_pose_and_its_raw_graph_give_their_outputs():
 def test_the_shipped_weights_never_change():
     found = {name: hashlib.sha256(path.read_bytes()) for name, path in shipped_models().items()}
     assert {name: digest.hexdigest()[:24] for name, digest in found.items()} == {
+        "point2vec-base": "2b8e8c8a8160d7e99d1b6e3f",
         "point2vec-small": "59eafaaff48465b31ef8d74f",
         "point2vec-robust": "7532774c8a7348bfd68e6ee5",
         "point2vec-airborne": "c952af4f3ce53a20f3d47efe",
