@@ -95,7 +95,7 @@ def test_readme(objects, pretrained, monkeypatch):
         scenes.write(Path(path), scenes.scene(seed))
     run_commands("README.md", run)
     assert Path("adapted.laz").exists()
-    assert run_examples("README.md", monkeypatch).vectors.shape == (1, 384)
+    assert run_examples("README.md", monkeypatch).vectors.shape == (1, 1920)
     assert point2vec.load("mine.safetensors").task == "pretrain"
 
 
