@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.spatial.transform import Rotation
 
 import point2vec
 from point2vec.model.loading import locate, shipped_models
@@ -62,22 +61,6 @@ def test_the_shipped_model_is_small_and_its_name_works_in_fit(workdir):
 def test_the_leading_model_is_under_16_mb_and_embeds_the_layers_that_were_hardened():
     assert shipped_models()[BASE].stat().st_size < 16_000_000
     assert point2vec.load(BASE).embed([folders.cloud(0, 0, 600)]).shape == (1, 5 * 2 * 192)
-
-
-def test_the_leading_model_knows_a_shape_that_is_tilted_or_stands_on_a_floor():
-    model = point2vec.load(BASE)
-    clouds = [folders.cloud(label, 0, 1024) for label in range(len(folders.CLASSES))]
-    tilt = Rotation.from_euler("z", 20, degrees=True)
-    floor = np.random.default_rng(0).uniform(-0.8, 0.8, (256, 3)) * [1, 0, 1]
-    embeddings = model.embed(clouds)
-    for label, cloud in enumerate(clouds):
-        radius = np.linalg.norm(cloud - cloud.mean(0), axis=1).max()
-        foot = cloud.mean(0)
-        foot[1] = cloud[:, 1].min()
-        damaged = model.embed([tilt.apply(cloud), np.r_[cloud, foot + radius * floor]])
-        distances = np.linalg.norm(damaged[:, None] - embeddings, axis=-1)
-        others = np.delete(distances, label, axis=1)
-        assert (distances[:, label] < 0.6 * others.min(1)).all()
 
 
 def test_a_misspelt_name_gets_a_hint():

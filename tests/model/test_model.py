@@ -107,7 +107,8 @@ def test_onnx_matches_at_any_batch_size(tmp_path, settings):
         assert_allclose(session.run(None, inputs)[0], expected, atol=1e-4)
 
 
-def test_the_robust_model_knows_a_tilted_shape_on_a_floor():
+@pytest.mark.parametrize("hardened", ["base", "robust"])
+def test_a_hardened_model_knows_a_tilted_shape_on_a_floor(hardened):
     random = np.random.default_rng(0)
     whole = np.stack([folders.cloud(seed % 3, seed, 800) for seed in range(24)])
     floors = random.uniform(-1, 1, (24, 250, 3))
@@ -115,7 +116,7 @@ def test_the_robust_model_knows_a_tilted_shape_on_a_floor():
     tilt = np.array([[0.94, -0.34, 0], [0.34, 0.94, 0], [0, 0, 1]])
     damaged = np.concatenate([whole @ tilt, floors], axis=1)
     moves = {}
-    for name in ("small", "robust"):
+    for name in ("small", hardened):
         before, after = map(point2vec.load(f"point2vec-{name}").embed, (whole, damaged))
         moves[name] = ((after - before) ** 2).sum() / ((before - before.mean(0)) ** 2).sum()
-    assert moves["robust"] < 0.6 * moves["small"]
+    assert moves[hardened] < 0.6 * moves["small"]
