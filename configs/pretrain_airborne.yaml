@@ -11,7 +11,13 @@ model:
     depth: 1
     heads: 2
     mlp_ratio: 2.0
-  head: {width: 48, neighbours: 12, depth: 2, wide_view: 24}
+  head:
+    width: 48
+    neighbours: 12
+    depth: 2
+    wide_view: 24
+    far_view: true
+    vegetation_heights: [0.5, 1.5]
   augment:
     scale: [0.9, 1.1]
     rotate: true
@@ -22,9 +28,19 @@ model:
   optimizer: {name: muon, lr: 2.5e-3, weight_decay: 0.2, decay_vectors: false, warmup_epochs: 0.5}
 data:
   data_dir: simulated
-  voxel_size: 0.6
+  voxel_size: 1.0
   channels: [returns]
-  classes: {other: [1], ground: [2], vegetation: [5, 3, 4], building: [6], noise: [7, 18]}
+  classes:
+    other: [1]
+    ground: [2]
+    vegetation: [5, 3, 4]
+    building: [6]
+    water: [9]
+    wire: [14, 13]
+    tower: [15]
+    bridge: [17]
+    noise: [7]
+    high noise: [18]
   global_batch_size: 4
   eval_batch_size: 4
 trainer:

@@ -22,8 +22,10 @@ from point2vec.scenes.simulator.waters import add_waters
 CODES = 1, 2, 5, 6, 7, 9, 14, 15, 17, 18  # all that a scan may have
 _PULSES = 130_000  # a scan's side is chosen to give about this many
 _MOST_PULSES = 260_000  # where the landscape needs a longer side
-_LONGEST_SIDE = 300  # metres
-_PHOTOGRAPHED = 0.08  # the fraction of the scans
+_LONGEST_SIDE = 360  # metres
+_PHOTOGRAPHED = 0.04  # the fraction of the scans
+_PHOTOGRAPHED_IF_SETTLED = 0.14
+_SETTLED = 20  # buildings on a hectare
 # The distribution of the pulses a square metre, by its quantiles
 _QUANTILES = 0, 0.26, 0.43, 0.68, 0.93, 1
 _DENSITIES = 0.15, 1.5, 4, 12, 30, 60
@@ -40,12 +42,14 @@ def simulate(
     random = np.random.default_rng(seed)
     landscape = KINDS[kind or _draw_kind(random)]
     if is_photographed is None:
-        is_photographed = not density and random.random() < _PHOTOGRAPHED
+        _, most_buildings = landscape.buildings
+        chance = _PHOTOGRAPHED if most_buildings < _SETTLED else _PHOTOGRAPHED_IF_SETTLED
+        is_photographed = not density and random.random() < chance
     if is_photographed:  # or few crowns would be seen side by side
         landscape = landscape._replace(woods=(0.15, max(landscape.woods[1], 0.7)))
     if not density:
-        density = max(_draw_density(random), is_photographed)
-        density = min(density, _MOST_PULSES / landscape.least_side**2)
+        densest = _MOST_PULSES / landscape.least_side**2
+        density = max(_draw_density(random, densest), is_photographed)
     if not side:
         side = (_PULSES / density) ** 0.5
         side = float(np.clip(side, landscape.least_side, _LONGEST_SIDE))
@@ -66,9 +70,11 @@ def simulate(
     return Cloud(echoes[:, :3], parts=codes, attributes={"returns": returns}, unit="metres")
 
 
-def _draw_density(random: np.random.Generator) -> float:
-    quantile = random.random()
-    log_density = np.interp(quantile, _QUANTILES, np.log(_DENSITIES))
+def _draw_density(random: np.random.Generator, densest: float) -> float:
+    logarithms = np.log(_DENSITIES)
+    last_quantile = np.interp(np.log(densest), logarithms, _QUANTILES)
+    quantile = random.uniform(0, last_quantile)
+    log_density = np.interp(quantile, _QUANTILES, logarithms)
     return float(np.exp(log_density))
 
 

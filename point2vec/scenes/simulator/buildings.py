@@ -30,7 +30,12 @@ def _building(
     land: Land, x: float, y: float, block_height: float, flat_roof_chance: float
 ) -> list[Solid]:
     """One building, if there is room for it."""
-    if land.chance(land.kind.halls):
+    is_closed_block = land.chance(land.kind.closed_blocks)
+    if is_closed_block:
+        length = land.uniform(15, 40)
+        width = land.uniform(12, 24)
+        height = min(block_height, 16)
+    elif land.chance(land.kind.halls):
         length, width, height = _hall_size(land)
         flat_roof_chance = 0.6
     else:
@@ -43,6 +48,8 @@ def _building(
         return []
 
     plan = plan._replace(bottom=floor - 10, top=floor + height)
+    if is_closed_block:
+        return _closed_block(land, plan, floor, height)
     if length > 5 and land.chance(0.03):
         return _greenhouses(land, plan, floor)
     is_flat = land.chance(flat_roof_chance)
@@ -134,6 +141,27 @@ def _terrace(land: Land, plan: Solid, floor: float, height: float, is_flat: bool
             solids += _gabled_house(land, house, floor)
         else:
             solids += _roofed(land, house, is_flat)
+    return solids
+
+
+def _closed_block(land: Land, plan: Solid, floor: float, height: float) -> list[Solid]:
+    """Two rows of houses, and between them annexes whose low roofs could pass for a yard."""
+    depth = land.uniform(3, 5)
+    inner_width = plan.width / 2 - depth
+    count = int(plan.length / land.log_uniform(2.5, 10)) + 1
+    length = plan.length / count
+    yard_chance = land.uniform(0, 0.4)
+    solids = []
+    for side in (-1, 1):
+        row = plan.moved(0, side * (plan.width - depth), width=depth)
+        row_height = height if land.chance(0.8) else _STOREY
+        solids += _terrace(land, row, floor, row_height, is_flat=land.chance(0.3))
+        for along in _slots(count) * length:
+            if land.chance(yard_chance):
+                continue
+            top = floor + land.log_uniform(2.6, 7)
+            annex = plan.moved(along, side * inner_width, length=length, width=inner_width, top=top)
+            solids += _roofed(land, annex, is_flat=land.chance(0.75))
     return solids
 
 

@@ -120,7 +120,7 @@ def _with_noise(land: Land, echoes: np.ndarray) -> np.ndarray:
         parts.append(_outliers(land, echoes, sign=1, least_distance=45.0))
     if land.chance(0.1):
         parts.append(_mirror_image(land, echoes))
-    if land.chance(0.12):
+    if land.chance(0.18):
         parts.append(_static(land, echoes))
     return np.concatenate(parts)
 

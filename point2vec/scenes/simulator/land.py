@@ -150,6 +150,8 @@ class Land:
         cliff_count = self.random.poisson(self.kind.cliffs)
         for _ in range(cliff_count):
             self._add_cliff(heights)
+        if self.chance(self.kind.pits):
+            self._add_pit(heights)
         return heights
 
     def _unit_hills(self) -> np.ndarray:
@@ -192,6 +194,21 @@ class Land:
         rocks *= self.log_uniform(0.05, 0.9)
         distance = edge / self.log_uniform(0.2, 2)
         heights += rocks * np.exp(-(distance**2))
+
+    def _add_pit(self, heights: np.ndarray) -> None:
+        """Benches under steep faces. The land along the rim is as flat and as high as a roof."""
+        length = self.log_uniform(70, 260)
+        field = self.noise(length)
+        field += self.noise(15) * self.log_uniform(0.005, 0.06)
+        rim = np.quantile(field, self.uniform(0.15, 0.7))
+        inside = (rim - field) * length / 2
+        bench_width = self.log_uniform(6, 40)
+        bench_count = self.random.integers(1, 5)
+        inside = inside.clip(0, (bench_count - 0.01) * bench_width)
+        benches, across = np.divmod(inside, bench_width)
+        faces = across / self.log_uniform(0.5, 5)
+        benches += faces.clip(max=1)
+        heights -= benches * self.log_uniform(3, 18)
 
     def _add_works(self) -> None:
         """What people have dug and filled. There is more of it where there are more roads."""

@@ -58,7 +58,7 @@ def grow(land: Land) -> Plants:
     is_wooded = field <= np.quantile(field, wooded_fraction)
     woods = _Woods(field, is_wooded)
 
-    lushness = land.log_uniform(0.35, 7)  # from bare twigs to rainforest
+    lushness = land.log_uniform(0.35, 12)  # from bare twigs to rainforest
     if land.kind.is_closed_forest:
         clumps = _closed_forest(land, woods)
     else:

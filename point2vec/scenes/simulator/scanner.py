@@ -30,14 +30,15 @@ def scan(land: Land, solids: list[Solid], plants: Plants, density: float) -> np.
 
 
 def _draw_scanner(land: Land, density: float) -> rays.Scanner:
+    # A sparse survey cannot tell grass from ground.
+    tolerance = np.interp(density, [6, 15], [0.5, 0.15])
     return rays.Scanner(
         footprint=land.log_uniform(0.04, 0.25),
         leafiness=land.log_uniform(0.25, 2.5),
         threshold=land.log_uniform(0.03, 0.25),
         dead_zone=land.log_uniform(0.4, 3),
         most_returns=int(land.random.choice([2, 3, 4, 5, 7])),
-        # A sparse survey cannot tell grass from ground.
-        tolerance=np.interp(density, [6, 15], [0.55, 0.15]),
+        tolerance=0.15 if land.kind.is_closed_forest else tolerance,
     )
 
 
@@ -69,7 +70,10 @@ def _pulses(land: Land, density: float, is_whole: bool) -> np.ndarray:
 
 def _scan_pattern(land: Land, spacing: float) -> np.ndarray:
     """Lines of pulses around the origin, as complex numbers. The lines may come in close pairs."""
-    stretch = land.log_uniform(1, 4) ** 0.5
+    aspect = land.log_uniform(1, 4)
+    if spacing < 0.5 and land.chance(0.2):  # the points of a voxel then lie on one smooth line
+        aspect = land.log_uniform(4, 24)
+    stretch = aspect**0.5
     reach = 0.75 * land.side + 15
     line_spacing = spacing * stretch
     pulse_spacing = spacing * (1 / stretch)
