@@ -19,23 +19,26 @@ def opened(lows: np.ndarray, width: int) -> np.ndarray:
 def eroded(raster: np.ndarray, width: int) -> np.ndarray:
     """As `ndimage.minimum_filter`, which takes several times as long on so small a raster."""
     for _ in range(2):
-        raster = np.ascontiguousarray(raster.T, np.float32)
-        minima = raster.copy()
-        _lower_to_nearby_rows(minima, raster, width // 2)
-        raster = minima
+        raster = np.array(raster.T, np.float32, order="C")
+        _lower_to_nearby_rows(raster, width // 2)
     return raster
 
 
 @kernel
-def _lower_to_nearby_rows(minima: np.ndarray, raster: np.ndarray, reach: int) -> None:
+def _lower_to_nearby_rows(raster: np.ndarray, reach: int) -> None:
+    """Each pass joins three windows that lie side by side, and so triples their width."""
     rows, columns = raster.shape
-    for row in range(rows):
-        lowest = minima[row]
-        for other in range(max(row - reach, 0), min(row + reach + 1, rows)):
-            values = raster[other]
+    reached = 0
+    while reached < reach:
+        step = min(2 * reached + 1, reach - reached)
+        minima = raster.copy()
+        for row in range(rows):
+            before = minima[max(row - step, 0)]
+            after = minima[min(row + step, rows - 1)]
+            lowest = raster[row]
             for column in range(columns):
-                value = values[column]
-                lowest[column] = value if value < lowest[column] else lowest[column]
+                lowest[column] = min(lowest[column], before[column], after[column])
+        reached += step
 
 
 def plane_through(raster: np.ndarray, is_filled: np.ndarray) -> np.ndarray:
