@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from point2vec import ops
 from point2vec.cloud import Parts
 from point2vec.nn.encoder import Encoder, interpolate
-from point2vec.nn.fast.layers import Linear, without_autocast
+from point2vec.nn.fast.layers import Linear, NarrowLinear, without_autocast
 from point2vec.nn.fast.pointnet import neighbour_maximum
 from point2vec.nn.ground import HEIGHTS, MAP_LAYERS, Ground, Sight
 from point2vec.nn.wide_view import WideView
@@ -86,7 +86,7 @@ class SceneHead(nn.Module):
     """
 
     labels_seen: Tensor  # (classes,): how many labels of each class training has used
-    shift: Tensor  # (classes,): added to the logits outside training; see EstimateClassShares
+    shift: Tensor  # (classes,): added to the logits of real scans; see scenes/callbacks.py
 
     def __init__(
         self, config: SceneHeadConfig, dim: int, columns: int, classes: int, voxel: float
@@ -115,7 +115,10 @@ class SceneHead(nn.Module):
         self.register_buffer("shift", torch.zeros(classes))
         self.from_point = Linear(point_inputs + 2, width)
         self.decide = nn.Sequential(
-            nn.ReLU(), Linear(width, width), nn.ReLU(), Linear(width, classes)
+            nn.ReLU(inplace=True),
+            Linear(width, width),
+            nn.ReLU(inplace=True),
+            NarrowLinear(width, classes),
         )
 
     def forward(
@@ -333,5 +336,6 @@ def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, 
 
 def squash(voxels: Tensor) -> Tensor:
     """A signed logarithm, on which 0.1 and 0.2 voxels are about as far apart as 10 and 20."""
-    magnitude = (10 * voxels.abs() + 1).log().clamp_max(8)
-    return magnitude.copysign(voxels) / 2
+    magnitude = voxels.detach().abs()  # measures of the input have no gradient
+    magnitude.mul_(10).add_(1).log_().clamp_max_(8)
+    return magnitude.copysign_(voxels).div_(2)

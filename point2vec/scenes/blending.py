@@ -17,6 +17,7 @@ from point2vec.utils.errors import UserError
 
 Predictor = Callable[[Queries], np.ndarray]  # the outputs (Q, C) for any of one crop's points
 Prediction = tuple[Queries, np.ndarray]
+Recorder = Callable[[Queries, np.ndarray], None]
 POINTS_AT_ONCE = 65_536
 _BYTES_AT_ONCE = 1 << 24
 
@@ -45,10 +46,10 @@ class Averages:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def add(self, rows: np.ndarray, values: np.ndarray, weights: np.ndarray) -> None:
-        weights = weights[:, None]
+    def add(self, queries: Queries, values: np.ndarray) -> None:
+        weights = queries.weights[:, None]
         terms = np.hstack([values * weights, weights])
-        self._sums()[rows] += terms
+        self._sums()[queries.rows] += terms
 
     def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
         sums = self._sums()[rows]
@@ -74,19 +75,32 @@ class Averages:
 def blend(
     spots: list[Spot],
     run_crops: Callable[[list[Spot]], Iterable[tuple[Crop, Predictor]]],
-    averages: Averages,
+    record: Recorder,
     name: str,
     crops_at_once: int,
     max_threads: int | None = None,
 ) -> None:
-    """Add the outputs of the crops at all spots to `averages`, each weighted less at its rim.
+    """Record the outputs of the crops at all spots.
 
-    `run_crops` cuts a batch of crops and runs the network on them.
+    `run_crops` cuts a batch of crops and runs the network on them. Blocks share no point, so each
+    thread records its own. Discs overlap, and are recorded in order, so that their sums repeat.
     """
 
     def predict_batch(batch: list[Spot]) -> Iterable[Prediction]:
-        by_crop = [_predictions(crop, predictor) for crop, predictor in run_crops(batch)]
-        return chain.from_iterable(by_crop)
+        waiting: list[Iterable[Prediction]] = []
+        for spot, (crop, predictor) in zip(batch, run_crops(batch), strict=True):
+            predictions = _predictions(crop, predictor)
+            if spot.is_block:
+                record_all(predictions)
+            elif crop.size > POINTS_AT_ONCE:  # too many to wait in memory
+                waiting.append(predictions)
+            else:
+                waiting.append(list(predictions))
+        return chain.from_iterable(waiting)
+
+    def record_all(predictions: Iterable[Prediction]) -> None:
+        for queries, values in predictions:
+            record(queries, values)
 
     batches = []
     for start in range(0, len(spots), crops_at_once):
@@ -94,20 +108,13 @@ def blend(
     results = in_threads(predict_batch, progress(batches, name), max_threads)
     with closing(results):
         for predictions in results:
-            for queries, values in predictions:
-                averages.add(queries.rows, values, queries.weights)
+            record_all(predictions)
 
 
-def _predictions(crop: Crop, predictor: Predictor) -> Iterable[Prediction]:
-    """A crop of a dense scan may hold millions of points. Those are predicted lazily, in pieces."""
+def _predictions(crop: Crop, predictor: Predictor) -> Iterator[Prediction]:
+    """Lazily and in pieces, since a crop of a dense scan may hold millions of points."""
     size = crop.size
-
-    def pieces() -> Iterator[Prediction]:
-        for start in range(0, size, POINTS_AT_ONCE):
-            end = min(start + POINTS_AT_ONCE, size)
-            queries = crop.queries(np.arange(start, end))
-            yield queries, predictor(queries)
-
-    if size > POINTS_AT_ONCE:
-        return pieces()
-    return list(pieces())
+    for start in range(0, size, POINTS_AT_ONCE):
+        end = min(start + POINTS_AT_ONCE, size)
+        queries = crop.queries(np.arange(start, end))
+        yield queries, predictor(queries)

@@ -25,6 +25,10 @@ class Spot(NamedTuple):
     shape: Shape = None
     cells: np.ndarray | None = None  # for a block, the sorted numbers of the cells that it predicts
 
+    @property
+    def is_block(self) -> bool:
+        return self.cells is not None
+
     def cut(self, tile: Tile, count: int) -> Crop:
         crop = cut(tile, self.centre, count, self.covering, shape=self.shape)
         if self.cells is None:

@@ -18,8 +18,8 @@ from point2vec.formats import ReadOptions
 from point2vec.nn.encoder import Encoder, interpolate
 from point2vec.nn.fast.layers import in_pieces
 from point2vec.nn.ground import Ground, Sight
-from point2vec.nn.scene_head import Described, SceneHead, centred
-from point2vec.scenes.blending import Averages, Predictor, blend
+from point2vec.nn.scene_head import SceneHead, centred
+from point2vec.scenes.blending import Averages, Predictor, Recorder, blend
 from point2vec.scenes.codes import NOISE, Keeping, count_codes, count_pairs
 from point2vec.scenes.covering import Spot, cover
 from point2vec.scenes.crops import Crop, Queries, crop_cloud
@@ -34,6 +34,9 @@ _CROPS_AT_ONCE_ON_A_GPU = 32
 _THREADS_ON_A_GPU = 2  # each holds a batch in the GPU's memory; one cuts while the other computes
 _FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
 Compute = Callable[[Queries], Tensor]  # the outputs (Q, C) for any of one crop's points
+Network = Callable[[Tile, list[Crop]], Iterable[tuple[Crop, Compute]]]
+Finish = Callable[[Tensor], Tensor]  # acts on each point's outputs on their own
+_UNCHANGED = torch.nn.Identity()
 
 
 class Classified(NamedTuple):
@@ -98,38 +101,51 @@ class SceneRunner:
 
         `codes` and `confidence`, which is filled in, are in the file's order.
         """
+        found = np.full(tile.point_count, UNLABELLED, np.int32)  # some context is in no crop
         first_codes = [class_codes[0] for class_codes in keeping.classes.values()]
         code_by_label = np.array(first_codes, np.int32)
-        found = np.empty(tile.point_count, np.int32)
-        is_changed = np.empty(tile.point_count, bool)
-        for points, choices in self._choices(tile, keeping.closed_classes):
-            rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
+
+        def record(points: np.ndarray, choices: np.ndarray) -> None:
             labels, probabilities = choices.T
-            new_codes = code_by_label[np.nan_to_num(labels).astype(np.int64)]
-            new_codes[np.isnan(probabilities)] = UNLABELLED  # context that is in no crop
+            found[points] = code_by_label[labels.astype(np.int64)]
+            rows = tile.array("rows")[points]
             is_own = rows != CONTEXT
-            is_kept = is_own & keeping.keeps(codes[rows])
-            found[points] = np.where(is_kept, codes[rows], new_codes)
-            is_changed[points] = is_new = is_own & ~is_kept
-            confidence[rows[is_new]] = probabilities[is_new]
+            confidence[rows[is_own]] = probabilities[is_own]
+
+        self._choose(tile, keeping.closed_classes, record)
+        is_changed = np.empty(tile.point_count, bool)
+        for points in tile.pieces():
+            rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
+            old_codes = codes[rows]
+            is_own = rows != CONTEXT
+            is_kept = is_own & keeping.keeps(old_codes)
+            found[points][is_kept] = old_codes[is_kept]
+            confidence[rows[is_kept]] = 1
+            is_changed[points] = is_own & ~is_kept
         return found, is_changed
 
-    def _choices(self, tile: Tile, is_closed: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-        """Runs of points, with the likeliest open class of each and its probability: (N, 2)."""
+    def _choose(
+        self, tile: Tile, is_closed: np.ndarray, record: Callable[[np.ndarray, np.ndarray], None]
+    ) -> None:
+        """Record points, with the likeliest open class of each and its probability: (N, 2)."""
         assert self.head is not None
 
         def choose(probabilities: Tensor) -> Tensor:
             closed = torch.from_numpy(is_closed).to(probabilities.device)
-            best, labels = probabilities.masked_fill(closed, -1).max(1)
+            best, labels = probabilities.T.masked_fill(closed[:, None], -1).max(0)
             return torch.stack([labels.to(best.dtype), best], dim=1)
 
+        def record_queries(queries: Queries, choices: np.ndarray) -> None:
+            record(queries.rows, choices)
+
         if self.head.is_wide:  # each point is in one crop, whose thread can choose at once
-            with self._blend_probabilities(tile, choose, width=2) as choices:
-                yield from choices.runs()
+            self._run(tile, partial(self._classifiers, choose), record_queries, in_blocks=True)
             return
         with self.probabilities(tile) as averages:
             for points, probabilities in averages.runs():
-                yield points, choose(torch.from_numpy(probabilities)).numpy()
+                is_reached = ~np.isnan(probabilities[:, 0])
+                choices = choose(torch.from_numpy(probabilities[is_reached]))
+                record(points.start + np.flatnonzero(is_reached), choices.numpy())
 
     def sorted_scan(
         self,
@@ -144,35 +160,41 @@ class SceneRunner:
     def probabilities(self, tile: Tile) -> Averages:
         """Each class's probability, for the tile's points in the tile's order."""
         assert self.head is not None
-        return self._blend_probabilities(tile, torch.nn.Identity(), len(self.head.shift))
+        run_network = partial(self._classifiers, _UNCHANGED)
+        class_count = len(self.head.shift)
+        return self._blend(tile, run_network, tile.point_count, class_count, self.head.is_wide)
 
-    def _blend_probabilities(
-        self, tile: Tile, finish: Callable[[Tensor], Tensor], width: int
-    ) -> Averages:
+    def _classifiers(
+        self, finish: Finish, tile: Tile, crops: list[Crop]
+    ) -> Iterable[tuple[Crop, Compute]]:
+        """Each crop, with a function that gives the finished probabilities of its points."""
         assert self.head is not None
         shift = self.head.shift
 
-        def softmax(classify: Compute, queries: Queries) -> Tensor:
-            logits = classify(queries) + shift
-            return finish(logits.float().T.softmax(0).T)  # a CPU is slow along short rows
+        def softmax(logits: Tensor) -> Tensor:
+            by_class = (logits + shift).float().T  # a CPU is slow along short rows
+            return finish(by_class.softmax(0).T)
 
-        def run_network(tile: Tile, crops: list[Crop]) -> Iterator[tuple[Crop, Compute]]:
-            classifiers = self.logits(tile, crops)
-            for crop, classify in zip(crops, classifiers, strict=True):
-                yield crop, partial(softmax, classify)
+        return zip(crops, self.logits(tile, crops, softmax), strict=True)
 
-        return self._blend(tile, run_network, tile.point_count, width, self.head.is_wide)
+    def logits(self, tile: Tile, crops: list[Crop], finish: Finish = _UNCHANGED) -> list[Compute]:
+        """For each crop, a function that gives the finished logits of any of its points."""
+        head = self.head
+        assert head is not None
+        ground = self._grounds(tile, crops, head.config.sight)
+        described = head.describe(self.encoder, self._encoder_inputs(tile, crops), ground)
 
-    def logits(self, tile: Tile, crops: list[Crop]) -> list[Compute]:
-        """For each crop, a function that gives the logits of any of its points."""
-        assert self.head is not None
-        ground = self._grounds(tile, crops, self.head.config.sight)
-        points = self._encoder_inputs(tile, crops)
-        described = self.head.describe(self.encoder, points, ground)
-        classifiers: list[Compute] = []
-        for index, crop in enumerate(crops):
-            classifiers.append(partial(self._logits, tile, described, index, crop))
-        return classifiers
+        def classify(points: Tensor, anchors: Tensor) -> Tensor:
+            return finish(head.classify(described, points, anchors))
+
+        def classify_queries(index: int, queries: Queries) -> Tensor:
+            crop = crops[index]
+            first_row = index * len(crop.input_rows)
+            anchors = torch.from_numpy(queries.anchors + first_row)
+            points = self._inputs(tile, crop, queries.rows)
+            return in_pieces(classify, points, anchors.to(self._device))
+
+        return [partial(classify_queries, index) for index in range(len(crops))]
 
     def _grounds(self, tile: Tile, crops: list[Crop], sight: Sight) -> Ground:
         grounds = [ground_of(tile, crop, sight) for crop in crops]
@@ -180,18 +202,6 @@ class SceneRunner:
         for field in zip(*grounds, strict=True):
             stacked.append(torch.stack(field).to(self._device))
         return Ground(*stacked)
-
-    def _logits(
-        self, tile: Tile, described: Described, index: int, crop: Crop, queries: Queries
-    ) -> Tensor:
-        """`described` holds a batch of crops, in which this crop has the given index."""
-        assert self.head is not None
-        first_row = index * len(crop.input_rows)
-        anchors = torch.from_numpy(queries.anchors + first_row)
-        anchors = anchors.to(self._device)
-        points = self._inputs(tile, crop, queries.rows)
-        classify = partial(self.head.classify, described)
-        return in_pieces(classify, points, anchors)
 
     def features(self, tile: Tile) -> Averages:
         """Each voxel's features, interpolated from the three nearest patches as for an object."""
@@ -232,14 +242,17 @@ class SceneRunner:
         return next(self.encoder.parameters()).device
 
     def _blend(
-        self,
-        tile: Tile,
-        run_network: Callable[[Tile, list[Crop]], Iterable[tuple[Crop, Compute]]],
-        length: int,
-        width: int,
-        in_blocks: bool = False,
+        self, tile: Tile, run_network: Network, length: int, width: int, in_blocks: bool = False
     ) -> Averages:
-        """Cover the tile with crops, and average the network's outputs into (length, width)."""
+        """The means (length, width) of the network's outputs. A crop counts less at its rim."""
+        with ExitStack() as on_failure:
+            averages = on_failure.enter_context(Averages(length, width))
+            self._run(tile, run_network, averages.add, in_blocks)
+            on_failure.pop_all()
+        return averages
+
+    def _run(self, tile: Tile, run_network: Network, record: Recorder, in_blocks: bool) -> None:
+        """Cover the tile with crops, and record the network's outputs for each."""
         device = self._device
         count = self.preprocessing.num_points
         if device.type == "cuda":
@@ -263,12 +276,8 @@ class SceneRunner:
                     results.append((crop, partial(predict, compute)))
             return results
 
-        with ExitStack() as on_failure:
-            averages = on_failure.enter_context(Averages(length, width))
-            spots = cover(tile, count, in_blocks)
-            blend(spots, run_crops, averages, tile.name, crops_at_once, max_threads)
-            on_failure.pop_all()
-        return averages
+        spots = cover(tile, count, in_blocks)
+        blend(spots, run_crops, record, tile.name, crops_at_once, max_threads)
 
     def _encoder_inputs(self, tile: Tile, crops: list[Crop]) -> Tensor:
         inputs = [self._inputs(tile, crop, crop.input_rows) for crop in crops]

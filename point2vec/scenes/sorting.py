@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,7 +27,6 @@ from point2vec.scenes.tile import (
     Tile,
     cell_keys,
     cells_of_keys,
-    key_of,
     run_starts,
     voxel_of,
 )
@@ -35,6 +35,8 @@ from point2vec.utils.leftovers import temporary_folder
 
 _OBJECT_CELLS = 4  # the most that a shape in the unit sphere can touch
 _OBJECT_POINTS = 100  # the fewest that are taken for an object
+_LEVELS = 2**13  # in a voxel; points on one level count as equally high
+_MOST_RANKS = 2**21
 Context = Callable[[np.ndarray], Iterable[Cloud]]  # the points of other scans around a box (2, 2)
 
 
@@ -135,14 +137,16 @@ def _read_into(spool: Spool, pieces: Iterable[Piece], folder: Path) -> str | Non
     """Spool the scan's points, and write its codes to the folder. Return the scan's unit."""
     codes_path = folder / "file_codes"
     codes_path.touch()
-    unit = None
-    for piece in pieces:
-        unit = piece.cloud.unit
+
+    def store(piece: Piece) -> str | None:
         if piece.finite is not None:
             append_to(folder / "finite", piece.finite)
         append_to(codes_path, piece.codes)
         spool.add(piece.cloud, piece.is_hidden)
-    return unit
+        return piece.cloud.unit
+
+    units = list(in_threads(store, pieces, max_threads=1, backlog=1))  # while the next is read
+    return units[-1] if units else None
 
 
 def _check_extent(spool: Spool, unit: str | None) -> None:
@@ -170,25 +174,34 @@ def _write_sorted(spool: Spool, folder: Path) -> int:
     """Write the tile's arrays, one band at a time. Return the number of voxels."""
     point_count = 0
     voxel_count = 0
-
-    def in_voxel_order(records: np.ndarray) -> np.ndarray:
-        return records.take(voxel_order(records["points"], spool.voxel_size))
-
-    for records in in_threads(in_voxel_order, spool.in_bands(), max_threads=2, backlog=1):
-        for name in records.dtype.names or ():
-            append_to(folder / name, records[name])
-        voxel_count += _index(folder, records["points"], spool.voxel_size, point_count, voxel_count)
-        point_count += len(records)
+    sort = partial(_sorted_arrays, voxel_size=spool.voxel_size)
+    for arrays in in_threads(sort, spool.in_bands(), max_threads=2, backlog=1):
+        arrays["voxel_starts"] += point_count
+        arrays["cell_starts"] += voxel_count
+        for name, values in arrays.items():
+            append_to(folder / name, values)
+        point_count += len(arrays["points"])
+        voxel_count += len(arrays["voxel_starts"])
     append_to(folder / "voxel_starts", np.int64(point_count))
     append_to(folder / "cell_starts", np.int64(voxel_count))
     return voxel_count
 
 
+def _sorted_arrays(records: np.ndarray, voxel_size: float) -> dict[str, np.ndarray]:
+    """One band's part of each of the tile's arrays."""
+    records = records.take(voxel_order(records["points"], voxel_size))
+    arrays = {}
+    for name in records.dtype.names or ():
+        arrays[name] = np.ascontiguousarray(records[name])
+    return arrays | _index(arrays["points"], voxel_size)
+
+
 def voxel_order(points: np.ndarray, voxel_size: float) -> np.ndarray:
     """Sort by one key of 63 bits, which is several times faster than by each of its parts."""
     keys = _voxel_keys(points[:, :2], voxel_size)
-    heights, height_ranks = np.unique(points[:, 2], return_inverse=True)
-    keys *= len(heights)
+    levels = np.floor(points[:, 2] / voxel_size * _LEVELS)
+    height_ranks = _ranks(levels.astype(np.int64))
+    keys *= height_ranks.max() + 1
     keys += height_ranks
 
     # Fill the spare bits with a hash, or the file's order would choose among equal heights.
@@ -203,31 +216,40 @@ def voxel_order(points: np.ndarray, voxel_size: float) -> np.ndarray:
 
 def _voxel_keys(xy: np.ndarray, voxel_size: float) -> np.ndarray:
     """Small numbers that sort columns of voxels by their cell, and row by row within the cell."""
-    cells, within = np.divmod(voxel_of(xy, voxel_size), VOXELS_A_CELL)
-    columns, rows = cells.T
-    _, cell_ranks = np.unique(key_of(columns, rows), return_inverse=True)
-    x, y = within.T
+    x = voxel_of(xy[:, 0], voxel_size)
+    y = voxel_of(xy[:, 1], voxel_size)
+    columns = x // VOXELS_A_CELL
+    rows = y // VOXELS_A_CELL
+    x -= columns * VOXELS_A_CELL
+    y -= rows * VOXELS_A_CELL
+    cell_ranks = _ranks(rows * (np.ptp(columns) + 1) + columns)
     row_ranks = cell_ranks * VOXELS_A_CELL + y
     return row_ranks * VOXELS_A_CELL + x
 
 
-def _index(
-    folder: Path, points: np.ndarray, voxel_size: float, points_before: int, voxels_before: int
-) -> int:
-    """Append the index of one band's sorted points. Return the number of its voxels."""
-    voxel_starts = run_starts(voxel_of(points, voxel_size))
-    keys = cell_keys(points[voxel_starts], voxel_size)
-    cell_starts = run_starts(keys[:, None])
-    append_to(folder / "voxel_starts", voxel_starts + points_before)
-    append_to(folder / "cell_starts", cell_starts + voxels_before)
-    append_to(folder / "cell_keys", keys[cell_starts])
+def _ranks(numbers: np.ndarray) -> np.ndarray:
+    """Small numbers from 0 in the same order. Only those that lie far apart need sorting."""
+    if np.ptp(numbers) < _MOST_RANKS:
+        return numbers - numbers.min()
+    _, ranks = np.unique(numbers, return_inverse=True)
+    return ranks
 
+
+def _index(points: np.ndarray, voxel_size: float) -> dict[str, np.ndarray]:
+    """The voxels and cells of one band's sorted points."""
+    voxel_starts = run_starts(voxel_of(points, voxel_size))
+    keys = cell_keys(points.take(voxel_starts, 0), voxel_size)
+    cell_starts = run_starts(keys[:, None])
     z = points[:, 2]
     lows = np.minimum.reduceat(z[voxel_starts], cell_starts)
     highs = np.maximum.reduceat(z, voxel_starts[cell_starts])
-    append_to(folder / "cell_lows", lows.astype(np.float32))
-    append_to(folder / "cell_highs", highs.astype(np.float32))
-    return len(voxel_starts)
+    return {
+        "voxel_starts": voxel_starts,
+        "cell_starts": cell_starts,
+        "cell_keys": keys[cell_starts],
+        "cell_lows": lows.astype(np.float32),
+        "cell_highs": highs.astype(np.float32),
+    }
 
 
 def _lift_lows_over_noise(tile: Tile) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from scipy.spatial import KDTree
 
 from point2vec.model.manifest import Manifest
 from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.scenes.codes import GROUND
+from point2vec.scenes.threads import in_threads
 from point2vec.scenes.tile import Tile, run_starts, voxel_of
 from point2vec.utils.errors import require, warn
 
@@ -56,18 +56,21 @@ def split_vegetation(
     if not open_codes:
         return
     code_by_storey = np.array([min(open_codes, key=lambda x: abs(x - code)) for code in _CODES])
-    for piece in tile.pieces():
+
+    def split(piece: slice) -> None:
         is_plant = (codes[piece] >= _CODES[0]) & (codes[piece] <= _CODES[-1])
         plants = piece.start + np.flatnonzero(is_plant & is_changed[piece])
         if not len(plants):
-            continue
+            return
         ground = _ground_around(tile, codes, piece)
         if not len(ground):
             warn(f"{tile.name}: has vegetation far from any ground, which is not split by height.")
-            continue
+            return
         heights = _heights_above(ground, tile.points_at(plants), tile.voxel_size)
         storeys = np.searchsorted(borders, heights, side="right")
         codes[plants] = code_by_storey[storeys]
+
+    list(in_threads(split, tile.pieces(), max_threads=2))
 
 
 def _ground_around(tile: Tile, codes: np.ndarray, piece: slice) -> np.ndarray:
@@ -100,7 +103,7 @@ def _heights_above(ground: np.ndarray, points: np.ndarray, voxel_size: float) ->
     tree = KDTree(ground[:, :2], balanced_tree=False, compact_nodes=False)
     count = min(_NEAREST, len(ground))
     ranks = range(1, count + 1)
-    _, nearest = tree.query(places, ranks, workers=torch.get_num_threads())
+    _, nearest = tree.query(places, ranks)
     levels, slopes = _planes(ground[nearest], places, voxel_size)
 
     counts = np.diff(column_starts, append=len(points))

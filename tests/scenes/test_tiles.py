@@ -157,7 +157,7 @@ def blended(tile, count, answer):
         return [(crop, partial(answer, crop)) for crop in cut]
 
     with blending.Averages(tile.point_count, 1) as averages:
-        blending.blend(cover(tile, count), look, averages, "tile", 3)
+        blending.blend(cover(tile, count), look, averages.add, "tile", 3)
         return np.concatenate([values[:, 0] for _, values in averages.runs()])
 
 

@@ -238,11 +238,13 @@ class NeighbourMaximum(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, neighbours: Tensor) -> Tensor:
         rows, channels = values.shape
         maxima = values.new_empty(values.shape)
-        winners = torch.empty_like(maxima, dtype=torch.int32)
-        arrays = _array(values), _array(neighbours), maxima.numpy(), winners.numpy()
+        winners = None
+        if values.requires_grad:
+            winners = np.empty(values.shape, np.int32)
+            ctx.save_for_backward(torch.from_numpy(winners))
+        arrays = _array(values), _array(neighbours), maxima.numpy(), winners
         comparisons = neighbours.shape[1] * channels
         run_in_parts(_neighbour_maxima, arrays, items=rows, distances_each=comparisons // 4)
-        ctx.save_for_backward(winners)
         return maxima
 
     @staticmethod
@@ -258,18 +260,21 @@ def _neighbour_maxima(
     values: np.ndarray,
     neighbours: np.ndarray,
     maxima: np.ndarray,
-    winners: np.ndarray,
+    winners: np.ndarray | None,
     first: int,
     stop: int,
 ) -> None:
-    """Each pass takes four neighbours, a to d. With one, the channels' loop does not vectorise."""
+    """Each pass takes four neighbours, a to d. With one, the channels' loop does not vectorise.
+
+    Without `winners`, the compiler drops all the work on them.
+    """
     last = neighbours.shape[1] - 1
     for row in range(first, stop):
         row_maxima = maxima[row]
-        row_winners = winners[row]
         row_neighbours = neighbours[row]
         row_maxima[:] = -np.inf
-        row_winners[:] = row
+        if winners is not None:
+            winners[row] = row
         for column in range(0, last + 1, 4):
             # A short final pass repeats the last neighbour.
             a = row_neighbours[column]
@@ -282,13 +287,14 @@ def _neighbour_maxima(
             values_d = values[d]
             for channel in range(len(row_maxima)):
                 best = row_maxima[channel]
-                winner = row_winners[channel]
+                winner = np.int32(0) if winners is None else winners[row, channel]
                 best, winner = _larger(best, winner, values_a[channel], a)
                 best, winner = _larger(best, winner, values_b[channel], b)
                 best, winner = _larger(best, winner, values_c[channel], c)
                 best, winner = _larger(best, winner, values_d[channel], d)
                 row_maxima[channel] = best
-                row_winners[channel] = winner
+                if winners is not None:
+                    winners[row, channel] = winner
 
 
 @subroutine

@@ -20,6 +20,7 @@ QUERIES_AT_ONCE = 16_384
 _ROW_MULTIPLE = 512  # oneDNN builds and keeps a kernel for each new number of rows
 _FEWEST_VALUES = 2**20  # below this, a GELU's memory is not worth the time to compute it again
 _LEAST_WORK = 2**22  # multiply-adds; below this, setting oneDNN up costs more than it saves
+_FEWEST_COLUMNS = 16  # of a product, below which MKL takes as long as for three times as many
 _HOOKS = "forward", "forward_pre", "backward", "backward_pre"
 _NORMS = nn.BatchNorm1d, nn.SyncBatchNorm, UnwaitingSyncBatchNorm, nn.LayerNorm
 _ALL_BUT_CUDNN = [
@@ -133,6 +134,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product = F.linear(x, weight)
         return product.add_(bias)  # faster than MKL adding to a copy of the bias
     return F.linear(x, weight, bias)
+
+
+class NarrowLinear(Linear):
+    """For many rows and few outputs, such as the logits of points."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training or not is_eager_cpu(x) or self.out_features >= _FEWEST_COLUMNS:
+            return super().forward(x)
+        return torch.addmm(self.bias[:, None], self.weight, x.T).T
 
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
