@@ -71,11 +71,21 @@ class Adaptation(nn.Module):
         self.register_buffer("first_classes", torch.zeros(sample, dtype=torch.int32))
 
     def forward(
-        self, logits: Tensor, points: Tensor, ground: Ground, queries: Tensor, anchors: Tensor
+        self,
+        logits: Tensor,
+        shift: Tensor,
+        points: Tensor,
+        ground: Ground,
+        queries: Tensor,
+        anchors: Tensor,
     ) -> Tensor:
-        """The loss of the student's logits (B, Q, classes). The rest is the teacher's input."""
+        """The loss of the student's logits (B, Q, classes), given the teacher's input.
+
+        The crops are real, so the head's `shift` applies to both, as it does in prediction.
+        """
+        logits = logits + shift
         teacher_logits = self.head(self.encoder.average, points, ground, queries, anchors)
-        teacher_logits = teacher_logits.float().flatten(0, 1)
+        teacher_logits = teacher_logits.float().flatten(0, 1) + shift
         sharpened = teacher_logits / self.config.temperature
         targets = sharpened.softmax(-1)
         losses = F.cross_entropy(logits.flatten(0, 1), targets, reduction="none")

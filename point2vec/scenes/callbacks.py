@@ -1,5 +1,6 @@
 """Callbacks that run a model of scenes on a sample of its training tiles, labelled or not."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from point2vec.scenes.batches import CropBatches
 from point2vec.scenes.codes import is_noise
 from point2vec.scenes.crops import cut
 from point2vec.scenes.predict import SceneRunner
+from point2vec.scenes.simulated import SimulatedBatches
+from point2vec.scenes.simulator import REAL_ODDS
 from point2vec.train.callbacks import is_last_step
 from point2vec.train.logging import is_validating_in_fit
 from point2vec.train.step_callbacks import evaluating
@@ -53,6 +56,17 @@ def _logits_of_sample(trainer: Trainer, task: Any) -> Tensor:
             (classify,) = runner.logits(tile, [crop])
             logits.append(classify(queries))
     return torch.cat(logits).float()
+
+
+class CorrectSimulatedShares(Callback):
+    """Sets the head's `shift`, if the labels come from simulated scans."""
+
+    def on_train_start(self, trainer: Trainer, task: Any) -> None:
+        if not isinstance(_batches(trainer), SimulatedBatches):
+            return
+        for label, codes in enumerate(task.manifest.parts):
+            odds = max(REAL_ODDS.get(code, 1.0) for code in codes)
+            task.head.shift[label] = math.log(odds)
 
 
 class RequireSameMeaning(Callback):

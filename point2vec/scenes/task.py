@@ -23,7 +23,13 @@ from point2vec.nn.scene_head import FREE_HEAD_SETTINGS, SceneHead, SceneHeadConf
 from point2vec.objectives.teacher import Teacher, TeacherConfig
 from point2vec.scenes.adaptation import Adaptation, AdaptConfig, require_simulated
 from point2vec.scenes.batches import WholeTiles
-from point2vec.scenes.callbacks import SAMPLE, EstimateClassShares, RequireSameMeaning, ShowChanges
+from point2vec.scenes.callbacks import (
+    SAMPLE,
+    CorrectSimulatedShares,
+    EstimateClassShares,
+    RequireSameMeaning,
+    ShowChanges,
+)
 from point2vec.scenes.codes import GROUND, Keeping, is_noise, to_classes
 from point2vec.scenes.footprints import keys_of
 from point2vec.scenes.predict import SceneRunner
@@ -122,7 +128,7 @@ class SegmentScenes(FineTune[Confusion]):
         augmented = self.augment(points[for_student])
         logits = self.training_forward(self, *_inputs(batch, for_student, augmented))
         teacher_inputs = _inputs(batch, for_teacher, points[for_teacher])
-        teacher_loss = adaptation(logits[third:], *teacher_inputs)
+        teacher_loss = adaptation(logits[third:], self.head.shift, *teacher_inputs)
         loss = self._loss_on_labels(logits[:third], batch.queries.labels[:third]) + teacher_loss
         self.log_means(train_loss=loss, teacher_loss=teacher_loss)
         return loss
@@ -234,6 +240,7 @@ class SegmentScenes(FineTune[Confusion]):
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = super().configure_callbacks()
+        callbacks.append(CorrectSimulatedShares())
         if self.config.adapt.weight:
             callbacks += [RequireSameMeaning(), ShowChanges()]
         elif self.config.estimate_shares is not False:
