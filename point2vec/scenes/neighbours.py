@@ -83,18 +83,22 @@ class Survey:
     def _neighbours(self, tile: Path) -> list[Path]:
         if tile not in self._headers:
             return []
-        low, high = self._headers[tile].box
-        lows, highs = self._boxes.transpose(1, 0, 2)
-        overlaps = np.minimum(high, highs) - np.maximum(low, lows)  # negative across a gap
+        header = self._headers[tile]
+        overlaps = _overlaps(header.box, self._boxes)
         is_near = (overlaps > -self._margin).all(1)
-        shared_areas = overlaps[:, :2].clip(0).prod(1)
-        areas = (highs - lows)[:, :2].prod(1)
-        smaller_areas = np.minimum(areas, (high - low)[:2].prod())
+        shared_areas = _area(overlaps.clip(0))
+        areas = _area(np.ptp(self._boxes, axis=1))
+        own_area = _area(np.ptp(header.box, axis=0))
+        smaller_areas = areas.clip(max=own_area)
         is_beside = shared_areas <= _MOST_OVERLAP * smaller_areas
-        paths = [self._paths[index] for index in np.flatnonzero(is_near & is_beside)]
-        # Where two headers of one survey disagree, one is false, and its heights would mislead.
-        unit = self._headers[tile].unit
-        return [path for path in paths if path != tile and self._headers[path].unit == unit]
+        neighbours = []
+        for index in np.flatnonzero(is_near & is_beside):
+            path = self._paths[index]
+            # Where two headers of one survey disagree, one is false, and its heights would mislead.
+            has_same_unit = self._headers[path].unit == header.unit
+            if has_same_unit and path != tile:
+                neighbours.append(path)
+        return neighbours
 
     def _rim_of(self, path: Path) -> list[Cloud]:
         if path in self._unreadable:
@@ -123,8 +127,7 @@ class Survey:
         overlaps = [0.0]
         for other in self._neighbours(path):
             other_box = self._headers[other].box[:, :2]
-            sides = np.minimum(box[1], other_box[1]) - np.maximum(box[0], other_box[0])
-            overlaps.append(sides.min())
+            overlaps.append(_overlaps(box, other_box).min())
         depth = self._margin + max(overlaps)
         channel_names = self._preprocessing.channel_names
         for piece in pieces_of(path, self._preprocessing, self._options, self._hidden):
@@ -151,6 +154,18 @@ def _header_of(path: Path, options: ReadOptions) -> _Header:
     in_metres, unit = to_metres(Geometry(corners, units=blocks.units), options.unit)
     facts = path.stat().st_size, blocks.count, corners.tolist()
     return _Header(in_metres.vertices, unit, hashlib.sha256(str(facts).encode()).hexdigest()[:16])
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The sides (..., D) that a box (2, D) shares with others (..., 2, D). A gap is negative."""
+    low, high = box
+    shared_low = np.maximum(low, others[..., 0, :])
+    shared_high = np.minimum(high, others[..., 1, :])
+    return shared_high - shared_low
+
+
+def _area(sides: np.ndarray) -> np.ndarray:
+    return sides[..., 0] * sides[..., 1]
 
 
 def _outside(box: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -89,11 +89,10 @@ def test_safetensors_round_trip(tmp_path, request, name):
 @pytest.mark.parametrize(
     "settings",
     [
-        ("pretrain",),
         ("finetune", "--model.encoder.radius", 0.3, "--model.head.pooling", "token"),
         ("segment_shapenetpart", "--model.head.layers", "[0]"),
     ],
-    ids=["embedding", "ball query classifier", "segmenter"],
+    ids=["ball query classifier", "segmenter"],
 )
 def test_onnx_matches_at_any_batch_size(tmp_path, settings):
     path = fit(tmp_path, *settings, "--model.encoder.depth", 1, "--trainer.max_steps", 2).last

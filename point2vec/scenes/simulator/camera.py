@@ -86,9 +86,14 @@ def _draw_pixels(land: Land, skin: np.ndarray, count: int) -> np.ndarray:
     """Places (count, 2) in pixels, which lie evenly on the map, or evenly on the skin."""
     areas = np.ones(skin.shape)
     if land.chance(0.5):
-        slopes = np.hypot(*np.gradient(skin, _PIXEL))
-        areas = np.hypot(1, slopes.clip(max=4))
+        gradients = np.gradient(skin, _PIXEL)
+        slopes = np.hypot(*gradients).clip(max=4)
+        areas = np.hypot(1, slopes)
     totals = areas.cumsum()
-    draws = (np.arange(count) + land.random.random(count)) * totals[-1] / count
-    pixels = np.column_stack(np.unravel_index(totals.searchsorted(draws), skin.shape))
-    return pixels + land.random.uniform(-0.5, 0.5, pixels.shape)
+    strata = np.arange(count) + land.random.random(count)
+    draws = strata * totals[-1] / count
+    numbers = totals.searchsorted(draws)
+    rows, columns = np.unravel_index(numbers, skin.shape)
+    pixels = np.column_stack([rows, columns])
+    within_pixels = land.random.uniform(-0.5, 0.5, pixels.shape)
+    return pixels + within_pixels

@@ -161,9 +161,10 @@ def _static(land: Land, echoes: np.ndarray) -> np.ndarray:
     """False echoes anywhere along the slanted pulses, and so also beside the scan."""
     noise = _some_of(land, echoes, 1e-3, 2.5e-2)
     reach = land.log_uniform(20, 120)
-    rises = land.random.uniform(-reach, reach, (len(noise), 1))
+    rises = land.random.uniform(-reach, reach, len(noise))
     lean = land.random.uniform(-0.35, 0.35, 2)
-    noise[:, :3] += rises * [*lean, 1]
+    direction = np.append(lean, 1)
+    noise[:, :3] += np.outer(rises, direction)
     x, y, z = noise[:, :3].T
     heights = z - land.height_at(x, y)
     is_off_ground = (heights < -1) | (heights > 3)

@@ -54,20 +54,33 @@ def _on_towers(land: Land) -> list[Solid]:
 def _mast(land: Land, height: float, waist: float) -> list[Beam]:
     """Four legs with crossed braces, or at times one tube."""
     if land.chance(0.15):
-        offsets = 0.4 * waist * _CORNERS[:4]
-        return [(np.r_[offset, -3], np.r_[offset / 2, height]) for offset in offsets]
+        return _tube(height, waist)
     foot = height * land.uniform(0.05, 0.12)
-    levels = np.linspace(-0.05, 1, land.random.integers(6, 12)) * height
-    half_widths = np.interp(levels / height, [0, 0.6, 0.9, 1], [foot, 1.3 * waist, waist, 0.2])
+    ring_count = land.random.integers(6, 12)
+    fractions = np.linspace(-0.05, 1, ring_count)
+    outline = foot, 1.3 * waist, waist, 0.2
+    half_widths = np.interp(fractions, [0, 0.6, 0.9, 1], outline)
     rings = []
-    for half_width, level in zip(half_widths, levels, strict=True):
-        rings.append(np.c_[half_width * _CORNERS, np.full(5, level)])
+    for half_width, fraction in zip(half_widths, fractions, strict=True):
+        corners = half_width * _CORNERS
+        levels = np.full(len(corners), fraction * height)
+        rings.append(np.c_[corners, levels])
     beams = []
     for lower, upper in pairwise(rings):
         for corner in range(4):
-            beams.append((lower[corner], upper[corner]))
-            beams.append((lower[corner], upper[corner + 1]))
-            beams.append((lower[corner + 1], upper[corner]))
+            leg = lower[corner], upper[corner]
+            rising_brace = lower[corner], upper[corner + 1]
+            falling_brace = lower[corner + 1], upper[corner]
+            beams += [leg, rising_brace, falling_brace]
+    return beams
+
+
+def _tube(height: float, waist: float) -> list[Beam]:
+    beams = []
+    for offset in 0.4 * waist * _CORNERS[:4]:
+        bottom = np.r_[offset, -3]
+        top = np.r_[offset / 2, height]
+        beams.append((bottom, top))
     return beams
 
 

@@ -95,18 +95,30 @@ def _bridge(land: Land, road: Road, stations: np.ndarray, profile: np.ndarray) -
     rail_height = land.uniform(0.2, 1.3)
     rail_opacity = land.log_uniform(0.1, 1)
     traffic = land.log_uniform(0.01, 0.5) if road.half_width > 2.5 else 0
-    joints = [*range(0, len(stations) - 1, _SEGMENT), len(stations) - 1]
+    end = len(stations) - 1
+    joints = [*range(0, end, _SEGMENT), end]
     solids = []
     for first, last in pairwise(joints):
-        length = (stations[last] - stations[first]) / 2
-        x, y = step_along(road.x, road.y, road.angle, stations[first] + length)
-        top = (profile[first] + profile[last]) / 2
-        grade = (profile[last] - profile[first]) / (2 * length)
-        bottom = top - thickness
-        deck = Solid(x, y, road.angle, length, road.half_width, bottom, top, BRIDGE, grade=grade)
-        rail = deck._replace(width=rail_width, top=top + rail_height, opacity=rail_opacity)
-        solids += [deck, rail.moved(0, deck.width), rail.moved(0, -deck.width)]
+        segment = [first, last]
+        deck = _deck(road, stations[segment], profile[segment], thickness)
+        rail_top = deck.top + rail_height
+        rail = deck._replace(width=rail_width, top=rail_top, opacity=rail_opacity)
+        solids.append(deck)
+        for side in (1, -1):
+            solids.append(rail.moved(0, side * deck.width))
         if land.chance(traffic):
-            lane = deck.moved(0, land.uniform(-0.6, 0.6) * deck.width)
-            solids += car_at(land, lane)
+            offset = land.uniform(-0.6, 0.6) * deck.width
+            solids += car_at(land, deck.moved(0, offset))
     return solids
+
+
+def _deck(road: Road, stations: np.ndarray, heights: np.ndarray, thickness: float) -> Solid:
+    """A straight piece between two stations."""
+    start, end = stations
+    start_height, end_height = heights
+    length = end - start
+    x, y = step_along(road.x, road.y, road.angle, start + length / 2)
+    top = heights.mean()
+    bottom = top - thickness
+    grade = (end_height - start_height) / length
+    return Solid(x, y, road.angle, length / 2, road.half_width, bottom, top, BRIDGE, grade=grade)

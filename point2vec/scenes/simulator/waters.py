@@ -44,14 +44,17 @@ def _silt_up(land: Land) -> None:
 def _dig_lakes(land: Land) -> None:
     """Ponds, gravel pits or a harbour."""
     length = land.log_uniform(20, 120)
-    field = land.noise(length) + land.noise(8) * land.log_uniform(0.01, 0.15)
-    shore = np.quantile(field, land.log_uniform(0.02, 0.45))
+    field = land.noise(length)
+    field += land.noise(8) * land.log_uniform(0.01, 0.15)
+    wet_fraction = land.log_uniform(0.02, 0.45)
+    shore = np.quantile(field, wet_fraction)
     outside = (field - shore) * length / 2
     if land.chance(0.25):
         x, y = land.random.uniform(0, land.side, 2)
         half_length = land.log_uniform(6, 120)
         half_width = land.log_uniform(5, 50)
-        outside = land.patch(x, y, land.angle).outside(half_length, half_width)
+        basin = land.patch(x, y, land.angle)
+        outside = basin.outside(half_length, half_width)
     heights = land.heights[outside < 0]
     if len(heights) and np.ptp(heights) < _DEEPEST_PIT:
         level = heights.min() - land.log_uniform(0.3, 3)

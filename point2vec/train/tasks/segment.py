@@ -90,12 +90,17 @@ class Segment(FineTune[ShapeScore]):
     def _logits_of_every_point(self, batch: Batch) -> Iterable[Tensor]:
         """Also of the points that the encoder's sample leaves out."""
         preprocessing = self.preprocessing
-        points, frame = preprocessing.sample(batch.inputs(preprocessing))
-        for row, category in enumerate(self._categories(batch).tolist()):
-            queries = torch.from_numpy(batch.whole[row].points).to(self.device)
-            queries = (queries - frame.centre[row]) / frame.radius[row]
+        inputs = batch.inputs(preprocessing)
+        samples, frame = preprocessing.sample(inputs)
+        categories = self._categories(batch).tolist()
+        for row, category in enumerate(categories):
+            cloud = batch.whole[row]
+            queries = torch.from_numpy(cloud.points).to(self.device)
+            queries = queries - frame.centre[row]
+            queries = queries / frame.radius[row]
+            sample = samples[row, None]
             classify = partial(self.head.logits_of, self.encoder, category)
-            yield preprocessing.over_poses(classify, points[row, None], queries)
+            yield preprocessing.over_poses(classify, sample, queries)
 
     @property
     def collate(self) -> Callable[[Iterable[Any]], Batch]:
@@ -161,7 +166,9 @@ class Segment(FineTune[ShapeScore]):
         categories = np.array([result.category for result in self.results])
         ious = np.array([result.iou for result in self.results])
         rows: list[tuple[object, ...]] = [("category", "shapes", "miou")]
-        for category, iou in metrics.class_means(ious, categories).items():
-            shapes = (categories == category).sum()
-            rows.append((self.manifest.class_names[category], shapes, iou))
+        mean_ious = metrics.class_means(ious, categories)
+        for category, iou in mean_ious.items():
+            name = self.manifest.class_names[category]
+            shape_count = np.sum(categories == category)
+            rows.append((name, shape_count, iou))
         write_csv(folder / "per_class.csv", rows)
