@@ -50,6 +50,7 @@ _HEADS: dict[str, Any] = {
     "segment_scenes": SceneHeadConfig,
 }
 _HEAD_SETTINGS_OF_FORMAT_5 = "far_view", "vegetation_heights"
+_SCENE_HEAD_OF_FORMAT_4 = {"width", "neighbours", "depth", "dropout", "wide_view"}
 _BAD_JSON_ERRORS = ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError
 
 
@@ -231,12 +232,22 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
         # A head may have been trained on LAS files that lay on their side.
         preprocessing["las_is_z_up"] = stored["task"] == "pretrain"
     stored.pop("model.fix_estimated_stepping_batches", None)  # it never had an effect
+    _upgrade_starting_model(stored)
     if RUN_KEY in stored:
         _upgrade_run(stored)
     if SETTINGS_KEY in stored:
         settings = json.loads(stored[SETTINGS_KEY])
         stored[SETTINGS_KEY] = json.dumps(upgrade(settings))
     return stored
+
+
+def _upgrade_starting_model(settings: dict[str, Any]) -> None:
+    """Settings that were saved in format 4 fit the airborne model of that time, and no other."""
+    start = "model.pretrained_ckpt_path"
+    head = "model.head."
+    head_keys = {key.removeprefix(head) for key in settings if key.startswith(head)}
+    if settings.get(start) == "point2vec-airborne" and head_keys == _SCENE_HEAD_OF_FORMAT_4:
+        settings[start] = "point2vec-airborne-0.3"
 
 
 def _upgrade_run(checkpoint: dict[str, Any]) -> None:

@@ -86,7 +86,7 @@ class SceneHead(nn.Module):
     """
 
     labels_seen: Tensor  # (classes,): how many labels of each class training has used
-    shift: Tensor  # (classes,): added to the logits of real scans; see scenes/callbacks.py
+    shift: Tensor  # (classes,): added to the logits in prediction; see scenes/callbacks.py
 
     def __init__(
         self, config: SceneHeadConfig, dim: int, columns: int, classes: int, voxel: float
@@ -222,10 +222,9 @@ def fitted_weights(
     rows = [old_label_by_code.get(codes[0], fallback) for codes in new_classes or ()]
 
     fitted = dict(weights)
-    for name in ("head.decide.3.weight", "head.decide.3.bias"):
+    for name in ("head.decide.3.weight", "head.decide.3.bias", "head.shift"):
         fitted[name] = weights[name][rows]
-    for name in ("head.labels_seen", "head.shift"):
-        fitted[name] = torch.zeros(len(rows))
+    fitted["head.labels_seen"] = torch.zeros(len(rows))
     for name in ("head.embed.0.weight", "head.from_point.weight"):
         channel_weights, other_weights = weights[name].tensor_split([old_columns], dim=1)
         channel_weights = F.pad(channel_weights, (0, new_columns - old_columns))
@@ -336,6 +335,6 @@ def local_shape(positions: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor, 
 
 def squash(voxels: Tensor) -> Tensor:
     """A signed logarithm, on which 0.1 and 0.2 voxels are about as far apart as 10 and 20."""
-    magnitude = voxels.detach().abs()  # measures of the input have no gradient
-    magnitude.mul_(10).add_(1).log_().clamp_max_(8)
-    return magnitude.copysign_(voxels).div_(2)
+    magnitude = voxels.abs().mul_(10).add_(1)
+    magnitude.log_().clamp_max_(8)
+    return magnitude.copysign_(voxels) / 2

@@ -136,14 +136,18 @@ class ShowChanges(Callback):
 
     def on_train_start(self, trainer: Trainer, task: Any) -> None:
         if trainer.global_step == 0:
-            classes = _logits_of_sample(trainer, task).argmax(1)
-            task.adaptation.first_classes.copy_(classes)
+            task.adaptation.first_classes.copy_(_classes_of_sample(trainer, task))
 
     def on_train_batch_end(self, trainer: Trainer, task: Any, *_: Any) -> None:
         if is_last_step(trainer, task) and trainer.is_global_zero:
             before = task.adaptation.first_classes.long()
-            after = _logits_of_sample(trainer, task).argmax(1)
+            after = _classes_of_sample(trainer, task)
             _print_changes(before.cpu().numpy(), after.cpu().numpy(), task.manifest.class_names)
+
+
+def _classes_of_sample(trainer: Trainer, task: Any) -> Tensor:
+    logits = _logits_of_sample(trainer, task) + task.head.shift
+    return logits.argmax(1)
 
 
 def _print_changes(before: np.ndarray, after: np.ndarray, names: Sequence[str]) -> None:

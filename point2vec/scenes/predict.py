@@ -187,14 +187,15 @@ class SceneRunner:
         def classify(points: Tensor, anchors: Tensor) -> Tensor:
             return finish(head.classify(described, points, anchors))
 
-        def classify_queries(index: int, queries: Queries) -> Tensor:
+        # A closure over the tile would keep its files mapped after an error.
+        def classify_queries(tile: Tile, index: int, queries: Queries) -> Tensor:
             crop = crops[index]
             first_row = index * len(crop.input_rows)
             anchors = torch.from_numpy(queries.anchors + first_row)
             points = self._inputs(tile, crop, queries.rows)
             return in_pieces(classify, points, anchors.to(self._device))
 
-        return [partial(classify_queries, index) for index in range(len(crops))]
+        return [partial(classify_queries, tile, index) for index in range(len(crops))]
 
     def _grounds(self, tile: Tile, crops: list[Crop], sight: Sight) -> Ground:
         grounds = [ground_of(tile, crop, sight) for crop in crops]

@@ -230,6 +230,8 @@ class SegmentScenes(FineTune[Confusion]):
             pretrained.weights, stored.parts, self.manifest.parts, stored_columns, columns
         )
         replace(pretrained, weights=weights).load_into(self.head, "head")
+        if self.adaptation is None:  # the new labels have shares of their own
+            self.head.shift.zero_()
 
     def training_split(self, splits: Splits[Any]) -> Split:
         tiles = replace(splits.train, sight=self.config.head.sight)
@@ -240,10 +242,10 @@ class SegmentScenes(FineTune[Confusion]):
 
     def configure_callbacks(self) -> list[Callback]:
         callbacks = super().configure_callbacks()
-        callbacks.append(CorrectSimulatedShares())
         if self.config.adapt.weight:
-            callbacks += [RequireSameMeaning(), ShowChanges()]
-        elif self.config.estimate_shares is not False:
+            return [*callbacks, RequireSameMeaning(), ShowChanges()]
+        callbacks.append(CorrectSimulatedShares())
+        if self.config.estimate_shares is not False:
             callbacks.append(EstimateClassShares(always=bool(self.config.estimate_shares)))
         return callbacks
 

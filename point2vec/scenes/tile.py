@@ -16,7 +16,8 @@ import numpy as np
 from point2vec.cloud import Attributes
 
 DESCRIPTION = "tile.json"
-# One file each. Points are sorted by cell, then by voxel, and within a voxel from the lowest up.
+# One file each. Points are sorted by cell, then by voxel, and within a voxel from the lowest up,
+# to a fraction of a millimetre.
 POINT_ARRAYS: dict[str, Any] = {
     "points": np.dtype((np.float64, 3)),  # metres, z up
     "codes": np.dtype(np.int32),  # the file's classes

@@ -197,7 +197,7 @@ def test_the_shipped_weights_never_change():
         "point2vec-base": "2b8e8c8a8160d7e99d1b6e3f",
         "point2vec-small": "59eafaaff48465b31ef8d74f",
         "point2vec-robust": "7532774c8a7348bfd68e6ee5",
-        "point2vec-airborne": "c952af4f3ce53a20f3d47efe",
+        "point2vec-airborne-0.3": "c952af4f3ce53a20f3d47efe",
     }
 
 
@@ -235,6 +235,16 @@ def test_a_stored_adaptation_gives_its_codes_and_resumes(workdir, capsys):
     scenes.write(Path("tiles/a.laz"), scan)
     cli("fit", "--ckpt_path", path, "--trainer.max_steps", 3)
     assert "changed class" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("small_scans")
+def test_a_stored_config_starts_from_the_airborne_model_of_its_time(workdir):
+    scenes.write(Path("tiles/a.laz"), scenes.scene(3, 30, 2))
+    flags = "--model.optimizer.lr", 0, "--model.optimizer.min_lr", 0, "--trainer.max_steps", 1
+    cli("fit", "-c", HERE / "format_4/from_airborne.yaml", *flags)
+    tuned = point2vec.load("runs").head.embed.state_dict()
+    then = point2vec.load("point2vec-airborne-0.3").head.embed.state_dict()
+    torch.testing.assert_close(tuned, then, rtol=0, atol=0)
 
 
 def test_a_stored_probe_of_chosen_layers_gives_its_outputs():

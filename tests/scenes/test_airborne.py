@@ -11,6 +11,7 @@ import torch
 import point2vec
 from point2vec import Cloud, Point2VecWarning
 from point2vec.model.loading import shipped_models
+from point2vec.nn.scene_head import squash
 from point2vec.scenes.covering import cover
 from point2vec.scenes.crops import SQUARE, cut
 from point2vec.scenes.ground import ground_of
@@ -78,6 +79,13 @@ def test_the_far_view_finds_the_ground_beside_a_wider_hall_and_tells_a_roof_from
     assert bush[:, thickness].median() > 0.3
 
 
+def test_squashing_has_the_gradient_of_its_formula():
+    voxels = torch.tensor([-30, -0.2, 0.1, 4, 1e4], requires_grad=True)
+    squash(voxels).sum().backward()
+    slopes = 5 / (10 * voxels.detach().abs() + 1)
+    torch.testing.assert_close(voxels.grad, slopes * (voxels < 1e3))
+
+
 def test_the_shipped_model_is_small_and_is_that_of_its_recipe(airborne):
     assert shipped_models()["point2vec-airborne"].stat().st_size < 8e6
     recipe = point2vec.SegmentScenes.from_config("pretrain_airborne").manifest
@@ -122,6 +130,9 @@ def test_it_classifies_a_real_tile(airborne, eval_data):
 def test_training_on_simulated_scans_repeats(workdir, capsys):
     runs = [fit(name, "pretrain_airborne", "--trainer.max_steps", 3) for name in "ab"]
     assert runs[0].column("val_miou") == runs[1].column("val_miou")
+    model = point2vec.load(runs[0].last)
+    odds = dict(zip(model.class_names, model.head.shift.exp().tolist(), strict=True))
+    assert odds == dict.fromkeys(odds, 1) | {"water": pytest.approx(0.15)}
     assert "endless train scans" in capsys.readouterr().out
     flags = "-c", "pretrain_airborne", "--data.channels", "[color]"
     assert "only channel" in refused(capsys, "fit", *flags)
@@ -138,6 +149,7 @@ def test_adapting_reads_no_labels_and_shows_what_changed(airborne, village, work
         run = fit(f"run_{name}", "adapt_scenes", *flags)
         models.append(point2vec.load(run.last).state_dict())
     torch.testing.assert_close(*models, rtol=0, atol=0)
+    assert models[0]["head.shift"].equal(airborne.head.shift)
     assert min(run.column("teacher_loss")) > 0
     assert re.search(r"[1-9][\d,]* \(.*%\) changed class", capsys.readouterr().out)
 

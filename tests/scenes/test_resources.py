@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import point2vec
-from point2vec.scenes import crops
 from point2vec.scenes.blending import Averages
 from point2vec.scenes.predict import SceneRunner
 from tests.support import scenes
@@ -84,8 +83,9 @@ def test_no_file_of_a_tile_is_mapped_when_it_is_deleted(scene_model, workdir, le
     assert left_open == [(0, 0)]
 
 
-def test_nor_after_an_error_in_a_thread(model, left_open, monkeypatch):
-    monkeypatch.setattr(crops, "is_apart", lambda _: 1 / 0)
+@pytest.mark.parametrize("failing", ["scenes.crops.is_apart", "nn.scene_head.SceneHead.classify"])
+def test_nor_after_an_error_in_a_thread(model, left_open, monkeypatch, failing):
+    monkeypatch.setattr(f"point2vec.{failing}", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.segment(scenes.scene())
     assert left_open == [(0, 0)]
