@@ -4,6 +4,7 @@ It imports only the command that is asked for, so that help is instant.
 """
 
 import argparse
+import atexit
 import gc
 import importlib
 import io
@@ -91,6 +92,8 @@ def _never_collected() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+    if "triton" in sys.modules:  # whose bindings print a page about all that was never collected
+        atexit.register(gc.unfreeze)
 
 
 @contextmanager

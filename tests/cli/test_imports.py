@@ -33,3 +33,25 @@ def test_inference_imports_nothing_that_only_training_or_drawing_needs(workdir):
     modules = subprocess.check_output([sys.executable, "-c", SCRIPT, *models], text=True).split()
     assert "point2vec.cli.inspect" in modules
     assert set(SLOW.split()) & set(modules) == set()
+
+
+WITH_GARBAGE = """
+import sys
+from point2vec.cli import _never_collected
+
+class Cycle:
+    def __del__(self, write=sys.stdout.write):
+        write("collected")
+
+with _never_collected():
+    sys.modules[sys.argv[1]] = sys
+    cycle = Cycle()
+    cycle.itself = cycle
+    del cycle
+"""
+
+
+@pytest.mark.parametrize(("module", "printed"), [("triton", "collected"), ("torch", "")])
+def test_imports_are_collected_at_the_exit_only_if_triton_would_report_them(module, printed):
+    command = [sys.executable, "-c", WITH_GARBAGE, module]
+    assert subprocess.check_output(command, text=True) == printed
