@@ -256,7 +256,7 @@ class EdgeBlock(nn.Module):
         with without_autocast(positions):  # a difference of large numbers needs full precision
             position_term = self.of_offset(positions / 2)
             maxima = neighbour_maximum(feature_term + position_term, neighbours)
-        return features + self.mix(maxima - position_term)
+        return features + self.mix(maxima.sub_(position_term))
 
 
 def nearest_rows(xyz: Tensor, count: int) -> Tensor:

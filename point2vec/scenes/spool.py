@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from point2vec.cloud import (
 )
 from point2vec.scenes.codes import count_codes
 from point2vec.scenes.extent import Sample
+from point2vec.scenes.threads import in_threads
 from point2vec.scenes.tile import (
     CONTEXT,
     MOST_CELLS,
@@ -172,25 +174,25 @@ class Spool:
         for index in range(len(borders) + 1):
             bands.append(self.path.with_name(f"band_{index}"))
 
-        with self.path.open("rb") as file:
-            for _ in range(0, self.total, POINTS_AT_ONCE):
-                records = np.fromfile(file, sample.dtype, POINTS_AT_ONCE)
-                self._deal(records, borders, bands)
+        deal = partial(self._deal, borders)
+        starts = range(0, self.total, POINTS_AT_ONCE)
+        for shares in in_threads(deal, starts, max_threads=2, backlog=1):
+            for band, records in zip(bands, shares, strict=True):
+                append_to(band, records)
         self.path.unlink()
         return bands
 
-    def _deal(self, records: np.ndarray, borders: np.ndarray, bands: list[Path]) -> None:
-        """Append each record to the band between whose borders its cell's key lies."""
+    def _deal(self, borders: np.ndarray, start: int) -> list[np.ndarray]:
+        """Each band's share of the records from `start` on, by the borders between their keys."""
+        dtype = self.sample.values.dtype
+        records = np.fromfile(self.path, dtype, POINTS_AT_ONCE, offset=start * dtype.itemsize)
         keys = cell_keys(records["points"], self.voxel_size)
-        small_type = np.min_scalar_type(len(bands))  # which sorts by radix
+        band_count = len(borders) + 1
+        small_type = np.min_scalar_type(band_count)  # which sorts by radix
         band_numbers = borders.searchsorted(keys).astype(small_type)
         order = band_numbers.argsort(kind="stable")
-        counts = np.bincount(band_numbers, minlength=len(bands))
-        start = 0
-        for band, count in zip(bands, counts, strict=True):
-            end = start + count
-            append_to(band, records.take(order[start:end]))
-            start = end
+        ends = np.bincount(band_numbers, minlength=band_count).cumsum()
+        return np.split(records.take(order), ends[:-1])
 
 
 def _are_true_returns(sample: np.ndarray, scan_name: str) -> bool:
