@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from point2vec.train.tasks import Classify, Pretrain, Regress, Segment
     from point2vec.utils.errors import Point2VecWarning, UserError
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Classify",
     "Cloud",

@@ -286,6 +286,30 @@ def test_a_stored_model_of_scenes_knows_its_ground(workdir, capsys):
     assert "was trained on all 2" in refused(capsys, "test", *flags)
 
 
+@pytest.mark.usefixtures("small_scans")
+def test_a_stored_far_view_gives_its_codes_and_resumes(workdir):
+    stored = HERE / "format_5"
+    expected = np.load(stored / "far_view_and_any_pose.npz")["codes"]
+    model = point2vec.load(stored / "far_view.ckpt")
+    codes = model.segment(stored / "ground.laz", reclassify=True)
+    assert (codes == expected).mean() > 0.995
+    assert set(codes) == {2, 3, 4, 5}
+    cli("fit", "--ckpt_path", stored / "far_view.ckpt", "--trainer.max_steps", 152)
+    assert len(Run.only("runs").column("train_loss")) == 2
+
+
+def test_a_stored_encoder_for_any_pose_gives_its_outputs_and_goes_on(workdir):
+    stored = HERE / "format_5"
+    expected = np.load(stored / "far_view_and_any_pose.npz")["embeddings"]
+    clouds = np.load(stored / "expected.npz")["clouds"]
+    embeddings = point2vec.load(stored / "any_pose.ckpt").embed(clouds)
+    np.testing.assert_allclose(embeddings, expected, atol=1e-3)
+    root = "--trainer.default_root_dir="
+    cli("fit", "--ckpt_path", stored / "any_pose.ckpt", "--trainer.max_epochs", 3, root + "on")
+    cli("fit", "-c", stored / "dino.yaml", root + "anew")
+    assert [Run.only(name).checkpoint["global_step"] for name in ("on", "anew")] == [12, 8]
+
+
 def test_a_stored_restoration_and_its_start_give_their_outputs_and_go_on(workdir):
     stored = HERE / "format_4"
     expected = np.load(stored / "early_and_restore.npz")

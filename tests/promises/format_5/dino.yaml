@@ -1,0 +1,153 @@
+task: pretrain
+seed_everything: 0
+ckpt_path: null
+save_every_minutes: 5.0
+model:
+  layers: all
+  num_points: 64
+  optimizer:
+    name: muon_in_encoder
+    lr: 0.003
+    encoder_lr: null
+    layer_decay: 1.0
+    min_lr: 1.0e-06
+    warmup_epochs: null
+    warmup_steps: null
+    weight_decay: 0.05
+    decay_vectors: true
+  pretrained_ckpt_path: null
+  compile: false
+  cuda_graphs: false
+  encoder:
+    name: any_pose
+    num_patches: 16
+    patch_size: 8
+    dim: 16
+    radius: null
+    pointnet_widths:
+    - 8
+    - 8
+    - 16
+    position_width: 8
+    depth: 1
+    heads: 2
+    mlp_ratio: 2.0
+    position_every_block: false
+    dropout: 0.0
+    attention_dropout: 0.0
+    drop_path: 0.0
+    patch_dropout: 0.75
+    coarse_points: 16
+  augment:
+    name: standard
+    sampling: farthest
+    scale:
+    - 1.0
+    - 1.0
+    scale_last: false
+    rotate: false
+    shift: 0.0
+    mirror: false
+    slope: 0.0
+    tumble: 0.0
+    often: 0.5
+    jitter: 0.0
+    crop: 0.0
+    holes: 0.0
+    drop: 0.0
+    tilt: 0.0
+    stretch: 1.0
+    clutter: 0.0
+    channel_drop: 0.2
+    channel_jitter: 0.0
+  objective:
+    name: dino
+    global_fraction:
+    - 0.4
+    - 1.0
+    local_fraction:
+    - 0.1
+    - 0.4
+    local_crops: 2
+    prototypes: 8
+    student_temperature: 0.1
+    teacher_temperature:
+    - 0.03
+    - 0.05
+    temperature_warmup: 0.3
+    centre_momentum: 0.9
+    koleo_weight: 0.1
+    teacher:
+      decay_start: 0.95
+      decay_end: 0.99
+      ramp_epochs: null
+data:
+  data_dir: generated:3
+  variant: null
+  global_batch_size: 8
+  batch_size: null
+  eval_batch_size: 32
+  num_workers: null
+  up_axis: any
+  scale: null
+  drop_strays: true
+  balanced: false
+  label_fraction: null
+  labels: null
+  target: null
+  with_size: false
+  columns: null
+  label_column: null
+  channels: null
+  voxel_size: null
+  classes: null
+  fully_labelled: false
+  unit: null
+  labels_per_class: null
+  val_fraction: 0.0
+  skip_bad_files: false
+  probes: []
+trainer:
+  precision: null
+  sync_batchnorm: null
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_predict_batches: null
+  check_val_every_n_epoch: 1000
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  val_check_interval: null
+  overfit_batches: 0
+optimizer: null
+lr_scheduler: null
