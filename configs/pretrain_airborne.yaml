@@ -1,4 +1,4 @@
-# The recipe of point2vec-airborne: a model of scenes with a wide view, from simulated scans alone.
+# The recipe of point2vec-airborne: a model of scenes with a far view, from simulated scans alone.
 task: segment_scenes
 model:
   num_points: 4096
@@ -44,7 +44,7 @@ data:
   global_batch_size: 4
   eval_batch_size: 4
 trainer:
-  max_steps: 12000
+  max_steps: 26000
   gradient_clip_val: 1.0
   check_val_every_n_epoch: 1000  # and at the end
   log_every_n_steps: 50

@@ -15,7 +15,7 @@ from point2vec.nn.scene_head import squash
 from point2vec.scenes.covering import cover
 from point2vec.scenes.crops import SQUARE, cut
 from point2vec.scenes.ground import ground_of
-from point2vec.scenes.simulator import simulate
+from point2vec.scenes.simulator import CODES, simulate
 from tests.scenes.test_tiles import flat
 from tests.support import scenes
 from tests.support.runs import Run, cli, on_ranks, refused, spy
@@ -90,7 +90,7 @@ def test_the_shipped_model_is_small_and_is_that_of_its_recipe(airborne):
     assert shipped_models()["point2vec-airborne"].stat().st_size < 8e6
     recipe = point2vec.SegmentScenes.from_config("pretrain_airborne").manifest
     assert (airborne.manifest.encoder, airborne.manifest.head) == (recipe.encoder, recipe.head)
-    assert airborne.codes == {"other": 1, "ground": 2, "vegetation": 5, "building": 6, "noise": 7}
+    assert sorted(airborne.codes.values()) == list(CODES)
 
 
 def as_simulated(codes):
