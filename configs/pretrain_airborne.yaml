@@ -44,7 +44,7 @@ data:
   global_batch_size: 4
   eval_batch_size: 4
 trainer:
-  max_steps: 26000
+  max_steps: 32000
   gradient_clip_val: 1.0
   check_val_every_n_epoch: 1000  # and at the end
   log_every_n_steps: 50

@@ -30,8 +30,8 @@ _PHOTOGRAPHED = 0.04  # the fraction of the scans
 _PHOTOGRAPHED_IF_SETTLED = 0.14
 _SETTLED = 20  # buildings on a hectare
 # The distribution of the pulses a square metre, by its quantiles
-_QUANTILES = 0, 0.26, 0.43, 0.68, 0.93, 1
-_DENSITIES = 0.15, 1.5, 4, 12, 30, 60
+_QUANTILES = 0, 0.14, 0.31, 0.47, 0.7, 0.93, 1
+_DENSITIES = 0.15, 0.35, 1.5, 4, 12, 30, 60
 
 
 def simulate(
