@@ -168,12 +168,17 @@ def _require_same_schedule(resumed: ModelFile, run: Flat) -> None:
         )
 
 
+def _as_stored(value: Any) -> Any:
+    """A tuple and a list of the same items are the same setting."""
+    return json.loads(json.dumps(value, default=str))
+
+
 def _say_what_changes(resumed: ModelFile, settings: Flat) -> None:
     changes = []
     for key, value in settings.items():
         saved = resumed.settings.get(key, value)
         is_recomputed = key in _BATCH_SIZES and (resumed.run or {}).get("global_batch_size")
-        if saved != value and not is_recomputed:
+        if _as_stored(saved) != _as_stored(value) and not is_recomputed:
             changes.append(f"{key} {saved} -> {value}")
     message = f"Resuming {resumed.path} at step {resumed.step}"
     ranks.say(f"{message}, with {', '.join(changes)}" if changes else message)

@@ -173,7 +173,9 @@ def test_adapting_resumes_exactly(village, workdir, capsys):
         fit("stopped", "adapt_scenes", *flags, *spy("Signal", step=2))
     capsys.readouterr()
     cli("fit", "--ckpt_path", Run.only("stopped").last, "--trainer.default_root_dir", "resumed")
-    assert told in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert told in said
+    assert "data.classes" not in said  # as a changed setting
     ends = (torch.load(run.last, weights_only=True) for run in (whole, Run.only("resumed")))
     torch.testing.assert_close(*(end["state_dict"] for end in ends), rtol=0, atol=0)
 
