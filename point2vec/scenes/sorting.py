@@ -1,4 +1,4 @@
-"""Builds a `Tile` from a scan of any size, with a million points or so in memory at a time."""
+"""Builds a `Tile` from a scan of any size, with half a million points in memory at a time."""
 
 import json
 import traceback

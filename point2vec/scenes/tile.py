@@ -34,7 +34,7 @@ CONTEXT = -1  # the row of a point that is lent by a neighbouring scan
 VOXELS_A_CELL = 4  # along a side
 SAMPLES_A_VOXEL = 6  # points from which a head with a far view judges what a voxel holds
 MOST_CELLS = 2**30  # from the origin, along an axis
-POINTS_AT_ONCE = 1_000_000
+POINTS_AT_ONCE = 500_000  # so few that the allocator reuses the memory of their records
 Channel = tuple[str, list[float], list[float]]  # its file, and its values' centre and spread
 
 
