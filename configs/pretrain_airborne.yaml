@@ -18,6 +18,7 @@ model:
     wide_view: 24
     far_view: true
     vegetation_heights: [0.5, 1.5]
+    bump_height: 0.5
   augment:
     scale: [0.9, 1.1]
     rotate: true

@@ -49,7 +49,7 @@ _HEADS: dict[str, Any] = {
     "segment": SegmenterConfig,
     "segment_scenes": SceneHeadConfig,
 }
-_HEAD_SETTINGS_OF_FORMAT_5 = "far_view", "vegetation_heights"
+_HEAD_SETTINGS_OF_FORMAT_5 = "far_view", "vegetation_heights", "bump_height"
 _SCENE_HEAD_OF_FORMAT_4 = {"width", "neighbours", "depth", "dropout", "wide_view"}
 _BAD_JSON_ERRORS = ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError
 

@@ -22,7 +22,8 @@ from point2vec.nn.wide_view import WideView
 from point2vec.utils.errors import require
 
 _COPIES_APART = 4  # in the encoder's unit
-FREE_HEAD_SETTINGS = "dropout", "vegetation_heights"  # all others give the weights their meaning
+# All other settings give the weights their meaning.
+FREE_HEAD_SETTINGS = "dropout", "vegetation_heights", "bump_height"
 MEASURES = 7  # numbers that describe the local shape, and do not change with a rotation about y
 
 
@@ -46,6 +47,9 @@ class SceneHeadConfig:
     vegetation_heights: tuple[float, float] | None = None
     """Metres above the ground at which code 3 turns into 4, and 4 into 5, in a class that has all
     three. With null, such a class is written as its first code."""
+    bump_height: float | None = None
+    """Metres above the sure ground nearby from which doubtful ground gets its next likeliest class.
+    With null, the ground is not checked."""
 
     def __post_init__(self) -> None:
         for name in ("width", "neighbours", "depth"):
@@ -53,6 +57,10 @@ class SceneHeadConfig:
         require(0 <= self.dropout < 1, "model.head.dropout must be in [0, 1).")
         require(self.wide_view >= 0, "model.head.wide_view must not be negative.")
         require(self.wide_view or not self.far_view, "model.head.far_view needs a wide_view.")
+        require(
+            self.bump_height is None or 0 < self.bump_height < math.inf,
+            "model.head.bump_height must be a positive number of metres, or null.",
+        )
         low, high = self.vegetation_heights or (0, 0)
         require(
             0 <= low <= high < math.inf,

@@ -20,11 +20,12 @@ from point2vec.nn.fast.layers import in_pieces
 from point2vec.nn.ground import Ground, Sight
 from point2vec.nn.scene_head import SceneHead, centred
 from point2vec.scenes.blending import Averages, Predictor, Recorder, blend
-from point2vec.scenes.codes import NOISE, Keeping, count_codes, count_pairs
+from point2vec.scenes.codes import GROUND, NOISE, Keeping, count_codes, count_pairs
 from point2vec.scenes.covering import Spot, cover
 from point2vec.scenes.crops import Crop, Queries, crop_cloud
 from point2vec.scenes.ground import ground_of
 from point2vec.scenes.sorting import Context, temporary_tile
+from point2vec.scenes.terrain import DoubtfulGround
 from point2vec.scenes.tile import CONTEXT, Tile
 from point2vec.scenes.vegetation import split_vegetation
 from point2vec.utils.errors import UserError, warn
@@ -36,6 +37,7 @@ _FEATURES_AT_ONCE = 4096  # rows, which may each lie on a page of their own
 Compute = Callable[[Queries], Tensor]  # the outputs (Q, C) for any of one crop's points
 Network = Callable[[Tile, list[Crop]], Iterable[tuple[Crop, Compute]]]
 Finish = Callable[[Tensor], Tensor]  # acts on each point's outputs on their own
+Record = Callable[[np.ndarray, np.ndarray], None]  # takes points (N,) and their choices (N, C)
 _UNCHANGED = torch.nn.Identity()
 
 
@@ -112,7 +114,7 @@ class SceneRunner:
             is_own = rows != CONTEXT
             confidence[rows[is_own]] = probabilities[is_own]
 
-        self._choose(tile, keeping.closed_classes, record)
+        self.choose(tile, first_codes, keeping.closed_classes, record)
         is_changed = np.empty(tile.point_count, bool)
         for points in tile.pieces():
             rows = tile.array("rows")[points].copy()  # a view would keep the file mapped
@@ -124,16 +126,43 @@ class SceneRunner:
             is_changed[points] = is_own & ~is_kept
         return found, is_changed
 
-    def _choose(
-        self, tile: Tile, is_closed: np.ndarray, record: Callable[[np.ndarray, np.ndarray], None]
+    def choose(
+        self, tile: Tile, class_codes: Sequence[int], is_closed: np.ndarray, record: Record
     ) -> None:
-        """Record points, with the likeliest open class of each and its probability: (N, 2)."""
+        """Record points, with the open class of each and its probability: (N, 2).
+
+        That is the likeliest class. A bump in the ground is recorded again, with the next one.
+        """
+        assert self.head is not None
+        bump_height = self.head.config.bump_height
+        is_ground = np.equal(class_codes, GROUND)
+        has_runner_up = (~is_closed & ~is_ground).any()
+        if not (bump_height and has_runner_up and tile.point_count):
+            self._likeliest(tile, [is_closed], record)
+            return
+        doubtful = DoubtfulGround(tile)
+
+        def record_and_doubt(points: np.ndarray, choices: np.ndarray) -> None:
+            record(points, choices[:, :2])
+            labels = choices[:, 0].astype(np.int64)
+            ground = np.flatnonzero(is_ground[labels])
+            choices = choices.take(ground, 0)
+            doubtful.add(points[ground], choices[:, 1], choices[:, 2:])
+
+        self._likeliest(tile, [is_closed, is_closed | is_ground], record_and_doubt)
+        record(*doubtful.bumps(bump_height))
+
+    def _likeliest(self, tile: Tile, exclusions: list[np.ndarray], record: Record) -> None:
+        """For each mask of classes, record the likeliest other class and its probability."""
         assert self.head is not None
 
         def choose(probabilities: Tensor) -> Tensor:
-            closed = torch.from_numpy(is_closed).to(probabilities.device)
-            best, labels = probabilities.T.masked_fill(closed[:, None], -1).max(0)
-            return torch.stack([labels.to(best.dtype), best], dim=1)
+            columns = []
+            for is_excluded in exclusions:
+                excluded = torch.from_numpy(is_excluded).to(probabilities.device)
+                best, labels = probabilities.T.masked_fill(excluded[:, None], -1).max(0)
+                columns += [labels.to(best.dtype), best]
+            return torch.stack(columns, dim=1)
 
         def record_queries(queries: Queries, choices: np.ndarray) -> None:
             record(queries.rows, choices)

@@ -258,15 +258,21 @@ class SegmentScenes(FineTune[Confusion]):
     def _confusion(self, runner: SceneRunner, tile: Tile, codes: Parts) -> np.ndarray:
         count = len(codes)
         counts = np.zeros((count, count), np.int64)
-        with runner.probabilities(tile) as averages:
-            for points, probabilities in averages.runs():
-                truth = to_classes(tile.array("codes")[points], codes)
-                is_labelled = truth != UNLABELLED
-                if tile.trained_cells is not None:
-                    cells = keys_of(tile.array("points")[points])
-                    is_labelled &= ~np.isin(cells, tile.trained_cells)
-                predicted = probabilities[is_labelled].argmax(1)
-                counts += metrics.confusion_matrix(truth[is_labelled], predicted, count)
+        predicted = np.zeros(tile.point_count, np.min_scalar_type(count))
+
+        def record(points: np.ndarray, choices: np.ndarray) -> None:
+            predicted[points] = choices[:, 0]
+
+        first_codes = [class_codes[0] for class_codes in self.manifest.parts or ()]
+        runner.choose(tile, first_codes, np.zeros(count, bool), record)
+        for points in tile.pieces():
+            truth = to_classes(tile.array("codes")[points], codes)
+            is_labelled = truth != UNLABELLED
+            if tile.trained_cells is not None:
+                cells = keys_of(tile.array("points")[points])
+                is_labelled &= ~np.isin(cells, tile.trained_cells)
+            labels = predicted[points][is_labelled].astype(np.int64)
+            counts += metrics.confusion_matrix(truth[is_labelled], labels, count)
         return counts
 
     def summarise(self, results: list[Confusion]) -> dict[str, float]:

@@ -9,13 +9,13 @@ from scipy.spatial import KDTree
 from point2vec.model.manifest import Manifest
 from point2vec.nn.scene_head import SceneHeadConfig
 from point2vec.scenes.codes import GROUND
+from point2vec.scenes.terrain import ground_around
 from point2vec.scenes.threads import in_threads
 from point2vec.scenes.tile import Tile, run_starts, voxel_of
 from point2vec.utils.errors import require, warn
 
 _CODES = np.array([3, 4, 5], np.int32)  # from the lowest up
 _NEAREST = 5  # points of the ground that a plane is fitted to
-_SEARCHED_ROWS = 8  # of cells, to either side of a piece of the tile
 
 
 def heights_for(manifest: Manifest, chosen: Sequence[float] | None = None) -> Sequence[float]:
@@ -56,13 +56,14 @@ def split_vegetation(
     if not open_codes:
         return
     code_by_storey = np.array([min(open_codes, key=lambda x: abs(x - code)) for code in _CODES])
+    is_ground = codes == GROUND
 
     def split(piece: slice) -> None:
         is_plant = (codes[piece] >= _CODES[0]) & (codes[piece] <= _CODES[-1])
         plants = piece.start + np.flatnonzero(is_plant & is_changed[piece])
         if not len(plants):
             return
-        ground = _ground_around(tile, codes, piece)
+        ground = ground_around(tile, is_ground, piece)
         if not len(ground):
             warn(f"{tile.name}: has vegetation far from any ground, which is not split by height.")
             return
@@ -71,27 +72,6 @@ def split_vegetation(
         codes[plants] = code_by_storey[storeys]
 
     list(in_threads(split, tile.pieces(), max_threads=2))
-
-
-def _ground_around(tile: Tile, codes: np.ndarray, piece: slice) -> np.ndarray:
-    """The lowest ground point (G, 3) of each voxel in and beside the piece's rows of cells."""
-    keys = tile.array("cell_keys")
-    ends = np.array([piece.start, piece.stop - 1])
-    end_cells = tile.cells_of(tile.voxels_of(ends))
-    first_row, last_row = keys[end_cells] >> 32
-    rows = np.array([first_row - _SEARCHED_ROWS, last_row + _SEARCHED_ROWS + 1])
-    cells = keys.searchsorted(rows << 32)
-    first_voxel, end_voxel = tile.array("cell_starts")[cells]
-    starts = tile.array("voxel_starts")[first_voxel : end_voxel + 1]
-
-    start = starts[0]
-    end = starts[-1]
-    is_ground = codes[start:end] == GROUND
-    ground = start + np.flatnonzero(is_ground)
-    borders = ground.searchsorted(starts)
-    has_ground = np.diff(borders) > 0
-    firsts = borders[:-1][has_ground]
-    return tile.points_at(ground[firsts])
 
 
 def _heights_above(ground: np.ndarray, points: np.ndarray, voxel_size: float) -> np.ndarray:
