@@ -197,6 +197,7 @@ def test_the_shipped_weights_never_change():
         "point2vec-base": "2b8e8c8a8160d7e99d1b6e3f",
         "point2vec-small": "59eafaaff48465b31ef8d74f",
         "point2vec-robust": "7532774c8a7348bfd68e6ee5",
+        "point2vec-airborne": "89afe67c2b1247f2155f5e70",
         "point2vec-airborne-0.3": "c952af4f3ce53a20f3d47efe",
     }
 

@@ -132,7 +132,7 @@ def test_training_on_simulated_scans_repeats(workdir, capsys):
     assert runs[0].column("val_miou") == runs[1].column("val_miou")
     model = point2vec.load(runs[0].last)
     odds = dict(zip(model.class_names, model.head.shift.exp().tolist(), strict=True))
-    assert odds == dict.fromkeys(odds, 1) | {"other": pytest.approx(0.4), "water": pytest.approx(0.12)}
+    assert odds == dict.fromkeys(odds, 1) | {"other": pytest.approx(0.4), "water": pytest.approx(0.06)}
     assert "endless train scans" in capsys.readouterr().out
     flags = "-c", "pretrain_airborne", "--data.channels", "[color]"
     assert "only channel" in refused(capsys, "fit", *flags)
