@@ -7,6 +7,7 @@ import laspy
 import numpy as np
 import pytest
 import torch
+from average import average
 
 import point2vec
 from point2vec import Cloud, Point2VecWarning
@@ -93,6 +94,16 @@ def test_the_shipped_model_is_small_and_is_that_of_its_recipe(airborne):
     assert sorted(airborne.codes.values()) == list(CODES)
 
 
+def test_the_recipes_last_step_averages_models_of_one_kind(airborne, workdir):
+    tripled = point2vec.load("point2vec-airborne")
+    tripled.head.from_point.weight.data *= 3
+    tripled.save("tripled.safetensors")
+    mean = average(["point2vec-airborne", "tripled.safetensors"])
+    torch.testing.assert_close(mean.head.from_point.weight, 2 * airborne.head.from_point.weight)
+    with pytest.raises(SystemExit, match="different models"):
+        average(["point2vec-airborne", "point2vec-airborne-0.3"])
+
+
 def as_simulated(codes):
     """The simulator has one code for all vegetation."""
     return np.where(np.isin(codes, [3, 4]), 5, codes)
@@ -132,7 +143,10 @@ def test_training_on_simulated_scans_repeats(workdir, capsys):
     assert runs[0].column("val_miou") == runs[1].column("val_miou")
     model = point2vec.load(runs[0].last)
     odds = dict(zip(model.class_names, model.head.shift.exp().tolist(), strict=True))
-    assert odds == dict.fromkeys(odds, 1) | {"other": pytest.approx(0.4), "water": pytest.approx(0.06)}
+    assert odds == dict.fromkeys(odds, 1) | {
+        "other": pytest.approx(0.4),
+        "water": pytest.approx(0.06),
+    }
     assert "endless train scans" in capsys.readouterr().out
     flags = "-c", "pretrain_airborne", "--data.channels", "[color]"
     assert "only channel" in refused(capsys, "fit", *flags)

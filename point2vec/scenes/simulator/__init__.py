@@ -21,7 +21,7 @@ from point2vec.scenes.simulator.waters import add_waters
 
 CODES = 1, 2, 5, 6, 7, 9, 14, 15, 17, 18  # all that a scan may have
 # By code, the factor on a class's probability in real scans. The simulator's many lakes, and crops
-# that are drawn by class, would teach a model to see water on any flat field, and the rest in trees.
+# that are drawn by class, would teach a model to see water on any flat field, and poles in trees.
 REAL_ODDS = {1: 0.4, 9: 0.06}
 _PULSES = 130_000  # a scan's side is chosen to give about this many
 _MOST_PULSES = 260_000  # where the landscape needs a longer side
