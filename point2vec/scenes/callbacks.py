@@ -122,7 +122,8 @@ def _confusion_on_simulated(batches: CropBatches, task: Any) -> np.ndarray:
             crop = cut(tile, centre, batches.num_points, shape=batches.shape)
             queries = crop.queries(random.integers(crop.size, size=_POINTS_A_CROP))
             (classify,) = runner.logits(tile, [crop])
-            predicted = classify(queries).argmax(1).cpu().numpy()
+            logits = classify(queries) + task.head.shift
+            predicted = logits.argmax(1).cpu().numpy()
             labels = batches.labels(tile, queries.rows)
             is_labelled = labels != UNLABELLED
             counts += metrics.confusion_matrix(

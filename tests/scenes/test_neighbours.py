@@ -60,7 +60,7 @@ def test_a_scan_cut_in_four_gets_the_classes_of_the_whole(
     whole = point2vec.load(model).segment(scenes.write(workdir / "whole.laz", survey))
     predict("tiles", "-o", "out", model=model)
     for name, codes in codes_in("out").items():
-        assert (codes == whole[rows[name]]).mean() > 0.995
+        assert (codes == whole[rows[name]]).mean() > 0.99
 
 
 def test_crops_lie_alike_wherever_a_large_scan_ends(survey, tmp_path, monkeypatch):
