@@ -80,7 +80,10 @@ def with_data(recipe, own_files):
 
 def _tiny_airborne(folder):
     if not (path := folder / "airborne.safetensors").exists():
-        point2vec.SegmentScenes.from_config("pretrain_airborne", TINY).to_model().save(path)
+        task = point2vec.SegmentScenes.from_config("pretrain_airborne", TINY)
+        # It finds only ground, since random guesses can look like classes with swapped codes.
+        task.head.shift[task.manifest.class_names.index("ground")] = 3
+        task.to_model().save(path)
     return path
 
 
