@@ -299,6 +299,13 @@ def test_a_stored_far_view_gives_its_codes_and_resumes(workdir):
     assert len(Run.only("runs").column("train_loss")) == 2
 
 
+def test_a_stored_model_still_checks_its_ground():
+    stored = HERE / "format_5"
+    model = point2vec.load(stored / "bumps.safetensors")
+    codes = model.segment(stored / "ground.laz", reclassify=True)
+    assert (codes == np.load(stored / "bumps.npz")["codes"]).mean() > 0.98  # unchecked, it is 0.81
+
+
 def test_a_stored_encoder_for_any_pose_gives_its_outputs_and_goes_on(workdir):
     stored = HERE / "format_5"
     expected = np.load(stored / "far_view_and_any_pose.npz")["embeddings"]
