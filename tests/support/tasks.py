@@ -81,7 +81,7 @@ def with_data(recipe, own_files):
 def _tiny_airborne(folder):
     if not (path := folder / "airborne.safetensors").exists():
         task = point2vec.SegmentScenes.from_config("pretrain_airborne", TINY)
-        # It finds only ground, since random guesses can look like classes with swapped codes.
+        # Adapting may take random guesses for swapped codes and refuse, so it finds only ground.
         task.head.shift[task.manifest.class_names.index("ground")] = 3
         task.to_model().save(path)
     return path
