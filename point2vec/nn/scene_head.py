@@ -49,7 +49,7 @@ class SceneHeadConfig:
     three. With null, such a class is written as its first code."""
     bump_height: float | None = None
     """Metres above the sure ground nearby from which doubtful ground gets its next likeliest class.
-    With null, the ground is not checked."""
+    In a deep pit it becomes low noise. With null, the ground is not checked."""
 
     def __post_init__(self) -> None:
         for name in ("width", "neighbours", "depth"):

@@ -15,7 +15,9 @@ from point2vec.utils.errors import require, warn
 
 UNCLASSIFIED = UNLABELLED, 0, 1  # an empty cell, and the two codes that LAS has for it
 GROUND = 2
-NOISE = 7, 18  # low and high
+LOW_NOISE = 7
+HIGH_NOISE = 18
+NOISE = LOW_NOISE, HIGH_NOISE
 _LAST_STANDARD = 22
 _MAY_BE_GROUND = 8, 9, 10, 11, 12, 20  # key points, water, rails, roads, overlap, ignored ground
 

@@ -20,7 +20,7 @@ from point2vec.nn.fast.layers import in_pieces
 from point2vec.nn.ground import Ground, Sight
 from point2vec.nn.scene_head import SceneHead, centred
 from point2vec.scenes.blending import Averages, Predictor, Recorder, blend
-from point2vec.scenes.codes import GROUND, NOISE, Keeping, count_codes, count_pairs
+from point2vec.scenes.codes import GROUND, LOW_NOISE, NOISE, Keeping, count_codes, count_pairs
 from point2vec.scenes.covering import Spot, cover
 from point2vec.scenes.crops import Crop, Queries, crop_cloud
 from point2vec.scenes.ground import ground_of
@@ -131,7 +131,8 @@ class SceneRunner:
     ) -> None:
         """Record points, with the open class of each and its probability: (N, 2).
 
-        That is the likeliest class. A bump in the ground is recorded again, with the next one.
+        That is the likeliest class. A bump in the ground is recorded again, with the next one,
+        and a pit as low noise if that class is open.
         """
         assert self.head is not None
         bump_height = self.head.config.bump_height
@@ -150,7 +151,11 @@ class SceneRunner:
             doubtful.add(points[ground], choices[:, 1], choices[:, 2:])
 
         self._likeliest(tile, [is_closed, is_closed | is_ground], record_and_doubt)
-        record(*doubtful.bumps(bump_height))
+        points, choices, is_pit = doubtful.outliers(bump_height)
+        is_low_noise = np.equal(class_codes, LOW_NOISE) & ~is_closed
+        if is_low_noise.any():
+            choices[is_pit] = is_low_noise.argmax(), 0  # the network did not choose it
+        record(points, choices)
 
     def _likeliest(self, tile: Tile, exclusions: list[np.ndarray], record: Record) -> None:
         """For each mask of classes, record the likeliest other class and its probability."""

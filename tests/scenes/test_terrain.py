@@ -1,7 +1,8 @@
-"""Bumps in the ground that a model has found."""
+"""Bumps and pits in the ground that a model has found."""
 
 from dataclasses import replace
 
+import laspy
 import numpy as np
 import pytest
 
@@ -13,15 +14,16 @@ from point2vec.scenes.terrain import DoubtfulGround
 from tests.support import scenes
 
 
-def bumps_among(tmp_path, points, is_doubtful):
+def outliers_among(tmp_path, points, is_doubtful):
+    """Masks of the bumps and of the pits."""
     tile = scenes.tile_of(Cloud(points), tmp_path / "tile")
     rows = tile.array("rows")
     doubtful = DoubtfulGround(tile)
     probabilities = np.where(is_doubtful[rows], 0.6, 0.99)
     doubtful.add(np.arange(len(rows)), probabilities, rows[:, None])
-    bumps, runners_up = doubtful.bumps(0.5)
-    assert np.array_equal(rows[bumps], runners_up[:, 0])
-    return np.isin(np.arange(len(rows)), rows[bumps])
+    outliers, runners_up, is_pit = doubtful.outliers(0.5)
+    assert np.array_equal(rows[outliers], runners_up[:, 0])
+    return [np.isin(np.arange(len(rows)), rows[outliers[kind]]) for kind in (~is_pit, is_pit)]
 
 
 @pytest.mark.parametrize("slope", [0, 1])
@@ -33,14 +35,39 @@ def test_a_doubtful_bush_is_a_bump_but_not_a_slope_or_a_sure_rock(tmp_path, monk
     z = slope * xy[:, 0] + (1 + 3 * slope) * (is_bush | is_rock)
     is_doubtful = is_bush | ((random.random(len(xy)) < 0.1) & (np.hypot(*(xy - 30).T) > 3))
     monkeypatch.setattr(tiles, "POINTS_AT_ONCE", 1000)
-    assert np.array_equal(bumps_among(tmp_path, np.c_[xy, z], is_doubtful), is_bush)
+    is_bump, is_pit = outliers_among(tmp_path, np.c_[xy, z], is_doubtful)
+    assert np.array_equal(is_bump, is_bush)
+    assert not is_pit.any()
 
 
+def test_an_echo_from_under_a_river_is_a_pit_but_not_the_floor_of_a_gully(tmp_path):
+    xy = np.random.default_rng(0).uniform(0, 60, (8000, 2))
+    z = np.minimum(abs(xy[:, 0] - 30) - 12, 0)  # a gully, 12 m deep
+    is_in_gully = z < 0
+    is_echo = is_in_gully & (np.arange(len(z)) % 100 == 0)
+    z[is_echo] = -30
+    is_bump, is_pit = outliers_among(tmp_path, np.c_[xy, z], is_in_gully)
+    assert np.array_equal(is_pit, is_echo)
+    assert not is_bump.any()
+
+
+def test_deep_artefacts_of_a_real_tile_are_not_ground(eval_data, workdir):
+    scan = laspy.read(eval_data / "data/lidar_more/france_bridge.laz")
+    truth = np.array(scan.classification)
+    is_deep = scan.z < scan.xyz[truth == 2, 2].min() - 10
+    scan.classification[:] = 1
+    scan.write("unclassified.laz")
+    codes = point2vec.load("point2vec-airborne").segment("unclassified.laz")
+    assert is_deep.sum() > 100
+    assert 2 not in codes[is_deep]
+
+
+@pytest.mark.parametrize("sure_height", [-3, 100])
 @pytest.mark.parametrize("sure_count", [0, 5])
-def test_too_little_sure_ground_proves_no_bump(tmp_path, sure_count):
+def test_too_little_sure_ground_proves_nothing(tmp_path, sure_count, sure_height):
     points = np.random.default_rng(0).uniform(0, 20, (500, 3))
-    points[:sure_count, 2] = -3
-    assert not bumps_among(tmp_path, points, np.arange(500) >= sure_count).any()
+    points[:sure_count, 2] = sure_height
+    assert not np.any(outliers_among(tmp_path, points, np.arange(500) >= sure_count))
 
 
 def test_the_shipped_model_checks_its_ground_and_nothing_else():

@@ -5,12 +5,11 @@ Echoes are rows of x, y, z, the code, the return's number, and the number of its
 
 import numpy as np
 
+from point2vec.scenes.codes import HIGH_NOISE, LOW_NOISE
 from point2vec.scenes.simulator import rays
 from point2vec.scenes.simulator.land import WATER, Land
 
-_LOW_NOISE = 7
 _WATER_CODE = 9
-_HIGH_NOISE = 18
 _Z, _CODE, _RETURN_NUMBER, _RETURN_COUNT = range(2, 6)
 _FEWEST = 100  # echoes that a scan must keep
 
@@ -142,7 +141,7 @@ def _some_of(land: Land, echoes: np.ndarray, least: float, most: float) -> np.nd
 def _as_noise(land: Land, echoes: np.ndarray) -> np.ndarray:
     x, y, z = echoes[:, :3].T
     is_low = z < land.height_at(x, y)
-    echoes[:, _CODE] = np.where(is_low, _LOW_NOISE, _HIGH_NOISE)
+    echoes[:, _CODE] = np.where(is_low, LOW_NOISE, HIGH_NOISE)
     echoes[:, _RETURN_NUMBER] = np.where(is_low, echoes[:, _RETURN_COUNT], 1)
     return echoes
 
@@ -183,5 +182,5 @@ def _mirror_image(land: Land, echoes: np.ndarray) -> np.ndarray:
     x, y, z = ghost[:, :3].T
     mirrored_z = 2 * land.height_at(x, y) - z
     ghost[:, _Z] = mirrored_z - land.log_uniform(3, 25)
-    ghost[:, _CODE] = _LOW_NOISE
+    ghost[:, _CODE] = LOW_NOISE
     return ghost
